@@ -1,0 +1,54 @@
+"""Ovenbird runs language and speech models on the machine at hand."""
+
+import importlib
+import logging
+from typing import TYPE_CHECKING, Any
+
+from ovenbird.base.errors import (
+    BusyError,
+    ContextOverflowError,
+    DeviceError,
+    GraphError,
+    InputError,
+    ModelError,
+    OptionError,
+    OvenbirdError,
+    StateError,
+    TemplateError,
+)
+
+if TYPE_CHECKING:
+    from ovenbird.backends.standalone import run_graph
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "BusyError",
+    "ContextOverflowError",
+    "DeviceError",
+    "GraphError",
+    "InputError",
+    "ModelError",
+    "OptionError",
+    "OvenbirdError",
+    "StateError",
+    "TemplateError",
+    "run_graph",
+]
+
+# Imported on first use, so that `ovenbird --help` pays for none of them.
+_HOMES = {
+    "run_graph": "ovenbird.backends.standalone",
+}
+
+logging.getLogger(__name__).addHandler(logging.NullHandler())
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

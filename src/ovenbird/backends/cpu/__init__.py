@@ -1,0 +1,1 @@
+"""Kernels written in Python and compiled for the host through llvmlite."""

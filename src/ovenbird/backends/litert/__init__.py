@@ -1,0 +1,1 @@
+"""The graphs inside LiteRT bundles, run by LiteRT."""

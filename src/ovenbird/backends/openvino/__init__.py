@@ -1,0 +1,1 @@
+"""The graph translated for OpenVINO's CPU, GPU and NPU plugins."""

@@ -1,0 +1,43 @@
+"""What a backend makes of a graph."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from ovenbird.backends.batch import Batch
+from ovenbird.backends.cache import Cache
+from ovenbird.graph import Graph
+
+Arrays = Mapping[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The most that a program takes: tokens and sequences in one batch, and tokens in one sequence."""
+
+    tokens: int
+    sequences: int
+    context: int
+
+
+class Program(Protocol):
+    """A compiled graph and its cache memory. One thread uses it at a time."""
+
+    limits: Limits
+    cache: Cache
+
+    def run(self, batch: Batch, inputs: Arrays | None = None, outputs: Sequence[str] | None = None) -> Arrays:
+        """Advance every span's cache, and return the named outputs (all by default), valid until the next run.
+
+        `inputs` has an array for each of the graph's inputs; a held one may be left out once it has been given.
+        """
+
+    def recompile(self, graph: Graph) -> None:
+        """Switch to a graph with the same slots, such as one with adapters added, and keep the cache."""
+
+    def profile(self, enabled: bool) -> Mapping[str, float]:
+        """Turn the timing of ops on or off. Returns the seconds spent in each kind of op since the last call."""
+
+    def close(self) -> None: ...

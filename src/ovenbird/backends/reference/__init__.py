@@ -1,0 +1,1 @@
+"""Plain NumPy in float32: the oracle for the other backends."""

@@ -1,0 +1,41 @@
+"""Every expected failure. A message names the file or option, the cause, and what to do."""
+
+
+class OvenbirdError(Exception):
+    """The base of every expected failure."""
+
+
+class ModelError(OvenbirdError):
+    """A model or adapter is missing, damaged or of an unsupported kind."""
+
+
+class OptionError(OvenbirdError, ValueError):
+    """An option or setting has a value that cannot be honoured."""
+
+
+class InputError(OvenbirdError, ValueError):
+    """A prompt, message, token id, array or recording cannot be used."""
+
+
+class TemplateError(OvenbirdError):
+    """The chat template is missing or broken, or it rejects the conversation."""
+
+
+class ContextOverflowError(OvenbirdError):
+    """The input does not fit in the context."""
+
+
+class StateError(OvenbirdError):
+    """A session cannot be saved, loaded or used in its present state."""
+
+
+class BusyError(StateError):
+    """The session is already generating for another caller."""
+
+
+class DeviceError(OvenbirdError):
+    """The device is absent or cannot run the model."""
+
+
+class GraphError(OvenbirdError, ValueError):
+    """The inputs of a graph operation do not fit together."""

@@ -1,0 +1,59 @@
+"""What the machine offers this process: cores and memory."""
+
+import math
+import mmap
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+from ovenbird.base.errors import DeviceError
+
+_CGROUP = Path("/sys/fs/cgroup")
+_HUGE_PAGE = 2 << 20
+
+
+def usable_cores() -> int:
+    """The physical cores that this process may use, after its affinity mask and its container's quota."""
+    import psutil
+
+    logical = psutil.cpu_count() or 1
+    threads_per_core = max(1, logical // (psutil.cpu_count(logical=False) or logical))
+    process = psutil.Process()
+    allowed = len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else logical
+    cores = math.ceil(allowed / threads_per_core)
+    match _cgroup_numbers("cpu.max") or _cgroup_numbers("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"):
+        case [quota, period] if quota > 0:
+            return min(cores, math.ceil(quota / period))
+    return cores
+
+
+def free_memory() -> int:
+    """Bytes that can be taken without swapping, within the container's limit."""
+    import psutil
+
+    limits = _cgroup_numbers("memory.max") or _cgroup_numbers("memory/memory.limit_in_bytes")
+    return min([psutil.virtual_memory().available, *limits])
+
+
+def reserve(size: int, *, huge_pages: bool = False) -> np.ndarray:
+    """`size` zero bytes, aligned to a page, that take memory only where they are written."""
+    huge_pages = huge_pages and size >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE")
+    try:
+        region = mmap.mmap(-1, max(size, 1) + huge_pages * _HUGE_PAGE, access=mmap.ACCESS_COPY)
+    except (OSError, OverflowError) as error:
+        raise DeviceError(f"cannot reserve {size:,} bytes of memory: {error}") from error
+    memory = np.frombuffer(region, np.uint8)
+    if not huge_pages:
+        return memory[:size]
+    with suppress(OSError):  # a kernel built without huge pages
+        region.madvise(mmap.MADV_HUGEPAGE)
+    return memory[-memory.ctypes.data % _HUGE_PAGE :][:size]
+
+
+def _cgroup_numbers(*names: str) -> list[int]:
+    """The numbers in these control files; none if a file is absent or says "max"."""
+    try:
+        return [int(word) for name in names for word in (_CGROUP / name).read_text().split()]
+    except (OSError, ValueError):
+        return []

@@ -1,0 +1,228 @@
+"""Every op, as a frozen value that holds its typed attributes. The builder function of the same name defines it."""
+
+import re
+from dataclasses import dataclass
+from typing import ClassVar, Literal
+
+from ovenbird.formats.tensor import Tensor
+
+UnaryFunction = Literal["silu", "gelu", "gelu_erf", "relu", "sigmoid", "tanh", "softplus", "exp", "round_f16"]
+BinaryFunction = Literal["add", "sub", "mul", "div"]
+BatchField = Literal["tokens", "positions", "output_rows"]
+
+
+@dataclass(frozen=True)
+class KVSlot:
+    """One layer's keys and values, as float16. A token sees the last `window` positions, its own included."""
+
+    key: str
+    heads: int
+    key_size: int
+    value_size: int
+    window: int | None = None
+
+
+@dataclass(frozen=True)
+class StateSlot:
+    """One layer's recurrent state: float32 of `shape` for each sequence, zero before its first token."""
+
+    key: str
+    shape: tuple[int, ...]
+
+
+Slot = KVSlot | StateSlot
+
+
+@dataclass(frozen=True)
+class Op:
+    is_view: ClassVar[bool] = False
+
+    @property
+    def name(self) -> str:
+        """The op's name as ggml spells it, such as `mul_mat`."""
+        return getattr(self, "function", None) or re.sub(r"(?<!^)(?=[A-Z])", "_", type(self).__name__).lower()
+
+
+# Leaves
+
+
+@dataclass(frozen=True)
+class Weight(Op):
+    tensor: Tensor
+
+
+@dataclass(frozen=True)
+class Input(Op):
+    key: str
+    held: bool = False
+
+
+@dataclass(frozen=True)
+class BatchInput(Op):
+    field: BatchField
+
+
+# Arithmetic
+
+
+@dataclass(frozen=True)
+class Unary(Op):
+    function: UnaryFunction
+
+
+@dataclass(frozen=True)
+class Binary(Op):
+    function: BinaryFunction
+
+
+@dataclass(frozen=True)
+class Scale(Op):
+    factor: float
+    bias: float = 0.0
+
+
+@dataclass(frozen=True)
+class RmsNorm(Op):
+    epsilon: float
+
+
+@dataclass(frozen=True)
+class Norm(Op):
+    epsilon: float
+
+
+@dataclass(frozen=True)
+class SoftMax(Op):
+    pass
+
+
+@dataclass(frozen=True)
+class SumRows(Op):
+    pass
+
+
+# Products
+
+
+@dataclass(frozen=True)
+class MulMat(Op):
+    pass
+
+
+@dataclass(frozen=True)
+class MulMatId(Op):
+    pass
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """How a convolution's kernel moves over its input, with one entry per spatial axis."""
+
+    kernel: tuple[int, ...]
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+    dilation: tuple[int, ...]
+
+    def positions(self, lengths: tuple[int, ...]) -> tuple[int, ...]:
+        axes = zip(lengths, self.kernel, self.stride, self.padding, self.dilation, strict=True)
+        return tuple((n + 2 * pad - step * (size - 1) - 1) // stride + 1 for n, size, stride, pad, step in axes)
+
+
+@dataclass(frozen=True)
+class Im2col(Op):
+    sweep: Sweep
+
+
+@dataclass(frozen=True)
+class Conv(Op):
+    sweep: Sweep
+
+
+# Indexing
+
+
+@dataclass(frozen=True)
+class GetRows(Op):
+    pass
+
+
+@dataclass(frozen=True)
+class TopK(Op):
+    pass
+
+
+@dataclass(frozen=True)
+class Take(Op):
+    pass
+
+
+# Along the sequence
+
+
+@dataclass(frozen=True)
+class Rope(Op):
+    frequencies: tuple[float, ...]
+    interleaved: bool
+    magnitude: float = 1.0
+
+
+@dataclass(frozen=True)
+class Attention(Op):
+    scale: float
+    slot: KVSlot | None
+    causal: bool
+    soft_cap: float | None = None
+
+
+@dataclass(frozen=True)
+class SsmConv(Op):
+    slot: StateSlot
+
+
+@dataclass(frozen=True)
+class SsmScan(Op):
+    slot: StateSlot
+
+
+@dataclass(frozen=True)
+class GatedDeltaNet(Op):
+    slot: StateSlot
+
+
+# Layout
+
+
+@dataclass(frozen=True)
+class Reshape(Op):
+    is_view = True
+
+
+@dataclass(frozen=True)
+class Permute(Op):
+    is_view = True
+    axes: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Slice(Op):
+    is_view = True
+    axis: int
+    start: int
+
+
+@dataclass(frozen=True)
+class View(Op):
+    is_view = True
+    strides: tuple[int, ...]
+    offset: int
+
+
+@dataclass(frozen=True)
+class Concat(Op):
+    axis: int
+
+
+@dataclass(frozen=True)
+class Write(Op):
+    strides: tuple[int, ...]
+    offset: int

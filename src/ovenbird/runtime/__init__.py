@@ -1,0 +1,1 @@
+"""Pages, sequences, scheduling, sampling and saved state."""

@@ -1,0 +1,1 @@
+"""Tokenizers, chat templates and the filters that turn sampled tokens into a reply."""
