@@ -1,1 +1,60 @@
-"""One short file per architecture, over shared layers."""
+"""A model file to a graph."""
+
+import logging
+from dataclasses import dataclass
+from typing import Literal
+
+from ovenbird.formats.model_file import ModelFile
+from ovenbird.graph import Graph, ops
+from ovenbird.models import architectures
+from ovenbird.models.fields import Fields
+from ovenbird.models.layers.stack import embedding_table
+from ovenbird.models.reader import Reader
+
+log = logging.getLogger(__name__)
+
+Pooling = Literal["mean", "cls", "last"]
+POOLINGS: tuple[Pooling | None, ...] = (None, "mean", "cls", "last")  # in the order of GGUF's numbers
+
+
+@dataclass(frozen=True)
+class BuiltModel:
+    """The graph has the outputs "hidden" [outputs, width] and, unless it is an encoder's, "logits".
+
+    An embedding is the hidden rows pooled as `pooling` says, scaled to unit length if `normalized`.
+    A model that is not `causal` needs each sequence whole in one batch.
+    """
+
+    graph: Graph
+    architecture: str
+    trained_context: int
+    context_length: int
+    vocabulary_size: int
+    width: int
+    pooling: Pooling | None
+    normalized: bool
+    causal: bool
+
+
+def build_model(file: ModelFile, context_length: int | None = None) -> BuiltModel:
+    """Check the file against its architecture and build its graph. No matrix is read."""
+    architecture = Fields(file.path, file.metadata).choice("general.architecture", architectures.names())
+    model = Reader(file, architecture, context_length)
+    pooling = model.count("pooling_type", 0, least=0)
+    if pooling >= len(POOLINGS):
+        raise model.unsupported(f"a reranker or classifier ({architecture}.pooling_type = {pooling})")
+    graph = Graph(architectures.load(architecture).build(model))
+    model.check_leftovers()
+    if model.context_length > model.trained_context:
+        log.warning("%s was trained on %d tokens; its text may degrade beyond them", file.path, model.trained_context)
+    return BuiltModel(
+        graph=graph,
+        architecture=architecture,
+        trained_context=model.trained_context,
+        context_length=model.context_length,
+        vocabulary_size=embedding_table(model).dim(0),
+        width=model.width,
+        pooling=POOLINGS[pooling],
+        normalized=model.flag("normalize_embeddings", True),
+        causal=all(node.op.causal for node in graph.nodes if isinstance(node.op, ops.Attention)),
+    )

@@ -1,0 +1,90 @@
+"""Self-attention, whole and in the steps that unusual layers put together themselves."""
+
+from typing import NamedTuple
+
+from ovenbird import graph as g
+from ovenbird.graph import Node
+from ovenbird.models.layers.basic import flatten, heads, linear, rms_norm, split
+from ovenbird.models.layers.rope import Rope
+from ovenbird.models.reader import Reader
+
+
+class Heads(NamedTuple):
+    queries: int
+    keys: int
+    key_size: int
+    value_size: int
+
+
+def read_heads(block: Reader, suffix: str = "") -> Heads:
+    queries = block.count("attention.head_count")
+    keys = block.count("attention.head_count_kv", queries)
+    if queries % keys:
+        raise block.damaged(f"{block.prefix}attention.head_count ({queries}) is no multiple of head_count_kv ({keys})")
+    key_size = block.count(f"attention.key_length{suffix}", block.width // queries)
+    return Heads(queries, keys, key_size, block.count(f"attention.value_length{suffix}", key_size))
+
+
+def project(block: Reader, x: Node, sizes: Heads) -> tuple[Node, Node, Node]:
+    """Queries, keys and values as [tokens, heads, size], from three matrices or a fused one."""
+    widths = sizes.queries * sizes.key_size, sizes.keys * sizes.key_size, sizes.keys * sizes.value_size
+    if block.has("attn_qkv.weight"):
+        q, k, v = split(linear(block, "attn_qkv", x, sum(widths)), *widths)
+    else:
+        q, k, v = (linear(block, f"attn_{part}", x, width) for part, width in zip("qkv", widths, strict=True))
+    return heads(q, sizes.key_size), heads(k, sizes.key_size), heads(v, sizes.value_size)
+
+
+def attend(
+    block: Reader,
+    q: Node,
+    k: Node,
+    v: Node,
+    *,
+    scale: float | None = None,
+    window: int | None = None,
+    soft_cap: float | None = None,
+    causal: bool = True,
+) -> Node:
+    """The heads' results side by side. The keys and values are cached under the name of `block`."""
+    causal = block.flag("attention.causal", causal)
+    if window and not causal:
+        raise block.unsupported(f"a sliding window where {block.prefix}attention.causal is false")
+    window = window if window and window < block.context_length else None
+    scale = scale or q.dim(-1) ** -0.5
+    key = block.name("attn")
+    return flatten(g.attention(q, k, v, scale=scale, key=key, causal=causal, window=window, soft_cap=soft_cap))
+
+
+def project_out(block: Reader, x: Node, name: str = "attn_output") -> Node:
+    """The end of any layer that mixes tokens. In the last layer it has the wanted rows only."""
+    return linear(block, name, block.wanted(x), block.width)
+
+
+def self_attention(
+    block: Reader,
+    x: Node,
+    rope: Rope | None,
+    *,
+    head_norms: bool = False,
+    scale: float | None = None,
+    window: int | None = None,
+    soft_cap: float | None = None,
+) -> Node:
+    q, k, v = project(block, x, read_heads(block))
+    if head_norms:
+        q, k = rms_norm(block, "attn_q_norm", q), rms_norm(block, "attn_k_norm", k)
+    if rope:
+        q, k = rope.turn(block, q, k)
+    return project_out(block, attend(block, q, k, v, scale=scale, window=window, soft_cap=soft_cap))
+
+
+def sliding_window(block: Reader, period: int = 0, default: int = 0) -> int | None:
+    """This layer's window. The pattern is a flag per layer, or a period whose last layer sees everything."""
+    key = "attention.sliding_window_pattern"
+    if block.is_list(key):
+        slides = block.flag(key)
+    else:
+        period = block.count(key, period, least=0)
+        slides = not period or ((block.index or 0) + 1) % period > 0
+    return (slides and block.count("attention.sliding_window", default, least=0)) or None

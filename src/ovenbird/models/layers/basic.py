@@ -1,0 +1,62 @@
+"""Projections, norms and feed-forward networks."""
+
+from ovenbird import graph as g
+from ovenbird.graph import Node
+from ovenbird.graph.ops import UnaryFunction
+from ovenbird.models.reader import Reader
+
+
+def linear(block: Reader, name: str, x: Node, size: int) -> Node:
+    """`x` by the matrix `name`, plus its bias if the file has one."""
+    return _biased(block, name, g.mul_mat(block.weight(f"{name}.weight", size, x.dim(-1)), x))
+
+
+def rms_norm(block: Reader, name: str | None, x: Node) -> Node:
+    """Without a name, the norm has no learned scale."""
+    x = g.rms_norm(x, block.number("attention.layer_norm_rms_epsilon"))
+    return g.mul(x, block.weight(f"{name}.weight", x.dim(-1))) if name else x
+
+
+def layer_norm(block: Reader, name: str, x: Node) -> Node:
+    x = g.norm(x, block.number("attention.layer_norm_epsilon"))
+    return _biased(block, name, g.mul(x, block.weight(f"{name}.weight", x.dim(-1))))
+
+
+def split(x: Node, *sizes: int) -> list[Node]:
+    """Consecutive parts of each row."""
+    return [g.narrow(x, -1, sum(sizes[:index]), sum(sizes[: index + 1])) for index in range(len(sizes))]
+
+
+def heads(x: Node, size: int) -> Node:
+    return g.reshape(x, (x.shape[0], -1, size))
+
+
+def flatten(x: Node) -> Node:
+    return g.reshape(x, (x.shape[0], -1))
+
+
+def scaled(x: Node, factor: float) -> Node:
+    return x if factor == 1 else g.scale(x, factor)
+
+
+def gated(activation: UnaryFunction, gate: Node, x: Node) -> Node:
+    return g.mul(g.unary(activation, gate), x)
+
+
+def feed_forward(block: Reader, x: Node, activation: UnaryFunction) -> Node:
+    inner = linear(block, "ffn_up", x, block.count("feed_forward_length"))
+    return linear(block, "ffn_down", g.unary(activation, inner), block.width)
+
+
+def gated_feed_forward(block: Reader, x: Node, activation: UnaryFunction = "silu") -> Node:
+    """Some files keep the gate in the first half of `ffn_up`."""
+    size = block.count("feed_forward_length")
+    if block.has("ffn_gate.weight"):
+        gate, up = linear(block, "ffn_gate", x, size), linear(block, "ffn_up", x, size)
+    else:
+        gate, up = split(linear(block, "ffn_up", x, 2 * size), size, size)
+    return linear(block, "ffn_down", gated(activation, gate, up), block.width)
+
+
+def _biased(block: Reader, name: str, x: Node) -> Node:
+    return g.add(x, block.weight(f"{name}.bias", x.dim(-1))) if block.has(f"{name}.bias") else x

@@ -1,0 +1,74 @@
+"""Rotary position embeddings. Every kind of scaling comes down to a frequency per pair and one magnitude."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from ovenbird import graph as g
+from ovenbird.models.reader import Reader
+
+
+@dataclass(frozen=True)
+class Rope:
+    """`None` leaves a value to the file's metadata. A `plain` one ignores the file's scaling."""
+
+    interleaved: bool = False
+    base: float | None = None
+    size: int | None = None
+    plain: bool = False
+
+    def turn(self, block: Reader, *tensors: g.Node) -> list[g.Node]:
+        model, head_size = block.block(None), tensors[0].dim(-1)
+        size = self.size or model.count("rope.dimension_count", head_size, least=2, most=head_size)
+        if size % 2 or size > head_size:
+            raise model.damaged(f"{model.prefix}rope.dimension_count cannot be {size} for heads of {head_size}")
+        base = self.base or model.number("rope.freq_base", 10_000, least=1.001)
+        frequencies, magnitude = base_frequencies(base, size), 1.0
+        if not self.plain:
+            frequencies, magnitude = _stretched(model, frequencies / _factors(model, size // 2), base)
+        return [
+            g.rope(x, model.positions, frequencies, interleaved=self.interleaved, magnitude=magnitude) for x in tensors
+        ]
+
+
+def base_frequencies(base: float, size: int) -> np.ndarray:
+    return base ** (-np.arange(0, size, 2) / size)
+
+
+def _original_context(model: Reader) -> int:
+    return model.count("rope.scaling.original_context_length", model.trained_context)
+
+
+def _factors(model: Reader, pairs: int) -> np.ndarray:
+    """Llama 3 and LongRoPE keep a divisor for each frequency in a tensor."""
+    name = "rope_freqs.weight"
+    if model.has("rope_factors_long.weight"):
+        name = f"rope_factors_{'long' if model.context_length > _original_context(model) else 'short'}.weight"
+    elif not model.has(name):
+        return np.ones(pairs)
+    factors = model.array(name, pairs)
+    if not np.all(factors > 1e-6):
+        raise model.damaged(f"the tensor {name} must hold positive numbers")
+    return factors
+
+
+def _stretched(model: Reader, frequencies: np.ndarray, base: float) -> tuple[np.ndarray, float]:
+    kind = model.choice("rope.scaling.type", ("none", "linear", "yarn", "longrope"), "linear")
+    factor = model.number("rope.scaling.factor", model.number("rope.scale_linear", 0, least=0), least=0) or 1.0
+    magnitude = model.number("rope.scaling.attn_factor", 1)
+    if kind == "linear":
+        return frequencies / factor, magnitude
+    if kind != "yarn":
+        return frequencies, magnitude
+
+    # YaRN keeps the pairs that turn often within the original context, slows those that turn less than once, and blends.
+    def pair_that_turns(times: float) -> float:
+        return len(frequencies) * math.log(_original_context(model) / (2 * math.pi * times)) / math.log(base)
+
+    first = max(math.floor(pair_that_turns(model.number("rope.scaling.yarn_beta_fast", 32))), 0)
+    last = min(math.ceil(pair_that_turns(model.number("rope.scaling.yarn_beta_slow", 1))), 2 * len(frequencies) - 1)
+    slowed = np.clip((np.arange(len(frequencies)) - first) / max(last - first, 0.001), 0, 1)
+    growth = 0.1 * math.log(max(factor, 1))
+    magnitude *= (1 + growth) / (1 + growth * model.number("rope.scaling.yarn_log_multiplier", 0, least=0))
+    return frequencies * (1 - slowed + slowed / factor), magnitude

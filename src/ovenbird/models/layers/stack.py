@@ -1,0 +1,51 @@
+"""The frame around the layers: embeddings in, logits out."""
+
+from collections.abc import Callable
+
+from ovenbird import graph as g
+from ovenbird.graph import Node
+from ovenbird.models.layers.basic import gated_feed_forward, linear, rms_norm, scaled
+from ovenbird.models.reader import Reader
+
+Part = Callable[[Reader, Node], Node]
+Outputs = dict[str, Node]
+
+
+def embedding_table(model: Reader) -> Node:
+    return model.weight("token_embd.weight", None, model.width)
+
+
+def embed(model: Reader) -> Node:
+    return g.get_rows(embedding_table(model), model.tokens)
+
+
+def run_layers(model: Reader, x: Node, layer: Part) -> Node:
+    for index in range(model.layers):
+        with g.in_layer(index):
+            x = g.named(layer(model.block(index), x), f"blk.{index}.out")
+    return x
+
+
+def outputs(model: Reader, hidden: Node, *, scale: float = 1.0, soft_cap: float = 0.0) -> Outputs:
+    """Without an output matrix of its own, a model uses its embeddings."""
+    table = embedding_table(model)
+    logits = linear(model, "output", hidden, table.dim(0)) if model.has("output.weight") else g.mul_mat(table, hidden)
+    logits = scaled(logits, scale)
+    if soft_cap:
+        logits = g.scale(g.unary("tanh", g.scale(logits, 1 / soft_cap)), soft_cap)
+    return {"logits": g.named(logits, "logits"), "hidden": hidden}
+
+
+def pre_norm_layer(mixer: Part, network: Part = gated_feed_forward, *, second_norm: str = "ffn_norm") -> Part:
+    """The usual layer: a part that mixes tokens, then a feed-forward network, each after an RMS norm."""
+
+    def layer(block: Reader, x: Node) -> Node:
+        x = g.add(block.wanted(x), mixer(block, rms_norm(block, "attn_norm", x)))
+        return g.add(x, network(block, rms_norm(block, second_norm, x)))
+
+    return layer
+
+
+def decoder(model: Reader, layer: Part) -> Outputs:
+    """The usual decoder around `layer`."""
+    return outputs(model, rms_norm(model, "output_norm", run_layers(model, embed(model), layer)))

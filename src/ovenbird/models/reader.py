@@ -1,0 +1,122 @@
+"""A model file as an architecture sees it: checked settings, and tensors whose shapes must agree with them."""
+
+import copy
+import logging
+import re
+from typing import Any, Self
+
+import gguf
+import numpy as np
+
+from ovenbird import graph as g
+from ovenbird.formats.model_file import ModelFile
+from ovenbird.formats.tensor import Tensor, TensorType
+from ovenbird.models.fields import Fields
+
+log = logging.getLogger(__name__)
+
+MOST_LAYERS = 1024
+_WEIGHT_TYPES = frozenset(
+    TensorType[name]
+    for family in (
+        "F32 F16 BF16 Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 Q2_K Q3_K Q4_K Q5_K Q6_K MXFP4 TQ1_0 TQ2_0",
+        "IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S IQ4_NL IQ4_XS",
+    )
+    for name in family.split()
+)
+_LAYER_TENSOR = re.compile(r"blk\.(\d{1,9})\.(.+?)(\.weight|\.bias|\.scale)?")
+_LAYER_PARTS = {name.removeprefix("blk.{bid}.") for name in gguf.TENSOR_NAMES.values() if ".nextn." not in name}
+
+
+class Reader(Fields):
+    """Keys are given without the architecture's name, and tensors without "blk.N.".
+
+    The reader of a layer, from `block`, sees that layer's tensors, and its entry of any setting that is a list.
+    """
+
+    def __init__(self, file: ModelFile, architecture: str, context_length: int | None) -> None:
+        super().__init__(file.path, file.metadata, f"{architecture}.")
+        self.index: int | None = None
+        self.width = self.count("embedding_length")
+        self._stored_layers = self.count("block_count", most=MOST_LAYERS)
+        self.layers = self._stored_layers - self.count("nextn_predict_layers", 0, least=0, most=self._stored_layers - 1)
+        self.trained_context = self.count("context_length")
+        self.context_length = context_length or self.trained_context
+        self.tokens, self.positions, self._output_rows = g.tokens(), g.positions(), g.output_rows()
+        self._tensors = file.tensors
+        self._nodes: dict[str, g.Node] = {}
+        self._skipped: set[str] = set()
+
+    def block(self, index: int | None) -> Self:
+        """The reader of one layer, or of the whole model for `None`."""
+        block = copy.copy(self)
+        block.index = index
+        return block
+
+    def name(self, name: str) -> str:
+        """The full name of one of this layer's tensors or cache slots."""
+        return name if self.index is None else f"blk.{self.index}.{name}"
+
+    def wanted(self, x: g.Node) -> g.Node:
+        """Once the last layer has mixed its tokens, only the rows whose results were asked for go on."""
+        return g.get_rows(x, self._output_rows) if self.index == self.layers - 1 else x
+
+    def has(self, name: str) -> bool:
+        return self.name(name) in self._tensors
+
+    def tensor(self, name: str, *shape: int | None) -> Tensor:
+        """The tensor, which must have this shape. `None` stands for any length."""
+        name = self.name(name)
+        if name not in self._tensors:
+            raise self.damaged(f"the tensor {name} is missing")
+        tensor = self._tensors[name]
+        if tensor.type not in _WEIGHT_TYPES:
+            raise self.unsupported(f"the weight type {tensor.type.name} of {name}", "choose another quantisation")
+        found = (1,) * (len(shape) - len(tensor.shape)) + tensor.shape  # GGUF writers drop leading ones
+        if len(found) != len(shape) or 0 in found or any(n not in (None, m) for n, m in zip(shape, found, strict=True)):
+            implied = str(list(shape)).replace("None", "any")
+            raise self.damaged(f"the tensor {name} has the shape {list(found)}, but {self._sizes()} imply {implied}")
+        self._skipped.add(name)
+        return tensor
+
+    def weight(self, name: str, *shape: int | None) -> g.Node:
+        """`tensor` as a node. A tensor that is used twice, like a tied embedding, is one node."""
+        tensor = self.tensor(name, *shape)
+        if tensor.name not in self._nodes:
+            self._nodes[tensor.name] = g.weight(tensor)
+        node = self._nodes[tensor.name]
+        return (
+            node
+            if len(node.shape) == len(shape)
+            else g.reshape(node, (1,) * (len(shape) - len(node.shape)) + node.shape)
+        )
+
+    def array(self, name: str, *shape: int) -> np.ndarray:
+        """The values of a small tensor that shapes the graph, such as RoPE's factors."""
+        return self.tensor(name, *shape).to_array().astype(np.float64)
+
+    def skip(self, *names: str) -> None:
+        """Declare that these tensors, if they are there, have no effect."""
+        self._skipped.update(map(self.name, names))
+
+    def check_leftovers(self) -> None:
+        """A known part of a layer that the graph left out means a variant whose text would be wrong."""
+        leftovers = [name for name in self._tensors if name not in self._skipped]
+        for name in leftovers:
+            if (match := _LAYER_TENSOR.fullmatch(name)) and match[2] in _LAYER_PARTS and int(match[1]) < self.layers:
+                raise self.unsupported(f"a {self.prefix[:-1]} model with the tensor {name}")
+        if leftovers:
+            log.info("%s: %d tensors are not used, such as %s", self.source, len(leftovers), leftovers[0])
+
+    def _scalar(self, key: str, default: Any) -> Any:
+        if self.index is not None and self.is_list(key):
+            length = self.layers if len(self.values[self.prefix + key]) == self.layers else self._stored_layers
+            return self.entries(key, length)[self.index]._scalar("", None)
+        return super()._scalar(key, default)
+
+    def _sizes(self) -> str:
+        """The settings that a shape may come from."""
+        sizes = re.compile(r".*(_length|_count|_size|_kv|_swa|_rank|_kernel|_cache|_input)")
+        keys = [key for key in self.values if key.startswith(self.prefix) and sizes.fullmatch(key)]
+        keys = [key for key in keys if np.isscalar(self.values[key]) and "rope" not in key and "context" not in key]
+        return f"the fields ({', '.join(f'{key} = {self.values[key]}' for key in keys[:16])})"
