@@ -1,0 +1,208 @@
+"""The header of one GGUF file: its metadata, and where its tensors lie. Every field is checked before it is used."""
+
+import math
+import mmap
+import struct
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGUFValueType
+
+from ovenbird.base.errors import ModelError
+from ovenbird.formats.tensor import TensorType, row_bytes
+
+MAGIC = b"GGUF"
+MOST_KEYS = 1 << 16
+MOST_TENSORS = 1 << 16
+MOST_ITEMS = 1 << 22  # strings in all arrays together; the largest vocabularies have a million, with their merges
+MOST_INNER_ARRAYS = 1 << 16
+DEEPEST_ARRAY = 8
+LONGEST_NAME = 1 << 10
+LONGEST_STRING = 64 << 20
+
+_VERSIONS = (2, 3)
+_MOST_AXES = 4
+_U32, _U64 = struct.Struct("<I"), struct.Struct("<Q")
+_NUMBERS = {
+    GGUFValueType[name]: struct.Struct(f"<{code}")
+    for name, code in {
+        "UINT8": "B", "INT8": "b", "UINT16": "H", "INT16": "h", "UINT32": "I", "INT32": "i", "UINT64": "Q",
+        "INT64": "q", "FLOAT32": "f", "FLOAT64": "d", "BOOL": "?",
+    }.items()
+}  # fmt: skip
+_RETIRED_TYPES = {4: "Q4_2", 5: "Q4_3", 31: "Q4_0_4_4", 32: "Q4_0_4_8", 33: "Q4_0_8_8", 36: "IQ4_NL_4_4"}
+_CUT_SHORT = "the file is damaged or only partly downloaded; fetch it again"
+
+
+class Placement(NamedTuple):
+    """Where a tensor's bytes are, counted from the start of the file. `shape` is in NumPy's order."""
+
+    name: str
+    type: TensorType
+    shape: tuple[int, ...]
+    start: int
+
+    @property
+    def stop(self) -> int:
+        return self.start + math.prod(self.shape[:-1]) * row_bytes(self.type, self.shape[-1])
+
+
+class Strings(Sequence[str]):
+    """An array of strings, decoded on first use. `encoded` is the array as the file holds it."""
+
+    def __init__(self, encoded: memoryview, count: int) -> None:
+        self.encoded, self._count = encoded, count
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._decoded[index]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._decoded)
+
+    def __eq__(self, other: object) -> bool:
+        return self._decoded == other
+
+    @cached_property
+    def _decoded(self) -> list[str]:
+        data, length_at, stop, decoded = self.encoded.tobytes(), _U64.unpack_from, 0, []
+        for _ in range(self._count):
+            start = stop + 8
+            stop = start + length_at(data, stop)[0]
+            decoded.append(data[start:stop].decode("utf-8", "replace"))
+        return decoded
+
+
+def parse_header(path: Path, data: mmap.mmap) -> tuple[dict[str, Any], list[Placement]]:
+    """The metadata and tensors of a file that starts with `MAGIC`."""
+    cursor = _Cursor(path, data)
+    version = cursor.number(_U32)
+    if version not in _VERSIONS:
+        swapped = int.from_bytes(_U32.pack(version), "big") in _VERSIONS
+        cause = "says that the file is big-endian" if swapped else f"is {version}"
+        cursor.fail(cause, "only little-endian files of versions 2 and 3 can be read")
+    cursor.field = "the tensor count"
+    tensor_count = cursor.count(MOST_TENSORS)
+    cursor.field = "the metadata count"
+    metadata = _read_metadata(cursor, cursor.count(MOST_KEYS))
+
+    cursor.field = "general.alignment"
+    alignment = metadata.get(cursor.field, GGUF_DEFAULT_ALIGNMENT)
+    if type(alignment) is not int or alignment < 1 or alignment.bit_count() != 1:
+        cursor.fail(f"must be a power of two, not {alignment!r:.40}")
+    relative = [_read_placement(cursor, number, alignment) for number in range(tensor_count)]
+    origin = cursor.position + -cursor.position % alignment
+    placements = [place._replace(start=origin + place.start) for place in relative]
+    _check_extents(cursor, placements, len(data))
+    return metadata, placements
+
+
+class _Cursor:
+    """A position in the file, and the name of the field there for error messages."""
+
+    def __init__(self, path: Path, data: mmap.mmap) -> None:
+        self._path, self._data = path, data
+        self._items_left, self._arrays_left = MOST_ITEMS, MOST_INNER_ARRAYS
+        self.position = len(MAGIC)
+        self.field = "the version"
+
+    def fail(self, cause: str, advice: str = "the file is damaged; fetch or convert it again") -> NoReturn:
+        raise ModelError(f"{self._path}: {self.field} {cause}: {advice}")
+
+    def take(self, size: int) -> memoryview:
+        start, self.position = self.position, self.position + size
+        if self.position > len(self._data):
+            self.fail("runs past the end of the file", _CUT_SHORT)
+        return memoryview(self._data)[start : self.position]
+
+    def number(self, layout: struct.Struct) -> Any:
+        return layout.unpack(self.take(layout.size))[0]
+
+    def count(self, limit: int, layout: struct.Struct = _U64, unit: str = "entries") -> int:
+        if (count := self.number(layout)) > limit:
+            self.fail(f"claims {count:,} {unit}, and the limit is {limit:,}")
+        return count
+
+    def string(self, limit: int) -> str:
+        return str(self.take(self.count(limit, unit="bytes")), "utf-8", "replace")
+
+    def value(self, kind: int, depth: int = 0) -> Any:
+        if kind == GGUFValueType.STRING:
+            return self.string(LONGEST_STRING)
+        if kind != GGUFValueType.ARRAY:
+            return self.number(self._layout(kind))
+        item_kind = self.number(_U32)
+        if item_kind == GGUFValueType.STRING:
+            return self._strings()
+        if item_kind != GGUFValueType.ARRAY:
+            layout = self._layout(item_kind)
+            return np.frombuffer(self.take(self.number(_U64) * layout.size), layout.format)
+        if depth + 1 == DEEPEST_ARRAY:
+            self.fail(f"nests arrays more than {DEEPEST_ARRAY} deep")
+        count = self.count(self._arrays_left)
+        self._arrays_left -= count
+        return [self.value(item_kind, depth + 1) for _ in range(count)]
+
+    def _layout(self, kind: int) -> struct.Struct:
+        if kind not in _NUMBERS:
+            self.fail(f"has the unknown value type {kind}")
+        return _NUMBERS[GGUFValueType(kind)]
+
+    def _strings(self) -> Strings:
+        count = self.count(self._items_left)
+        self._items_left -= count
+        data, length_at, stop = self._data, _U64.unpack_from, self.position
+        try:
+            for _ in range(count):  # nearly all the time that opening a file takes
+                stop += length_at(data, stop)[0] + 8
+        except (struct.error, OverflowError):
+            self.fail("runs past the end of the file", _CUT_SHORT)
+        return Strings(self.take(stop - self.position), count)
+
+
+def _read_metadata(cursor: _Cursor, count: int) -> dict[str, Any]:
+    metadata: dict[str, Any] = {}
+    for number in range(count):
+        cursor.field = f"the name of metadata key {number}"
+        key = cursor.string(LONGEST_NAME)
+        cursor.field = f"metadata key {key!r}"
+        if key in metadata:
+            cursor.fail("appears twice")
+        metadata[key] = cursor.value(cursor.number(_U32))
+    return metadata
+
+
+def _read_placement(cursor: _Cursor, number: int, alignment: int) -> Placement:
+    cursor.field = f"the name of tensor {number}"
+    name = cursor.string(LONGEST_NAME)
+    cursor.field = f"tensor {name!r}"
+    axes = cursor.count(_MOST_AXES, _U32, "dimensions")
+    shape = tuple(reversed([cursor.number(_U64) for _ in range(axes)])) or (1,)
+    kind, offset = cursor.number(_U32), cursor.number(_U64)
+    if kind not in GGML_QUANT_SIZES:
+        label = _RETIRED_TYPES.get(kind, f"number {kind}")
+        cursor.fail(f"has the unsupported weight type {label}", "use another quantisation, such as Q4_K_M or Q8_0")
+    kind = TensorType(kind)
+    if 0 in shape:
+        cursor.fail(f"has a zero dimension in its shape {list(shape)}")
+    if shape[-1] % (block := GGML_QUANT_SIZES[kind][0]):
+        cursor.fail(f"has rows of {shape[-1]} values, which {kind.name} blocks of {block} cannot hold")
+    if offset % alignment:
+        cursor.fail(f"has the offset {offset}, which is no multiple of the alignment {alignment}")
+    return Placement(name, kind, shape, offset)
+
+
+def _check_extents(cursor: _Cursor, placements: list[Placement], size: int) -> None:
+    taken = 0
+    for place in sorted(placements, key=lambda place: place.start):
+        cursor.field = f"tensor {place.name!r}"
+        if place.stop > size:
+            cursor.fail(f"has an offset and size that end at byte {place.stop:,} of only {size:,}", _CUT_SHORT)
+        if place.start < taken:
+            cursor.fail("has an offset inside the tensor before it")
+        taken = place.stop
