@@ -38,9 +38,7 @@ class BlockFormat:
 FORMATS: dict[TensorType, BlockFormat] = {}
 FLOAT_TYPES = (TensorType.F32, TensorType.F16, TensorType.BF16)
 # No kernel reads these as they are: the cpu backend widens them to int8, with a float32 scale for every 16.
-WIDENED_TYPES = frozenset(
-    TensorType[name] for name in "IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S TQ1_0 TQ2_0".split(" ")
-)
+WIDENED_TYPES = frozenset(kind for kind in TensorType if kind.name.startswith(("IQ1", "IQ2", "IQ3", "TQ1", "TQ2")))
 WIDENED_GROUP = 16
 
 
@@ -79,7 +77,7 @@ def _block(name: str, fields: str, group: int, low: int, high: int) -> Callable[
 
 
 def _bits(words: ndarray, width: int, run: int = 1, count: int | None = None) -> ndarray:
-    """The `width`-bit fields of the words: the lowest field of each of `run` words, then their next field, and so on."""
+    """The `width`-bit fields of the words: the lowest field of each of `run` words, then the next, and so on."""
     count = count or 8 * words.itemsize // width
     if (width, run, words.itemsize) == (1, 1, 1):
         return np.unpackbits(words, axis=1, bitorder="little")

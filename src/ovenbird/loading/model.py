@@ -1,0 +1,122 @@
+"""From a name or a path to a model that is ready to compile."""
+
+import logging
+import math
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from ovenbird.backends import compile_graph
+from ovenbird.backends.program import Program
+from ovenbird.base.disk_cache import DiskCache
+from ovenbird.base.errors import ModelError, OptionError
+from ovenbird.base.options import Options
+from ovenbird.formats.gguf import read_gguf
+from ovenbird.formats.model_file import ModelFile
+from ovenbird.graph import Graph
+from ovenbird.loading.sources import Source, kind_of, locate
+from ovenbird.models import build_model
+from ovenbird.text.template import template_source
+from ovenbird.text.vocabulary import Vocabulary
+
+log = logging.getLogger(__name__)
+
+# Each setting's key under `general.sampling`, and the values that it may have.
+_SAMPLING = {
+    "temperature": ("temp", 0, math.inf),
+    "top_k": ("top_k", 0, 1 << 31),
+    "top_p": ("top_p", 1e-9, 1),
+    "min_p": ("min_p", 0, 1),
+    "repeat_penalty": ("penalty_repeat", 1e-9, math.inf),
+}
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Model:
+    """`defaults` holds the sampling settings that the model recommends. A bundle has no `graph` and no `file`."""
+
+    name: str
+    trained_context: int
+    context_length: int
+    vocabulary_size: int
+    width: int
+    vocabulary: Vocabulary
+    chat_template: str | dict[str, str] | None = field(repr=False)
+    digest: Callable[[], str]
+    compile: Callable[[Options], Program]
+    graph: Graph | None = None
+    file: ModelFile | None = None
+    causal: bool = True
+    pooling: str | None = None
+    normalized: bool = True
+    defaults: Mapping[str, float] = field(default_factory=dict)
+    stop: tuple[str, ...] = ()
+
+
+def load_model(model: str | os.PathLike[str], options: Options) -> Model:
+    """Find, fetch and convert as needed, and build the graph. No weight is read."""
+    source = locate(model)
+    if kind_of(source.path) == "bundle":
+        from ovenbird.loading.bundle import load_bundle
+
+        return load_bundle(source.path, source.name, options)
+    loaded = _from_file(source.name, open_file(source, options), options)
+    stop = source.settings.get("stop")
+    return replace(
+        loaded,
+        defaults={**loaded.defaults, **sampling_defaults(source.name, source.settings)},
+        stop=tuple(text for text in stop if isinstance(text, str) and text) if isinstance(stop, list) else (),
+    )
+
+
+def open_file(source: Source, options: Options) -> ModelFile:
+    """The metadata and tensors of a GGUF file or a checkpoint."""
+    cache, kind = DiskCache(options.cache_folder), kind_of(source.path)
+    if kind == "whisper":
+        raise ModelError(f"{source.path} is a Whisper speech model; use `ovenbird transcribe` or ovenbird.Transcriber")
+    if kind == "checkpoint":
+        from ovenbird.loading.converted import open_converted
+
+        return open_converted(source, options.quantize, cache)
+    file = read_gguf(source.path, cache)
+    if options.quantize is not None:
+        raise OptionError(f"quantize applies to checkpoints, and {source.path} is a GGUF file; leave it out")
+    return file
+
+
+def sampling_defaults(name: str, recommended: Mapping[str, Any]) -> dict[str, float]:
+    """The usable ones among the settings that a model recommends. A bad one is no reason to refuse the model."""
+    defaults = {}
+    for setting, (_, low, high) in _SAMPLING.items():
+        if (value := recommended.get(setting)) is None:
+            continue
+        if type(value) not in (int, float) or not math.isfinite(value) or not low <= value <= high:
+            log.warning("%s recommends %s=%.40r, which cannot be used; the usual default applies", name, setting, value)
+        else:
+            defaults[setting] = int(value) if setting == "top_k" else float(f"{value:.6g}")  # 0.7, not 0.69999999
+    return defaults
+
+
+def _from_file(name: str, file: ModelFile, options: Options) -> Model:
+    if file.metadata.get("general.type") == "adapter":
+        raise ModelError(f"{file.path} is an adapter; open its base model and give this file as `lora`")
+    built = build_model(file, options.context_length)
+    recommended = {setting: file.metadata.get(f"general.sampling.{key}") for setting, (key, _, _) in _SAMPLING.items()}
+    return Model(
+        name=name,
+        graph=built.graph,
+        file=file,
+        trained_context=built.trained_context,
+        context_length=built.context_length,
+        vocabulary_size=built.vocabulary_size,
+        width=built.width,
+        causal=built.causal,
+        pooling=built.pooling,
+        normalized=built.normalized,
+        vocabulary=Vocabulary.from_metadata(file.metadata, str(file.path)),
+        chat_template=template_source(file.metadata),
+        defaults=sampling_defaults(name, recommended),
+        digest=file.digest,
+        compile=lambda options: compile_graph(built.graph, options, built.context_length),
+    )
