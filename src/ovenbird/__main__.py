@@ -1,0 +1,3 @@
+from ovenbird.cli import main
+
+main()

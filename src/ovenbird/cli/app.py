@@ -1,0 +1,92 @@
+"""The table of commands, and what they all have in common: logging, progress and how they end."""
+
+import functools
+import importlib
+import io
+import logging
+import os
+import sys
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import typer
+
+import ovenbird
+from ovenbird.cli.flags import LOGGING, with_flags
+from ovenbird.cli.terminal import note, progress_bars
+
+# Each command's module in this package, and its function there. A name of two words is in a group.
+COMMANDS = {
+    "pull": "files:pull",
+    "convert": "files:convert",
+    "cache list": "files:list_cache",
+    "cache clear": "files:clear_cache",
+}
+_GROUPS = {"cache": "Show or empty the cache of compiled code and converted models."}
+_STYLE: dict[str, Any] = {"no_args_is_help": True, "rich_markup_mode": None, "pretty_exceptions_enable": False}
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="replace")  # a terminal that is not UTF-8 shows "?" and carries on
+    build_app()(prog_name="ovenbird")
+
+
+def build_app() -> typer.Typer:
+    app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]}, **_STYLE)
+    app.callback()(_root)
+    groups = {"": app} | {name: typer.Typer(help=summary, **_STYLE) for name, summary in _GROUPS.items()}
+    for full_name, home in COMMANDS.items():
+        group, _, name = full_name.rpartition(" ")
+        module, _, function = home.partition(":")
+        groups[group].command(name)(_supervised(getattr(importlib.import_module(f"{__package__}.{module}"), function)))
+    for name in _GROUPS:
+        app.add_typer(groups[name], name=name)
+    return app
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(f"ovenbird {ovenbird.__version__}")
+        raise typer.Exit
+
+
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Run language and speech models on this machine."""
+
+
+def _supervised(command: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(command)
+    def supervise(*, logging_flags: dict[str, Any], **arguments: Any) -> None:
+        logger, handler = logging.getLogger("ovenbird"), logging.StreamHandler()
+        handler.setFormatter(logging.Formatter("%(levelname)s: %(message)s"))
+        logger.setLevel(logging_flags.get("log_level", "warning").upper())
+        logger.addHandler(handler)
+        try:
+            with progress_bars():
+                command(**arguments)
+            sys.stdout.flush()
+        except BrokenPipeError:  # the reader has all that it wants, as after `| head`
+            _discard_output()
+        except (ovenbird.OvenbirdError, OSError, MemoryError) as error:
+            logger.debug("the error came from here", exc_info=True)
+            note(f"error: {str(error) or 'out of memory'}")
+            try:
+                sys.stdout.flush()
+            except OSError:
+                _discard_output()
+            raise typer.Exit(1) from None
+        finally:
+            logger.removeHandler(handler)
+
+    return with_flags(logging_flags=LOGGING)(supervise)
+
+
+def _discard_output() -> None:
+    """Python flushes standard output as it exits, which would fail all over again."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,0 +1,91 @@
+"""Commands that fetch, convert and tidy files."""
+
+from collections import defaultdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from ovenbird.base.errors import ModelError, OptionError
+from ovenbird.cli.flags import ENGINE, JsonFlag, ModelArgument, only, with_flags
+from ovenbird.cli.terminal import note, readable_size, show, show_json, show_table
+
+if TYPE_CHECKING:
+    from ovenbird.base.disk_cache import DiskCache
+
+
+@with_flags(options=only(ENGINE, "cache_dir", "quantize"))
+def pull(model: ModelArgument, *, options: dict[str, Any]) -> None:
+    """Download or update a model, ready for use offline."""
+    from ovenbird.base.options import Options
+    from ovenbird.loading.hub import is_whisper_checkpoint
+    from ovenbird.loading.model import open_file
+    from ovenbird.loading.sources import kind_of, locate
+
+    checked = Options(**options)
+    source = locate(model, refresh=True)
+    kind = kind_of(source.path)
+    if kind == "gguf" or (kind == "checkpoint" and not is_whisper_checkpoint(source.path)):
+        open_file(source, checked)
+    show(str(source.path))
+
+
+@with_flags(options=only(ENGINE, "quantize"))
+def convert(
+    model: ModelArgument,
+    target: Annotated[Path, typer.Argument(metavar="OUT.gguf", help="The file to write.")],
+    *,
+    options: dict[str, Any],
+) -> None:
+    """Write a checkpoint as a GGUF file that llama.cpp runs too."""
+    from ovenbird.loading.converted import write_gguf
+    from ovenbird.loading.sources import kind_of, locate
+
+    if target.is_dir() or not target.parent.is_dir():
+        raise OptionError(f"cannot write {target}: name a file in a folder that exists")
+    if target.exists() and not (target.is_file() and _holds_gguf(target)):
+        raise OptionError(f"{target} exists and is not a GGUF file; remove it or choose another name")
+    source = locate(model)
+    if kind_of(source.path) != "checkpoint":
+        raise ModelError(f"{model} is not a checkpoint; convert takes a safetensors folder or its hub id")
+    write_gguf(source, target, options.get("quantize"))
+    note(f"wrote {target} ({readable_size(target.stat().st_size)})")
+
+
+@with_flags(options=only(ENGINE, "cache_dir"))
+def list_cache(as_json: JsonFlag = False, *, options: dict[str, Any]) -> None:
+    """Show what the cache holds, by kind."""
+    cache = _open_cache(options)
+    sizes = defaultdict(list)
+    for entry in cache.entries():
+        sizes[entry.kind].append(entry.size)
+    kinds = {kind: {"entries": len(found), "bytes": sum(found)} for kind, found in sorted(sizes.items())}
+    if as_json:
+        show_json({"folder": str(cache.folder), "kinds": kinds})
+        return
+    show(f"{cache.folder}: {readable_size(sum(kind['bytes'] for kind in kinds.values()))}")
+    if kinds:
+        rows = [(name, kind["entries"], readable_size(kind["bytes"])) for name, kind in kinds.items()]
+        show_table(("kind", "entries", "size"), rows, numbers=(1, 2))
+
+
+@with_flags(options=only(ENGINE, "cache_dir"))
+def clear_cache(*, options: dict[str, Any]) -> None:
+    """Empty the cache. Downloaded models are not in it, and stay."""
+    cache = _open_cache(options)
+    size = sum(entry.size for entry in cache.entries())
+    cache.clear()
+    show(f"removed {readable_size(size)} from {cache.folder}")
+
+
+def _open_cache(options: dict[str, Any]) -> "DiskCache":
+    from ovenbird.base.disk_cache import DiskCache
+    from ovenbird.base.options import Options
+
+    return DiskCache(Options(**options).cache_folder)
+
+
+def _holds_gguf(path: Path) -> bool:
+    """Or nothing at all, like a file from `mktemp`."""
+    with path.open("rb") as file:
+        return file.read(4) in (b"GGUF", b"")
