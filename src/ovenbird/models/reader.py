@@ -3,6 +3,7 @@
 import copy
 import logging
 import re
+from collections.abc import Mapping
 from typing import Any, Self
 
 import gguf
@@ -16,6 +17,7 @@ from ovenbird.models.fields import Fields
 log = logging.getLogger(__name__)
 
 MOST_LAYERS = 1024
+MOST_HEAD_SIZE = 4096
 _WEIGHT_TYPES = frozenset(
     TensorType[name]
     for family in (
@@ -52,6 +54,10 @@ class Reader(Fields):
         block = copy.copy(self)
         block.index = index
         return block
+
+    def assume(self, settings: Mapping[str, Any]) -> None:
+        """Values for settings that some converters leave out."""
+        self.values = {**{self.prefix + key: value for key, value in settings.items()}, **self.values}
 
     def name(self, name: str) -> str:
         """The full name of one of this layer's tensors or cache slots."""

@@ -12,5 +12,13 @@ def names() -> tuple[str, ...]:
 
 
 def load(name: str) -> ModuleType:
-    """The module has `build(reader)` for the graph, and `MODEL_TYPES` and `convert(conversion)` for checkpoints."""
+    """The module has `build(reader)` for the graph, and `convert(conversion)` for checkpoints.
+
+    Its `MODEL_TYPES` maps each `model_type` that it converts to the defaults which transformers has for it.
+    """
     return importlib.import_module(f"{__name__}.{name}")
+
+
+@functools.cache
+def by_model_type() -> dict[str, str]:
+    return {model_type: name for name in names() for model_type in load(name).MODEL_TYPES}

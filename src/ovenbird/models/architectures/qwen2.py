@@ -13,3 +13,6 @@ def build(model: Reader) -> Outputs:
 
 def attention(block: Reader, x: Node) -> Node:
     return self_attention(block, x, Rope())
+
+
+MODEL_TYPES: dict = {}

@@ -13,3 +13,6 @@ def build(model: Reader) -> Outputs:
 
 def attention(block: Reader, x: Node) -> Node:
     return self_attention(block, x, Rope(), head_norms=True)
+
+
+MODEL_TYPES: dict = {}

@@ -6,7 +6,7 @@ from ovenbird import graph as g
 from ovenbird.graph import Node
 from ovenbird.models.layers.basic import flatten, heads, linear, rms_norm, split
 from ovenbird.models.layers.rope import Rope
-from ovenbird.models.reader import Reader
+from ovenbird.models.reader import MOST_HEAD_SIZE, Reader
 
 
 class Heads(NamedTuple):
@@ -21,8 +21,8 @@ def read_heads(block: Reader, suffix: str = "") -> Heads:
     keys = block.count("attention.head_count_kv", queries)
     if queries % keys:
         raise block.damaged(f"{block.prefix}attention.head_count ({queries}) is no multiple of head_count_kv ({keys})")
-    key_size = block.count(f"attention.key_length{suffix}", block.width // queries)
-    return Heads(queries, keys, key_size, block.count(f"attention.value_length{suffix}", key_size))
+    key_size = block.count(f"attention.key_length{suffix}", block.width // queries, most=MOST_HEAD_SIZE)
+    return Heads(queries, keys, key_size, block.count(f"attention.value_length{suffix}", key_size, most=MOST_HEAD_SIZE))
 
 
 def project(block: Reader, x: Node, sizes: Heads) -> tuple[Node, Node, Node]:

@@ -36,7 +36,11 @@ def base_frequencies(base: float, size: int) -> np.ndarray:
     return base ** (-np.arange(0, size, 2) / size)
 
 
-def _original_context(model: Reader) -> int:
+def yarn_magnitude(factor: float, strength: float = 1.0) -> float:
+    return 1 + 0.1 * strength * math.log(max(factor, 1))
+
+
+def original_context(model: Reader) -> int:
     return model.count("rope.scaling.original_context_length", model.trained_context)
 
 
@@ -44,13 +48,13 @@ def _factors(model: Reader, pairs: int) -> np.ndarray:
     """Llama 3 and LongRoPE keep a divisor for each frequency in a tensor."""
     name = "rope_freqs.weight"
     if model.has("rope_factors_long.weight"):
-        name = f"rope_factors_{'long' if model.context_length > _original_context(model) else 'short'}.weight"
+        name = f"rope_factors_{'long' if model.context_length > original_context(model) else 'short'}.weight"
     elif not model.has(name):
         return np.ones(pairs)
     factors = model.array(name, pairs)
     if not np.all(factors > 1e-6):
         raise model.damaged(f"the tensor {name} must hold positive numbers")
-    return factors
+    return np.where(factors < 1e20, factors, np.inf)  # files say "does not turn" with a huge divisor
 
 
 def _stretched(model: Reader, frequencies: np.ndarray, base: float) -> tuple[np.ndarray, float]:
@@ -64,11 +68,11 @@ def _stretched(model: Reader, frequencies: np.ndarray, base: float) -> tuple[np.
 
     # YaRN keeps the pairs that turn often within the original context, slows those that turn less than once, and blends.
     def pair_that_turns(times: float) -> float:
-        return len(frequencies) * math.log(_original_context(model) / (2 * math.pi * times)) / math.log(base)
+        return len(frequencies) * math.log(original_context(model) / (2 * math.pi * times)) / math.log(base)
 
     first = max(math.floor(pair_that_turns(model.number("rope.scaling.yarn_beta_fast", 32))), 0)
     last = min(math.ceil(pair_that_turns(model.number("rope.scaling.yarn_beta_slow", 1))), 2 * len(frequencies) - 1)
     slowed = np.clip((np.arange(len(frequencies)) - first) / max(last - first, 0.001), 0, 1)
-    growth = 0.1 * math.log(max(factor, 1))
-    magnitude *= (1 + growth) / (1 + growth * model.number("rope.scaling.yarn_log_multiplier", 0, least=0))
+    damping = model.number("rope.scaling.yarn_log_multiplier", 0, least=0)
+    magnitude *= yarn_magnitude(factor) / yarn_magnitude(factor, damping)
     return frequencies * (1 - slowed + slowed / factor), magnitude

@@ -1,0 +1,135 @@
+"""A checkpoint folder to a GGUF file that llama.cpp runs too."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ovenbird.base.errors import ModelError
+from ovenbird.formats.checkpoint import INDEX, read_checkpoint, read_json
+from ovenbird.formats.model_file import ModelFile
+from ovenbird.loading.convert_output import QUANTIZE_TYPES, Progress, chosen_type, write_planned
+from ovenbird.models import POOLINGS, architectures, build_model
+from ovenbird.models.conversion import Conversion
+from ovenbird.models.fields import Fields
+from ovenbird.text.tokenizer_files import TOKENIZER_FILES, metadata_from_folder
+
+__all__ = ["CHECKPOINT_FILES", "QUANTIZE_TYPES", "VERSION", "check_checkpoint", "convert_checkpoint"]
+
+VERSION = 1  # of the output, for caches: raise it when a checkpoint would convert differently
+CHECKPOINT_FILES = (
+    "config.json",
+    "generation_config.json",
+    INDEX,
+    "modules.json",
+    "*_Pooling/config.json",
+    *TOKENIZER_FILES,
+)
+
+# Multimodal models whose text part, given text alone, computes just what its own model type does.
+_WRAPPERS = (
+    "gemma3", "gemma4", "gemma4_unified", "idefics3", "internvl", "lfm2_vl", "llava", "llava_next", "llava_onevision",
+    "mistral3", "qwen2_5_vl", "qwen2_audio", "qwen2_vl", "qwen3_5", "qwen3_5_moe", "qwen3_vl", "smolvlm", "voxtral",
+)  # fmt: skip
+_SAMPLING = {"temperature": "temp", "top_p": "top_p", "min_p": "min_p", "repetition_penalty": "penalty_repeat"}
+_POOLING_MODES = {"mean": "mean", "mean_tokens": "mean", "cls": "cls", "cls_token": "cls", "lasttoken": "last"}
+
+
+def check_checkpoint(folder: Path) -> None:
+    """Refuse a model that cannot run, from its config.json alone."""
+    _read_config(folder)
+
+
+def convert_checkpoint(
+    folder: Path,
+    target: Path,
+    quantize: str | None = None,
+    *,
+    name: str | None = None,
+    progress: Progress | None = None,
+) -> None:
+    """Write `target` whole or not at all. Weights keep their exact values unless `quantize` names a type.
+
+    Everything is checked before any weight is written. `progress` gets the bytes written so far, and their total.
+    """
+    kind = chosen_type(quantize)
+    architecture, config = _read_config(folder)
+    conversion = Conversion(config, read_checkpoint(folder))
+    architectures.load(architecture).convert(conversion)
+    conversion.metadata |= _pooling(folder)
+    _settle_output(conversion)
+    metadata = {"general.architecture": architecture, "general.name": name or folder.resolve().name}
+    for key, value in conversion.metadata.items():
+        metadata[key if key.startswith("tokenizer.") else f"{architecture}.{key}"] = value
+    outlines = {name: planned.outline(name) for name, planned in conversion.tensors.items()}
+    built = build_model(ModelFile(folder / "config.json", metadata, outlines, digest=str))
+    metadata |= _sampling(folder) | metadata_from_folder(folder, built.vocabulary_size)
+    write_planned(target, metadata, conversion.tensors, kind, progress)
+
+
+def _read_config(folder: Path) -> tuple[str, Fields]:
+    """The architecture, and the text model's settings with transformers' defaults filled in."""
+    path = folder / "config.json"
+    values = read_json(path)
+    outer, known = Fields(path, values), architectures.by_model_type()
+    if values.get("model_type") == "whisper":
+        raise ModelError(f"{folder} is a Whisper speech model; use `ovenbird transcribe` or ovenbird.Transcriber")
+    if "quantization_config" in outer:
+        method = outer.section("quantization_config").values.get("quantization_config.quant_method", "some method")
+        raise outer.unsupported(f"a checkpoint quantised by {method!s:.40}", "use the original one, or a GGUF")
+    if any(head in str(values.get("architectures")) for head in ("Classification", "QuestionAnswering", "Reward")):
+        raise outer.unsupported(f"the head of {values['architectures']!s:.80}")
+    if values.get("model_type") in _WRAPPERS and isinstance(text := values.get("text_config"), dict):
+        tied = {"tie_word_embeddings": True} if values.get("tie_word_embeddings") else {}
+        values = {"model_type": f"{values['model_type']}_text", **text, **tied}
+    model_type = Fields(path, values).choice("model_type", sorted(known))
+    defaults = architectures.load(known[model_type]).MODEL_TYPES[model_type]
+    return known[model_type], Fields(path, defaults | values)
+
+
+def _settle_output(conversion: Conversion) -> None:
+    """Keep tied embeddings once, and never let them stand in for an output matrix that is really missing."""
+    tensors = conversion.tensors
+    tied = conversion.config.flag("tie_word_embeddings", False)
+    table, head = tensors.get("token_embd.weight"), tensors.get("output.weight")
+    if head is None and not tied:
+        if "pooling_type" not in conversion.metadata:
+            raise conversion.config.damaged("lm_head.weight is missing, but tie_word_embeddings is not set")
+        conversion.metadata["embeddings_only"] = True
+    elif head and tied and (table is None or head.equals(table)):
+        tensors["token_embd.weight"] = tensors.pop("output.weight")
+
+
+def _pooling(folder: Path) -> Mapping[str, Any]:
+    """What a sentence-transformers model does with its hidden states."""
+    path = folder / "modules.json"
+    if not path.exists():
+        return {}
+    listed = read_json(path, list)
+    settings: dict[str, Any] = {"normalize_embeddings": False}
+    for module in Fields(path, {"modules": listed}).entries("modules", len(listed)):
+        values = module.values[module.prefix] if module.section("").values else {}
+        kind = str(values.get("type")).rpartition(".")[2]
+        if kind == "Normalize":
+            settings["normalize_embeddings"] = True
+        elif kind == "Pooling":
+            settings["pooling_type"] = _pooling_type(folder / Path(str(values.get("path"))).name / "config.json")
+        elif kind != "Transformer":
+            raise module.unsupported(f"the sentence-transformers module {kind:.40}")
+    return settings
+
+
+def _pooling_type(path: Path) -> int:
+    values = read_json(path)
+    modes = [key.removeprefix("pooling_mode_") for key, on in values.items() if key.startswith("pooling_mode_") and on]
+    chosen = Fields(path, {"pooling_mode": " and ".join(modes)} | values).choice("pooling_mode", _POOLING_MODES)
+    return POOLINGS.index(_POOLING_MODES[chosen])
+
+
+def _sampling(folder: Path) -> dict[str, Any]:
+    """Whoever loads the file judges the values, so an odd one is passed on and does not stop the conversion."""
+    path = folder / "generation_config.json"
+    values = read_json(path) if path.exists() else {}
+    usable = {key: value for key, value in values.items() if type(value) in (int, float) and 0 <= value < 1 << 31}
+    settings = {key: float(usable[field]) for field, key in _SAMPLING.items() if field in usable}
+    settings |= {"top_k": int(usable["top_k"])} if "top_k" in usable else {}
+    return {f"general.sampling.{key}": value for key, value in settings.items()}
