@@ -1,0 +1,1 @@
+"""Races against other engines. Run `python -m benchmarks --help`."""

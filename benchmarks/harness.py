@@ -1,0 +1,87 @@
+"""What every race shares. A machine's speed drifts, so the sides take turns and only figures of one round are compared."""
+
+import random
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+from typing import TypeVar
+
+from benchmarks.models import ensure_model
+
+T = TypeVar("T")
+
+_PAUSE_SECONDS = 0.1  # for the other side's spinning threads to fall asleep
+_ORDINARY_TOKENS = range(1000, 40_000)  # in every model's vocabulary, and none of them special
+_prompts = count()
+
+
+@dataclass(frozen=True)
+class Setup:
+    folder: Path
+    threads: int
+    rounds: int
+    files: Sequence[str] = ()
+
+    def model(self, name: str) -> Path:
+        """The GGUF file of a name in `benchmarks.models.FILES`, made on first use."""
+        return ensure_model(self.folder, name)
+
+    def chosen(self, *usual: str) -> Sequence[str]:
+        """The files that the command line names, or else the race's usual ones."""
+        return self.files or usual
+
+
+@dataclass(frozen=True)
+class Result:
+    """One figure of each side for each round. The target applies to ours / peer, or with `difference` to ours - peer."""
+
+    work: str
+    file: str
+    unit: str
+    ours: Sequence[float]
+    peer: Sequence[float]
+    peer_name: str = "llama.cpp"
+    at_least: float | None = None
+    at_most: float | None = None
+    difference: bool = False
+    note: str = ""
+
+    @property
+    def figures(self) -> list[float]:
+        return [a - b if self.difference else a / b for a, b in zip(self.ours, self.peer, strict=True)]
+
+    @property
+    def figure(self) -> float:
+        return statistics.median(self.figures)
+
+    @property
+    def met(self) -> bool:
+        high_enough = self.at_least is None or self.figure >= self.at_least
+        return high_enough and (self.at_most is None or self.figure <= self.at_most)
+
+
+def alternate(rounds: int, *sides: Callable[[], T]) -> list[list[T]]:
+    """Each side's results over the rounds. The order is reversed in every other round. Warm the sides up first."""
+    results: list[list[T]] = [[] for _ in sides]
+    turns = list(zip(sides, results, strict=True))
+    for _ in range(rounds):
+        for side, found in turns:
+            time.sleep(_PAUSE_SECONDS)
+            found.append(side())
+        turns.reverse()
+    return results
+
+
+def seconds(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def fresh_prompt(length: int) -> list[int]:
+    """Random tokens that begin as no earlier prompt did, so that no engine can reuse a prefix."""
+    number = next(_prompts)
+    return [_ORDINARY_TOKENS[number], *random.Random(number).choices(_ORDINARY_TOKENS, k=length - 1)]

@@ -1,0 +1,69 @@
+"""A whole Python process from its launch to its first token, and its peak memory (as Linux reports it).
+
+Both sides use their defaults. The model's file is in the system's page cache; a first start has an empty `cache_dir`.
+"""
+
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from benchmarks.harness import Result, Setup, alternate
+
+_PROMPT = "What is the capital of France? Answer in one short sentence."
+_OURS = """
+from ovenbird import Engine
+session = Engine(model, threads=int(threads), cache_dir=cache).session()
+session.add_query_chunk(prompt)
+session.predict(max_tokens=1)
+"""
+_PEER = """
+from llama_cpp import Llama
+llama = Llama(model, n_threads=int(threads), n_threads_batch=int(threads), verbose=False)
+llama(prompt, max_tokens=1)
+"""
+_FRAME = """
+import sys
+model, threads, cache, prompt = sys.argv[1:]
+{}
+print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0], flush=True)
+"""
+
+
+class _Start(NamedTuple):
+    seconds: float
+    megabytes: float
+
+
+def run(setup: Setup) -> Iterator[Result]:
+    for file in setup.chosen("1B-Q4_K_M"):
+        first, warm, peer = _race(setup, setup.model(file))
+        (first_times, _), (times, peaks), (peer_times, peer_peaks) = (zip(*s, strict=True) for s in (first, warm, peer))
+        name = "llama-cpp-python"
+        yield Result("Warm start to first token", file, "s", times, peer_times, name, at_most=1.0)
+        yield Result("First start to first token", file, "s", first_times, peer_times, name, at_most=8, difference=True)
+        yield Result("Peak memory of a warm start", file, "MiB", peaks, peer_peaks, name, at_most=0.9)
+
+
+def _race(setup: Setup, model: Path) -> list[list[_Start]]:
+    def start(script: str, cache: str) -> _Start:
+        command = [sys.executable, "-c", _FRAME.format(script), model, str(setup.threads), cache, _PROMPT]
+        launched = time.perf_counter()
+        with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+            peak = process.stdout.readline()
+            elapsed = time.perf_counter() - launched
+        if process.returncode:
+            raise RuntimeError(f"this script failed with status {process.returncode}:{script}")
+        return _Start(elapsed, int(peak) / 1024)
+
+    def first_start() -> _Start:
+        with tempfile.TemporaryDirectory(dir=setup.folder) as empty:
+            return start(_OURS, empty)
+
+    with tempfile.TemporaryDirectory(dir=setup.folder) as cache:
+        start(_PEER, cache)
+        start(_OURS, cache)
+        return alternate(setup.rounds, first_start, lambda: start(_OURS, cache), lambda: start(_PEER, cache))
