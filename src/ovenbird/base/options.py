@@ -12,6 +12,7 @@ from ovenbird.base.errors import OptionError
 
 MODES = ("dynamic", "static", "stateful")
 CACHE_TYPES = ("f16", "q8_0")
+REQUANTIZE_SCHEMES = ("q4_128", "q4_row", "q8_row")
 _RANGES = {
     "offload_layers": (0, 1 << 16),
     "context_length": (1, 1 << 24),
@@ -35,6 +36,7 @@ class Options:
     threads: int | None = None
     cache_dir: str | os.PathLike[str] | None = None
     quantize: str | None = None
+    requantize: str | None = None
     map_weights: bool | None = None
     device_properties: Mapping[str, Any] = field(default_factory=dict)
 
@@ -49,7 +51,11 @@ class Options:
             raise OptionError(f"mode must be one of {', '.join(MODES)}, not {self.mode!r}")
         if self.cache_type not in CACHE_TYPES:
             raise OptionError(f"cache_type must be one of {', '.join(CACHE_TYPES)}, not {self.cache_type!r}")
-        for name in ("mode", "offload_layers", "device_properties"):
+        if self.requantize not in (None, *REQUANTIZE_SCHEMES):
+            raise OptionError(f"requantize must be one of {', '.join(REQUANTIZE_SCHEMES)}, not {self.requantize!r}")
+        if not isinstance(self.device_properties, Mapping):
+            raise OptionError(f"device_properties must map names to values, not be {self.device_properties!r}")
+        for name in ("mode", "offload_layers", "requantize", "device_properties"):
             if self.backend != "openvino" and getattr(self, name) not in (None, {}):
                 raise OptionError(f"{name} applies to OpenVINO devices only; leave it out or set device='openvino'")
 
