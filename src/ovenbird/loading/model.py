@@ -61,7 +61,7 @@ def load_model(model: str | os.PathLike[str], options: Options) -> Model:
         from ovenbird.loading.bundle import load_bundle
 
         return load_bundle(source.path, source.name, options)
-    loaded = _from_file(source.name, open_file(source, options), options)
+    loaded = model_from_file(source.name, open_file(source, options), options)
     stop = source.settings.get("stop")
     return replace(
         loaded,
@@ -98,7 +98,8 @@ def sampling_defaults(name: str, recommended: Mapping[str, Any]) -> dict[str, fl
     return defaults
 
 
-def _from_file(name: str, file: ModelFile, options: Options) -> Model:
+def model_from_file(name: str, file: ModelFile, options: Options, vocabulary: Vocabulary | None = None) -> Model:
+    """The model that a file's metadata describes. `vocabulary` is for a format that keeps it elsewhere."""
     if file.metadata.get("general.type") == "adapter":
         raise ModelError(f"{file.path} is an adapter; open its base model and give this file as `lora`")
     built = build_model(file, options.context_length)
@@ -114,7 +115,7 @@ def _from_file(name: str, file: ModelFile, options: Options) -> Model:
         causal=built.causal,
         pooling=built.pooling,
         normalized=built.normalized,
-        vocabulary=Vocabulary.from_metadata(file.metadata, str(file.path)),
+        vocabulary=vocabulary or Vocabulary.from_metadata(file.metadata, str(file.path)),
         chat_template=template_source(file.metadata),
         defaults=sampling_defaults(name, recommended),
         digest=file.digest,
