@@ -1,0 +1,129 @@
+"""What differs between OpenVINO's plugins. Only the CPU's entry has run on its device."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from ovenbird.backends.openvino.api import core, ov, shared_tensor
+from ovenbird.base.errors import DeviceError, OptionError
+from ovenbird.base.host import reserve
+from ovenbird.base.options import MODES, Options
+from ovenbird.graph import Node, ops
+from ovenbird.graph.passes.convolution import CONVOLUTION
+from ovenbird.graph.passes.requantize import requantize
+from ovenbird.graph.rewrite import Pass
+
+
+@dataclass(frozen=True)
+class Device:
+    name: str
+    modes: tuple[str, ...] = MODES  # the default comes first
+    properties: Mapping[str, Any] = field(default_factory=dict)
+    passes: tuple[Pass, ...] = (CONVOLUTION,)
+    missing_ops: tuple[type[ops.Op], ...] = ()
+    half: bool = False  # it computes in float16
+    remote: bool = False  # it has an allocator of its own
+    block_tokens: int = 32  # in a block of paged attention
+    keys_transposed: bool = False  # a block of keys is [heads, size, tokens]
+
+    def supports(self, node: Node) -> bool:
+        return not isinstance(node.op, self.missing_ops)
+
+    def own_tensor(self, shape: tuple[int, ...]) -> Any:
+        """Float16 memory on the device. The host reaches it only by copying."""
+        if not self.remote:
+            return ov.Tensor(ov.Type.f16, ov.Shape(shape))
+        return core().get_default_context(self.name).create_tensor(ov.Type.f16, ov.Shape(shape), {})
+
+    def common_tensor(self, shape: tuple[int, ...], dtype: np.dtype) -> tuple[Any, np.ndarray]:
+        """Zeroed memory that both the device and the host read in place, as a tensor and as an array."""
+        if not self.remote:
+            array = reserve(int(np.prod(shape)) * dtype.itemsize).view(dtype).reshape(shape)
+            return shared_tensor(array), array
+        tensor = core().get_default_context(self.name).create_host_tensor(ov.Type(dtype), ov.Shape(shape))
+        tensor.data[...] = 0
+        return tensor, tensor.data
+
+
+PLUGINS = {
+    # Left alone, the plugin keeps K/V in 8 bits, computes in bfloat16 where it can, and pins its threads to the same
+    # cores as every other process does.
+    "CPU": Device(
+        "CPU",
+        properties={"KV_CACHE_PRECISION": "f16", "INFERENCE_PRECISION_HINT": "f32", "ENABLE_CPU_PINNING": False},
+    ),
+    # The factor scales activations down around each matrix product, whose sums would overflow float16.
+    "GPU": Device(
+        "GPU",
+        properties={"KV_CACHE_PRECISION": "f16", "ACTIVATIONS_SCALE_FACTOR": "8"},
+        half=True,
+        remote=True,
+        block_tokens=16,
+        keys_transposed=True,
+    ),
+    # NPUW compiles a repeated layer once, and keeps one bank of weights for the prefill and decode models.
+    "NPU": Device(
+        "NPU",
+        modes=("static",),
+        properties={
+            "NPU_USE_NPUW": "YES",
+            "NPU_COMPILER_DYNAMIC_QUANTIZATION": "YES",
+            "NPUW_DEVICES": "NPU",
+            "NPUW_FOLD": "YES",
+            "NPUW_FUNCALL_FOR_ALL": "YES",
+            "NPUW_FUNCALL_ASYNC": "YES",
+            "NPUW_WEIGHTS_BANK": "shared",
+            "NPUW_DQ": "YES",
+            "NPUW_DQ_FULL": "NO",
+        },
+        missing_ops=(ops.MulMatId, ops.SsmScan, ops.GatedDeltaNet),
+        half=True,
+        remote=True,
+    ),
+}
+
+
+def list_devices() -> dict[str, str]:
+    """The `device` option and the full name of each device that is present."""
+    return {f"openvino:{name}": core().get_property(name, "FULL_DEVICE_NAME").strip() for name in _present()}
+
+
+def describe_device(options: Options) -> Device:
+    """The device as the options set it up, whether it is present or not."""
+    name = options.device.partition(":")[2].upper() or "CPU"
+    if (plugin := PLUGINS.get(name.partition(".")[0])) is None:
+        raise _absent(options)
+    if options.mode not in (None, *plugin.modes):
+        raise OptionError(f"{options.device} has no mode {options.mode!r}; use {' or '.join(plugin.modes)}")
+    properties = dict(plugin.properties)
+    if plugin.name == "CPU":
+        properties["INFERENCE_NUM_THREADS"] = options.thread_count
+        if options.threads:  # or the plugin takes no more threads than there are physical cores
+            properties["ENABLE_HYPER_THREADING"] = True
+    lossy = (requantize(options.requantize),) if options.requantize else ()
+    return replace(
+        plugin,
+        name=name,
+        modes=(options.mode,) if options.mode else plugin.modes,
+        properties=properties | dict(options.device_properties),
+        passes=plugin.passes + lossy,
+    )
+
+
+def find_device(options: Options) -> Device:
+    device = describe_device(options)
+    # Listing the devices starts every plugin, which takes a second where there is a GPU.
+    if device.name != "CPU" and not any(device.name in (name, name.partition(".")[0]) for name in _present()):
+        raise _absent(options)
+    return device
+
+
+def _present() -> list[str]:
+    return [name for name in core().available_devices if name.partition(".")[0] in PLUGINS]
+
+
+def _absent(options: Options) -> DeviceError:
+    present = ", ".join(["cpu", "reference", *(f"openvino:{name}" for name in _present())])
+    return DeviceError(f"there is no device {options.device!r} here; those present are {present}")

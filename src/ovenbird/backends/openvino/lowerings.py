@@ -1,0 +1,190 @@
+"""The ops that keep nothing between steps, in OpenVINO's ops."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from ovenbird.backends.openvino import ports
+from ovenbird.backends.openvino.api import (
+    Value,
+    floats,
+    gather,
+    integers,
+    length,
+    matmul,
+    narrow,
+    opset,
+    ov,
+    reshape,
+    transpose,
+    unsqueeze,
+)
+from ovenbird.backends.openvino.translation import Translation
+from ovenbird.backends.reference.stateless import window_indices
+from ovenbird.graph import Axis, DType, Node, ops
+
+
+def _round_f16(x: Value) -> Value:
+    """The plugins drop a pair of casts, so round by hand: to a multiple of the spacing at the value's exponent."""
+    size = opset.absolute(x)
+    exponent = opset.floor(opset.log(opset.clamp(size, 2.0**-14, 2.0**15)) * floats(np.log2(np.e)))
+    spacing = gather(floats(2.0 ** np.arange(-25, 6)), opset.convert(exponent + floats(15), "i32"))
+    rounded = opset.round(x / spacing, "half_to_even") * spacing
+    return opset.select(opset.less(size, floats(65520)), rounded, x * floats(np.inf))
+
+
+_UNARY: dict[str, Callable[[Value], Value]] = {
+    "silu": opset.swish,
+    "gelu": lambda x: opset.gelu(x, "tanh"),
+    "gelu_erf": lambda x: opset.gelu(x, "erf"),
+    "relu": opset.relu,
+    "sigmoid": opset.sigmoid,
+    "tanh": opset.tanh,
+    "softplus": opset.softplus,
+    "exp": opset.exp,
+    "round_f16": _round_f16,
+}
+_BINARY = {"add": opset.add, "sub": opset.subtract, "mul": opset.multiply, "div": opset.divide}
+
+
+def given(t: Translation, node: Node, op: ops.Input) -> Value:
+    return t.parameter(ports.input_port(op.key), node.shape, "i32" if node.dtype == DType.I32 else "f32")
+
+
+def batch_field(t: Translation, node: Node, op: ops.BatchInput) -> Value:
+    return t.parameter(op.field, node.shape, "i32")
+
+
+def unary(t: Translation, node: Node, op: ops.Unary, x: Value) -> Value:
+    if t.device.half and op.function == "round_f16":
+        return opset.convert(opset.convert(x, "f16"), "f32")
+    if t.device.half and op.function == "softplus":  # exp(12) overflows
+        return opset.relu(x) + opset.softplus(opset.negative(opset.absolute(x)))
+    return _UNARY[op.function](x)
+
+
+def binary(t: Translation, node: Node, op: ops.Binary, a: Value, b: Value) -> Value:
+    return _BINARY[op.function](a, b)
+
+
+def scale(t: Translation, node: Node, op: ops.Scale, x: Value) -> Value:
+    return x * floats(op.factor) + floats(op.bias) if op.bias else x * floats(op.factor)
+
+
+def rms_norm(t: Translation, node: Node, op: ops.RmsNorm, x: Value) -> Value:
+    """Spelt as the plugins' pattern for their fused kernel."""
+    epsilon = floats(op.epsilon)
+    if t.device.half:  # the square of 256 overflows, so first shrink a row that has values above 1
+        shrink = floats(1) / opset.maximum(opset.reduce_max(opset.absolute(x), integers([-1]), True), floats(1))
+        x, epsilon = x * shrink, epsilon * shrink * shrink
+    mean_square = opset.reduce_mean(opset.power(x, floats(2)), integers([-1]), True)
+    return x * opset.power(opset.sqrt(mean_square + epsilon), floats(-1))
+
+
+def norm(t: Translation, node: Node, op: ops.Norm, x: Value) -> Value:
+    if t.device.half:
+        return rms_norm(t, node, ops.RmsNorm(op.epsilon), x - opset.reduce_mean(x, integers([-1]), True))
+    return opset.mvn(x, integers([-1]), True, op.epsilon, "inside_sqrt")
+
+
+def soft_max(t: Translation, node: Node, op: ops.SoftMax, x: Value) -> Value:
+    return opset.softmax(x, -1)
+
+
+def sum_rows(t: Translation, node: Node, op: ops.SumRows, x: Value) -> Value:
+    return opset.reduce_sum(x, integers([-1]), True)
+
+
+def mul_mat(t: Translation, node: Node, op: ops.MulMat, matrix: Value, x: Value) -> Value:
+    return matmul(x, matrix, flip_b=True)
+
+
+def mul_mat_id(t: Translation, node: Node, op: ops.MulMatId, experts: Value, x: Value, ids: Value) -> Value:
+    """The rows are sorted by expert for one grouped product, which reads only the experts that have rows."""
+    count, chosen = node.inputs[0].dim(0), node.dim(1)
+
+    def sort(keys: Value) -> Value:
+        return opset.topk(keys, reshape(length(keys)), 0, "min", "value", "i32").output(1)
+
+    def route() -> tuple[Value, Value, Value]:
+        flat = reshape(ids, -1)
+        earlier = opset.convert(opset.less_equal(flat, integers(np.arange(count)[:, None])), "i32")
+        order = sort(flat)
+        return order, sort(order), opset.reduce_sum(earlier, integers([1]))
+
+    order, back, ends = t.once((node.inputs[2], count), route)
+    sources = order if node.inputs[1].dim(1) == chosen else opset.divide(order, integers(chosen))
+    rows = gather(reshape(x, -1, node.inputs[1].dim(2)), sources)
+    return reshape(gather(ov.opset17.grouped_matmul(rows, experts, ends), back), -1, chosen, node.dim(2))
+
+
+def im2col(t: Translation, node: Node, op: ops.Im2col, x: Value) -> Value:
+    sweep, rank = op.sweep, len(op.sweep.kernel)
+    padding = integers([0, 0, *sweep.padding])
+    x = opset.pad(x, padding, padding, "constant")
+    for axis in reversed(range(rank)):  # each axis becomes two: the position, and the place in the kernel
+        starts = np.arange(node.dim(1 + axis)) * sweep.stride[axis]
+        x = gather(x, integers(starts[:, None] + np.arange(sweep.kernel[axis]) * sweep.dilation[axis]), 2 + axis)
+    x = transpose(x, 0, *range(2, 2 + 2 * rank, 2), 1, *range(3, 2 + 2 * rank, 2))
+    return reshape(x, *_lengths(node))
+
+
+def conv(t: Translation, node: Node, op: ops.Conv, matrix: Value, x: Value, *bias: Value) -> Value:
+    sweep, rank = op.sweep, len(op.sweep.kernel)
+    kernels = reshape(matrix, 0, -1, *sweep.kernel)
+    out = opset.convolution(x, kernels, *map(list, (sweep.stride, sweep.padding, sweep.padding, sweep.dilation)))
+    if bias:
+        out += reshape(bias[0], 1, -1, *[1] * rank)
+    return transpose(out, 0, *range(2, 2 + rank), 1)
+
+
+def get_rows(t: Translation, node: Node, op: ops.GetRows, table: Value, ids: Value) -> Value:
+    return gather(table, ids)
+
+
+def top_k(t: Translation, node: Node, op: ops.TopK, x: Value) -> Value:
+    best = opset.topk(x, integers(node.dim(-1)), len(node.shape) - 1, "max", "value", "i32", stable=True)
+    return opset.convert(best.output(1), "i32")  # a node of one output, which the plugins drop
+
+
+def take(t: Translation, node: Node, op: ops.Take, x: Value, ids: Value) -> Value:
+    return opset.gather_elements(x, ids, len(node.shape) - 1)
+
+
+def rope(t: Translation, node: Node, op: ops.Rope, x: Value, positions: Value) -> Value:
+    rotation = t.rotations[node]
+    if node.inputs[1].op == ops.BatchInput("positions"):
+        cos, sin = (t.parameter(port, (Axis.TOKENS, 1, node.dim(2))) for port in rotation.ports)
+    else:
+        angles = unsqueeze(opset.convert(positions, "f32"), 1, 2) * floats(rotation.frequencies)
+        cos, sin = opset.cos(angles) * floats(rotation.cos_gain), opset.sin(angles) * floats(rotation.sin_gain)
+    return x * cos + gather(x, integers(rotation.partners), 2) * sin
+
+
+def reshaped(t: Translation, node: Node, op: ops.Reshape, x: Value) -> Value:
+    return reshape(x, *_lengths(node))
+
+
+def permuted(t: Translation, node: Node, op: ops.Permute, x: Value) -> Value:
+    return transpose(x, *op.axes)
+
+
+def sliced(t: Translation, node: Node, op: ops.Slice, x: Value) -> Value:
+    return narrow(x, op.axis, op.start, op.start + node.dim(op.axis))
+
+
+def view(t: Translation, node: Node, op: ops.View, x: Value) -> Value:
+    return gather(reshape(x, -1), integers(window_indices(node, op.strides, op.offset)))
+
+
+def concat(t: Translation, node: Node, op: ops.Concat, *parts: Value) -> Value:
+    return opset.concat(list(parts), op.axis)
+
+
+def write(t: Translation, node: Node, op: ops.Write, x: Value, values: Value) -> Value:
+    places = integers(window_indices(node.inputs[1], op.strides, op.offset).ravel())
+    return reshape(opset.scatter_update(reshape(x, -1), places, reshape(values, -1), integers(0)), *_lengths(node))
+
+
+def _lengths(node: Node) -> list[int]:
+    return [0 if isinstance(n, Axis) else n for n in node.shape]

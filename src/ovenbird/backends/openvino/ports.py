@@ -1,0 +1,99 @@
+"""The inputs and outputs of a translated model, and the inputs that the host works out for each step.
+
+Masks and RoPE's angles are made here: one of each serves all layers, and float16 could not hold a position.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from enum import StrEnum
+
+import numpy as np
+
+from ovenbird.backends.cache import group_slots
+from ovenbird.graph import Axis, Graph, Node, ops
+
+UNUSED = -1  # the position of a row that is only padding
+REAL_TOKENS = "real_tokens"
+
+
+class Keeping(StrEnum):
+    """Where a model finds the keys and values of earlier steps. Recurrent states are variables or else are fed."""
+
+    PAGES = "pages"  # in pools that paged attention reads and writes in place
+    FED = "fed"  # in inputs, with the new rows as outputs
+    VARIABLES = "variables"  # inside the request
+
+
+@dataclass(frozen=True)
+class Form:
+    """One way to translate a graph. The lengths are None where they are dynamic."""
+
+    keeping: Keeping
+    tokens: int | None = None
+    outputs: int | None = None
+    past: int | None = None
+
+    def length(self, axis: Axis) -> int | None:
+        return self.tokens if axis == Axis.TOKENS else self.outputs
+
+
+def input_port(key: str) -> str:
+    return f"input.{key}"
+
+
+def past_port(array: str) -> str:
+    return f"past.{array}"
+
+
+def mask_port(window: int | None, causal: bool) -> str:
+    return f"mask.{window or ('causal' if causal else 'all')}"
+
+
+def new_arrays(graph: Graph, keeping: Keeping) -> list[str]:
+    """The arrays of the cache whose new rows or states follow the graph's own outputs, in that order."""
+    groups = group_slots(graph.slots) if keeping != Keeping.VARIABLES else ()
+    return [name for group in groups if group.recurrent or keeping == Keeping.FED for name in group.arrays]
+
+
+def cached_attentions(graph: Graph) -> list[ops.Attention]:
+    return [node.op for node in graph.nodes if isinstance(node.op, ops.Attention) and node.op.slot]
+
+
+def masks(kinds: Iterable[bool], window: int | None, queries: np.ndarray, keys: np.ndarray) -> dict[str, np.ndarray]:
+    """What to add to the scores [queries, keys], for each of `kinds`: causal or not. Both arrays hold positions."""
+    age = queries[:, None] - keys
+    near = (keys != UNUSED) & (age < window if window else True)
+    seen, hidden = np.float32(0), np.float32(-np.inf)
+    return {mask_port(window, causal): np.where(near & ((age >= 0) | (not causal)), seen, hidden) for causal in kinds}
+
+
+class Rotation:
+    """RoPE on heads of `size` values, as x * cos(angles) * cos_gain + x[partners] * sin(angles) * sin_gain."""
+
+    def __init__(self, op: ops.Rope, size: int, number: int) -> None:
+        pairs = len(op.frequencies)
+        first = np.arange(pairs) * (2 if op.interleaved else 1)
+        second = first + (1 if op.interleaved else pairs)
+        self.partners, self.frequencies = np.arange(size), np.zeros(size)
+        self.cos_gain, self.sin_gain = np.ones(size), np.zeros(size)
+        for own, other, sign in (first, second, -1), (second, first, 1):
+            self.partners[own], self.frequencies[own] = other, op.frequencies
+            self.cos_gain[own], self.sin_gain[own] = op.magnitude, sign * op.magnitude
+        self.ports = (f"cos.{number}", f"sin.{number}")
+
+    def tables(self, positions: np.ndarray) -> dict[str, np.ndarray]:
+        angles = positions[:, None, None] * self.frequencies
+        tables = np.cos(angles) * self.cos_gain, np.sin(angles) * self.sin_gain
+        return {port: table.astype(np.float32) for port, table in zip(self.ports, tables, strict=True)}
+
+
+def rotations(graph: Graph) -> dict[Node, Rotation]:
+    """The rotation of each RoPE node. Nodes that turn alike share one."""
+    distinct: dict[tuple[ops.Rope, int], Rotation] = {}
+    found = {}
+    for node in graph.nodes:
+        if isinstance(node.op, ops.Rope):
+            if (kind := (node.op, node.dim(-1))) not in distinct:
+                distinct[kind] = Rotation(*kind, len(distinct))
+            found[node] = distinct[kind]
+    return found

@@ -1,0 +1,56 @@
+"""One engine's own request on a compiled model, which other engines may share."""
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ovenbird.backends.openvino.api import device_errors, ov
+from ovenbird.backends.openvino.compiled import Compiled
+from ovenbird.backends.program import Arrays
+
+
+class Request:
+    def __init__(self, compiled: Compiled) -> None:
+        self.compiled = compiled
+        self._request = compiled.model.create_infer_request()
+        self._ports = {name: port for port in compiled.model.inputs for name in port.get_names()}
+        self._results = compiled.model.outputs
+        self._fed: dict[str, np.ndarray] = {}
+        self._bound: Mapping[str, Any] = {}
+        self._runs = 0
+        self._reported: Counter[str] = Counter()
+
+    def bind(self, tensors: Mapping[str, Any]) -> None:
+        """Let the model use these tensors in place from now on. Binding the same mapping again costs nothing."""
+        if tensors is not self._bound:
+            with device_errors("use the cache's memory"):
+                for name, tensor in tensors.items():
+                    self._request.set_tensor(self._ports[name], tensor)
+            self._bound = tensors
+
+    def infer(self, arrays: Arrays) -> list[np.ndarray]:
+        """The results, valid until the next call. Of `arrays` it copies those that the model takes and has not got."""
+        with device_errors("run the model"):
+            for name, array in arrays.items():
+                if name in self._ports and self._fed.get(name) is not array:
+                    self._request.set_tensor(self._ports[name], ov.Tensor(array))
+                    self._fed[name] = array
+            ov._pyopenvino.InferRequest.infer(self._request, {}, True, False)
+        self._runs += 1
+        if self._runs == 1:  # the plugin has now repacked the weights
+            self.compiled.release_source()
+        return [self._request.get_tensor(port).data for port in self._results]
+
+    def variables(self) -> dict[str, Any]:
+        return {state.name: state for state in self._request.query_state()}
+
+    def seconds(self) -> Counter[str]:
+        """The time in each kind of op since the last call. Nodes that a plugin made go by its own names."""
+        total: Counter[str] = Counter()
+        for entry in self._request.profiling_info if self._runs else ():
+            kind, ours, _ = entry.node_name.partition("#")
+            total[kind if ours else entry.node_type] += entry.real_time.total_seconds() * self._runs  # it is a mean
+        news, self._reported = total - self._reported, total
+        return news
