@@ -19,6 +19,8 @@ from ovenbird.base.errors import (
 
 if TYPE_CHECKING:
     from ovenbird.backends.standalone import run_graph
+    from ovenbird.speech.transcriber import Transcriber
+    from ovenbird.speech.transcript import Segment, Transcript
 
 __version__ = "0.1.0"
 
@@ -31,13 +33,19 @@ __all__ = [
     "ModelError",
     "OptionError",
     "OvenbirdError",
+    "Segment",
     "StateError",
     "TemplateError",
+    "Transcriber",
+    "Transcript",
     "run_graph",
 ]
 
 # Imported on first use, so that `ovenbird --help` pays for none of them.
 _HOMES = {
+    "Segment": "ovenbird.speech.transcript",
+    "Transcriber": "ovenbird.speech.transcriber",
+    "Transcript": "ovenbird.speech.transcript",
     "run_graph": "ovenbird.backends.standalone",
 }
 

@@ -17,6 +17,7 @@ from ovenbird.cli.terminal import note, progress_bars
 
 # Each command's module in this package, and its function there. A name of two words is in a group.
 COMMANDS = {
+    "transcribe": "transcribe:transcribe",
     "pull": "files:pull",
     "convert": "files:convert",
     "cache list": "files:list_cache",

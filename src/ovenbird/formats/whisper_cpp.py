@@ -1,17 +1,16 @@
 """whisper.cpp's `ggml-*.bin` files: sizes, mel filters, tokens and tensors, one after another with no index."""
 
-import hashlib
 import math
-import mmap
 import struct
-from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from gguf import GGML_QUANT_SIZES
 
+from ovenbird.base.disk_cache import DiskCache
 from ovenbird.base.errors import ModelError
+from ovenbird.formats.mapped import MappedFile
 from ovenbird.formats.model_file import ModelFile
 from ovenbird.formats.tensor import Tensor, TensorType, row_bytes
 
@@ -22,10 +21,10 @@ SIZES = (
     "encoder.embedding_length",
     "encoder.head_count",
     "encoder.block_count",
-    "decoder.context_length",
-    "decoder.embedding_length",
-    "decoder.head_count",
-    "decoder.block_count",
+    "context_length",
+    "embedding_length",
+    "head_count",
+    "block_count",
     "mel_bins",
 )
 _TYPES = {
@@ -47,14 +46,9 @@ def is_whisper_cpp(path: Path) -> bool:
         return False
 
 
-def read_whisper_cpp(path: Path) -> ModelFile:
+def read_whisper_cpp(path: Path, cache: DiskCache | None = None) -> ModelFile:
     """The metadata has `whisper.<size>` for each of `SIZES`, and `whisper.tokens`, the bytes of each text token."""
-    try:
-        with path.open("rb") as file:
-            content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    except (OSError, ValueError) as error:
-        raise ModelError(f"cannot read {path}: {error}") from error
-    reader = _Reader(path, content)
+    reader = _Reader(MappedFile(path, cache))
     if reader.take(len(MAGIC), "magic number") != MAGIC:
         raise ModelError(f"{path} is not a whisper.cpp model")
     metadata: dict[str, Any] = {f"whisper.{size}": reader.number(size, 1, 1 << 20) for size in SIZES}
@@ -67,17 +61,17 @@ def read_whisper_cpp(path: Path) -> ModelFile:
         for _ in range(reader.number("number of tokens", 1, _MOST_TOKENS))
     ]
     tensors: dict[str, Tensor] = {}
-    while reader.offset < len(content):
+    while reader.offset < len(reader.file.data):
         tensor = _read_tensor(reader, version)
         if tensors.setdefault(tensor.name, tensor) is not tensor or len(tensors) > _MOST_TENSORS:
             raise reader.damaged(f"the tensor {tensor.name!r} is one too many")
-    return ModelFile(path, metadata, tensors, cache(lambda: hashlib.sha256(content).hexdigest()))
+    return ModelFile(path, metadata, tensors, lambda: reader.file.digest)
 
 
 class _Reader:
-    def __init__(self, path: Path, content: mmap.mmap) -> None:
-        self.path, self.offset = path, 0
-        self._content = memoryview(content)
+    def __init__(self, file: MappedFile) -> None:
+        self.file, self.path, self.offset = file, file.path, 0
+        self._content = memoryview(file.data)
 
     def take(self, size: int, field: str) -> memoryview:
         if self.offset + size > len(self._content):
@@ -109,4 +103,4 @@ def _read_tensor(reader: _Reader, version: int) -> Tensor:
     if shape[-1] % block_values:
         raise reader.damaged(f"the rows of {name!r} are not whole {kind.name} blocks")
     data = reader.take(math.prod(shape[:-1]) * row_bytes(kind, shape[-1]), f"tensor {name!r}")
-    return Tensor(name, kind, shape, np.frombuffer(data, np.uint8))
+    return Tensor(name, kind, shape, np.frombuffer(data, np.uint8), lambda: f"{reader.file.digest}/{name}")

@@ -1,1 +1,1 @@
-"""Speech to text with Whisper."""
+"""Speech to text: audio in, log-mel, Whisper's decoding, subtitles out."""

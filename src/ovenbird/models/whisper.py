@@ -1,0 +1,159 @@
+"""Whisper: an encoder that hears one window of audio, and a decoder that attends to it.
+
+Tensors have OpenAI's names, as in whisper.cpp's files. Unprefixed sizes are the decoder's.
+"""
+
+import re
+from dataclasses import dataclass, replace
+
+from ovenbird import graph as g
+from ovenbird.formats.model_file import ModelFile
+from ovenbird.graph import Graph, Node
+from ovenbird.models.fields import Fields
+from ovenbird.models.layers.basic import flatten, heads, layer_norm, linear
+from ovenbird.models.reader import MOST_LAYERS, Reader
+
+FRAMES_PER_POSITION = 2
+TOKEN_TABLE = "decoder.token_embedding.weight"
+
+_EPSILON = 1e-5
+_TAPS = 3
+_MOST_POSITIONS = 4096
+_MOST_MEL_BINS = 256
+_WITHOUT_BIAS = (".key.weight", TOKEN_TABLE, "decoder.proj.weight")
+
+_CHECKPOINT_SIZES = {
+    "vocab_size": "vocab_size",
+    "mel_bins": "num_mel_bins",
+    "embedding_length": "d_model",
+    "encoder.context_length": "max_source_positions",
+    "encoder.head_count": "encoder_attention_heads",
+    "encoder.block_count": "encoder_layers",
+    "context_length": "max_target_positions",
+    "head_count": "decoder_attention_heads",
+    "block_count": "decoder_layers",
+}
+_CHECKPOINT_NAMES = {  # applied in this order
+    r"^model\.": "",
+    r"^proj_out": "decoder.proj",
+    r"^encoder\.layer_norm": "encoder.ln_post",
+    r"^decoder\.layer_norm": "decoder.ln",
+    r"embed_positions\.weight": "positional_embedding",
+    r"embed_tokens": "token_embedding",
+    r"\.layers\.": ".blocks.",
+    r"final_layer_norm": "mlp_ln",
+    r"_layer_norm": "_ln",
+    r"self_attn": "attn",
+    r"encoder_attn": "cross_attn",
+    r"q_proj": "query",
+    r"k_proj": "key",
+    r"v_proj": "value",
+    r"out_proj": "out",
+    r"fc1": "mlp.0",
+    r"fc2": "mlp.2",
+}
+
+
+@dataclass(frozen=True)
+class Whisper:
+    """The encoder takes "mel" [1, mel_bins, frames]. It gives "hidden", and an array for each input of the decoder."""
+
+    encoder: Graph
+    decoder: Graph
+    mel_bins: int
+    frames: int
+    context: int
+    vocabulary_size: int
+
+
+def build_whisper(file: ModelFile) -> Whisper:
+    metadata = {**file.metadata, "whisper.attention.layer_norm_epsilon": _EPSILON}
+    model = Reader(replace(file, metadata=metadata), "whisper", None)
+    for name in file.tensors:  # to the shared layers a bias is optional, which would let a damaged file pass
+        bias = name.removesuffix("weight") + "bias"
+        if name.endswith(".weight") and not name.endswith(_WITHOUT_BIAS) and not model.has(bias):
+            raise model.damaged(f"the tensor {bias} is missing")
+    bins = model.count("mel_bins", least=8, most=_MOST_MEL_BINS)
+    frames = FRAMES_PER_POSITION * model.count("encoder.context_length", most=_MOST_POSITIONS)
+    context = model.count("context_length", least=16, most=_MOST_POSITIONS)
+    hidden = _encode(model, g.input("mel", (1, bins, frames)))
+    crossed = {}
+    for index in range(model.layers):
+        for part in (f"decoder.blocks.{index}.cross_attn.key", f"decoder.blocks.{index}.cross_attn.value"):
+            crossed[part] = heads(linear(model, part, hidden, model.width), _head_size(model, "head_count"))
+    logits = _decode(model, {key: g.input(key, node.shape, held=True) for key, node in crossed.items()})
+    encoder, decoder = Graph({"hidden": hidden, **crossed}), Graph({"logits": logits})
+    return Whisper(encoder, decoder, bins, frames, context, logits.dim(-1))
+
+
+def checkpoint_metadata(config: Fields) -> dict[str, int]:
+    config.choice("activation_function", ["gelu"], "gelu")
+    return {f"whisper.{ours}": config.count(theirs) for ours, theirs in _CHECKPOINT_SIZES.items()}
+
+
+def checkpoint_tensor_name(name: str) -> str:
+    for pattern, replacement in _CHECKPOINT_NAMES.items():
+        name = re.sub(pattern, replacement, name)
+    return name
+
+
+def _encode(model: Reader, mel: Node) -> Node:
+    x = _convolve(model, "encoder.conv1", mel, stride=1)
+    x = _convolve(model, "encoder.conv2", g.permute(x, (0, 2, 1)), stride=FRAMES_PER_POSITION)
+    x = g.reshape(x, x.shape[1:])
+    x = g.add(x, model.weight("encoder.positional_embedding", x.dim(0), model.width))
+    size = _head_size(model, "encoder.head_count")
+    for index in range(model.count("encoder.block_count", most=MOST_LAYERS)):
+        block = f"encoder.blocks.{index}"
+        with g.in_layer(index):
+            x = g.add(x, _self_attention(model, f"{block}.attn", x, size, causal=False))
+            x = g.named(g.add(x, _network(model, f"{block}.mlp", x)), f"{block}.out")
+    return layer_norm(model, "encoder.ln_post", x)
+
+
+def _decode(model: Reader, crossed: dict[str, Node]) -> Node:
+    table = model.weight(TOKEN_TABLE, model.count("vocab_size"), model.width)
+    places = model.weight("decoder.positional_embedding", model.context_length, model.width)
+    x = g.add(g.get_rows(table, model.tokens), g.get_rows(places, model.positions))
+    size = _head_size(model, "head_count")
+    for index in range(model.layers):
+        block = f"decoder.blocks.{index}"
+        with g.in_layer(index):
+            x = g.add(x, _self_attention(model, f"{block}.attn", x, size, causal=True))
+            x = g.add(x, _cross_attention(model, f"{block}.cross_attn", x, size, crossed))
+            x = g.named(g.add(x, _network(model, f"{block}.mlp", x)), f"{block}.out")
+    x = layer_norm(model, "decoder.ln", g.get_rows(x, g.output_rows()))
+    return linear(model, "decoder.proj", x, table.dim(0)) if model.has("decoder.proj.weight") else g.mul_mat(table, x)
+
+
+def _convolve(model: Reader, name: str, x: Node, stride: int) -> Node:
+    """[1, channels, frames] to [1, frames / stride, width], written out for the convolution pass to fuse."""
+    kernels = g.reshape(model.weight(f"{name}.weight", model.width, x.dim(1), _TAPS), (model.width, -1))
+    product = g.mul_mat(kernels, g.im2col(x, (_TAPS,), stride, padding=1))
+    return g.unary("gelu_erf", g.add(product, g.reshape(model.weight(f"{name}.bias", model.width, 1), (-1,))))
+
+
+def _self_attention(model: Reader, name: str, x: Node, size: int, *, causal: bool) -> Node:
+    x = layer_norm(model, f"{name}_ln", x)
+    q, k, v = (heads(linear(model, f"{name}.{part}", x, model.width), size) for part in ("query", "key", "value"))
+    mixed = g.attention(q, k, v, scale=size**-0.5, key=name if causal else None, causal=causal)
+    return linear(model, f"{name}.out", flatten(mixed), model.width)
+
+
+def _cross_attention(model: Reader, name: str, x: Node, size: int, crossed: dict[str, Node]) -> Node:
+    q = heads(linear(model, f"{name}.query", layer_norm(model, f"{name}_ln", x), model.width), size)
+    mixed = g.attention(q, crossed[f"{name}.key"], crossed[f"{name}.value"], scale=size**-0.5)
+    return linear(model, f"{name}.out", flatten(mixed), model.width)
+
+
+def _network(model: Reader, name: str, x: Node) -> Node:
+    size = model.tensor(f"{name}.0.weight", None, model.width).rows
+    inner = linear(model, f"{name}.0", layer_norm(model, f"{name}_ln", x), size)
+    return linear(model, f"{name}.2", g.unary("gelu_erf", inner), model.width)
+
+
+def _head_size(model: Reader, key: str) -> int:
+    size, left = divmod(model.width, model.count(key))
+    if left:
+        raise model.damaged(f"whisper.{key} does not divide the width of {model.width}")
+    return size

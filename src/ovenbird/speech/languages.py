@@ -1,0 +1,25 @@
+"""The languages that Whisper knows, in the order of their tokens."""
+
+_TABLE = """
+en english, zh chinese, de german, es spanish, ru russian, ko korean, fr french, ja japanese, pt portuguese,
+tr turkish, pl polish, ca catalan, nl dutch, ar arabic, sv swedish, it italian, id indonesian, hi hindi, fi finnish,
+vi vietnamese, he hebrew, uk ukrainian, el greek, ms malay, cs czech, ro romanian, da danish, hu hungarian, ta tamil,
+no norwegian, th thai, ur urdu, hr croatian, bg bulgarian, lt lithuanian, la latin, mi maori, ml malayalam, cy welsh,
+sk slovak, te telugu, fa persian, lv latvian, bn bengali, sr serbian, az azerbaijani, sl slovenian, kn kannada,
+et estonian, mk macedonian, br breton, eu basque, is icelandic, hy armenian, ne nepali, mn mongolian, bs bosnian,
+kk kazakh, sq albanian, sw swahili, gl galician, mr marathi, pa punjabi, si sinhala, km khmer, sn shona, yo yoruba,
+so somali, af afrikaans, oc occitan, ka georgian, be belarusian, tg tajik, sd sindhi, gu gujarati, am amharic,
+yi yiddish, lo lao, uz uzbek, fo faroese, ht haitian creole, ps pashto, tk turkmen, nn nynorsk, mt maltese,
+sa sanskrit, lb luxembourgish, my myanmar, bo tibetan, tl tagalog, mg malagasy, as assamese, tt tatar, haw hawaiian,
+ln lingala, ha hausa, ba bashkir, jw javanese, su sundanese, yue cantonese
+"""
+
+LANGUAGES: dict[str, str] = dict(entry.strip().split(" ", 1) for entry in _TABLE.split(","))
+
+_OTHER_SPELLINGS = {"burmese": "my", "fil": "tl", "filipino": "tl", "jv": "jw", "mandarin": "zh", "nb": "no"}
+_CODES = {code: code for code in LANGUAGES} | {name: code for code, name in LANGUAGES.items()} | _OTHER_SPELLINGS
+
+
+def find_language(spelling: str) -> str | None:
+    """The code of a language given as "de", "German" or "de-AT"."""
+    return _CODES.get(spelling.strip().lower().replace("_", "-").partition("-")[0])

@@ -1,0 +1,48 @@
+"""Whisper's input: a log-mel spectrogram with a frame every 10 ms."""
+
+from functools import cache
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+SAMPLE_RATE = 16_000
+HOP = 160
+_FRAME = 400
+_LEAST_POWER = 1e-10
+_DECADES_KEPT = 8
+
+# Slaney's mel scale: linear up to 1 kHz, then logarithmic.
+_KNEE_HERTZ, _KNEE_MELS = 1000, 15
+_GROWTH_PER_MEL = 6.4 ** (1 / 27)
+
+
+def mel_power(samples: np.ndarray, frames: int, bins: int) -> np.ndarray:
+    """[bins, frames], with silence after the samples end."""
+    padded = np.pad(np.pad(samples, (0, frames * HOP - len(samples))), _FRAME // 2, "reflect")
+    sounding = min(frames, (len(samples) + _FRAME // 2) // HOP + 1)
+    hann = np.hanning(_FRAME + 1)[:-1].astype(np.float32)
+    spectrum = np.fft.rfft(sliding_window_view(padded, _FRAME)[::HOP][:sounding] * hann)
+    energies = np.ascontiguousarray((spectrum.real**2 + spectrum.imag**2).T)
+    power = np.zeros((bins, frames), np.float32)
+    # A filter is a few values wide. One matrix product would also wake BLAS threads, which then spin against ours.
+    for row, (band, weights) in zip(power, _filters(bins), strict=True):
+        row[:sounding] = (energies[band] * weights[:, None]).sum(axis=0)
+    return power
+
+
+def log_mel(power: np.ndarray) -> np.ndarray:
+    decades = np.log10(np.maximum(power, _LEAST_POWER))
+    return (np.maximum(decades, decades.max() - _DECADES_KEPT) + 4) / 4
+
+
+@cache
+def _filters(bins: int) -> list[tuple[np.ndarray, np.ndarray]]:
+    """Triangles of equal area, evenly spaced in mels: the frequencies that each covers, and their weights."""
+    top = _KNEE_MELS + np.log(SAMPLE_RATE / 2 / _KNEE_HERTZ) / np.log(_GROWTH_PER_MEL)
+    mels = np.linspace(0, top, bins + 2)
+    corners = _KNEE_HERTZ * np.where(mels < _KNEE_MELS, mels / _KNEE_MELS, _GROWTH_PER_MEL ** (mels - _KNEE_MELS))
+    hertz = np.fft.rfftfreq(_FRAME, 1 / SAMPLE_RATE)
+    triangles = (
+        np.interp(hertz, three, [0, 2 / (three[2] - three[0]), 0]) for three in sliding_window_view(corners, 3)
+    )
+    return [(np.flatnonzero(triangle), triangle[triangle > 0].astype(np.float32)) for triangle in triangles]

@@ -1,0 +1,86 @@
+"""A recording of any length as windows, each of which starts where the last whole phrase ended."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from ovenbird.models.whisper import FRAMES_PER_POSITION, Whisper
+from ovenbird.speech.activity import lively_frames
+from ovenbird.speech.audio import Recording
+from ovenbird.speech.decoding import Reading
+from ovenbird.speech.mel import HOP, SAMPLE_RATE, log_mel, mel_power
+from ovenbird.speech.tokens import Tokens
+
+_SECOND = SAMPLE_RATE
+_TIMESTAMP_STEP = FRAMES_PER_POSITION * HOP
+
+
+class Phrase(NamedTuple):
+    """`start` and `end` count samples from the start of the window. It is `closed` if a timestamp ended it."""
+
+    start: int
+    end: int
+    tokens: list[int]
+    closed: bool
+
+
+class Window(NamedTuple):
+    """`start` and `length` count samples. There is no `reading` of a stretch that cannot hold speech."""
+
+    start: int
+    length: int
+    reading: Reading | None = None
+    phrases: tuple[Phrase, ...] = ()
+
+
+def windows(
+    recording: Recording, model: Whisper, tokens: Tokens, read: Callable[[np.ndarray], Reading]
+) -> Iterator[Window]:
+    """`read` decodes one log-mel spectrogram."""
+    size = model.frames * HOP
+    while len(ahead := recording.peek(size + 1)):
+        samples, is_last = ahead[:size], len(ahead) <= size
+        power = mel_power(samples, model.frames, model.mel_bins)
+        lively = lively_frames(power[:, : len(samples) // HOP]) * HOP
+        if not len(lively):
+            window = Window(recording.position, len(samples))
+        elif lively[0] > _SECOND:  # the model starts its first phrase within a second, wherever the speech is
+            window = Window(recording.position, int(lively[0]))
+        else:
+            heard = len(samples)
+            if ends_quietly := heard - lively[-1] > _SECOND:
+                heard = int(lively[-1])
+                power[:, heard // HOP :] = 0
+            reading = read(log_mel(power))
+            phrases = split_phrases(reading.tokens, tokens, heard) if reading.is_speech else []
+            phrases, length = settle(phrases, heard, interrupted=not (is_last or ends_quietly))
+            window = Window(recording.position, len(samples) if length == heard else length, reading, tuple(phrases))
+        recording.advance(window.length)
+        yield window
+
+
+def split_phrases(chosen: list[int], tokens: Tokens, heard: int) -> list[Phrase]:
+    """The phrases that have text and start within the `heard` samples. One that was left open runs to their end."""
+    marks = [index for index, token in enumerate(chosen) if token >= tokens.first_timestamp]
+    times = [min(heard, (chosen[index] - tokens.first_timestamp) * _TIMESTAMP_STEP) for index in marks]
+    phrases = [
+        Phrase(start, end, chosen[first : last + 1], last < len(chosen))
+        for first, last, start, end in zip(
+            marks[::2], [*marks[1::2], len(chosen)], times[::2], [*times[1::2], heard], strict=False
+        )
+    ]
+    return [phrase for phrase in phrases if phrase.start < heard and tokens.text(phrase.tokens).strip()]
+
+
+def settle(phrases: list[Phrase], heard: int, *, interrupted: bool) -> tuple[list[Phrase], int]:
+    """The phrases to keep, and how many samples are done with. The sound goes on past an `interrupted` window."""
+    if not phrases:
+        return [], max(heard - 2 * _SECOND, heard // 2) if interrupted else heard
+    *earlier, last = phrases
+    may_be_cut = not last.closed or (interrupted and last.end > heard - _SECOND)
+    if may_be_cut and earlier and earlier[-1].end >= _SECOND:
+        return earlier, earlier[-1].end
+    if last.end >= _SECOND and (interrupted or heard - last.end > 2 * _SECOND):
+        return phrases, last.end
+    return phrases, heard

@@ -1,0 +1,162 @@
+"""The public `Transcriber`."""
+
+import os
+import threading
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from numbers import Real
+from typing import Any, Self
+
+import numpy as np
+
+from ovenbird.base.errors import InputError, OptionError, StateError
+from ovenbird.base.options import Options
+from ovenbird.loading.sources import locate
+from ovenbird.models.whisper import build_whisper
+from ovenbird.speech.audio import Audio, open_recording
+from ovenbird.speech.decoding import Decoder, Reading, Task
+from ovenbird.speech.languages import find_language
+from ovenbird.speech.loading import open_whisper
+from ovenbird.speech.mel import HOP, SAMPLE_RATE
+from ovenbird.speech.network import Network
+from ovenbird.speech.seeking import Phrase, windows
+from ovenbird.speech.tokens import Tokens
+from ovenbird.speech.transcript import Segment, Transcript
+from ovenbird.text.vocabulary import Vocabulary
+
+_HOTTEST = 2.0
+_MOST_CHARACTERS_PER_TOKEN = 64
+
+
+class Transcriber:
+    """Speech to text with a Whisper model: a hub id, a checkpoint folder or a whisper.cpp `ggml-*.bin` file.
+
+    Any number of threads may call `transcribe`. They take turns, a window of audio at a time.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        device: str = "cpu",
+        threads: int | None = None,
+        cache_dir: str | os.PathLike[str] | None = None,
+        quantize: str | None = None,
+        mode: str | None = None,
+        device_properties: Mapping[str, Any] | None = None,
+    ) -> None:
+        options = Options(
+            device=device,
+            threads=threads,
+            cache_dir=cache_dir,
+            quantize=quantize,
+            mode=mode,
+            device_properties=device_properties or {},
+        )
+        source = locate(model)
+        file = open_whisper(source, options)
+        self.name = source.name
+        self._model = build_whisper(file)
+        vocabulary = Vocabulary.from_metadata(file.metadata, str(file.path))
+        self._tokens = Tokens(vocabulary, self._model.vocabulary_size, file.path)
+        self._network = Network(self._model, options)
+        self._decoder = Decoder(self._network, self._tokens, self.name)
+        self._turn = threading.Lock()
+        self._closed = False
+
+    def transcribe(
+        self,
+        audio: Audio,
+        *,
+        language: str | None = None,
+        translate: bool = False,
+        prompt: str | None = None,
+        temperature: float = 0.0,
+        on_segment: Callable[[Segment], object] | None = None,
+        progress: Callable[[float, float], object] | None = None,
+    ) -> Transcript:
+        """`audio` is a path, a binary file object, or an array of mono samples at 16 kHz.
+
+        `on_segment` gets each segment once it is final, and `progress` the seconds done and in all after each window.
+        Either may raise to abandon the work.
+        """
+        self._require_open()
+        task = self._task(language, translate, prompt, temperature)
+        segments: list[Segment] = []
+        with open_recording(audio) as recording:
+            for start, _, reading, phrases in windows(
+                recording, self._model, self._tokens, lambda mel: self._read(mel, task)
+            ):
+                for phrase in phrases:
+                    assert reading
+                    task = replace(task, language=reading.language)  # the first words decide
+                    segments.append(self._segment(len(segments), start, phrase, reading))
+                    if on_segment:
+                        on_segment(segments[-1])
+                done = recording.position / SAMPLE_RATE
+                if progress:
+                    progress(done, max(done, recording.seconds) if len(recording.peek(1)) else done)
+        text = "".join(segment.text for segment in segments).strip()
+        return Transcript(text, task.language or "en", recording.position / SAMPLE_RATE, segments)
+
+    def close(self) -> None:
+        """Free the model. Calls that are under way raise a `StateError` at their next window."""
+        self._closed = True
+        with self._turn:
+            self._network.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _require_open(self) -> None:
+        if self._closed:
+            raise StateError(f"the transcriber of {self.name} is closed; open a new one")
+
+    def _read(self, mel: np.ndarray, task: Task) -> Reading:
+        with self._turn:
+            self._require_open()
+            return self._decoder.read(mel, task)
+
+    def _task(self, language: str | None, translate: bool, prompt: str | None, temperature: float) -> Task:
+        if not isinstance(temperature, Real) or not 0 <= temperature <= _HOTTEST:
+            raise OptionError(f"temperature must be from 0 to {_HOTTEST:g}, not {temperature!r}")
+        if translate and not self._tokens.languages:
+            raise OptionError(f"translate needs a multilingual model, and {self.name} knows English only")
+        return Task(self._language(language), translate, self._prompt(prompt), float(temperature))
+
+    def _language(self, given: str | None) -> str | None:
+        if given in (None, "", "auto"):
+            return None
+        code, known = find_language(str(given)), self._tokens.languages or ["en"]
+        if code not in known:
+            choices = ", ".join(sorted(known))
+            raise OptionError(f"language {given!r:.40} is not one that {self.name} knows; use one of {choices}")
+        return code
+
+    def _prompt(self, text: str | None) -> list[int]:
+        if not isinstance(text, str | None):
+            raise InputError(f"prompt must be text, not {type(text).__name__}")
+        if not text or text.isspace():
+            return []
+        room = self._model.context // 2 - 1
+        tokens = self._tokens.encode(f" {text.strip()[: room * _MOST_CHARACTERS_PER_TOKEN]}")
+        if len(tokens) > room:
+            raise InputError(f"the prompt is longer than the {room} tokens that {self.name} takes; shorten it")
+        return tokens
+
+    def _segment(self, number: int, offset: int, phrase: Phrase, reading: Reading) -> Segment:
+        return Segment(
+            id=number,
+            seek=offset // HOP,
+            start=round((offset + phrase.start) / SAMPLE_RATE, 3),
+            end=round((offset + phrase.end) / SAMPLE_RATE, 3),
+            text=self._tokens.text(phrase.tokens),
+            tokens=phrase.tokens,
+            temperature=reading.temperature,
+            avg_logprob=reading.avg_logprob,
+            compression_ratio=reading.compression_ratio,
+            no_speech_prob=reading.no_speech_prob,
+        )

@@ -1,0 +1,50 @@
+"""Recordings for the tests."""
+
+import io
+import re
+
+import av
+import numpy as np
+
+from ovenbird.speech.audio import open_recording
+from ovenbird.speech.mel import SAMPLE_RATE
+
+TINY = "openai/whisper-tiny"
+JFK = "and so my fellow americans ask not what your country can do for you ask what you can do for your country"
+CODECS = {
+    "wav": ("wav", "pcm_s16le"),
+    "flac": ("flac", "flac"),
+    "mp3": ("mp3", "libmp3lame"),
+    "ogg": ("ogg", "libopus"),
+    "m4a": ("ipod", "aac"),
+}
+
+
+def words(text):
+    return " ".join(re.findall(r"\w+", text.lower()))
+
+
+def tone(seconds, rate=SAMPLE_RATE, hertz=440):
+    return (0.5 * np.sin(2 * np.pi * hertz * np.arange(round(seconds * rate)) / rate)).astype(np.float32)
+
+
+def noise(seconds, level):
+    return level * np.random.default_rng(0).standard_normal(round(seconds * SAMPLE_RATE), np.float32)
+
+
+def encoded(samples, kind, rate=SAMPLE_RATE, layout="mono"):
+    """The bytes of a file that has `samples` on every channel."""
+    file = io.BytesIO()
+    container_format, codec = CODECS[kind]
+    with av.open(file, "w", container_format) as container:
+        stream = container.add_stream(codec, rate=rate, layout=layout)
+        interleaved = samples.repeat(stream.layout.nb_channels)[None]
+        frame = av.AudioFrame.from_ndarray(interleaved, "flt", layout)
+        frame.sample_rate, frame.pts = rate, 0
+        container.mux(stream.encode(frame) + stream.encode(None))
+    return file.getvalue()
+
+
+def samples_of(audio):
+    with open_recording(audio) as recording:
+        return recording.peek(1 << 30)
