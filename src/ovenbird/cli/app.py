@@ -18,6 +18,8 @@ from ovenbird.cli.terminal import note, progress_bars
 # Each command's module in this package, and its function there. A name of two words is in a group.
 COMMANDS = {
     "transcribe": "transcribe:transcribe",
+    "batch": "batch:batch",
+    "serve": "serve:serve",
     "pull": "files:pull",
     "convert": "files:convert",
     "cache list": "files:list_cache",

@@ -1,0 +1,51 @@
+"""`ovenbird batch`"""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from ovenbird.base.errors import InputError
+from ovenbird.cli.flags import ENGINE, ModelArgument, with_flags
+from ovenbird.cli.serve import DEFAULTS, MODELS
+from ovenbird.cli.terminal import note
+from ovenbird.server.config import Models
+
+
+@with_flags(others=MODELS, options=ENGINE, defaults=DEFAULTS)
+def batch(
+    model: ModelArgument,
+    source: Annotated[Path, typer.Argument(metavar="IN.jsonl", help="One request per line.")],
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="OUT.jsonl", help="Resumed if it exists.")],
+    concurrency: Annotated[int, typer.Option(min=1, max=1024, metavar="N", help="Requests to run at once.")] = 32,
+    *,
+    others: dict[str, Any],
+    options: dict[str, Any],
+    defaults: dict[str, Any],
+) -> None:
+    """Answer a file of requests in OpenAI's batch format."""
+    from ovenbird.server.batch import run_batch
+    from ovenbird.server.catalog import Catalog
+
+    if not source.is_file():
+        raise InputError(f"cannot read {source}: name a file that exists, as a pipe cannot be resumed")
+    models = Models(model=model, options=options, defaults=defaults, **others)
+    with Catalog(models) as catalog, _progress_bar() as progress:
+        results = run_batch(catalog, source, output, concurrency=concurrency, progress=progress)
+    answered, errors = len(results.ids) - len(results.errors), results.errors
+    if not answered:
+        raise InputError(f"no request of {source} could be answered; {errors[0]}")
+    note(f"{output}: {answered:,} answered" + (f", {len(errors):,} failed; {errors[0]}" if errors else ""))
+
+
+@contextmanager
+def _progress_bar() -> Iterator[Callable[[int, int], None]]:
+    from rich import console, progress
+
+    columns = (progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeRemainingColumn())
+    with progress.Progress(*columns, console=console.Console(stderr=True), disable=not sys.stderr.isatty()) as bar:
+        task = bar.add_task("requests", total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)

@@ -1,0 +1,85 @@
+"""`ovenbird serve`"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated, Any
+
+import typer
+
+from ovenbird.base.errors import OptionError
+from ovenbird.cli.flags import ENGINE, SETTINGS, Flag, ModelArgument, _pairs, only, with_flags
+from ovenbird.cli.terminal import note
+from ovenbird.server.config import Access, Models, is_loopback
+
+MODELS = {
+    "alias": Flag(str, "The name that clients call MODEL by.", "NAME"),
+    "embedding_model": Flag(str, "Also serve this model, for /v1/embeddings.", "MODEL"),
+    "adapter": Flag(list[str], "Serve a LoRA adapter of MODEL under a name; may be repeated.", "NAME=PATH", _pairs),
+}
+# Defaults for what a request leaves out.
+DEFAULTS = only(
+    SETTINGS,
+    *("max_tokens", "temperature", "top_k", "top_p", "min_p", "seed", "template_options", "lora", "lora_scale"),
+    *("repeat_penalty", "presence_penalty", "frequency_penalty"),
+)
+_SPEECH = {"speech_model": Flag(str, "Also serve this Whisper model, for /v1/audio.", "MODEL")}
+
+
+def _option(summary: str, metavar: str, **rules: Any) -> Any:
+    return typer.Option(help=summary, metavar=metavar, **rules)
+
+
+@with_flags(others=MODELS | _SPEECH, options=ENGINE, defaults=DEFAULTS)
+def serve(
+    model: ModelArgument,
+    host: Annotated[str, _option("The address to listen on.", "ADDRESS")] = Access.host,
+    port: Annotated[int, _option("0 takes any free port.", "N", min=0, max=65535)] = Access.port,
+    api_key: Annotated[str | None, _option("Require this bearer token.", "KEY", envvar="OVENBIRD_API_KEY")] = None,
+    allow_host: Annotated[list[str] | None, _option("Accept this Host header; may be repeated.", "NAME")] = None,
+    allow_origin: Annotated[list[str] | None, _option("Allow CORS from this origin; may be repeated.", "URL")] = None,
+    max_requests: Annotated[int, _option("Answer 429 beyond this many at once.", "N", min=1)] = Access.max_requests,
+    drain_seconds: Annotated[int, _option("How long SIGTERM waits for replies.", "N", min=1)] = Access.drain_seconds,
+    replicas: Annotated[int | None, _option("Run this many copies on Ray Serve.", "N", min=1)] = None,
+    ray_address: Annotated[str | None, _option("A running Ray cluster. Default: start one here.", "ADDRESS")] = None,
+    *,
+    others: dict[str, Any],
+    options: dict[str, Any],
+    defaults: dict[str, Any],
+) -> None:
+    """Serve OpenAI's API and a chat page."""
+    if api_key is not None and (not api_key or api_key != api_key.strip()):
+        raise OptionError("--api-key is empty, or begins or ends with a space, so no client could send it")
+    models = Models(model=model, options=options, defaults=defaults, **others)
+    access = Access(
+        host=host,
+        port=port,
+        api_key=api_key,
+        allowed_hosts=tuple(name.lower() for name in allow_host or ()),
+        allowed_origins=tuple(origin.lower().rstrip("/") for origin in allow_origin or ()),
+        max_requests=max_requests,
+        drain_seconds=drain_seconds,
+    )
+    if api_key is None and not is_loopback(host):
+        note(f"warning: anyone who can reach {host} can use this server; --api-key keeps them out")
+
+    def announce(url: str) -> None:
+        note(f"serving {url}/v1, with a chat page at {url}")
+
+    if replicas or ray_address:
+        with _needing_extra("ray"):
+            from ovenbird.server import cluster
+
+            cluster.serve(models, access, announce, replicas=replicas or 1, address=ray_address)
+    else:
+        with _needing_extra("server"):
+            from ovenbird.server import standalone
+
+            standalone.serve(models, access, announce)
+
+
+@contextmanager
+def _needing_extra(extra: str) -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise OptionError(f"this needs the package {error.name}; run pip install 'ovenbird[{extra}]'") from error

@@ -1,0 +1,62 @@
+"""Serving from a Ray cluster: joining or starting one, and leaving it."""
+
+import os
+import signal
+import threading
+from collections.abc import Callable
+from dataclasses import replace
+from unittest import mock
+
+from ovenbird.base.errors import DeviceError
+from ovenbird.base.host import usable_cores
+from ovenbird.server.config import Access, Models
+from ovenbird.server.standalone import bind
+
+_APPLICATION = "ovenbird"
+# Ray reads these as it is imported, and its processes inherit them.
+_QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_SERVE_LOG_TO_STDERR": "0"}
+# Despite its name, this holds on Linux too: bind to loopback, and do not look for a route to the internet.
+_LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+
+
+def serve(
+    models: Models, access: Access, on_ready: Callable[[str], None], *, replicas: int, address: str | None
+) -> None:
+    """Serve until SIGTERM or Ctrl-C, on the cluster at `address` or else on a private one. `on_ready` gets the URL."""
+    os.environ.update(_QUIET if address else _QUIET | _LOOPBACK_ONLY)
+    import ray
+    import ray.serve
+
+    from ovenbird.server.deployment import build_application
+
+    if address:
+        ray.init(address, logging_level="warning")
+    else:
+        threads = models.options.get("threads") or max(1, usable_cores() // replicas)
+        models = replace(models, options={**models.options, "threads": threads})
+        with bind(access) as listener:
+            access = replace(access, port=listener.getsockname()[1])
+        _start_private_cluster(cores=replicas * threads)
+    try:
+        ray.serve.start("HeadOnly", {"host": access.host, "port": access.port})
+        try:
+            ray.serve.run(build_application(models, access, replicas), name=_APPLICATION)
+        except RuntimeError as error:  # It holds a replica's whole traceback, which ends with the cause.
+            raise DeviceError(f"the replicas did not start: {str(error).strip().splitlines()[-1]}") from error
+        stopping = threading.Event()
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda *_: stopping.set())
+        on_ready(access.url)
+        stopping.wait()
+    finally:
+        ray.serve.delete(_APPLICATION)
+        ray.shutdown()
+
+
+def _start_private_cluster(cores: int) -> None:
+    import ray
+
+    # Even with the dashboard and the usage statistics off, Ray starts a process for them, which asks the metadata
+    # services of three clouds where it is. Serve does not need that process, and no option leaves it out.
+    with mock.patch("ray._private.node.Node.start_api_server"):
+        ray.init("local", num_cpus=cores, include_dashboard=False, logging_level="warning")
