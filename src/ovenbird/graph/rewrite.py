@@ -35,7 +35,7 @@ def _sweep(graph: Graph, one: Pass) -> Graph:
         node = old if inputs == old.inputs else replace(old, inputs=inputs)
         if isinstance(node.op, one.pattern):
             with in_layer(node.layer):
-                node = one.rule(node, lambda other: sole_readers.get(other, False)) or node
+                node = one.rule(node, lambda other: sole_readers.get(other, True)) or node
             assert (node.shape, node.dtype) == (old.shape, old.dtype), f"{one.name} changed the type of {old}"
         current[old] = node
         sole_readers[node] = sole_readers.get(node, True) and graph.has_one_reader(old)
