@@ -8,9 +8,10 @@ from ovenbird.base.errors import ModelError
 from ovenbird.formats.checkpoint import INDEX, read_checkpoint, read_json
 from ovenbird.formats.model_file import ModelFile
 from ovenbird.loading.convert_output import QUANTIZE_TYPES, Progress, chosen_type, write_planned
-from ovenbird.models import POOLINGS, architectures, build_model
+from ovenbird.models import architectures, build_model
 from ovenbird.models.conversion import Conversion
 from ovenbird.models.fields import Fields
+from ovenbird.models.reader import POOLINGS
 from ovenbird.text.tokenizer_files import TOKENIZER_FILES, metadata_from_folder
 
 __all__ = ["CHECKPOINT_FILES", "QUANTIZE_TYPES", "VERSION", "check_checkpoint", "convert_checkpoint"]
@@ -88,12 +89,12 @@ def _read_config(folder: Path) -> tuple[str, Fields]:
 
 def _settle_output(conversion: Conversion) -> None:
     """Keep tied embeddings once, and never let them stand in for an output matrix that is really missing."""
-    tensors = conversion.tensors
-    tied = conversion.config.flag("tie_word_embeddings", False)
+    config, tensors = conversion.config, conversion.tensors
+    tied = config.flag("tie_embedding", config.flag("tie_word_embeddings", False))  # the first is LFM2's spelling
     table, head = tensors.get("token_embd.weight"), tensors.get("output.weight")
     if head is None and not tied:
         if "pooling_type" not in conversion.metadata:
-            raise conversion.config.damaged("lm_head.weight is missing, but tie_word_embeddings is not set")
+            raise config.damaged("lm_head.weight is missing, but tie_word_embeddings is not set")
         conversion.metadata["embeddings_only"] = True
     elif head and tied and (table is None or head.equals(table)):
         tensors["token_embd.weight"] = tensors.pop("output.weight")

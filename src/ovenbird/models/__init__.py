@@ -2,19 +2,16 @@
 
 import logging
 from dataclasses import dataclass
-from typing import Literal
 
+from ovenbird.base.errors import GraphError
 from ovenbird.formats.model_file import ModelFile
 from ovenbird.graph import Graph, ops
 from ovenbird.models import architectures
 from ovenbird.models.fields import Fields
 from ovenbird.models.layers.stack import embedding_table
-from ovenbird.models.reader import Reader
+from ovenbird.models.reader import POOLINGS, Pooling, Reader
 
 log = logging.getLogger(__name__)
-
-Pooling = Literal["mean", "cls", "last"]
-POOLINGS: tuple[Pooling | None, ...] = (None, "mean", "cls", "last")  # in the order of GGUF's numbers
 
 
 @dataclass(frozen=True)
@@ -38,12 +35,17 @@ class BuiltModel:
 
 def build_model(file: ModelFile, context_length: int | None = None) -> BuiltModel:
     """Check the file against its architecture and build its graph. No matrix is read."""
-    architecture = Fields(file.path, file.metadata).choice("general.architecture", architectures.names())
+    general = Fields(file.path, file.metadata)
+    architecture = general.choice("general.architecture", architectures.names())
+    general.refuse("prism.hadamard.version")  # weights stored rotated, under the usual names
     model = Reader(file, architecture, context_length)
     pooling = model.count("pooling_type", 0, least=0)
     if pooling >= len(POOLINGS):
         raise model.unsupported(f"a reranker or classifier ({architecture}.pooling_type = {pooling})")
-    graph = Graph(architectures.load(architecture).build(model))
+    try:
+        graph = Graph(architectures.load(architecture).build(model))
+    except GraphError as error:
+        raise model.damaged(f"its {architecture}.* fields do not fit together ({error})") from error
     model.check_leftovers()
     if model.context_length > model.trained_context:
         log.warning("%s was trained on %d tokens; its text may degrade beyond them", file.path, model.trained_context)

@@ -29,6 +29,12 @@ class Fields:
             raise self._wrong(key, value, f"a whole number from {least} to {most:,}")
         return value
 
+    def divisor(self, key: str, whole: int, default: int | None = None) -> int:
+        value = self.count(key, default)
+        if whole % value:
+            raise self._wrong(key, value, f"a divisor of {whole}")
+        return value
+
     def number(self, key: str, default: float | None = None, *, least: float = 1e-30) -> float:
         value = self._scalar(key, default)
         if type(value) not in (int, float) or not least <= value <= _FLOAT32_MAX:

@@ -10,6 +10,11 @@ from ovenbird.models.fields import Fields
 from ovenbird.models.layers.rope import base_frequencies, yarn_magnitude
 from ovenbird.models.reader import MOST_HEAD_SIZE
 
+SIZES = {
+    "context_length": "max_position_embeddings",
+    "embedding_length": "hidden_size",
+    "attention.head_count": "num_attention_heads",
+}
 DECODER_NAMES = {
     "embed_tokens": "token_embd",
     "norm": "output_norm",
@@ -44,13 +49,7 @@ def convert_decoder(
     config.choice(
         "hidden_activation" if "hidden_activation" in config else "hidden_act", activations, next(iter(activations))
     )
-    conversion.copy_counts(
-        {
-            "context_length": "max_position_embeddings",
-            "embedding_length": "hidden_size",
-            "attention.head_count": "num_attention_heads",
-        }
-    )
+    conversion.copy_counts(SIZES)
     size = head_size(config)
     conversion.metadata |= {
         "attention.head_count_kv": key_heads(config),
@@ -78,7 +77,14 @@ def key_heads(config: Fields) -> int:
 def convert_experts(conversion: Conversion) -> None:
     count = "num_local_experts" if "num_local_experts" in conversion.config else "num_experts"
     conversion.copy_counts({"expert_count": count, "expert_used_count": "num_experts_per_tok"})
+    if "moe_intermediate_size" in conversion.config:
+        conversion.copy_counts({"expert_feed_forward_length": "moe_intermediate_size"})
     conversion.split_experts()
+
+
+def drop_channel_axis(conversion: Conversion, ending: str) -> None:
+    """A convolution of each channel by itself is saved as [channels, 1, taps]."""
+    conversion.update(ending, lambda kernel: kernel.squeeze(1))
 
 
 def layers_of_type(conversion: Conversion, kind: str, otherwise: Sequence[bool]) -> list[bool]:

@@ -4,7 +4,8 @@ import copy
 import logging
 import re
 from collections.abc import Mapping
-from typing import Any, Self
+from dataclasses import replace
+from typing import Any, Literal, Self
 
 import gguf
 import numpy as np
@@ -16,6 +17,8 @@ from ovenbird.models.fields import Fields
 
 log = logging.getLogger(__name__)
 
+Pooling = Literal["mean", "cls", "last"]
+POOLINGS: tuple[Pooling | None, ...] = (None, "mean", "cls", "last")  # in the order of GGUF's numbers
 MOST_LAYERS = 1024
 MOST_HEAD_SIZE = 4096
 _WEIGHT_TYPES = frozenset(
@@ -27,7 +30,8 @@ _WEIGHT_TYPES = frozenset(
     for name in family.split()
 )
 _LAYER_TENSOR = re.compile(r"blk\.(\d{1,9})\.(.+?)(\.weight|\.bias|\.scale)?")
-_LAYER_PARTS = {name.removeprefix("blk.{bid}.") for name in gguf.TENSOR_NAMES.values() if ".nextn." not in name}
+_LAYER_PARTS = {name.removeprefix("blk.{bid}.") for name in gguf.TENSOR_NAMES.values() if "rot_embd" not in name}
+_HEADS = ("cls.output.", "dense.", "dense_2.", "dense_3.", "output.")  # they change what comes out
 
 
 class Reader(Fields):
@@ -47,13 +51,21 @@ class Reader(Fields):
         self.tokens, self.positions, self._output_rows = g.tokens(), g.positions(), g.output_rows()
         self._tensors = file.tensors
         self._nodes: dict[str, g.Node] = {}
-        self._skipped: set[str] = set()
+        self._accounted: set[str] = set()
 
     def block(self, index: int | None) -> Self:
         """The reader of one layer, or of the whole model for `None`."""
         block = copy.copy(self)
         block.index = index
         return block
+
+    @property
+    def layer(self) -> int:
+        assert self.index is not None
+        return self.index
+
+    def ends_period(self, period: int) -> bool:
+        return (self.layer + 1) % period == 0
 
     def assume(self, settings: Mapping[str, Any]) -> None:
         """Values for settings that some converters leave out."""
@@ -76,26 +88,21 @@ class Reader(Fields):
         if name not in self._tensors:
             raise self.damaged(f"the tensor {name} is missing")
         tensor = self._tensors[name]
-        if tensor.type not in _WEIGHT_TYPES:
-            raise self.unsupported(f"the weight type {tensor.type.name} of {name}", "choose another quantisation")
         found = (1,) * (len(shape) - len(tensor.shape)) + tensor.shape  # GGUF writers drop leading ones
         if len(found) != len(shape) or 0 in found or any(n not in (None, m) for n, m in zip(shape, found, strict=True)):
             implied = str(list(shape)).replace("None", "any")
             raise self.damaged(f"the tensor {name} has the shape {list(found)}, but {self._sizes()} imply {implied}")
-        self._skipped.add(name)
-        return tensor
+        if tensor.type not in _WEIGHT_TYPES:
+            raise self.unsupported(f"the weight type {tensor.type.name} of {name}", "choose another quantisation")
+        self._accounted.add(name)
+        return tensor if found == tensor.shape else replace(tensor, shape=found)
 
     def weight(self, name: str, *shape: int | None) -> g.Node:
         """`tensor` as a node. A tensor that is used twice, like a tied embedding, is one node."""
         tensor = self.tensor(name, *shape)
         if tensor.name not in self._nodes:
             self._nodes[tensor.name] = g.weight(tensor)
-        node = self._nodes[tensor.name]
-        return (
-            node
-            if len(node.shape) == len(shape)
-            else g.reshape(node, (1,) * (len(shape) - len(node.shape)) + node.shape)
-        )
+        return self._nodes[tensor.name]
 
     def array(self, name: str, *shape: int) -> np.ndarray:
         """The values of a small tensor that shapes the graph, such as RoPE's factors."""
@@ -103,14 +110,22 @@ class Reader(Fields):
 
     def skip(self, *names: str) -> None:
         """Declare that these tensors, if they are there, have no effect."""
-        self._skipped.update(map(self.name, names))
+        self._accounted.update(map(self.name, names))
 
     def check_leftovers(self) -> None:
-        """A known part of a layer that the graph left out means a variant whose text would be wrong."""
-        leftovers = [name for name in self._tensors if name not in self._skipped]
-        for name in leftovers:
-            if (match := _LAYER_TENSOR.fullmatch(name)) and match[2] in _LAYER_PARTS and int(match[1]) < self.layers:
-                raise self.unsupported(f"a {self.prefix[:-1]} model with the tensor {name}")
+        """A known part that the graph left out means a variant whose text would be wrong. Others do no harm."""
+        leftovers = [name for name in self._tensors if name not in self._accounted]
+        in_layers = [match for name in leftovers if (match := _LAYER_TENSOR.fullmatch(name))]
+        predictors = {int(match[1]) for match in in_layers if match[2].startswith("nextn.")}
+        known = [match for match in in_layers if match[2] in _LAYER_PARTS and not match[2].startswith("nextn.")]
+        variants = [match[0] for match in known if int(match[1]) < self.layers]
+        if variants := variants + [name for name in leftovers if name.startswith(_HEADS)]:
+            raise self.unsupported(f"a {self.prefix[:-1]} model with the tensor {variants[0]}")
+        for match in known:
+            if int(match[1]) >= self._stored_layers and int(match[1]) not in predictors:
+                raise self.damaged(
+                    f"{self.prefix}block_count is {self._stored_layers}, but it has the tensor {match[0]}"
+                )
         if leftovers:
             log.info("%s: %d tensors are not used, such as %s", self.source, len(leftovers), leftovers[0])
 

@@ -1,10 +1,22 @@
-"""Qwen 2."""
+"""Qwen 1.5, 2 and 2.5, and the text part of their vision models."""
 
 from ovenbird.graph import Node
-from ovenbird.models.layers.attention import self_attention
+from ovenbird.models.conversion import Conversion
+from ovenbird.models.layers.attention import self_attention, sliding_window
 from ovenbird.models.layers.rope import Rope
 from ovenbird.models.layers.stack import Outputs, decoder, pre_norm_layer
+from ovenbird.models.mapping import convert_decoder, convert_window
 from ovenbird.models.reader import Reader
+
+MODEL_TYPES = {
+    "qwen2": {
+        "max_position_embeddings": 32768,
+        "hidden_size": 4096,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 32,
+    },
+    **{name: {"rope_theta": 1e6} for name in ("qwen2_vl", "qwen2_vl_text", "qwen2_5_vl", "qwen2_5_vl_text")},
+}
 
 
 def build(model: Reader) -> Outputs:
@@ -12,7 +24,11 @@ def build(model: Reader) -> Outputs:
 
 
 def attention(block: Reader, x: Node) -> Node:
-    return self_attention(block, x, Rope())
+    return self_attention(block, x, Rope(), window=sliding_window(block))
 
 
-MODEL_TYPES: dict = {}
+def convert(conversion: Conversion) -> None:
+    convert_decoder(conversion)
+    if conversion.config.flag("use_sliding_window", False):
+        first = conversion.config.count("max_window_layers", 28, least=0)
+        convert_window(conversion, [index >= first for index in range(conversion.layers)])

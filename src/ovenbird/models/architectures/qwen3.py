@@ -1,10 +1,15 @@
-"""Qwen 3."""
+"""Qwen 3: Qwen 2 with normalised queries and keys."""
 
 from ovenbird.graph import Node
-from ovenbird.models.layers.attention import self_attention
+from ovenbird.models.architectures.qwen2 import convert
+from ovenbird.models.layers.attention import self_attention, sliding_window
 from ovenbird.models.layers.rope import Rope
 from ovenbird.models.layers.stack import Outputs, decoder, pre_norm_layer
 from ovenbird.models.reader import Reader
+
+__all__ = ["MODEL_TYPES", "build", "convert"]
+
+MODEL_TYPES = {"qwen3": {"head_dim": 128}, "qwen3_vl_text": {"head_dim": 128, "rope_theta": 5e5}}
 
 
 def build(model: Reader) -> Outputs:
@@ -12,7 +17,4 @@ def build(model: Reader) -> Outputs:
 
 
 def attention(block: Reader, x: Node) -> Node:
-    return self_attention(block, x, Rope(), head_norms=True)
-
-
-MODEL_TYPES: dict = {}
+    return self_attention(block, x, Rope(), head_norms=True, window=sliding_window(block))

@@ -18,9 +18,7 @@ class Heads(NamedTuple):
 
 def read_heads(block: Reader, suffix: str = "") -> Heads:
     queries = block.count("attention.head_count")
-    keys = block.count("attention.head_count_kv", queries)
-    if queries % keys:
-        raise block.damaged(f"{block.prefix}attention.head_count ({queries}) is no multiple of head_count_kv ({keys})")
+    keys = block.divisor("attention.head_count_kv", queries, queries)
     key_size = block.count(f"attention.key_length{suffix}", block.width // queries, most=MOST_HEAD_SIZE)
     return Heads(queries, keys, key_size, block.count(f"attention.value_length{suffix}", key_size, most=MOST_HEAD_SIZE))
 
@@ -44,10 +42,9 @@ def attend(
     scale: float | None = None,
     window: int | None = None,
     soft_cap: float | None = None,
-    causal: bool = True,
 ) -> Node:
     """The heads' results side by side. The keys and values are cached under the name of `block`."""
-    causal = block.flag("attention.causal", causal)
+    causal = block.flag("attention.causal", True)
     if window and not causal:
         raise block.unsupported(f"a sliding window where {block.prefix}attention.causal is false")
     window = window if window and window < block.context_length else None
@@ -79,12 +76,12 @@ def self_attention(
     return project_out(block, attend(block, q, k, v, scale=scale, window=window, soft_cap=soft_cap))
 
 
-def sliding_window(block: Reader, period: int = 0, default: int = 0) -> int | None:
+def sliding_window(block: Reader, period: int = 0) -> int | None:
     """This layer's window. The pattern is a flag per layer, or a period whose last layer sees everything."""
     key = "attention.sliding_window_pattern"
     if block.is_list(key):
         slides = block.flag(key)
     else:
         period = block.count(key, period, least=0)
-        slides = not period or ((block.index or 0) + 1) % period > 0
-    return (slides and block.count("attention.sliding_window", default, least=0)) or None
+        slides = not period or not block.ends_period(period)
+    return (slides and block.count("attention.sliding_window", 0, least=0)) or None

@@ -48,14 +48,21 @@ def feed_forward(block: Reader, x: Node, activation: UnaryFunction) -> Node:
     return linear(block, "ffn_down", g.unary(activation, inner), block.width)
 
 
-def gated_feed_forward(block: Reader, x: Node, activation: UnaryFunction = "silu") -> Node:
+def gated_feed_forward(
+    block: Reader, x: Node, activation: UnaryFunction = "silu", *, size: int | None = None, suffix: str = ""
+) -> Node:
     """Some files keep the gate in the first half of `ffn_up`."""
-    size = block.count("feed_forward_length")
-    if block.has("ffn_gate.weight"):
-        gate, up = linear(block, "ffn_gate", x, size), linear(block, "ffn_up", x, size)
+    size = size or block.count("feed_forward_length")
+    if block.has(f"ffn_gate{suffix}.weight"):
+        gate, up = linear(block, f"ffn_gate{suffix}", x, size), linear(block, f"ffn_up{suffix}", x, size)
     else:
-        gate, up = split(linear(block, "ffn_up", x, 2 * size), size, size)
-    return linear(block, "ffn_down", gated(activation, gate, up), block.width)
+        gate, up = split(linear(block, f"ffn_up{suffix}", x, 2 * size), size, size)
+    return linear(block, f"ffn_down{suffix}", gated(activation, gate, up), block.width)
+
+
+def convolve(block: Reader, name: str, x: Node, taps: int) -> Node:
+    """A causal convolution of each channel along the sequence."""
+    return _biased(block, name, g.ssm_conv(x, block.weight(f"{name}.weight", x.dim(1), taps), key=block.name("conv")))
 
 
 def _biased(block: Reader, name: str, x: Node) -> Node:

@@ -14,9 +14,12 @@ def route(block: Reader, x: Node) -> tuple[Node, Node]:
     count = block.count("expert_count")
     scores = linear(block, "ffn_gate_inp", x, count)
     ids = g.top_k(scores, block.count("expert_used_count", most=count))
-    if block.flag("expert_weights_norm", True):
-        return ids, g.soft_max(g.take(scores, ids))
-    return ids, g.take(g.soft_max(scores), ids)
+    odds = g.soft_max(scores)
+    scales = block.weight("ffn_down_exps.scale", count) if block.has("ffn_down_exps.scale") else None
+    shares = g.take(g.mul(odds, scales) if scales else odds, ids)
+    if not block.flag("expert_weights_norm", True):
+        return ids, shares
+    return ids, g.div(shares, g.sum_rows(g.take(odds, ids) if scales else shares))
 
 
 def mix(block: Reader, x: Node, ids: Node, shares: Node, activation: UnaryFunction = "silu") -> Node:

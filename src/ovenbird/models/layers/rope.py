@@ -11,21 +11,19 @@ from ovenbird.models.reader import Reader
 
 @dataclass(frozen=True)
 class Rope:
-    """`None` leaves a value to the file's metadata. A `plain` one ignores the file's scaling."""
+    """A `local` one belongs to a windowed layer: it has a base and a size of its own, and is never scaled."""
 
     interleaved: bool = False
-    base: float | None = None
-    size: int | None = None
-    plain: bool = False
+    local: bool = False
 
     def turn(self, block: Reader, *tensors: g.Node) -> list[g.Node]:
-        model, head_size = block.block(None), tensors[0].dim(-1)
-        size = self.size or model.count("rope.dimension_count", head_size, least=2, most=head_size)
-        if size % 2 or size > head_size:
-            raise model.damaged(f"{model.prefix}rope.dimension_count cannot be {size} for heads of {head_size}")
-        base = self.base or model.number("rope.freq_base", 10_000, least=1.001)
+        model, head_size, suffix = block.block(None), tensors[0].dim(-1), "_swa" if self.local else ""
+        size = model.count(f"rope.dimension_count{suffix}", head_size, least=2, most=head_size)
+        if size % 2:
+            raise model.damaged(f"{model.prefix}rope.dimension_count{suffix} must be even, not {size}")
+        base = model.number(f"rope.freq_base{suffix}", 10_000, least=1.001)
         frequencies, magnitude = base_frequencies(base, size), 1.0
-        if not self.plain:
+        if not self.local:
             frequencies, magnitude = _stretched(model, frequencies / _factors(model, size // 2), base)
         return [
             g.rope(x, model.positions, frequencies, interleaved=self.interleaved, magnitude=magnitude) for x in tensors
@@ -66,7 +64,7 @@ def _stretched(model: Reader, frequencies: np.ndarray, base: float) -> tuple[np.
     if kind != "yarn":
         return frequencies, magnitude
 
-    # YaRN keeps the pairs that turn often within the original context, slows those that turn less than once, and blends.
+    # YaRN keeps the pairs that turn often in the original context, slows those that turn less than once, and blends.
     def pair_that_turns(times: float) -> float:
         return len(frequencies) * math.log(original_context(model) / (2 * math.pi * times)) / math.log(base)
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from ovenbird import graph as g
+from ovenbird.base.errors import OptionError
 from ovenbird.graph import Node
 from ovenbird.models.layers.basic import gated_feed_forward, linear, rms_norm, scaled
 from ovenbird.models.reader import Reader
@@ -12,11 +13,17 @@ Outputs = dict[str, Node]
 
 
 def embedding_table(model: Reader) -> Node:
-    return model.weight("token_embd.weight", None, model.width)
+    return model.weight("token_embd.weight", model.count("vocab_size", 0, least=0) or None, model.width)
 
 
 def embed(model: Reader) -> Node:
     return g.get_rows(embedding_table(model), model.tokens)
+
+
+def learned_positions(model: Reader) -> Node:
+    if model.context_length > model.trained_context:
+        raise OptionError(f"{model.source} has positions for {model.trained_context:,} tokens; lower context_length")
+    return g.get_rows(model.weight("position_embd.weight", model.trained_context, model.width), model.positions)
 
 
 def run_layers(model: Reader, x: Node, layer: Part) -> Node:
@@ -28,6 +35,8 @@ def run_layers(model: Reader, x: Node, layer: Part) -> Node:
 
 def outputs(model: Reader, hidden: Node, *, scale: float = 1.0, soft_cap: float = 0.0) -> Outputs:
     """Without an output matrix of its own, a model uses its embeddings."""
+    if model.flag("embeddings_only", False):
+        return {"hidden": hidden}
     table = embedding_table(model)
     logits = linear(model, "output", hidden, table.dim(0)) if model.has("output.weight") else g.mul_mat(table, hidden)
     logits = scaled(logits, scale)
@@ -46,6 +55,6 @@ def pre_norm_layer(mixer: Part, network: Part = gated_feed_forward, *, second_no
     return layer
 
 
-def decoder(model: Reader, layer: Part) -> Outputs:
+def decoder(model: Reader, layer: Part, *, last_norm: str = "output_norm") -> Outputs:
     """The usual decoder around `layer`."""
-    return outputs(model, rms_norm(model, "output_norm", run_layers(model, embed(model), layer)))
+    return outputs(model, rms_norm(model, last_norm, run_layers(model, embed(model), layer)))

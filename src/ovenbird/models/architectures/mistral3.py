@@ -1,0 +1,48 @@
+"""Mistral Small 3 and Ministral 3: Llama, with queries that grow beyond the original context."""
+
+import numpy as np
+
+from ovenbird import graph as g
+from ovenbird.graph import Node
+from ovenbird.models.architectures import llama
+from ovenbird.models.conversion import Conversion
+from ovenbird.models.layers.attention import attend, project, project_out, read_heads, sliding_window
+from ovenbird.models.layers.rope import Rope, original_context
+from ovenbird.models.layers.stack import Outputs, decoder, pre_norm_layer
+from ovenbird.models.mapping import rope_settings
+from ovenbird.models.reader import Reader
+
+MODEL_TYPES = {"ministral3": {"head_dim": 128, "rms_norm_eps": 1e-5}}
+_OLLAMA_KEYS = {
+    "rope.scaling.beta_fast": "rope.scaling.yarn_beta_fast",
+    "rope.scaling.beta_slow": "rope.scaling.yarn_beta_slow",
+    "rope.scaling.mscale_all_dim": "rope.scaling.yarn_log_multiplier",
+    "rope.scaling_beta": "attention.temperature_scale",
+}
+
+
+def build(model: Reader) -> Outputs:
+    model.assume({usual: model.number(key, least=0) for key, usual in _OLLAMA_KEYS.items() if key in model})
+    growth = _query_growth(model)
+
+    def attention(block: Reader, x: Node) -> Node:
+        q, k, v = project(block, x, read_heads(block))
+        q, k = Rope(interleaved=True).turn(block, q, k)
+        q = g.mul(q, growth) if growth else q
+        return project_out(block, attend(block, q, k, v, window=sliding_window(block)))
+
+    return decoder(model, pre_norm_layer(attention, llama.network))
+
+
+def _query_growth(model: Reader) -> Node | None:
+    beta, original = model.number("attention.temperature_scale", 0, least=0), original_context(model)
+    if not beta or model.context_length <= original:
+        return None
+    table = 1 + beta * np.log1p(np.arange(model.context_length, dtype=np.float32)[:, None] // original)
+    return g.reshape(g.get_rows(g.constant(table, name="query_growth"), model.positions), (g.Axis.TOKENS, 1, 1))
+
+
+def convert(conversion: Conversion) -> None:
+    llama.convert(conversion)
+    beta = rope_settings(conversion.config).number("llama_4_scaling_beta", 0, least=0)
+    conversion.metadata["attention.temperature_scale"] = beta

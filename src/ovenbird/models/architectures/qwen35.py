@@ -1,0 +1,120 @@
+"""Qwen3.5: three layers of gated delta net to each one of gated attention."""
+
+import numpy as np
+
+from ovenbird import graph as g
+from ovenbird.graph import Node
+from ovenbird.models.conversion import Conversion
+from ovenbird.models.layers.attention import attend, project, project_out, read_heads
+from ovenbird.models.layers.basic import convolve, flatten, gated, gated_feed_forward, heads, linear, rms_norm, split
+from ovenbird.models.layers.rope import Rope
+from ovenbird.models.layers.stack import Outputs, Part, decoder, pre_norm_layer
+from ovenbird.models.mapping import all_but_every, convert_decoder, drop_channel_axis, layers_of_type, rope_settings
+from ovenbird.models.reader import Reader
+
+DEFAULTS = {"head_dim": 256, "partial_rotary_factor": 0.25}
+MODEL_TYPES = {"qwen3_5_text": DEFAULTS}
+_NAMES = {
+    "post_attention_layernorm": "post_attention_norm",
+    "linear_attn.in_proj_qkv": "attn_qkv",
+    "linear_attn.in_proj_z": "attn_gate",
+    "linear_attn.in_proj_a": "ssm_alpha",
+    "linear_attn.in_proj_b": "ssm_beta",
+    "linear_attn.conv1d": "ssm_conv1d",
+    "linear_attn.dt_bias": "ssm_dt.bias",
+    "linear_attn.A_log": "ssm_a",
+    "linear_attn.norm": "ssm_norm",
+    "linear_attn.out_proj": "ssm_out",
+    "mlp.shared_expert_gate": "ffn_gate_inp_shexp",
+    **{f"mlp.shared_expert.{part}_proj": f"ffn_{part}_shexp" for part in ("gate", "up", "down")},
+}
+_PERIOD = 4
+_UNIT_EPSILON = 1e-6
+
+
+def build(model: Reader, network: Part = gated_feed_forward) -> Outputs:
+    return decoder(model, pre_norm_layer(mixer, network, second_norm="post_attention_norm"))
+
+
+def mixer(block: Reader, x: Node) -> Node:
+    recurs = not block.ends_period(block.count("full_attention_interval", _PERIOD))
+    return delta_net(block, x) if block.flag("attention.recurrent_layers", recurs) else attention(block, x)
+
+
+def attention(block: Reader, x: Node) -> Node:
+    """Each query head is followed by its gate. For text, the three axes of the model's RoPE have one position."""
+    sizes = read_heads(block)
+    q, k, v = project(block, x, sizes._replace(queries=2 * sizes.queries))
+    q, gate = split(heads(q, 2 * sizes.key_size), sizes.key_size, sizes.key_size)
+    q, k = Rope().turn(block, rms_norm(block, "attn_q_norm", q), rms_norm(block, "attn_k_norm", k))
+    return project_out(block, gated("sigmoid", flatten(gate), attend(block, q, k, v)))
+
+
+def delta_net(block: Reader, x: Node) -> Node:
+    inner, key_size = block.count("ssm.inner_size"), block.count("ssm.state_size")
+    count = block.divisor("ssm.time_step_rank", inner)
+    keys = block.divisor("ssm.group_count", count) * key_size
+    if keys != count * key_size and not block.flag("ssm.v_head_reordered", True):
+        raise block.unsupported(f"{block.prefix}ssm.v_head_reordered = false", "download the model again")
+    mixed, gate = _pair(block, x, "attn_qkv_gate", attn_qkv=2 * keys + inner, attn_gate=inner)
+    beta, alpha = _pair(block, x, "ssm_beta_alpha", ssm_beta=count, ssm_alpha=count)
+    mixed = g.unary("silu", convolve(block, "ssm_conv1d", mixed, block.count("ssm.conv_kernel", least=2)))
+    q, k, v = split(mixed, keys, keys, inner)
+    q, k = (g.scale(g.rms_norm(heads(part, key_size), _UNIT_EPSILON / key_size), key_size**-0.5) for part in (q, k))
+    step = g.add(alpha, block.weight("ssm_dt" if block.has("ssm_dt") else "ssm_dt.bias", count))  # Ollama's name first
+    decay = g.mul(g.unary("softplus", step), block.weight("ssm_a", count))
+    y = g.gated_delta_net(q, k, heads(v, inner // count), decay, g.unary("sigmoid", beta), key=block.name("state"))
+    y = gated("silu", heads(gate, inner // count), rms_norm(block, "ssm_norm", y))
+    return project_out(block, flatten(y), "ssm_out")
+
+
+def _pair(block: Reader, x: Node, fused: str, **sizes: int) -> list[Node]:
+    """Two projections, which newer files keep in one matrix."""
+    if block.has(f"{fused}.weight"):
+        return split(linear(block, fused, x, sum(sizes.values())), *sizes.values())
+    return [linear(block, name, x, size) for name, size in sizes.items()]
+
+
+def convert(conversion: Conversion) -> None:
+    config, rope = conversion.config, rope_settings(conversion.config)
+    convert_decoder(conversion, _NAMES)
+    conversion.copy_counts(
+        {
+            "ssm.conv_kernel": "linear_conv_kernel_dim",
+            "ssm.state_size": "linear_key_head_dim",
+            "ssm.group_count": "linear_num_key_heads",
+            "ssm.time_step_rank": "linear_num_value_heads",
+        }
+    )
+    period = config.count("full_attention_interval", _PERIOD)
+    sections = [part.count("", least=0) for part in rope.entries("mrope_section", 3)] if "mrope_section" in rope else []
+    conversion.metadata |= {
+        "ssm.inner_size": config.count("linear_num_value_heads") * config.count("linear_value_head_dim"),
+        "full_attention_interval": period,
+        "attention.recurrent_layers": layers_of_type(conversion, "linear_attention", all_but_every(conversion, period)),
+        "rope.dimension_sections": np.array([*(sections or (11, 11, 10)), 0], np.int32),
+    }
+    for norm in ("attn_norm", "post_attention_norm", "attn_q_norm", "attn_k_norm", "output_norm"):
+        conversion.update(f"{norm}.weight", lambda values: values + 1)
+    conversion.update("ssm_a", lambda logs: -np.exp(logs))
+    drop_channel_axis(conversion, "ssm_conv1d.weight")
+    _deal_value_heads(conversion)
+
+
+def _deal_value_heads(conversion: Conversion) -> None:
+    """A checkpoint has the value heads of each key head together. GGUF deals them out, one to each key head in turn."""
+    metadata = conversion.metadata
+    groups, inner = metadata["ssm.group_count"], metadata["ssm.inner_size"]
+    count = metadata["ssm.time_step_rank"]
+    share = count // conversion.config.divisor("linear_num_key_heads", count)
+    keys = 2 * groups * metadata["ssm.state_size"]
+
+    def dealt(length: int) -> np.ndarray:
+        return np.arange(length).reshape(groups, share, -1).swapaxes(0, 1).reshape(-1)
+
+    for name in ("attn_qkv.weight", "ssm_conv1d.weight"):
+        conversion.reorder(name, keys + inner, lambda _: np.concatenate([np.arange(keys), keys + dealt(inner)]))
+    for name in ("ssm_alpha.weight", "ssm_beta.weight", "ssm_dt.bias", "ssm_a"):
+        conversion.reorder(name, count, dealt)
+    conversion.reorder("attn_gate.weight", inner, dealt)
+    conversion.reorder("ssm_out.weight", inner, dealt, axis=-1)

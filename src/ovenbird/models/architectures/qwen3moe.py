@@ -1,0 +1,25 @@
+"""Qwen3-MoE: Qwen 3 with experts in every layer."""
+
+from ovenbird.models.architectures.qwen3 import attention
+from ovenbird.models.conversion import Conversion
+from ovenbird.models.layers.experts import experts
+from ovenbird.models.layers.stack import Outputs, decoder, pre_norm_layer
+from ovenbird.models.mapping import convert_decoder, convert_experts, convert_window
+from ovenbird.models.reader import Reader
+
+MODEL_TYPES = {"qwen3_moe": {"norm_topk_prob": False}}
+
+
+def build(model: Reader) -> Outputs:
+    return decoder(model, pre_norm_layer(attention, experts))
+
+
+def convert(conversion: Conversion) -> None:
+    config = conversion.config
+    if config.values.get("mlp_only_layers") or config.count("decoder_sparse_step", 1) > 1:
+        raise config.unsupported("a dense layer among the experts (mlp_only_layers, decoder_sparse_step)")
+    convert_decoder(conversion)
+    convert_experts(conversion)
+    conversion.metadata["expert_weights_norm"] = config.flag("norm_topk_prob")
+    if config.flag("use_sliding_window", False):
+        convert_window(conversion)
