@@ -1,0 +1,123 @@
+"""LiteRT's `CompiledModel`, with NumPy views of its buffers."""
+
+import atexit
+import ctypes
+import logging
+import math
+import os
+import re
+import tempfile
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import cache, partial
+from pathlib import Path
+from typing import NamedTuple
+
+import ai_edge_litert
+import numpy as np
+from ai_edge_litert.compiled_model import CompiledModel, CpuOptions, Environment, Options, TensorBuffer
+
+log = logging.getLogger(__name__)
+
+_LITERT_LINE = re.compile(rb"(VERBOSE|INFO|WARNING|ERROR): ")
+_STDERR = 2
+_stderr_lock = threading.Lock()
+
+
+class Call(NamedTuple):
+    """One signature, ready to run. The arrays are the very memory that LiteRT reads and writes."""
+
+    run: Callable[[], None]
+    inputs: Mapping[str, np.ndarray]
+    outputs: Mapping[str, np.ndarray]
+
+
+class NativeGraph:
+    """LiteRT maps the packed weights from `packed`, and writes that file first if it is not there."""
+
+    def __init__(self, graph: Path | bytes, packed: Path | None, threads: int) -> None:
+        options = Options(cpu_options=CpuOptions(num_threads=threads, xnnpack_weight_cache_path=str(packed or "")))
+        with _logged_output():
+            environment = _environment()
+            if isinstance(graph, bytes):
+                self._model = CompiledModel.from_buffer(graph, environment=environment, options=options)
+            else:
+                self._model = CompiledModel.from_file(str(graph), environment=environment, options=options)
+        self._state: dict[str, TensorBuffer] = {}
+
+    def bind(self, key: str) -> Call:
+        """A name that is both an input and an output is state: one buffer, which all signatures update in place."""
+        model = self._model
+        names = model.get_signature_list()[key]
+        with _logged_output():
+            for name in set(names["inputs"]).intersection(names["outputs"]).difference(self._state):
+                self._state[name] = model.create_input_buffer_by_name(key, name)
+            inputs = {n: self._state.get(n) or model.create_input_buffer_by_name(key, n) for n in names["inputs"]}
+            outputs = {n: self._state.get(n) or model.create_output_buffer_by_name(key, n) for n in names["outputs"]}
+            call = Call(partial(model.run_by_name, key, inputs, outputs), _views(inputs), _views(outputs))
+        _silence_farewell()
+        for array in call.inputs.values():
+            array.fill(0)  # a stray NaN in the cache would pass through the mask
+        return call
+
+
+def _views(buffers: Mapping[str, TensorBuffer]) -> dict[str, np.ndarray]:
+    """The Python API can only copy a buffer whole, and a cache is large. The C API tells where it lies."""
+    views = {}
+    for name, buffer in buffers.items():
+        details, address = buffer.get_tensor_details(), ctypes.c_void_p()
+        handle = _capsule_pointer(buffer.capsule, b"LiteRtTensorBuffer")
+        if _library().LiteRtGetTensorBufferHostMemory(ctypes.c_void_p(handle), ctypes.byref(address)):
+            raise RuntimeError(f"the buffer of {name} is not in host memory")
+        size = math.prod(details["shape"]) * np.dtype(details["dtype"]).itemsize
+        memory = (ctypes.c_byte * size).from_address(address.value or 0)
+        memory.owner = buffer  # type: ignore[attr-defined]
+        views[name] = np.frombuffer(memory, details["dtype"]).reshape(details["shape"])
+    return views
+
+
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+@cache
+def _library() -> ctypes.CDLL:
+    return ctypes.CDLL(str(next(Path(ai_edge_litert.__file__).parent.glob("libLiteRt.*"))))
+
+
+@cache
+def _environment() -> Environment:
+    environment = Environment.create()
+    atexit.register(_logged_output()(environment.close))
+    return environment
+
+
+@cache
+def _silence_farewell() -> None:
+    """The first use of a buffer makes a C++ global whose destructor logs, after Python has ended.
+
+    C runs exit handlers in reverse order, so this one closes standard error just before that.
+    """
+    if os.name == "posix" and (register := getattr(libc := ctypes.CDLL(None), "__cxa_atexit", None)):
+        register(libc.close, ctypes.c_void_p(_STDERR), None)
+
+
+@contextmanager
+def _logged_output() -> Iterator[None]:
+    """LiteRT reports its progress on standard error and has no switch for that. Send its lines to the log."""
+    with _stderr_lock, tempfile.TemporaryFile() as captured:
+        original = os.dup(_STDERR)
+        os.dup2(captured.fileno(), _STDERR)
+        try:
+            yield
+        finally:
+            os.dup2(original, _STDERR)
+            os.close(original)
+            captured.seek(0)
+            for line in captured:
+                if _LITERT_LINE.match(line):
+                    log.debug("%s", line.decode(errors="replace").rstrip())
+                else:  # another thread's
+                    os.write(_STDERR, line)

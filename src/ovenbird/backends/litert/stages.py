@@ -1,0 +1,90 @@
+"""Feeding tokens to signatures of fixed lengths."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from ovenbird.backends.litert.decoder import MASK, POSITIONS, TOKENS, Decoder, Step
+from ovenbird.backends.litert.native import Call
+from ovenbird.backends.litert.prepared import open_graph
+from ovenbird.base.disk_cache import DiskCache
+from ovenbird.base.options import Options
+from ovenbird.formats.litert.flat import damaged
+from ovenbird.formats.litert.tflite import FlatModel
+
+# Every call reads all the weights, which takes about as long as computing this many more tokens.
+_CALL_COST = 6
+# What a mask holds for a position that is seen, and for one that is not: low, but with room to add a score.
+_MASK_VALUES = {"bool": (True, False), "float32": (0.0, -2.4e38), "float16": (0.0, -45824.0)}
+
+
+def plan(count: int, room: int, lengths: Sequence[int]) -> list[int]:
+    """The lengths of the calls that take `count` tokens soonest. `lengths` ascend from 1; the last call may be padded.
+
+    Padding must stay within the `room` left in the cache: LiteRT would slide the call back over earlier rows.
+    """
+    if not count:
+        return []
+    filled = max(length for length in lengths if length <= count)
+    calls, rest = divmod(count, filled)
+    split = [filled] * calls + plan(rest, room - calls * filled, lengths)
+    padded = [[length] for length in lengths if count < length <= room]
+    return min([split, *padded], key=lambda chosen: sum(chosen) + _CALL_COST * len(chosen))
+
+
+class Stage:
+    """One signature of the decoder, with the embedders that fill its inputs."""
+
+    def __init__(self, step: Step, call: Call, embedders: Mapping[str, Call]) -> None:
+        self.key, self.length, self.call = step.key, step.length, call
+        self._embedders = embedders
+
+    def run(self, tokens: Sequence[int], position: int) -> None:
+        """Padding writes rows after the last token's, where nothing looks before they are written again."""
+        padded = np.zeros(self.length, np.int32)
+        padded[: len(tokens)] = tokens
+        positions = np.arange(position, position + self.length)
+        for name, array in self.call.inputs.items():
+            if name in TOKENS:
+                array.flat = padded
+            elif name in POSITIONS:
+                array.flat = positions
+            elif name in MASK:
+                seen, unseen = _MASK_VALUES[array.dtype.name]
+                array[0, 0] = np.where(np.arange(array.shape[-1]) <= positions[:, None], seen, unseen)
+            elif name in self._embedders:
+                _embed(self._embedders[name], padded, array)
+        self.call.run()
+
+
+def _embed(embedder: Call, tokens: np.ndarray, target: np.ndarray) -> None:
+    [ids], [result] = embedder.inputs.values(), embedder.outputs.values()
+    for some, rows in zip(tokens.reshape(-1, ids.size), target.reshape(-1, result.size), strict=True):
+        ids.flat = some
+        embedder.run()
+        rows[:] = result.ravel()
+
+
+def load_stages(decoder: Decoder, steps: Sequence[Step], options: Options) -> list[Stage]:
+    calls = _bind(decoder.graphs.decoder, {step.key for step in steps}, options)
+    embedders = {
+        name: _bind(model, keys, options)
+        for name, model in decoder.graphs.embedders.items()
+        if (keys := {step.embedders[name] for step in steps if name in step.embedders})
+    }
+    return [
+        Stage(step, calls[step.key], {name: embedders[name][key] for name, key in step.embedders.items()})
+        for step in steps
+    ]
+
+
+def _bind(model: FlatModel, keys: set[str], options: Options) -> dict[str, Call]:
+    graph = open_graph(model.section, sorted(keys), DiskCache(options.cache_folder), options.thread_count)
+    calls = {key: graph.bind(key) for key in keys}
+    for key, call in calls.items():
+        for arrays, ports in zip((call.inputs, call.outputs), model.signatures[key], strict=True):
+            if {name: (array.dtype.name, array.shape) for name, array in arrays.items()} != ports:
+                raise damaged(
+                    model.section.file.path, f"the signature {key} does not compute the shapes that it declares"
+                )
+    return calls
