@@ -19,30 +19,59 @@ from ovenbird.base.errors import (
 
 if TYPE_CHECKING:
     from ovenbird.backends.standalone import run_graph
+    from ovenbird.engine import Engine
+    from ovenbird.runtime.results import Chunk, Logprob, Reply, Startup, Stats, Timings, Usage
+    from ovenbird.runtime.settings import Settings
+    from ovenbird.session import Session
     from ovenbird.speech.transcriber import Transcriber
     from ovenbird.speech.transcript import Segment, Transcript
+    from ovenbird.text.reply import ToolCall, ToolCallDelta
 
 __version__ = "0.1.0"
 
 __all__ = [
     "BusyError",
+    "Chunk",
     "ContextOverflowError",
     "DeviceError",
+    "Engine",
     "GraphError",
     "InputError",
+    "Logprob",
     "ModelError",
     "OptionError",
     "OvenbirdError",
+    "Reply",
     "Segment",
+    "Session",
+    "Settings",
+    "Startup",
     "StateError",
+    "Stats",
     "TemplateError",
+    "Timings",
+    "ToolCall",
+    "ToolCallDelta",
     "Transcriber",
     "Transcript",
+    "Usage",
     "run_graph",
 ]
 
 # Imported on first use, so that `ovenbird --help` pays for none of them.
 _HOMES = {
+    "Chunk": "ovenbird.runtime.results",
+    "Engine": "ovenbird.engine",
+    "Logprob": "ovenbird.runtime.results",
+    "Reply": "ovenbird.runtime.results",
+    "Session": "ovenbird.session",
+    "Settings": "ovenbird.runtime.settings",
+    "Startup": "ovenbird.runtime.results",
+    "Stats": "ovenbird.runtime.results",
+    "Timings": "ovenbird.runtime.results",
+    "ToolCall": "ovenbird.text.reply",
+    "ToolCallDelta": "ovenbird.text.reply",
+    "Usage": "ovenbird.runtime.results",
     "Segment": "ovenbird.speech.transcript",
     "Transcriber": "ovenbird.speech.transcriber",
     "Transcript": "ovenbird.speech.transcript",
