@@ -1,10 +1,12 @@
 """The settings of a session or of one call, checked by name."""
 
+# ruff: noqa: RUF009 (`_setting` makes a field)
+
 import difflib
 import json
 import math
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from numbers import Integral, Real
 from typing import Any
@@ -132,8 +134,12 @@ class Settings:
                 checked[name] = described.default
         return replace(self, **checked)
 
+    def changed(self, names: Iterable[str]) -> dict[str, Any]:
+        """Those of the named settings that differ from their defaults."""
+        return {name: getattr(self, name) for name in names if getattr(self, name) != getattr(Settings, name)}
+
     def for_call(self, changes: Mapping[str, Any]) -> "Settings":
         for name in PER_SESSION:
             if name in changes:
                 raise OptionError(f"{name} lasts for a whole session; give it to Engine.session()")
-        return self.updated(changes)
+        return self.updated({name: value for name, value in changes.items() if name != "seed" or value is not None})

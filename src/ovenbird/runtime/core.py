@@ -1,0 +1,154 @@
+"""One loaded model and all that its sessions share."""
+
+import logging
+import os
+import time
+from collections.abc import Sequence as Many
+from dataclasses import replace
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from ovenbird.base.errors import ModelError
+from ovenbird.base.options import Options
+from ovenbird.loading.model import load_model
+from ovenbird.runtime.adapters import Adapters, Lease
+from ovenbird.runtime.conversation import Conversation
+from ovenbird.runtime.editor import Editor
+from ovenbird.runtime.generation import Request
+from ovenbird.runtime.job import Job
+from ovenbird.runtime.results import Startup
+from ovenbird.runtime.runner import Runner
+from ovenbird.runtime.sampling import Penalties
+from ovenbird.runtime.sequence import Sequence
+from ovenbird.runtime.settings import Settings
+from ovenbird.runtime.speculation import Lookup, Speculation
+from ovenbird.text.reply import ReplyReader
+from ovenbird.text.reply_format import ReplyFormat
+from ovenbird.text.template import ChatTemplate
+
+if TYPE_CHECKING:
+    from ovenbird.runtime.constraints import Constraint, ConstraintCompiler
+    from ovenbird.runtime.draft import DraftModel
+
+log = logging.getLogger(__name__)
+
+Name = str | os.PathLike[str]
+
+_LONGEST_ENCODED = 8192
+_DRAFT_SHARE = 4  # a draft model takes one part in this many of `cache_memory`
+
+
+class Core:
+    def __init__(self, name: Name, options: Options, chat_template: str | None, draft: Name | None) -> None:
+        started = time.perf_counter()
+        self.model = model = load_model(name, options)
+        self.defaults = Settings().updated(model.defaults)
+        loaded = time.perf_counter()
+
+        self._lookup = draft == "lookup"
+        self._draft: DraftModel | None = None
+        if draft is not None:
+            self.check_generates()
+        if draft is not None and not self._lookup:
+            from ovenbird.runtime import draft as drafting
+
+            share = options.cache_memory and max(1, options.cache_memory // _DRAFT_SHARE)
+            self._draft = drafting.DraftModel(draft, model, replace(options, cache_memory=share))
+            options = replace(options, cache_memory=share and options.cache_memory and options.cache_memory - share)
+        if not model.causal and options.chunk_size is None:
+            options = replace(options, chunk_size=min(model.context_length, _LONGEST_ENCODED))
+        program = model.compile(options)
+        self.startup = Startup(loaded - started, time.perf_counter() - loaded)
+        log.info("%s: loaded in %.2f s, compiled in %.2f s", model.name, self.startup.load, self.startup.compile)
+
+        self._adapters = Adapters(model)
+        self.runner = Runner(program, self._adapters.inputs)
+        self.context, limited_by = self._context(options)
+        template = ChatTemplate(
+            model.chat_template if chat_template is None else chat_template, model.vocabulary, model.name
+        )
+        self.editor = Editor(template, model.vocabulary, self.context, limited_by)
+
+    def _context(self, options: Options) -> tuple[int, str]:
+        """The most tokens in one sequence, and the option that would allow more."""
+        limits = self.runner.store.limits
+        if not self.model.causal and limits.tokens < limits.context:
+            return limits.tokens, "chunk_size"
+        if limits.context < self.runner.program.limits.context:
+            level = logging.WARNING if options.context_length else logging.INFO
+            log.log(level, "the cache's memory holds %d tokens, so a session can be no longer", limits.context)
+            return limits.context, "cache_memory"
+        return limits.context, "context_length"
+
+    def check_generates(self) -> None:
+        if not self.model.causal:
+            raise ModelError(f"{self.model.name} is an encoder, which writes no text; use Engine.embed")
+
+    def lease(self, settings: Settings) -> Lease | None:
+        self.runner.check_open()
+        return None if settings.lora is None else self._adapters.lease(settings.lora, settings.lora_scale, self.runner)
+
+    def new_sequence(self, lease: Lease | None = None) -> Sequence:
+        return self.runner.store.new(lease.adaptation if lease else None)
+
+    def request(self, conversation: Conversation, settings: Settings, started: float) -> Request:
+        """All that the next reply needs. What it keeps from token to token is made again from a cut reply's tokens."""
+        model, tokens, start = self.model, conversation.tokens, conversation.reply_start
+        prompt, earlier = tokens[:start], tokens[start:]
+        layout = self.editor.reply_format(conversation, start)
+        stop = settings.stop if settings.ignore_eos else settings.stop + model.stop
+        penalties = None
+        if Penalties.apply_to(settings) or model.vocabulary.suppressed_ids:
+            penalties = Penalties(settings, model.vocabulary_size, model.vocabulary.suppressed_ids, prompt)
+            penalties.accept(earlier)
+        room = self.context - len(tokens)
+        return Request(
+            prompt=tokens,
+            room=room if settings.max_tokens is None else min(room, settings.max_tokens),
+            settings=settings,
+            vocabulary=model.vocabulary,
+            reader=ReplyReader(model.vocabulary, layout, stop, prompt=prompt, earlier=earlier),
+            penalties=penalties,
+            constraint=self._constraint(layout, settings, earlier) if conversation.constraints else None,
+            speculation=self._speculation(settings),
+            dropped_messages=conversation.dropped,
+            started=started,
+        )
+
+    def complete(self, jobs: Many[Job]) -> None:
+        """Run jobs whose sequences serve nothing else."""
+        try:
+            with self.runner.locked():
+                for job in jobs:
+                    self.runner.submit(job)
+            for job in jobs:
+                self.runner.wait(lambda job=job: job.done)  # type: ignore[misc]
+                if job.error:
+                    raise job.error
+        finally:
+            for job in jobs:
+                self.runner.retire(job.sequence)
+
+    def close(self) -> None:
+        self.runner.close()
+        if draft := self._draft:
+            self._draft = None
+            draft.program.close()
+
+    @cached_property
+    def _constraints(self) -> "ConstraintCompiler":
+        from ovenbird.runtime.constraints import ConstraintCompiler
+
+        return ConstraintCompiler(self.model.vocabulary, self.model.vocabulary_size)
+
+    def _constraint(self, layout: ReplyFormat, settings: Settings, earlier: list[int]) -> "Constraint | None":
+        given = {"json_schema": settings.json_schema, "regex": settings.regex, "grammar": settings.grammar}
+        constraint = self._constraints.compile(layout, **given)
+        for token in earlier if constraint else ():
+            constraint.accept(token)
+        return constraint
+
+    def _speculation(self, settings: Settings) -> Speculation | None:
+        if self._draft:
+            return Speculation(self._draft.drafter(settings))
+        return Speculation(Lookup()) if self._lookup else None

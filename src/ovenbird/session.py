@@ -1,0 +1,185 @@
+"""A session: one growing text or conversation, and its share of the engine's cache."""
+
+import copy
+import secrets
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from numbers import Integral
+from typing import TYPE_CHECKING, Any, Self, TypeVar
+
+from ovenbird.base.errors import BusyError, InputError, StateError
+from ovenbird.runtime import saved
+from ovenbird.runtime.conversation import Conversation
+from ovenbird.runtime.core import Core
+from ovenbird.runtime.generation import Generation
+from ovenbird.runtime.results import Chunk, Reply
+from ovenbird.runtime.rewind import rewind
+from ovenbird.runtime.settings import Settings
+from ovenbird.runtime.streams import AsyncStream, Stream, follow_in_background
+
+if TYPE_CHECKING:
+    from concurrent.futures import Future
+
+T = TypeVar("T")
+
+
+class Session:
+    """Made by `Engine.session` or `Engine.load_session`. Any thread may use it, but it writes one reply at a time."""
+
+    def __init__(self, core: Core, state: saved.State) -> None:
+        self._core = core
+        self._settings = state.settings
+        if state.settings.seed is None:
+            self._settings = replace(state.settings, seed=secrets.randbits(63))
+        self._sequence = state.sequence
+        self._lease = state.lease
+        self._progress: tuple[Conversation, Generation | None] = (state.conversation, None)  # read with no lock
+        self._lock = threading.Lock()
+        self._retire = weakref.finalize(self, core.runner.retire, state.sequence)
+        if state.sequence.pages.length:
+            with core.runner.locked():
+                core.runner.store.touch(state.sequence)
+
+    @property
+    def settings(self) -> Settings:
+        """The session's own, with the model's defaults and the seed filled in."""
+        return self._settings
+
+    @property
+    def tokens(self) -> list[int]:
+        """The ids so far, the last sampled one included."""
+        conversation, job = self._progress
+        return conversation.tokens + (job.tokens if job else [])
+
+    @property
+    def messages(self) -> list[dict[str, Any]]:
+        """The conversation in OpenAI's form. A reply joins it when it ends."""
+        conversation, job = self._progress
+        if job and job.reply:
+            conversation = conversation.with_reply(job.reply)
+        return copy.deepcopy(list(conversation.all_messages))
+
+    def size_in_tokens(self, text: str) -> int:
+        """The number of tokens in `text`, without BOS."""
+        return len(self._core.model.vocabulary.encode(text))
+
+    def add_query_chunk(self, text_or_ids: str | Iterable[int], *, parse_special: bool = False) -> None:
+        """Append raw input. Text gets the model's BOS once, at the start; ids are taken as given."""
+        vocabulary = self._core.model.vocabulary
+        with self._idle() as old:
+            if isinstance(text_or_ids, str):
+                is_first = not (old.tokens or old.messages)
+                continues = not is_first and old.tokens != [vocabulary.bos]
+                ids = vocabulary.encode(text_or_ids, add_bos=is_first, parse_special=parse_special, continues=continues)
+            else:
+                ids = vocabulary.check_ids(text_or_ids)
+            self._progress = self._core.editor.add_tokens(old, ids, self._settings), None
+
+    def add_message(
+        self, role: str, content: Any, *, tool_calls: Sequence[Any] | None = None, tool_call_id: str | None = None
+    ) -> None:
+        """Append a chat turn through the model's template."""
+        self.add_messages([{"role": role, "content": content, "tool_calls": tool_calls, "tool_call_id": tool_call_id}])
+
+    def add_messages(self, messages: Iterable[Mapping[str, Any]]) -> None:
+        """Append OpenAI-style messages, rendering the conversation only once."""
+        if isinstance(messages, str | Mapping) or not isinstance(messages, Iterable):
+            raise InputError("messages must be a list, such as [{'role': 'user', 'content': 'Hello'}]")
+        with self._idle() as old:
+            self._progress = self._core.editor.add_messages(old, list(messages), self._settings), None
+
+    def predict(self, **settings: Any) -> Reply:
+        """Write a reply, or with no new input go on with the last. `settings` last for this call."""
+        *_, last = self._start(settings, Stream, streaming=False)
+        assert last.reply
+        return last.reply
+
+    def stream(self, **settings: Any) -> Stream:
+        """`predict`, as an iterator of chunks. Closing or dropping it cancels the reply."""
+        return self._start(settings, Stream, streaming=True)
+
+    def astream(self, **settings: Any) -> AsyncStream:
+        """`stream`, for `async for`. The work happens on a background thread."""
+        return self._start(settings, AsyncStream, streaming=True)
+
+    def predict_async(self, callback: Callable[[Chunk], object] | None = None, **settings: Any) -> "Future[Reply]":
+        """`predict`, returning at once. If `callback` raises, the reply is cancelled and the future has the error."""
+        if callback is not None and not callable(callback):
+            raise InputError(f"callback must be a function that takes a Chunk, not {callback!r:.80}")
+        return self._start(settings, lambda *parts: follow_in_background(*parts, callback), streaming=bool(callback))
+
+    def cancel(self) -> None:
+        """End the reply in progress, if there is one, within a step. Any thread may call this."""
+        if job := self._progress[1]:
+            job.cancelled = True
+
+    def clone(self) -> "Session":
+        """An independent session with the same past and random state. A page is copied when either writes it."""
+        with self._idle() as conversation:
+            with self._core.runner.locked():
+                sequence = self._sequence.fork()
+            return Session(self._core, saved.State(self._settings, conversation, sequence, self._lease))
+
+    def rewind(self, length: int) -> None:
+        """Keep only the first `length` tokens. A message that this cuts into is cut too."""
+        with self._idle() as old:
+            if isinstance(length, bool) or not isinstance(length, Integral) or not 0 <= length <= len(old.tokens):
+                raise InputError(f"rewind takes a length from 0 to {len(old.tokens)}, not {length!r}")
+            self._progress = rewind(self._core.editor, old, int(length)), None
+
+    def undo(self) -> None:
+        """Remove the last user message and all that follows it."""
+        with self._idle() as old:
+            self._progress = self._core.editor.undo(old, self._settings), None
+
+    def save(self, path_or_file: saved.Place) -> None:
+        """Write the whole session to a binary file, or atomically to a path."""
+        with self._idle() as conversation:
+            saved.save(self._core, saved.State(self._settings, conversation, self._sequence, self._lease), path_or_file)
+
+    def close(self) -> None:
+        """Cancel any reply, and leave the cache for later sessions that start the same way."""
+        with self._lock:
+            self._retire()
+            self._lease = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @contextmanager
+    def _idle(self) -> Iterator[Conversation]:
+        """The conversation, with the last reply in it, for one caller at a time."""
+        with self._lock:
+            self._core.runner.check_open()
+            if not self._retire.alive:
+                raise StateError("the session is closed")
+            conversation, job = self._progress
+            if job:
+                if not (job.done or job.cancelled):
+                    raise BusyError("the session is busy with a reply; wait for it, cancel it, or use a clone")
+                if not job.done:
+                    self._core.runner.wait(lambda: job.done)
+                assert job.reply
+                conversation = conversation.with_reply(job.reply)
+                self._progress = conversation, None
+            yield conversation
+
+    def _start(self, changes: Mapping[str, Any], follow: Callable[..., T], *, streaming: bool) -> T:
+        core, started = self._core, time.perf_counter()
+        settings = self._settings.for_call(changes)
+        with self._idle() as old:
+            conversation = core.editor.ready(old, settings)
+            request = core.request(conversation, settings, started)
+            with core.runner.locked():
+                job = Generation(self._sequence, request, streaming=streaming)
+                follower = follow(core.runner, job, self)
+                core.runner.submit(job)
+                self._progress = conversation, job
+        return follower
