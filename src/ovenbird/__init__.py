@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from ovenbird.speech.transcriber import Transcriber
     from ovenbird.speech.transcript import Segment, Transcript
     from ovenbird.text.reply import ToolCall, ToolCallDelta
+    from ovenbird.tokenizer import Tokenizer
 
 __version__ = "0.1.0"
 
@@ -50,6 +51,7 @@ __all__ = [
     "Stats",
     "TemplateError",
     "Timings",
+    "Tokenizer",
     "ToolCall",
     "ToolCallDelta",
     "Transcriber",
@@ -69,6 +71,7 @@ _HOMES = {
     "Startup": "ovenbird.runtime.results",
     "Stats": "ovenbird.runtime.results",
     "Timings": "ovenbird.runtime.results",
+    "Tokenizer": "ovenbird.tokenizer",
     "ToolCall": "ovenbird.text.reply",
     "ToolCallDelta": "ovenbird.text.reply",
     "Usage": "ovenbird.runtime.results",

@@ -1,0 +1,58 @@
+"""The tokens that are found by their spelling, before the text around them is encoded."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+
+# Files often name only one end token, or give one the wrong type, so these are known by their spelling.
+ENDINGS = (
+    *("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|ifm|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|eot|>"),
+    *("<|end|>", "</s>", "<eos>", "<end_of_turn>", "<end_of_utterance>", "<turn|>", "<|tool_response>"),
+    *("<EOT>", "_<EOT>", "[EOT]", "[EOS]", "[e~[", "<\uff5cend\u2581of\u2581sentence\uff5c>"),
+    *("<|return|>", "<|call|>", "<|calls|>", "<|flush|>"),
+    *("<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<PAD>", "<|file_sep|>"),
+    *("<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<REPO>", "<reponame>"),
+)
+# With the first in the vocabulary, the second is no ending: for Gemma 4, </s> is an HTML tag.
+FALSE_ENDINGS = (("<|tool_response>", "</s>"), ("<|call|>", "<|end|>"), ("<|calls|>", "<|end|>"))
+INFILL_MARKERS = (
+    *(form.format(part) for part in ("prefix", "suffix", "middle") for form in ("<|fim_{}|>", "<fim-{}>", "<fim_{}>")),
+    *(f"<\uff5cfim\u2581{part}\uff5c>" for part in ("begin", "hole", "end")),
+    *(f"{space}<{part}>" for part in ("PRE", "SUF", "MID") for space in ("", "\u2581")),
+)
+
+_LOOKS_LIKE_CONTROL = re.compile(
+    r"<[|\uff5c].*[|\uff5c]>|<unused.*>|<(pad|mask|2mass|(start|end)_of_(turn|image))>|\[@BOS@\]", re.DOTALL
+)
+
+
+def looks_like_control(spelling: str) -> bool:
+    """Some checkpoints do not mark their control tokens as special."""
+    return _LOOKS_LIKE_CONTROL.fullmatch(spelling) is not None
+
+
+class TokenFinder:
+    """Finds the leftmost, longest spellings. One pattern for Gemma's thousands of them would be slow to compile."""
+
+    def __init__(self, ids: Mapping[str, int]) -> None:
+        self._ids = ids
+        lengths = defaultdict(set)
+        for spelling in filter(None, ids):
+            lengths[spelling[0]].add(len(spelling))
+        self._lengths = {first: sorted(found, reverse=True) for first, found in lengths.items()}
+        self._openings = {spelling[:2] for spelling in ids}
+        self._first = re.compile(f"[{re.escape(''.join(lengths))}]" if lengths else "(?!)")
+
+    def find(self, text: str, accept: Callable[[int, int], bool]) -> Iterator[tuple[int, int, int]]:
+        """The start, end and id of each occurrence that `accept(id, start)` approves."""
+        end = 0
+        for match in self._first.finditer(text):
+            start = match.start()
+            if start < end or not (text[start : start + 2] in self._openings or match[0] in self._openings):
+                continue
+            for length in self._lengths[match[0]]:
+                token = self._ids.get(text[start : start + length]) if start + length <= len(text) else None
+                if token is not None and accept(token, start):
+                    end = start + length
+                    yield start, end, token
+                    break
