@@ -17,11 +17,16 @@ from ovenbird.cli.terminal import note, progress_bars
 
 # Each command's module in this package, and its function there. A name of two words is in a group.
 COMMANDS = {
+    "run": "run:run",
     "transcribe": "transcribe:transcribe",
     "batch": "batch:batch",
     "serve": "serve:serve",
+    "inspect": "inspect:inspect",
     "pull": "files:pull",
     "convert": "files:convert",
+    "bench": "bench:bench",
+    "perplexity": "perplexity:perplexity",
+    "devices": "devices:devices",
     "cache list": "files:list_cache",
     "cache clear": "files:clear_cache",
 }

@@ -23,8 +23,9 @@ def show(text: str = "", end: str = "\n") -> None:
     sys.stdout.flush()
 
 
-def note(text: str) -> None:
-    sys.stderr.write(f"{text}\n")
+def note(text: str, end: str = "\n") -> None:
+    sys.stderr.write(text + end)
+    sys.stderr.flush()
 
 
 def show_json(value: object) -> None:

@@ -1,0 +1,125 @@
+"""`ovenbird inspect`"""
+
+import json
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from ovenbird.base.errors import ModelError
+from ovenbird.cli.flags import ENGINE, JsonFlag, ModelArgument, only, with_flags
+from ovenbird.cli.terminal import readable_size, show, show_json, show_table
+
+if TYPE_CHECKING:
+    from ovenbird.formats.model_file import ModelFile
+
+_LONGEST_LIST = 128  # enough for a value per layer
+_SAMPLE = 8
+
+
+@with_flags(options=only(ENGINE, "context_length", "cache_dir", "quantize"))
+def inspect(model: ModelArgument, as_json: JsonFlag = False, *, options: dict[str, Any]) -> None:
+    """Show a model's metadata, tensors and memory."""
+    from ovenbird.base.options import Options
+    from ovenbird.loading.model import open_file
+    from ovenbird.loading.sources import kind_of, locate
+
+    checked, source = Options(**options), locate(model)
+    if kind_of(source.path) == "bundle":
+        from ovenbird.loading.bundle import describe_bundle
+
+        description = _plain(describe_bundle(source.path))
+        (show_json if as_json else _show_values)(description)
+        return
+    file = open_file(source, checked)
+    report = {
+        "path": str(source.path),
+        "metadata": _plain(file.metadata),
+        "tensors": [
+            {"name": name, "type": tensor.type.name, "shape": list(tensor.shape), "bytes": tensor.data.nbytes}
+            for name, tensor in file.tensors.items()
+        ],
+        "parameters": sum(math.prod(tensor.shape) for tensor in file.tensors.values()),
+    }
+    try:
+        report["memory"] = _estimate_memory(file, checked.context_length)
+    except ModelError as error:  # a file that cannot run is the one most worth a look
+        report["cannot_run"] = str(error)
+    (show_json if as_json else _show_report)(report)
+
+
+def _estimate_memory(file: "ModelFile", context_length: int | None) -> dict[str, int]:
+    """Bytes on the cpu backend: the weights that the graph uses, and one session's cache when its context is full."""
+    from ovenbird.backends.cache import PAGE_TOKENS, group_slots
+    from ovenbird.formats.quants import loaded_bytes
+    from ovenbird.graph import ops
+    from ovenbird.models import build_model
+
+    built = build_model(file, context_length)
+    groups = group_slots(built.graph.slots)
+    growing = sum(group.page_bytes for group in groups if not group.recurrent and not group.window)
+    return {
+        "weights": sum(loaded_bytes(node.op.tensor) for node in built.graph.nodes if isinstance(node.op, ops.Weight)),
+        "cache_per_token": growing // PAGE_TOKENS,
+        "context_length": built.context_length,
+        "cache_at_context_length": sum(
+            group.page_bytes * group.pages_needed(built.context_length, 1) for group in groups
+        ),
+    }
+
+
+def _plain(value: Any) -> Any:
+    """The value as JSON can hold it."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, Sequence) and not isinstance(value, str):
+        return [item if isinstance(item, str | int) else _plain(item) for item in value]
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _readable(value: Any) -> str:
+    """One line, with no character that a terminal would act on. A vocabulary shows its length and its start."""
+    if isinstance(value, list):
+        long = len(value) > _LONGEST_LIST
+        items = ", ".join(map(_readable, value[:_SAMPLE] if long else value))
+        return f"[{items}, ...] ({len(value):,} items)" if long else f"[{items}]"
+    if isinstance(value, dict):
+        return ", ".join(f"{_readable(key)}: {_readable(item)}" for key, item in value.items())
+    if isinstance(value, str):
+        return value if value.isprintable() and value.split() == [value] else repr(value)
+    return f"{value:.7g}" if isinstance(value, float) else json.dumps(value)
+
+
+def _show_values(values: Mapping[str, Any]) -> None:
+    rows = []
+    for key, value in values.items():
+        records = isinstance(value, list) and value and isinstance(value[0], dict)
+        rows += [(_readable(key), _readable(item)) for item in (value if records else [value])]
+    show_table((), rows)
+
+
+def _show_report(report: dict[str, Any]) -> None:
+    _show_values(report["metadata"])
+    tensors, by_type = report["tensors"], Counter[str]()
+    for tensor in tensors:
+        by_type[tensor["type"]] += tensor["bytes"]
+    if tensors:
+        show()
+        rows = [(_readable(t["name"]), t["type"], t["shape"], readable_size(t["bytes"])) for t in tensors]
+        show_table(("tensor", "type", "shape", "size"), rows, numbers=(3,))
+    types = ", ".join(f"{name} {readable_size(size)}" for name, size in by_type.most_common())
+    summary = [
+        ("parameters", f"{report['parameters']:,} in {len(tensors):,} tensors"),
+        ("stored", readable_size(by_type.total()) + (f" ({types})" if types else "")),
+    ]
+    if memory := report.get("memory"):
+        full = f"{readable_size(memory['cache_at_context_length'])} at {memory['context_length']:,} tokens"
+        summary += [
+            ("weights in memory", readable_size(memory["weights"])),
+            ("cache per session", f"{readable_size(memory['cache_per_token'])} per token as it is used, {full}"),
+        ]
+    else:
+        summary.append(("cannot run", report["cannot_run"]))
+    show()
+    show_table((), summary)
