@@ -1,8 +1,8 @@
 """One graph on two backends: it is cut into fragments that run in turn, behind one program and one cache."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
 from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np

@@ -60,7 +60,7 @@ def obtain(graph: Graph, form: Form, device: Device, disk: DiskCache) -> Compile
 def _compile(compiled: Compiled, graph: Graph, form: Form, device: Device, disk: DiskCache | None) -> None:
     log.info("compiling for openvino:%s", device.name)
     graph = rewrite(graph, device.passes)
-    weights = Weights(graph, disk)
+    weights = Weights(graph, disk, spare_rows=device.repacks and not form.tokens)
     with device_errors(f"compile the model for {device.name}"):
         model = core().compile_model(translate(graph, form, device, weights), device.name, dict(device.properties))
     compiled.model, compiled.release_source = model, weights.release

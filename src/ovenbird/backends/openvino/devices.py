@@ -23,6 +23,7 @@ class Device:
     properties: Mapping[str, Any] = field(default_factory=dict)
     passes: tuple[Pass, ...] = (CONVOLUTION,)
     missing_ops: tuple[type[ops.Op], ...] = ()
+    repacks: bool = False  # it lays matrices out anew for some lengths of step
     half: bool = False  # it computes in float16
     remote: bool = False  # it has an allocator of its own
     block_tokens: int = 32  # in a block of paged attention
@@ -53,6 +54,7 @@ PLUGINS = {
     "CPU": Device(
         "CPU",
         properties={"KV_CACHE_PRECISION": "f16", "INFERENCE_PRECISION_HINT": "f32", "ENABLE_CPU_PINNING": False},
+        repacks=True,
     ),
     # The factor scales activations down around each matrix product, whose sums would overflow float16.
     "GPU": Device(

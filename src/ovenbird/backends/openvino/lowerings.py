@@ -96,7 +96,9 @@ def sum_rows(t: Translation, node: Node, op: ops.SumRows, x: Value) -> Value:
 
 
 def mul_mat(t: Translation, node: Node, op: ops.MulMat, matrix: Value, x: Value) -> Value:
-    return matmul(x, matrix, flip_b=True)
+    product = matmul(x, matrix, flip_b=True)
+    spare_rows = matrix.get_output_shape(0)[-2] - node.dim(-1)
+    return narrow(product, -1, 0, node.dim(-1)) if spare_rows else product
 
 
 def mul_mat_id(t: Translation, node: Node, op: ops.MulMatId, experts: Value, x: Value, ids: Value) -> Value:

@@ -19,7 +19,6 @@ from ovenbird.backends.openvino.api import (
     matmul,
     narrow,
     opset,
-    reshape,
     transpose,
     unsqueeze,
 )

@@ -59,5 +59,5 @@ class StatefulRunner(Runner):
                 feeds |= self._masks(feeds, span, group.window, np.arange(span.start))
         self._lengths = {}  # a run that fails may have grown some variables
         results = self._requests[_FORM].infer(feeds)
-        self._lengths = {index: batch.spans[0].stop for index in range(len(self._layout.groups))}
+        self._lengths = dict.fromkeys(range(len(self._layout.groups)), batch.spans[0].stop)
         return results

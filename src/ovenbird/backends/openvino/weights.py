@@ -5,7 +5,6 @@ Unpacking to it is the slow part of a translation, so the result is an entry of 
 """
 
 import io
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import BinaryIO
 
@@ -15,7 +14,7 @@ from ovenbird.backends.openvino.api import Value, opset, ov, reshape, shared_ten
 from ovenbird.base.disk_cache import DiskCache, cache_key
 from ovenbird.formats.quants import FORMATS, split_blocks
 from ovenbird.formats.tensor import Tensor, TensorType
-from ovenbird.graph import Graph, ops
+from ovenbird.graph import Graph, Node, ops
 from ovenbird.graph.passes.requantize import Regrouped
 
 _KIND = "openvino-weights"
@@ -23,35 +22,52 @@ _LAYOUT_VERSION = 1
 _ALIGNMENT = 64
 _PIECE_VALUES = 1 << 20  # small enough to be unpacked within the processor's cache
 _PLAIN_TYPES = {TensorType.F32: "f32", TensorType.F16: "f16", TensorType.BF16: "bf16", TensorType.I32: "i32"}
+# For steps of 7 to 80 tokens, the CPU plugin makes and keeps a second copy of each matrix whose rows are a multiple
+# of 32. A few rows of zeros prevent that, and are worth their cost from these sizes on.
+_SPARE_ROWS = 8
+_LARGE_QUANTISED_BYTES = 1 << 18
+_LARGE_FLOAT_BYTES = 1 << 22  # above an adapter's, which would make a new entry of the cache
 
 
 @dataclass(frozen=True)
 class _Packing:
-    """How one tensor is stored: all its integers, then a float32 scale per group, then any zero points likewise."""
+    """How one tensor is stored: its values, then for a block type a float32 scale per group, and any zero points."""
 
     tensor: Tensor
-    bits: int
-    group: int
-    signed: bool  # and so without zero points
+    spare_rows: int
 
-    @classmethod
-    def of(cls, tensor: Tensor) -> "_Packing":
-        block = FORMATS[tensor.type]
-        group = tensor.group if isinstance(tensor, Regrouped) else block.group
-        return cls(tensor, 4 if block.high - block.low < 16 else 8, group, block.low < 0)
+    @property
+    def group(self) -> int:
+        return self.tensor.group if isinstance(self.tensor, Regrouped) else FORMATS[self.tensor.type].group
+
+    @property
+    def bits(self) -> int:
+        block = FORMATS[self.tensor.type]
+        return 4 if block.high - block.low < 16 else 8
+
+    @property
+    def signed(self) -> bool:
+        """Such a type has no zero points."""
+        return FORMATS[self.tensor.type].low < 0
 
     @property
     def section_bytes(self) -> list[int]:
-        values = self.tensor.rows * self.tensor.shape[-1]
-        return [values * self.bits // 8] + [4 * values // self.group] * (1 if self.signed else 2)
+        rows, columns = self.tensor.rows + self.spare_rows, self.tensor.shape[-1]
+        if self.tensor.type not in FORMATS:
+            return [rows * self.tensor.row_bytes]
+        return [rows * columns * self.bits // 8] + [rows * columns // self.group * 4] * (1 if self.signed else 2)
 
-    def sections(self) -> Iterator[list[np.ndarray]]:
+    def write(self, file: BinaryIO) -> None:
         step = max(1, _PIECE_VALUES // self.tensor.shape[-1])
         pieces = [self._pack(self.tensor.slice_rows(row, row + step)) for row in range(0, self.tensor.rows, step)]
+        for size, section in zip(self.section_bytes, zip(*pieces, strict=True), strict=True):
+            file.writelines(piece.data for piece in section)
+            file.write(bytes(_aligned(size) - sum(piece.nbytes for piece in section)))
         self.tensor.release()
-        return map(list, zip(*pieces, strict=True))
 
     def _pack(self, piece: Tensor) -> list[np.ndarray]:
+        if piece.type not in FORMATS:
+            return [piece.data]
         integers, scales, minimums = split_blocks(piece)
         per_group = [scales[:, :: self.group // integers.shape[-1]]]
         if minimums is not None:
@@ -64,7 +80,9 @@ class _Packing:
         return [np.ascontiguousarray(section) for section in (integers, *per_group)]
 
     def value(self, sections: list[np.ndarray]) -> Value:
-        shape = self.tensor.shape
+        shape = (self.tensor.shape[0] + self.spare_rows, *self.tensor.shape[1:])
+        if self.tensor.type not in FORMATS:
+            return _plain(sections[0], shape, self.tensor.type)
         groups = shape[:-1] if self.group == shape[-1] else (*shape[:-1], shape[-1] // self.group)
         kind = f"{'i' if self.signed else 'u'}{self.bits}"
         value = opset.convert(_constant(sections[0], (*groups, self.group), kind), "f32")
@@ -76,23 +94,27 @@ class _Packing:
 class Weights:
     """The memory behind one graph's constants. It must outlive every model that is made from them."""
 
-    def __init__(self, graph: Graph, disk: DiskCache | None) -> None:
-        self._tensors = list(dict.fromkeys(node.op.tensor for node in graph.nodes if isinstance(node.op, ops.Weight)))
-        self._packings = {tensor: _Packing.of(tensor) for tensor in self._tensors if tensor.type in FORMATS}
+    def __init__(self, graph: Graph, disk: DiskCache | None, *, spare_rows: bool = False) -> None:
+        self._tensors = dict.fromkeys(_tensor(node) for node in graph.weights)
+        padded = _large_matrices(graph) if spare_rows else set()
+        self._packings = {
+            tensor: _Packing(tensor, _SPARE_ROWS * (tensor in padded))
+            for tensor in self._tensors
+            if tensor.type in FORMATS or tensor in padded
+        }
         self._packed = self._load(disk if self._packings else None)
         self._sections: dict[Tensor, list[np.ndarray]] = {tensor: [] for tensor in self._packings}
         offset = 0
         for tensor, packing in self._packings.items():
             for size in packing.section_bytes:
                 self._sections[tensor].append(self._packed[offset : offset + size])
-                offset += size + -size % _ALIGNMENT
+                offset += _aligned(size)
 
     def value(self, tensor: Tensor) -> Value:
         """A new chain of nodes at each call: a plugin folds a chain only into its sole reader."""
         if tensor in self._packings:
             return self._packings[tensor].value(self._sections[tensor])
-        value = _constant(tensor.data, tensor.shape, _PLAIN_TYPES[tensor.type])
-        return opset.convert(value, "f32") if tensor.type in (TensorType.F16, TensorType.BF16) else value
+        return _plain(tensor.data, tensor.shape, tensor.type)
 
     def release(self) -> None:
         """Hand back the mapped pages, once the plugin has made its own copy of what it reads at every step."""
@@ -102,7 +124,7 @@ class Weights:
 
     def _load(self, disk: DiskCache | None) -> np.ndarray:
         if disk:
-            key = cache_key(_LAYOUT_VERSION, [(t.digest, t.type, t.shape, p.group) for t, p in self._packings.items()])
+            key = cache_key(_LAYOUT_VERSION, [(t.digest, t.type, p.section_bytes) for t, p in self._packings.items()])
             packed = disk.load(_KIND, key)
             if packed is None and disk.store(_KIND, key, self._write):
                 packed = disk.load(_KIND, key)
@@ -114,13 +136,45 @@ class Weights:
 
     def _write(self, file: BinaryIO) -> None:
         for packing in self._packings.values():
-            for pieces in packing.sections():
-                file.writelines(piece.data for piece in pieces)
-                file.write(bytes(-file.tell() % _ALIGNMENT))
+            packing.write(file)
 
 
 def release_pages(mapped: np.ndarray) -> None:
     Tensor("", TensorType.I8, mapped.shape, mapped).release()
+
+
+def _tensor(node: Node) -> Tensor:
+    assert isinstance(node.op, ops.Weight)
+    return node.op.tensor
+
+
+def _large_matrices(graph: Graph) -> set[Tensor]:
+    """Those that should have spare rows, which only a product or a look-up can ignore."""
+    products, others = set(), set()
+    for node in graph.weights:
+        for reader in graph.readers[node]:
+            if not isinstance(reader.op, ops.MulMat | ops.GetRows) or node in reader.inputs[1:]:
+                others.add(_tensor(node))
+            elif isinstance(reader.op, ops.MulMat) and len(node.shape) == 2 and node.dim(0) % 32 == 0:
+                products.add(_tensor(node))
+    others |= {_tensor(node) for node in graph.outputs.values() if node in graph.weights}
+    return {
+        tensor
+        for tensor in products - others
+        if tensor.data.nbytes >= (_LARGE_QUANTISED_BYTES if tensor.type in FORMATS else _LARGE_FLOAT_BYTES)
+    }
+
+
+def _aligned(size: int) -> int:
+    return size + -size % _ALIGNMENT
+
+
+def _plain(data: np.ndarray, shape: tuple[int, ...], kind: TensorType) -> Value:
+    value = _constant(data, shape, _PLAIN_TYPES[kind])
+    if kind in (TensorType.F16, TensorType.BF16):
+        value = opset.convert(value, "f32")
+        value.get_rt_info()["decompression_0"] = True  # or the plugin widens the whole matrix
+    return value
 
 
 def _constant(data: np.ndarray, shape: tuple[int, ...], kind: str) -> Value:
