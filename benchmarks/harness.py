@@ -1,4 +1,4 @@
-"""What every race shares. A machine's speed drifts, so the sides take turns and only figures of one round are compared."""
+"""What races share. A machine's speed drifts, so the sides take turns and are compared round by round."""
 
 import random
 import statistics
@@ -36,7 +36,7 @@ class Setup:
 
 @dataclass(frozen=True)
 class Result:
-    """One figure of each side for each round. The target applies to ours / peer, or with `difference` to ours - peer."""
+    """Each side's figure in each round. The target applies to ours / peer, or with `difference` to ours - peer."""
 
     work: str
     file: str

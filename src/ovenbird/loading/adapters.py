@@ -45,7 +45,7 @@ _INTERLEAVED = ("llama", "granite", "smollm3")  # their GGUF files order the row
 
 @dataclass(frozen=True, eq=False)
 class Adapter:
-    """`weights` has the change to each matrix, with alpha folded in. `digest` is a hash of them, whatever the format."""
+    """`weights` has the change to each matrix, with alpha folded in. `digest` hashes them, whatever the format."""
 
     path: Path
     digest: str

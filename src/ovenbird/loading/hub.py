@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 MODEL_SUFFIXES = (".gguf", ".litertlm", ".task", ".bin")
 
 _REFERENCE = re.compile(r"(?:hf\.co/)?(\w[\w.-]{0,95}/\w[\w.-]{0,95})(?::([\w./+-]{1,255}))?", re.ASCII)
-_MODEL_FILE = re.compile(r"(.*)\.(?:gguf|litertlm|task)|((?:.*/)?ggml-.*)\.bin")
+_MODEL_FILE = re.compile(r".*\.(?:gguf|litertlm|task)|(?:.*/)?ggml-.*\.bin")
 _COMPANION_FILE = re.compile(r"mmproj|(?:^|/)mtp-|imatrix(?:_\w+)?\.gguf$", re.IGNORECASE)
 _CHECKPOINT_WEIGHTS = {"model.safetensors", "model.safetensors.index.json"}
 _VOCABULARIES = {"tokenizer.json", "tokenizer.model"}
@@ -66,11 +66,11 @@ def pick_files(reference: Reference, listing: Collection[str]) -> list[str]:
         wanted = "GGUF file or bundle; leave out the part after the colon" if reference.pick else "model that can run"
         raise ModelError(f"{reference}: the repository has no {wanted} (safetensors, GGUF and LiteRT files can)")
     pick = reference.pick or _DEFAULT_PICK
-    label = rf"(?:^|[-._/]){re.escape(pick)}(?:$|[-./])"
+    label = rf"(?:^|[-._/]){re.escape(pick)}"
     for matches in (
         [key for key, files in models.items() if pick in (key, *files)],
-        [key for key in models if re.search(rf"(?<!UD){label}", key, re.IGNORECASE)],
-        [key for key in models if re.search(label, key, re.IGNORECASE)],
+        [key for key in models if re.search(rf"(?<!UD){label}\.\w+$", key, re.IGNORECASE)],  # UD-Q4_K_M is another
+        [key for key in models if re.search(rf"{label}[-./]", key, re.IGNORECASE)],
         [] if reference.pick else list(models),
     ):
         if len(matches) == 1:

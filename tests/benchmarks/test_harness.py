@@ -1,0 +1,51 @@
+import pytest
+
+from benchmarks import harness, report
+from benchmarks.harness import Result, alternate, fresh_prompt
+from benchmarks.models import TYPES
+
+
+def test_sides_take_turns_at_going_first(monkeypatch):
+    monkeypatch.setattr(harness, "_PAUSE_SECONDS", 0)
+    clock = iter(range(6))
+    assert alternate(3, lambda: next(clock), lambda: next(clock)) == [[0, 3, 4], [1, 2, 5]]
+
+
+def test_the_figure_compares_round_with_round():
+    drifting = {"work": "Decode", "file": "1B-Q4_0", "unit": "tok/s", "ours": [20, 30, 90], "peer": [10, 30, 45]}
+    assert Result(**drifting).figure == 2  # the ratio of the medians would be 1
+    assert Result(**drifting, difference=True).figure == 10
+    assert Result(**drifting, at_least=2).met
+    assert not Result(**drifting, at_least=2.1).met
+    assert not Result(**drifting, at_least=1, at_most=1.9).met
+
+
+def test_no_two_prompts_share_a_prefix():
+    assert len({fresh_prompt(4)[0] for _ in range(500)}) == 500
+
+
+@pytest.mark.peers
+def test_results_of_separate_runs_make_one_table_and_chart(tmp_path):
+    path = tmp_path / "results.json"
+    for kind, speed in [(TYPES[0], 99), *zip(TYPES, (10, 20, 40), strict=True)]:
+        report.record(path, Result(report.PREFILL, f"1B-{kind}", "tok/s", [speed] * 5, [10] * 5, at_least=1.1), 2)
+    table = report.publish(path)
+    assert "| 1B, geometric mean |  | llama.cpp | **2.00x** | at least 1.8x: met |" in table
+    assert (table.count("missed"), "9.90x" in table, "360M" in table) == (1, False, False)
+    assert "4.00x" in path.with_suffix(".svg").read_text()
+
+
+@pytest.mark.peers
+def test_the_peer_computes_what_it_is_timed_for():
+    from benchmarks.llama import Peer
+    from tests.support import expected_logits, fixture_path, relative_error
+
+    tokens, expected = expected_logits("qwen35")
+    with Peer(fixture_path("models/qwen35/model.gguf"), 1) as peer:
+        context = peer.context(256, flash=False)
+        context.feed(tokens[:-1])
+        state = context.save()
+        for _ in range(2):
+            context.restore(state)
+            context.feed(tokens[-1:])
+            assert relative_error(context.logits(1), expected[-1:]) < 0.005

@@ -1,0 +1,146 @@
+"""The real client against a stand-in for the hub. It reads its settings as it is imported, so it gets a process."""
+
+import hashlib
+import json
+import os
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from ovenbird import ModelError
+from ovenbird.loading.hub import Reference, pick_files
+from tests.support import fixture_path
+
+LISTING = [
+    "README.md", "M-BF16.gguf", "M-F16.gguf", "M-Q4_K_M.gguf", "M-UD-Q4_K_M.gguf", "M-UD-Q4_K_XL.gguf", "M-IQ4_XS.gguf",
+    "m.q4_0.gguf", "M-Q4_0_4_4.gguf", "mmproj-F16.gguf", "Q8_0/M-Q8_0-00001-of-00002.gguf",
+    "Q8_0/M-Q8_0-00002-of-00002.gguf", "M-Q6_K.gguf", "M-Q6_K-00001-of-00002.gguf", "M-Q6_K_L.gguf", "7B-Q2_K.gguf",
+    "13B-Q2_K.gguf", "ggml-base.bin", "ggml-base.en.bin", "ggml-base-q5_1.bin", "pytorch_model.bin", "m-int8.litertlm",
+]  # fmt: skip
+
+
+@pytest.mark.parametrize(
+    ("pick", "expected"),
+    [
+        (None, ["M-Q4_K_M.gguf"]),
+        ("F16", ["M-F16.gguf"]),
+        ("Q4_0", ["m.q4_0.gguf"]),
+        ("UD-Q4_K_M", ["M-UD-Q4_K_M.gguf"]),
+        ("q4_k_xl", ["M-UD-Q4_K_XL.gguf"]),
+        ("Q6_K", ["M-Q6_K.gguf"]),
+        ("Q8_0", ["Q8_0/M-Q8_0-00001-of-00002.gguf", "Q8_0/M-Q8_0-00002-of-00002.gguf"]),
+        ("7B-Q2_K.gguf", ["7B-Q2_K.gguf"]),
+        ("base", ["ggml-base.bin"]),
+        ("base.en", ["ggml-base.en.bin"]),
+        ("int8", ["m-int8.litertlm"]),
+    ],
+)
+def test_a_quantisation_picks_its_files(pick, expected):
+    assert pick_files(Reference("a/b", pick), LISTING) == expected
+
+
+@pytest.mark.parametrize(("pick", "message"), [("Q4_K", "no file.*M-Q4_K_M"), ("Q2_K", "more than one.*13B.*7B")])
+def test_an_unclear_pick_lists_the_choices(pick, message):
+    with pytest.raises(ModelError, match=message):
+        pick_files(Reference("a/b", pick), LISTING)
+
+
+@pytest.mark.parametrize("text", ["models/typo.gguf", "./a/b", "../a", "a/b/c", "/a/b", "a", "a/b c"])
+def test_a_mistyped_path_is_not_sent_to_the_hub(text):
+    assert Reference.parse(text) is None
+
+
+class Hub(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.wfile.write(self.do_HEAD())
+
+    def do_HEAD(self):
+        path = self.path.partition("?")[0]
+        self.server.requests.append(path)
+        owner, name, _, _, *file = path.removeprefix("/api/models").strip("/").split("/")
+        files, status, headers = self.server.repositories.get(f"{owner}/{name}"), 200, {"X-Repo-Commit": "c" * 40}
+        if files is None or (owner == "gated" and file):
+            status, body, headers = 401, b"", {"X-Error-Code": "RepoNotFound" if files is None else "GatedRepo"}
+        elif file:
+            body = files["/".join(file)]
+        else:
+            body = json.dumps([{"type": "file", "path": path, "size": 1, "oid": "0"} for path in files]).encode()
+        self.send_response(status)
+        for key, value in (headers | {"Content-Length": len(body), "ETag": hashlib.sha1(body).hexdigest()}).items():
+            self.send_header(key, value)
+        self.end_headers()
+        return body
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hub(tmp_path):
+    def folder(name):
+        return {path.name: path.read_bytes() for path in fixture_path(name).iterdir()}
+
+    def python(*arguments, **variables):
+        variables |= {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path / "home")}
+        variables |= {"HF_HUB_CACHE": str(tmp_path / "hub"), "OVENBIRD_CACHE_DIR": str(tmp_path), "HF_TOKEN": ""}
+        return subprocess.run([sys.executable, *arguments], env=os.environ | variables, capture_output=True, text=True)
+
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
+    checkpoint, shards = folder("models/llama/checkpoint"), folder("split")
+    server.repositories = {
+        "owner/checkpoint": checkpoint | {"pytorch_model.bin": b"unwanted", "onnx/model.onnx": b"unwanted"},
+        "owner/gguf": {name.replace("llama", "F16/llama-F16"): data for name, data in shards.items()},
+        "owner/exotic": checkpoint | {"config.json": b'{"model_type": "exotic"}'},
+        "gated/model": checkpoint,
+    }
+    server.repositories["owner/gguf"]["llama-Q8_0.gguf"] = b"unwanted"
+    server.requests, server.python = [], python
+    threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+    yield server
+    server.shutdown()
+    server.server_close()
+
+
+@pytest.mark.parametrize("name", ["owner/checkpoint", "owner/gguf:f16"])
+def test_a_pulled_model_loads_with_no_traffic_and_no_client(hub, name, tmp_path):
+    pulled = hub.python("-m", "ovenbird", "pull", name)
+    assert pulled.returncode == 0, pulled.stderr
+    assert pulled.stdout.startswith(str(tmp_path / "hub"))
+    assert "Downloading" in pulled.stderr
+    assert all(path.read_bytes() != b"unwanted" for path in tmp_path.glob("hub/*/blobs/*"))
+    hub.requests.clear()
+    script = f"""
+import sys
+from ovenbird.base.options import Options
+from ovenbird.loading.model import load_model
+print(load_model({name!r}, Options()).name, "huggingface_hub" in sys.modules)
+"""
+    loaded = hub.python("-c", script)
+    assert (loaded.stdout, loaded.stderr, hub.requests) == (f"{name} False\n", "", [])
+
+
+def test_an_interrupted_download_is_completed(hub, tmp_path):
+    hub.python("-m", "ovenbird", "pull", "owner/gguf:F16")
+    (last,) = tmp_path.glob("hub/*/snapshots/*/F16/*-00003-of-00003.gguf")
+    last.unlink()
+    assert hub.python("-m", "ovenbird", "inspect", "owner/gguf:F16").returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "variables", "message"),
+    [
+        ("gated/model", {}, "hf auth login"),
+        ("owner/absent", {}, "check the name"),
+        ("owner/exotic", {}, "'exotic' is not supported"),
+        ("owner/checkpoint", {"HF_HUB_OFFLINE": "1"}, "cannot download owner/checkpoint"),
+    ],
+)
+def test_a_failure_is_one_message_before_any_weights_are_fetched(hub, name, variables, message):
+    result = hub.python("-m", "ovenbird", "pull", name, **variables)
+    assert (result.returncode, result.stdout) == (1, "")
+    assert message in result.stderr.splitlines()[-1]
+    assert "Traceback" not in result.stderr
+    assert not any("safetensors" in request for request in hub.requests)
