@@ -18,6 +18,7 @@ from ovenbird.cli.terminal import note, progress_bars
 # Each command's module in this package, and its function there. A name of two words is in a group.
 COMMANDS = {
     "run": "run:run",
+    "chat": "chat:chat",
     "transcribe": "transcribe:transcribe",
     "batch": "batch:batch",
     "serve": "serve:serve",
