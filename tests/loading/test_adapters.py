@@ -40,8 +40,8 @@ def peft(tmp_path):
 def run(model, adapters, tokens, scales, device="reference"):
     """The logits of one sequence for each row of `scales`, all in one batch."""
     graph = with_adapters(model.graph, [adapter.weights for adapter in adapters])
-    program = compile_graph(graph, Options(device=device, threads=1), 64)
-    batch = Batch([Span(tokens, 0, [[2 * n + 1, 2 * n + 2]], len(tokens)) for n in range(len(scales))])
+    program = compile_graph(graph, Options(device=device, threads=1), 96)
+    batch = Batch([Span(tokens, 0, [range(3 * n + 1, 3 * n + 4)], len(tokens)) for n in range(len(scales))])
     columns = np.repeat(np.array(scales, np.float32), len(tokens), axis=0).T
     logits = program.run(batch, {scale_key(i): column[:, None] for i, column in enumerate(columns)})["logits"].copy()
     program.close()

@@ -27,6 +27,10 @@ def pull(model: ModelArgument, *, options: dict[str, Any]) -> None:
     kind = kind_of(source.path)
     if kind == "gguf" or (kind == "checkpoint" and not is_whisper_checkpoint(source.path)):
         open_file(source, checked)
+    elif checked.quantize is not None:
+        raise OptionError(
+            f"{model} is here, but --quantize can prepare only a language model's checkpoint; leave it out"
+        )
     show(str(source.path))
 
 

@@ -93,14 +93,14 @@ def _json(typed: str) -> Any:
         raise ValueError(f"{'the value' if text is typed else typed} is not JSON ({error})") from error
 
 
-def _pairs(typed: list[str]) -> dict[str, str]:
+def pairs(typed: list[str]) -> dict[str, str]:
     if wrong := [pair for pair in typed if "=" not in pair]:
         raise ValueError(f"{wrong[0]!r} must be a name, '=' and a value")
     return dict(pair.split("=", 1) for pair in typed)
 
 
 def _biases(typed: list[str]) -> dict[int, float]:
-    return {int(token): float(bias) for token, bias in _pairs(typed).items()}
+    return {int(token): float(bias) for token, bias in pairs(typed).items()}
 
 
 def _tool_choice(typed: str) -> object:
@@ -124,7 +124,7 @@ ENGINE = {
     "requantize": Flag(str, "OpenVINO only: recode the weights, with some loss; see docs/openvino.md.", "TYPE"),
     "map_weights": Flag(bool, "Keep packed weights in the cache and map them from there."),
     "draft": Flag(str, "Speculative decoding: a smaller model, or 'lookup'.", "MODEL"),
-    "device_properties": Flag(list[str], "An OpenVINO property; may be repeated.", "NAME=VALUE", _pairs),
+    "device_properties": Flag(list[str], "An OpenVINO property; may be repeated.", "NAME=VALUE", pairs),
 }
 
 SETTINGS = {

@@ -7,14 +7,14 @@ from typing import Annotated, Any
 import typer
 
 from ovenbird.base.errors import OptionError
-from ovenbird.cli.flags import ENGINE, SETTINGS, Flag, ModelArgument, _pairs, only, with_flags
+from ovenbird.cli.flags import ENGINE, SETTINGS, Flag, ModelArgument, only, pairs, with_flags
 from ovenbird.cli.terminal import note
 from ovenbird.server.config import Access, Models, is_loopback
 
 MODELS = {
     "alias": Flag(str, "The name that clients call MODEL by.", "NAME"),
     "embedding_model": Flag(str, "Also serve this model, for /v1/embeddings.", "MODEL"),
-    "adapter": Flag(list[str], "Serve a LoRA adapter of MODEL under a name; may be repeated.", "NAME=PATH", _pairs),
+    "adapter": Flag(list[str], "Serve a LoRA adapter of MODEL under a name; may be repeated.", "NAME=PATH", pairs),
 }
 # Defaults for what a request leaves out.
 DEFAULTS = only(

@@ -26,7 +26,7 @@ class _Shard(NamedTuple):
     metadata: dict[str, Any]
     placements: list[Placement]
 
-    def count(self, key: str, default: int) -> int:
+    def number(self, key: str, default: int) -> int:
         value = self.metadata.get(key, default)
         if type(value) is not int or value < 0:
             raise ModelError(f"{self.file.path}: {key} must be a whole number, not {value!r:.40}; the file is damaged")
@@ -36,7 +36,7 @@ class _Shard(NamedTuple):
 def read_gguf(path: str | Path, cache: DiskCache | None = None) -> ModelFile:
     """Open a model at any of its shards. Only the headers are read; `cache` remembers the digest between runs."""
     opened = _open(Path(path), cache)
-    count = opened.count("split.count", 1)
+    count = opened.number("split.count", 1)
     shards = _gather(opened, count, cache) if count > 1 else [opened]
     files = [shard.file for shard in shards]
 
@@ -53,7 +53,7 @@ def read_gguf(path: str | Path, cache: DiskCache | None = None) -> ModelFile:
             data = content[place.start : place.stop]
             tensors[place.name] = Tensor(place.name, place.type, place.shape, data, _identity(digest, place.name))
     first = shards[0]
-    if count > 1 and (expected := first.count("split.tensors.count", len(tensors))) != len(tensors):
+    if count > 1 and (expected := first.number("split.tensors.count", len(tensors))) != len(tensors):
         raise ModelError(f"{first.file.path}: the shards hold {len(tensors)} of {expected} tensors; fetch them again")
     return ModelFile(first.file.path, first.metadata, tensors, digest)
 
@@ -84,7 +84,7 @@ def _gather(opened: _Shard, count: int, cache: DiskCache | None) -> list[_Shard]
         if not sibling.exists():
             raise ModelError(f"{sibling} is missing: it is shard {index + 1} of {count}, and all must be in one folder")
         shard = opened if sibling == path else _open(sibling, cache)
-        if (shard.count("split.no", 0), shard.count("split.count", 1)) != (index, count):
+        if (shard.number("split.no", 0), shard.number("split.count", 1)) != (index, count):
             raise ModelError(f"{sibling}: split.no and split.count say that it is not shard {index + 1} of {count}")
         shards.append(shard)
     return shards

@@ -40,7 +40,7 @@ _OTHER_SENSES = re.compile(
 )
 _PEFT_HALF = re.compile(r"base_model\.model\.(?P<matrix>.+)\.lora_(?P<half>[AB])\.weight")
 _GGUF_HALF = re.compile(r"(?P<matrix>.+)\.lora_(?P<half>[ab])")
-_INTERLEAVED = ("llama", "granite", "smollm3")  # their GGUF files order the rows of Q and K differently
+_INTERLEAVED = ("llama", "granite", "mistral3", "smollm3")  # their GGUF files order the rows of Q and K differently
 
 
 @dataclass(frozen=True, eq=False)

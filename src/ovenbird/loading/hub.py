@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ovenbird.base.errors import ModelError
+from ovenbird.formats.checkpoint import INDEX, WEIGHTS, read_json, weight_files
 from ovenbird.formats.gguf import SHARD_NAME
 from ovenbird.loading.progress import reporter
 
@@ -21,8 +22,7 @@ MODEL_SUFFIXES = (".gguf", ".litertlm", ".task", ".bin")
 _REFERENCE = re.compile(r"(?:hf\.co/)?(\w[\w.-]{0,95}/\w[\w.-]{0,95})(?::([\w./+-]{1,255}))?", re.ASCII)
 _MODEL_FILE = re.compile(r".*\.(?:gguf|litertlm|task)|(?:.*/)?ggml-.*\.bin")
 _COMPANION_FILE = re.compile(r"mmproj|(?:^|/)mtp-|imatrix(?:_\w+)?\.gguf$", re.IGNORECASE)
-_CHECKPOINT_WEIGHTS = {"model.safetensors", "model.safetensors.index.json"}
-_VOCABULARIES = {"tokenizer.json", "tokenizer.model"}
+_VOCABULARIES = {"tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt"}
 _DEFAULT_PICK = "Q4_K_M"
 
 
@@ -86,7 +86,7 @@ def _shard_names(stem: str, count: int) -> list[str]:
 
 
 def _is_checkpoint(reference: Reference, listing: Collection[str]) -> bool:
-    return not reference.pick and "config.json" in listing and not _CHECKPOINT_WEIGHTS.isdisjoint(listing)
+    return not reference.pick and "config.json" in listing and (WEIGHTS in listing or INDEX in listing)
 
 
 def _cache_folder() -> Path:
@@ -110,8 +110,6 @@ def _snapshots(repository: str) -> list[Path]:
 def _find_complete(reference: Reference, snapshot: Path) -> Path | None:
     listing = {path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*") if path.is_file()}
     if _is_checkpoint(reference, listing):
-        from ovenbird.formats.checkpoint import weight_files
-
         whole = listing.issuperset(weight_files(snapshot)) and not _VOCABULARIES.isdisjoint(listing)
         return snapshot if whole else None
     files = pick_files(reference, listing)
@@ -126,7 +124,6 @@ def _download(reference: Reference) -> Path:
         paths = [_download_file(reference, file) for file in pick_files(reference, listing)]
         return paths[0]
 
-    from ovenbird.formats.checkpoint import weight_files
     from ovenbird.loading.convert import CHECKPOINT_FILES, check_checkpoint
 
     folder = _download_file(reference, "config.json").parent
@@ -135,30 +132,31 @@ def _download(reference: Reference) -> Path:
     for file in listing:
         if file != "config.json" and any(fnmatchcase(file, pattern) for pattern in CHECKPOINT_FILES):
             _download_file(reference, file)
-    for file in weight_files(folder):  # last, so that a snapshot with its weights is known to be whole
+    for file in [WEIGHTS] if WEIGHTS in listing else weight_files(folder):  # last: with them, a snapshot is whole
         _download_file(reference, file)
     return folder
 
 
 def is_whisper_checkpoint(folder: Path) -> bool:
-    return re.search(rb'"model_type"\s*:\s*"whisper"', (folder / "config.json").read_bytes()) is not None
+    return read_json(folder / "config.json").get("model_type") == "whisper"
 
 
 def _download_file(reference: Reference, file: str) -> Path:
     from huggingface_hub import hf_hub_download
     from tqdm import tqdm
 
-    report = reporter(f"Downloading {file}")
+    report, bars = reporter(f"Downloading {file}"), []
 
     class Unseen(tqdm):
         """Passes huggingface_hub's progress on, and draws nothing."""
 
         def __init__(self, *arguments: Any, **options: Any) -> None:
             super().__init__(*arguments, **options | {"file": io.StringIO(), "disable": False})
+            bars.append(self)
 
         def display(self, *_: Any, **__: Any) -> None:
-            if self.total:
-                report(int(self.n), int(self.total))
+            if self.total:  # a file may have two bars, for the bytes received and the bytes written
+                report(max(bar.n for bar in (self, *bars)), max(bar.total or 0 for bar in (self, *bars)))
 
     log.info("fetching %s from %s", file, reference.repository)
     return Path(hf_hub_download(reference.repository, file, cache_dir=_cache_folder(), tqdm_class=Unseen))

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any, Literal
 
 from ovenbird.base.errors import ModelError
-from ovenbird.base.options import Options
 from ovenbird.formats.gguf import SHARD_NAME
 from ovenbird.formats.gguf_header import MAGIC
 from ovenbird.formats.mapped import MappedFile
+from ovenbird.formats.whisper_cpp import is_whisper_cpp
 from ovenbird.loading import hub, ollama
 
 Kind = Literal["gguf", "checkpoint", "bundle", "whisper"]
@@ -48,11 +48,6 @@ def locate(model: str | os.PathLike[str], *, refresh: bool = False) -> Source:
     raise ModelError(f"{text}: no such file or folder; a model is {_FORMS}")
 
 
-def resolve(model: str | os.PathLike[str], options: Options) -> Path:
-    """The file or checkpoint folder of a model."""
-    return locate(model).path
-
-
 def kind_of(path: Path) -> Kind:
     """What a file or folder holds, going by its content."""
     if path.is_dir():
@@ -67,12 +62,10 @@ def kind_of(path: Path) -> Kind:
     for signature, kind in _SIGNATURES.items():
         if file.starts_with(signature):
             return kind
-    from ovenbird.formats.whisper_cpp import is_whisper_cpp
-
     if is_whisper_cpp(path):
         return "whisper"
     if file.data[4:8] == b"TFL3":
-        return "bundle"  # its reader says why a bare LiteRT graph is not enough
+        return "bundle"  # MediaPipe's weights-only .bin
     if file.data[8:9] == b"{" or path.name == "config.json":
         raise ModelError(f"{path} is one part of a checkpoint; name the folder that has it and config.json")
     return "gguf"  # its reader says what is wrong with the file

@@ -1,0 +1,65 @@
+"""What only a real process shows: exit codes, imports, pipes and encodings."""
+
+import os
+import subprocess
+import sys
+from dataclasses import fields
+
+import pytest
+
+import ovenbird
+from ovenbird.base.options import Options
+from ovenbird.cli.flags import ENGINE, SETTINGS
+from ovenbird.runtime.settings import Settings
+from tests.support import fixture_path
+
+MODEL = fixture_path("models/llama/model.gguf")
+
+
+def command(*arguments, stdout=subprocess.PIPE, **variables):
+    line = [sys.executable, "-m", "ovenbird", *arguments]
+    return subprocess.run(line, stdout=stdout, stderr=subprocess.PIPE, env=os.environ | variables, text=True)
+
+
+def test_every_option_and_setting_is_a_flag():
+    assert set(ENGINE) == {field.name for field in fields(Options)} | {"chat_template", "draft"}
+    assert set(SETTINGS) == {field.name for field in fields(Settings)}
+
+
+def test_help_imports_nothing_heavy():
+    result = command("--help", PYTHONPROFILEIMPORTTIME="1")
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert "perplexity" in result.stdout
+    assert "typer" in imported
+    assert not imported & {"numpy", "rich", "pydantic", "prompt_toolkit", "jinja2", "asyncio"}
+
+
+def test_version():
+    assert command("--version").stdout == f"ovenbird {ovenbird.__version__}\n"
+
+
+def test_an_expected_failure_is_one_line_and_wrong_usage_exits_2():
+    failed = command("inspect", "absent.gguf")
+    assert (failed.returncode, failed.stdout, failed.stderr.count("\n")) == (1, "", 1)
+    assert failed.stderr.startswith("error: absent.gguf")
+    assert command("run", MODEL, "hi", "--max-tokens", "many").returncode == 2
+
+
+def test_a_closed_pipe_ends_the_command_quietly():
+    reader, writer = os.pipe()
+    os.close(reader)
+    result = command("run", MODEL, "hi", "--raw", "--device", "reference", stdout=writer)
+    os.close(writer)
+    assert (result.returncode, result.stderr) == (0, "")
+
+
+@pytest.mark.skipif(not os.access("/dev/full", os.W_OK), reason="needs a device that is always full")
+def test_a_full_disk_is_one_message():
+    with open("/dev/full", "w") as full:  # noqa: PTH123
+        result = command("inspect", MODEL, stdout=full)
+    assert (result.returncode, result.stderr.count("\n")) == (1, 1)
+
+
+def test_a_terminal_that_is_not_utf_8():
+    result = command("run", MODEL, "hi", "--raw", "--device", "reference", "--regex", "a€b", PYTHONIOENCODING="ascii")
+    assert (result.returncode, result.stdout) == (0, "a?b\n")

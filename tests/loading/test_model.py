@@ -1,0 +1,180 @@
+import hashlib
+import json
+import shutil
+import struct
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from ovenbird import ModelError, OptionError
+from ovenbird.backends.batch import Batch, Span
+from ovenbird.base.options import Options
+from ovenbird.loading import converted
+from ovenbird.loading.model import load_model
+from ovenbird.loading.progress import listening
+from ovenbird.loading.sources import kind_of
+from tests.support import expected_logits, fixture_path, relative_error
+
+GGUF = fixture_path("models/llama/model.gguf")
+
+
+@pytest.fixture
+def options(tmp_path):
+    return Options(device="reference", cache_dir=tmp_path / "cache")
+
+
+@pytest.fixture
+def checkpoint(tmp_path):
+    return shutil.copytree(fixture_path("models/llama/checkpoint"), tmp_path / "tiny")
+
+
+@pytest.fixture
+def conversions(monkeypatch):
+    targets, write_gguf = [], converted.write_gguf
+    monkeypatch.setattr(converted, "write_gguf", lambda *given: targets.append(given[1]) or write_gguf(*given))
+    return targets
+
+
+@pytest.fixture
+def ollama(tmp_path, monkeypatch):
+    """A function that puts a model with these layers in a store laid out as Ollama's."""
+    store = tmp_path / "ollama"
+    monkeypatch.setenv("OLLAMA_MODELS", str(store))
+    (store / "blobs").mkdir(parents=True)
+
+    def add(place, **contents):
+        layers = []
+        for kind, content in contents.items():
+            digest = hashlib.sha256(content).hexdigest()
+            (store / f"blobs/sha256-{digest}").write_bytes(content)
+            layers.append({"mediaType": f"application/vnd.ollama.image.{kind}", "digest": f"sha256:{digest}"})
+        manifest = store / "manifests" / place
+        manifest.parent.mkdir(parents=True)
+        manifest.write_text(json.dumps({"schemaVersion": 2, "layers": layers}))
+        return manifest
+
+    return add
+
+
+def error_of(model, options):
+    tokens, expected = expected_logits("llama")
+    logits = model.compile(options).run(Batch([Span(tokens, 0, [range(1, 9)], len(tokens))]))["logits"]
+    return relative_error(logits, expected)
+
+
+@pytest.mark.parametrize(
+    ("path", "name"),
+    [
+        ("models/llama/model.gguf", "model"),
+        ("split/llama-00002-of-00003.gguf", "llama"),
+        ("models/llama/checkpoint", "checkpoint"),
+    ],
+)
+def test_every_form_gives_the_same_logits(path, name, options):
+    model = load_model(fixture_path(path), options)
+    assert model.name == name
+    assert error_of(model, options) < 0.002
+
+
+@pytest.mark.parametrize(
+    ("path", "kind"),
+    [
+        ("models/llama/model.gguf", "gguf"),
+        ("litert/llama-f32.task", "bundle"),
+        ("litert/llama-int4b32.litertlm", "bundle"),
+    ],
+)
+def test_the_kind_comes_from_the_content(path, kind, tmp_path):
+    (tmp_path / "model.bin").symlink_to(fixture_path(path))
+    assert kind_of(tmp_path / "model.bin") == kind
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        ("absent.gguf", "absent.gguf: no such file"),
+        ("x" * 5000, "no such file"),
+        ("", "model must be"),
+        (None, "model must be"),
+        (fixture_path("split"), "name one of its files: llama-00001"),
+        (fixture_path("lora/peft"), "holds an adapter"),
+        (fixture_path("models/llama/checkpoint/model.safetensors"), "name the folder"),
+    ],
+    ids=lambda value: str(value)[-20:],
+)
+def test_what_is_no_model_is_explained(model, message, options):
+    with pytest.raises(ModelError, match=message):
+        load_model(model, options)
+
+
+def test_an_unsupported_architecture_or_weight_type_is_named(tmp_path, options):
+    content, path = GGUF.read_bytes(), tmp_path / "model.gguf"
+    path.write_bytes(content.replace(b"llama", b"rwkv9"))
+    with pytest.raises(ModelError, match="'rwkv9' is not supported"):
+        load_model(path, options)
+    entry = b"blk.0.attn_q.weight" + struct.pack("<IQQ", 2, 128, 128)
+    path.write_bytes(content.replace(entry + struct.pack("<I", 1), entry + struct.pack("<I", 40)))
+    with pytest.raises(ModelError, match=r"NVFP4 of blk\.0\.attn_q"):
+        load_model(path, options)
+
+
+def test_quantize_is_refused_where_it_would_do_nothing():
+    with pytest.raises(OptionError, match="quantize applies to checkpoints"):
+        load_model(GGUF, Options(quantize="q4_0"))
+
+
+def test_a_checkpoint_is_converted_once_however_many_ask(checkpoint, options, conversions):
+    with ThreadPoolExecutor(3) as pool:
+        digests = set(pool.map(lambda _: load_model(checkpoint, options).digest(), range(4)))
+    assert (len(digests), len(conversions)) == (1, 1)
+
+
+def test_a_changed_checkpoint_or_a_cut_entry_is_converted_again(checkpoint, options, conversions):
+    assert load_model(checkpoint, options).defaults == {}
+    (checkpoint / "generation_config.json").write_text('{"temperature": 0.6, "top_k": 20, "top_p": 7}')
+    assert load_model(checkpoint, options).defaults == {"temperature": 0.6, "top_k": 20}
+    conversions[-1].write_bytes(conversions[-1].read_bytes()[:-1000])
+    assert error_of(load_model(checkpoint, options), options) < 0.002
+    assert len(conversions) == 3
+
+
+def test_a_cache_that_cannot_be_written_is_only_a_warning(checkpoint, options, caplog):
+    options.cache_folder.write_text("a file where the folder should be")
+    assert error_of(load_model(checkpoint, options), options) < 0.002
+    assert "cannot write to the cache" in caplog.text
+
+
+def test_progress_goes_to_the_listener_and_is_not_printed(checkpoint, options, capfd):
+    heard = []
+    with listening(lambda *report: heard.append(report)):
+        load_model(checkpoint, options)
+    task, done, total = heard[-1]
+    assert (task, done) == ("Converting tiny", total)
+    assert capfd.readouterr() == ("", "")
+
+
+@pytest.mark.parametrize(
+    ("name", "place"),
+    [
+        ("tiny", "registry.ollama.ai/library/tiny/latest"),
+        ("tiny3.2:1b-q4_k_m", "registry.ollama.ai/library/tiny3.2/1b-q4_K_M"),
+        ("someone/tiny:1b", "registry.ollama.ai/someone/tiny/1b"),
+        ("hf.co/Owner/Tiny-GGUF:F16", "hf.co/Owner/Tiny-GGUF/F16"),
+    ],
+)
+def test_ollamas_models_are_read_in_place_with_their_parameters(ollama, options, name, place):
+    ollama(place, template=b"{{ .Prompt }}", model=GGUF.read_bytes(), params=b'{"stop": ["END"], "temperature": 1}')
+    model = load_model(f"ollama:{name}", options)
+    assert (model.name, model.file.path.parent.name) == (name, "blobs")
+    assert (model.defaults, model.stop) == ({"temperature": 1}, ("END",))
+
+
+def test_what_ollama_lacks_or_would_run_differently_is_explained(ollama, options):
+    ollama("registry.ollama.ai/library/tuned/latest", model=GGUF.read_bytes(), adapter=b"GGUF")
+    ollama("registry.ollama.ai/library/remote/cloud")
+    ollama("registry.ollama.ai/library/cut/latest").write_text('{"layers": [')
+    ollama("registry.ollama.ai/library/odd/latest").write_text('{"layers": [{"mediaType": "", "digest": "../x"}]}')
+    messages = {"absent:1b": "ollama pull absent:1b", "tuned": "as `lora`", "remote:cloud": "no GGUF"}
+    for name, message in (messages | {"cut": "cannot read", "odd": "damaged", "../x": "not a model's name"}).items():
+        with pytest.raises(ModelError, match=message):
+            load_model(f"ollama:{name}", options)
