@@ -92,7 +92,7 @@ def _settle_output(conversion: Conversion) -> None:
     config, tensors = conversion.config, conversion.tensors
     tied = config.flag("tie_embedding", config.flag("tie_word_embeddings", False))  # the first is LFM2's spelling
     table, head = tensors.get("token_embd.weight"), tensors.get("output.weight")
-    if head is None and not tied:
+    if head is None and (not tied or conversion.metadata.get("attention.causal") is False):
         if "pooling_type" not in conversion.metadata:
             raise config.damaged("lm_head.weight is missing, but tie_word_embeddings is not set")
         conversion.metadata["embeddings_only"] = True
@@ -133,4 +133,5 @@ def _sampling(folder: Path) -> dict[str, Any]:
     usable = {key: value for key, value in values.items() if type(value) in (int, float) and 0 <= value < 1 << 31}
     settings = {key: float(usable[field]) for field, key in _SAMPLING.items() if field in usable}
     settings |= {"top_k": int(usable["top_k"])} if "top_k" in usable else {}
+    settings |= {"temp": 0.0} if values.get("do_sample") is False else {}
     return {f"general.sampling.{key}": value for key, value in settings.items()}

@@ -20,7 +20,7 @@ Rearrange = Callable[[np.ndarray], np.ndarray]
 
 _PIECE_VALUES = 1 << 20
 _WRAPPERS = re.compile(r"(?:(?:model|language_model|text_model|transformer|backbone|bert)\.)*")
-_IN_LAYER = re.compile(r"(?:layers|h|encoder\.layer)\.(\d{1,9})\.(.+)")
+_IN_LAYER = re.compile(r"(?:layers|h|encoder\.layers?)\.(\d{1,9})\.(.+)")
 _ONE_EXPERT = re.compile(r"(.+\.experts)\.(\d{1,9})\.(.+)")
 _SUFFIXES = {"weight": "weight", "bias": "bias", "gamma": "weight", "beta": "bias"}
 _BUFFERS = ("rotary_emb.inv_freq", "attn.bias", "attn.masked_bias")

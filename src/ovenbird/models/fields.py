@@ -57,13 +57,15 @@ class Fields:
         value = self.values.get(self.prefix + key)
         return isinstance(value, Sequence | np.ndarray) and not isinstance(value, str)
 
-    def entries(self, key: str, length: int) -> list["Fields"]:
-        """A list of `length` values. Each is read from its own `Fields`, under the key ""."""
+    def entry(self, key: str, length: int, index: int) -> "Fields":
+        """One value of a list that must have `length`. It is read from the result, under the key ""."""
         if not self.is_list(key) or len(self.values[self.prefix + key]) != length:
             raise self._wrong(key, self.values.get(self.prefix + key), f"a list of {length} values")
-        names = (f"{self.prefix}{key}[{index}]" for index in range(length))
-        pairs = zip(names, self.values[self.prefix + key], strict=True)
-        return [Fields(self.source, {name: value}, name) for name, value in pairs]
+        name = f"{self.prefix}{key}[{index}]"
+        return Fields(self.source, {name: self.values[self.prefix + key][index]}, name)
+
+    def entries(self, key: str, length: int) -> list["Fields"]:
+        return [self.entry(key, length, index) for index in range(length)]
 
     def section(self, key: str) -> "Fields":
         """A nested object, which may be absent."""

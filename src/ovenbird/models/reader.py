@@ -12,7 +12,8 @@ import numpy as np
 
 from ovenbird import graph as g
 from ovenbird.formats.model_file import ModelFile
-from ovenbird.formats.tensor import Tensor, TensorType
+from ovenbird.formats.quants import FLOAT_TYPES, FORMATS
+from ovenbird.formats.tensor import Tensor
 from ovenbird.models.fields import Fields
 
 log = logging.getLogger(__name__)
@@ -21,14 +22,6 @@ Pooling = Literal["mean", "cls", "last"]
 POOLINGS: tuple[Pooling | None, ...] = (None, "mean", "cls", "last")  # in the order of GGUF's numbers
 MOST_LAYERS = 1024
 MOST_HEAD_SIZE = 4096
-_WEIGHT_TYPES = frozenset(
-    TensorType[name]
-    for family in (
-        "F32 F16 BF16 Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 Q2_K Q3_K Q4_K Q5_K Q6_K MXFP4 TQ1_0 TQ2_0",
-        "IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S IQ4_NL IQ4_XS",
-    )
-    for name in family.split()
-)
 _LAYER_TENSOR = re.compile(r"blk\.(\d{1,9})\.(.+?)(\.weight|\.bias|\.scale)?")
 _LAYER_PARTS = {name.removeprefix("blk.{bid}.") for name in gguf.TENSOR_NAMES.values() if "rot_embd" not in name}
 _HEADS = ("cls.output.", "dense.", "dense_2.", "dense_3.", "output.")  # they change what comes out
@@ -92,7 +85,7 @@ class Reader(Fields):
         if len(found) != len(shape) or 0 in found or any(n not in (None, m) for n, m in zip(shape, found, strict=True)):
             implied = str(list(shape)).replace("None", "any")
             raise self.damaged(f"the tensor {name} has the shape {list(found)}, but {self._sizes()} imply {implied}")
-        if tensor.type not in _WEIGHT_TYPES:
+        if tensor.type not in FORMATS and tensor.type not in FLOAT_TYPES:
             raise self.unsupported(f"the weight type {tensor.type.name} of {name}", "choose another quantisation")
         self._accounted.add(name)
         return tensor if found == tensor.shape else replace(tensor, shape=found)
@@ -132,7 +125,7 @@ class Reader(Fields):
     def _scalar(self, key: str, default: Any) -> Any:
         if self.index is not None and self.is_list(key):
             length = self.layers if len(self.values[self.prefix + key]) == self.layers else self._stored_layers
-            return self.entries(key, length)[self.index]._scalar("", None)
+            return self.entry(key, length, self.index)._scalar("", None)
         return super()._scalar(key, default)
 
     def _sizes(self) -> str:

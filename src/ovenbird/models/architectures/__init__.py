@@ -8,7 +8,7 @@ from types import ModuleType
 
 @functools.cache
 def names() -> tuple[str, ...]:
-    return tuple(module.name for module in pkgutil.iter_modules(__path__))
+    return tuple(module.name.replace("_", "-") for module in pkgutil.iter_modules(__path__))
 
 
 def load(name: str) -> ModuleType:
@@ -16,7 +16,7 @@ def load(name: str) -> ModuleType:
 
     Its `MODEL_TYPES` maps each `model_type` that it converts to the defaults which transformers has for it.
     """
-    return importlib.import_module(f"{__name__}.{name}")
+    return importlib.import_module(f"{__name__}.{name.replace('-', '_')}")
 
 
 @functools.cache

@@ -70,18 +70,13 @@ class _Attention:
     def __call__(self, block: Reader, x: Node) -> Node:
         window = sliding_window(block, gemma3.PERIOD)
         rope, sizes = (gemma3.LOCAL_ROPE, read_heads(block, "_swa")) if window else (Rope(), read_heads(block))
-        shares = block.layer >= self.first_sharer
-        if block.has("attn_qkv.weight"):
-            q, k, v = project(block, x, sizes)
+        if block.layer < self.first_sharer:
+            q, k, v = project(block, x, sizes, keys_as_values=not block.has("attn_v.weight"))
+            (k,) = rope.turn(block, rms_norm(block, "attn_k_norm", k))
+            self.latest[window] = block, k, rms_norm(block, None, v)
         else:
             q = heads(linear(block, "attn_q", x, sizes.queries * sizes.key_size), sizes.key_size)
-            if not shares:
-                k = heads(linear(block, "attn_k", x, sizes.keys * sizes.key_size), sizes.key_size)
-                v = heads(linear(block, "attn_v", x, k.row_size), k.dim(2)) if block.has("attn_v.weight") else k
-        if shares:
             block.skip("attn_k.weight", "attn_v.weight", "attn_k_norm.weight")
-        else:
-            self.latest[window] = block, *rope.turn(block, rms_norm(block, "attn_k_norm", k)), rms_norm(block, None, v)
         if window not in self.latest:
             raise block.damaged(f"{block.prefix}attention.shared_kv_layers leaves layer {block.layer} nothing to share")
         owner, k, v = self.latest[window]
@@ -126,13 +121,10 @@ def convert(conversion: Conversion) -> None:
 
 def _global_heads(config: Fields, layer: int) -> tuple[int, int]:
     """The size and number of a global layer's key heads, which newer configurations give layer by layer."""
-    size, count = config.count("global_head_dim", 512, most=MOST_HEAD_SIZE), key_heads(config)
-    if config.flag("attention_k_eq_v", False):
-        count = config.count("num_global_key_value_heads", count)
+    usual = key_heads(config)
     if "per_layer_config" in config:
         listed = config.section("per_layer_config")
-        own = listed.section(next((key for key in (str(layer), f"{layer:02}") if key in listed), "none"))
-        return own.count("head_dim", head_size(config), most=MOST_HEAD_SIZE), own.count(
-            "num_key_value_heads", key_heads(config)
-        )
-    return size, count
+        own = listed.section(f"{layer:02}" if f"{layer:02}" in listed else str(layer))
+        return own.count("head_dim", head_size(config), most=MOST_HEAD_SIZE), own.count("num_key_value_heads", usual)
+    count = config.count("num_global_key_value_heads", usual) if config.flag("attention_k_eq_v", False) else usual
+    return config.count("global_head_dim", 512, most=MOST_HEAD_SIZE), count

@@ -23,13 +23,14 @@ def read_heads(block: Reader, suffix: str = "") -> Heads:
     return Heads(queries, keys, key_size, block.count(f"attention.value_length{suffix}", key_size, most=MOST_HEAD_SIZE))
 
 
-def project(block: Reader, x: Node, sizes: Heads) -> tuple[Node, Node, Node]:
+def project(block: Reader, x: Node, sizes: Heads, *, keys_as_values: bool = False) -> tuple[Node, Node, Node]:
     """Queries, keys and values as [tokens, heads, size], from three matrices or a fused one."""
     widths = sizes.queries * sizes.key_size, sizes.keys * sizes.key_size, sizes.keys * sizes.value_size
     if block.has("attn_qkv.weight"):
         q, k, v = split(linear(block, "attn_qkv", x, sum(widths)), *widths)
     else:
-        q, k, v = (linear(block, f"attn_{part}", x, width) for part, width in zip("qkv", widths, strict=True))
+        q, k = linear(block, "attn_q", x, widths[0]), linear(block, "attn_k", x, widths[1])
+        v = k if keys_as_values else linear(block, "attn_v", x, widths[2])
     return heads(q, sizes.key_size), heads(k, sizes.key_size), heads(v, sizes.value_size)
 
 
@@ -47,7 +48,7 @@ def attend(
     causal = block.flag("attention.causal", True)
     if window and not causal:
         raise block.unsupported(f"a sliding window where {block.prefix}attention.causal is false")
-    window = window if window and window < block.context_length else None
+    window = window if window and window < max(block.context_length, block.trained_context) else None
     scale = scale or q.dim(-1) ** -0.5
     key = block.name("attn")
     return flatten(g.attention(q, k, v, scale=scale, key=key, causal=causal, window=window, soft_cap=soft_cap))

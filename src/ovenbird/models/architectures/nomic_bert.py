@@ -1,0 +1,48 @@
+"""Nomic Embed Text 1 and 1.5: BERT with RoPE and a gated feed-forward network."""
+
+from ovenbird.models.architectures import bert
+from ovenbird.models.conversion import Conversion
+from ovenbird.models.layers.basic import gated_feed_forward
+from ovenbird.models.layers.rope import Rope
+from ovenbird.models.layers.stack import Outputs, embed
+from ovenbird.models.mapping import rope_settings
+from ovenbird.models.reader import Reader
+
+MODEL_TYPES = {"nomic_bert": bert.DEFAULTS | {"max_position_embeddings": 2048}}
+_NAMES = {
+    "emb_ln": "token_embd_norm",
+    "attn.Wqkv": "attn_qkv",
+    "attn.out_proj": "attn_output",
+    "norm1": "attn_output_norm",
+    "mlp.fc11": "ffn_up",
+    "mlp.fc12": "ffn_gate",
+    "mlp.fc2": "ffn_down",
+    "norm2": "layer_output_norm",
+}
+_ORIGINAL_FIELDS = {
+    "n_embd": "hidden_size",
+    "n_head": "num_attention_heads",
+    "n_inner": "intermediate_size",
+    "max_trained_positions": "max_position_embeddings",
+    "layer_norm_epsilon": "layer_norm_eps",
+    "rotary_emb_base": "rope_theta",
+    "activation_function": "hidden_act",
+}
+
+
+def build(model: Reader) -> Outputs:
+    return bert.encoder(model, embed(model), Rope(), gated_feed_forward)
+
+
+def convert(conversion: Conversion) -> None:
+    config = conversion.config
+    config.values = {
+        **config.values,
+        **{new: config.values[old] for old, new in _ORIGINAL_FIELDS.items() if old in config},
+    }
+    config.refuse("prenorm", "causal", "rotary_emb_interleaved", "rotary_emb_scale_base", "moe_every_n_layers")
+    config.choice("hidden_act", ("swiglu", "silu"), "silu")
+    if config.number("rotary_emb_fraction", 1) != 1:
+        raise config.unsupported("a rotary_emb_fraction other than 1")
+    bert.convert_encoder(conversion, _NAMES)
+    conversion.metadata["rope.freq_base"] = rope_settings(config).number("rope_theta", 1000)

@@ -1,0 +1,259 @@
+import json
+import shutil
+import tracemalloc
+from contextlib import suppress
+
+import gguf
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from safetensors.numpy import save_file
+
+from ovenbird import ModelError, OptionError
+from ovenbird.formats.checkpoint import WEIGHTS, read_checkpoint
+from ovenbird.formats.gguf import read_gguf
+from ovenbird.loading.convert import QUANTIZE_TYPES, check_checkpoint, convert_checkpoint
+from ovenbird.models import build_model
+from tests.models.running import llama_cpp_logits, outputs_of, tiny
+from tests.support import MODELS, expected_logits, fixture_path, relative_error
+
+
+class Checkpoint:
+    """A copy of a tiny checkpoint, to be changed and converted."""
+
+    def __init__(self, parent, model="llama"):
+        self.folder, self.target = parent / "checkpoint", parent / "model.gguf"
+        self.folder.mkdir()
+        for path in fixture_path(f"models/{model}/checkpoint").iterdir():
+            shutil.copyfile(path, self.folder / path.name)
+        self.config = json.loads((self.folder / "config.json").read_text())
+
+    def write(self, name, value):
+        (self.folder / name).parent.mkdir(exist_ok=True)
+        (self.folder / name).write_text(json.dumps(value))
+
+    def configure(self, without=(), **fields):
+        self.write("config.json", {key: value for key, value in self.config.items() if key not in without} | fields)
+
+    def change_weights(self, change):
+        weights = change({name: tensor.to_array().copy() for name, tensor in read_checkpoint(self.folder).items()})
+        (self.folder / WEIGHTS).unlink()
+        save_file({name: values for name, values in weights.items() if values is not None}, self.folder / WEIGHTS)
+
+    def convert(self, *arguments, **options):
+        convert_checkpoint(self.folder, self.target, *arguments, **options)
+        return read_gguf(self.target)
+
+
+@pytest.fixture
+def checkpoint(tmp_path):
+    return Checkpoint(tmp_path)
+
+
+def error_of(file, model):
+    tokens, expected = expected_logits(model)
+    return relative_error(outputs_of(file, tokens), expected)
+
+
+def test_weights_keep_their_type_and_values(tmp_path):
+    checkpoint = Checkpoint(tmp_path, "qwen3")
+    convert_checkpoint(checkpoint.folder, checkpoint.target, name="Tiny")
+    written = {tensor.name: tensor for tensor in gguf.GGUFReader(checkpoint.target).tensors}
+    source = read_checkpoint(checkpoint.folder)
+    assert written.keys() == tiny("qwen3").tensors.keys()
+    assert written["blk.1.attn_q.weight"].tensor_type.name == "BF16"
+    assert (
+        written["blk.1.attn_q.weight"].data.tobytes() == source["model.layers.1.self_attn.q_proj.weight"].data.tobytes()
+    )
+    assert np.array_equal(written["output_norm.weight"].data, source["model.norm.weight"].to_array())
+    assert read_gguf(checkpoint.target).metadata["general.name"] == "Tiny"
+
+
+@pytest.mark.parametrize("kind", QUANTIZE_TYPES)
+def test_quantising(kind, checkpoint):
+    exact, file = checkpoint.convert(), checkpoint.convert(kind.upper())
+    types = {name: tensor.type.name.lower() for name, tensor in file.tensors.items()}
+    assert types["blk.0.attn_q.weight"] == types["token_embd.weight"] == kind
+    assert types["output.weight"] == ("q8_0" if kind.startswith("q") else kind)
+    assert types["output_norm.weight"] == "f32"
+    for name, tensor in file.tensors.items():
+        assert tensor.data.tobytes() == gguf.quants.quantize(exact.tensors[name].to_array(), tensor.type).tobytes()
+
+
+@pytest.mark.peers
+@pytest.mark.parametrize("kind", [None, "q8_0", "q4_0"])
+@pytest.mark.parametrize("model", ["llama", "qwen35moe", "gpt2", "mamba2", "gemma4"])
+def test_llama_cpp_runs_bfloat16_and_quantised_files(model, kind, tmp_path):
+    checkpoint, (tokens, _) = Checkpoint(tmp_path, model), expected_logits(model)
+    ours = outputs_of(checkpoint.convert(kind), tokens)
+    errors = sorted(map(relative_error, llama_cpp_logits(checkpoint.target, tokens), ours))
+    assert errors[len(errors) // 2] < 0.1  # llama.cpp rounds activations, which sends a few tokens to other experts
+
+
+def test_types_that_cannot_be_made_or_cannot_hold_the_weights(checkpoint):
+    with pytest.raises(OptionError, match=r"q8_0.*'q4_k_m'.*llama-quantize"):
+        checkpoint.convert("q4_k_m")
+    checkpoint.change_weights(lambda weights: weights | {"lm_head.weight": weights["lm_head.weight"] * 1e9})
+    with pytest.raises(OptionError, match=r"lm_head.*F16 cannot hold"):
+        checkpoint.convert("f16")
+
+
+def test_an_interrupted_conversion_leaves_the_earlier_file(checkpoint):
+    def interrupt(done, total):
+        if done > total / 2:
+            raise KeyboardInterrupt
+
+    checkpoint.target.write_bytes(b"earlier")
+    with pytest.raises(KeyboardInterrupt):
+        checkpoint.convert(progress=interrupt)
+    assert checkpoint.target.read_bytes() == b"earlier"
+    assert sorted(checkpoint.target.parent.iterdir()) == [checkpoint.folder, checkpoint.target]
+
+
+def test_large_matrices_are_streamed_with_progress(checkpoint):
+    size, reports = 1 << 17, []
+    shapes = {"gate_proj": (size, 128), "up_proj": (size, 128), "down_proj": (128, size)}
+    large = {f"model.layers.0.mlp.{name}.weight": np.ones(shape, np.float16) for name, shape in shapes.items()}
+    checkpoint.change_weights(lambda weights: {n: w for n, w in weights.items() if "layers.1" not in n} | large)
+    checkpoint.configure(intermediate_size=size, num_hidden_layers=1)
+    tracemalloc.start()
+    checkpoint.convert("f32", progress=lambda *report: reports.append(report))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < size * 128 * 4 / 3
+    assert len(reports) > 48 and reports == sorted(reports) and reports[-1][0] == reports[-1][1]
+
+
+@pytest.mark.parametrize(
+    "model", ["llama3-rope", "qwen3-yarn", "phi3-longrope", "gemma3", "gemma2", "qwen35", "smollm3"]
+)
+def test_the_spellings_of_transformers_4(model, tmp_path):
+    checkpoint = Checkpoint(tmp_path, model)
+    rope = checkpoint.config["rope_parameters"]
+    rope = dict(rope.get("full_attention", rope))
+    beside = {key: rope.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in rope}
+    kind = rope.pop("rope_type").replace("longrope", "su")
+    scaling = None if kind == "default" else {"type": kind, **rope}
+    checkpoint.configure(["rope_parameters", "layer_types", "no_rope_layers"], rope_scaling=scaling, **beside)
+    assert error_of(checkpoint.convert(), model) < 0.002
+
+
+@pytest.mark.parametrize("prefix", ["language_model.model.", "model.language_model."])
+def test_a_multimodal_wrapper_gives_its_text_part(prefix, checkpoint):
+    vision = {"vision_tower.vision_model.encoder.layers.0.self_attn.q_proj.weight": np.ones((4, 4), np.float32)}
+    checkpoint.change_weights(lambda weights: {n.replace("model.", prefix): w for n, w in weights.items()} | vision)
+    checkpoint.write("config.json", {"model_type": "llava", "text_config": checkpoint.config})
+    assert error_of(checkpoint.convert(), "llama") < 0.002
+
+
+def test_generation_defaults_and_end_tokens_are_kept(checkpoint):
+    recommended = {"temperature": 1, "top_k": 20, "top_p": 0.5, "repetition_penalty": 1.25, "min_p": "odd"}
+    checkpoint.write("generation_config.json", recommended | {"eos_token_id": [2, 5]})
+    metadata = checkpoint.convert().metadata
+    sampling = {key.rpartition(".")[2]: value for key, value in metadata.items() if key.startswith("general.sampling")}
+    assert sampling == {"temp": 1.0, "top_k": 20, "top_p": 0.5, "penalty_repeat": 1.25}
+    assert {2, 5} <= set(metadata["tokenizer.ggml.eos_token_ids"])
+    checkpoint.write("generation_config.json", {"do_sample": False})
+    assert checkpoint.convert().metadata["general.sampling.temp"] == 0
+
+
+def declare_pooling(checkpoint, pooling, *more):
+    modules = [{"type": f"sentence_transformers.models.{kind}", "path": f"1_{kind}"} for kind in ("Pooling", *more)]
+    checkpoint.write("modules.json", [{"type": "sentence_transformers.models.Transformer", "path": ""}, *modules])
+    checkpoint.write("1_Pooling/config.json", pooling)
+
+
+@pytest.mark.parametrize(
+    ("pooling", "more", "expected"),
+    [
+        ({"pooling_mode_lasttoken": True, "pooling_mode_mean_tokens": False}, ["Normalize"], ("last", True)),
+        ({"pooling_mode_cls_token": True}, [], ("cls", False)),
+        ({"pooling_mode": "mean"}, [], ("mean", False)),
+    ],
+)
+def test_a_decoder_that_embeds_keeps_its_pooling_and_has_no_logits(pooling, more, expected, checkpoint):
+    declare_pooling(checkpoint, pooling, *more)
+    checkpoint.change_weights(lambda w: {n.removeprefix("model."): w[n] for n in w if n != "lm_head.weight"})
+    built = build_model(checkpoint.convert())
+    assert (built.pooling, built.normalized) == expected
+    assert list(built.graph.outputs) == ["hidden"]
+
+
+@pytest.mark.parametrize(
+    ("pooling", "more", "message"),
+    [
+        ({"pooling_mode_max_tokens": True}, [], "max_tokens"),
+        ({"pooling_mode_cls_token": True, "pooling_mode_mean_tokens": True}, [], "cls_token and mean_tokens"),
+        ({"pooling_mode": "mean"}, ["Dense"], "module Dense"),
+    ],
+)
+def test_other_pooling_is_refused(pooling, more, message, checkpoint):
+    declare_pooling(checkpoint, pooling, *more)
+    with pytest.raises(ModelError, match=message):
+        checkpoint.convert()
+
+
+def test_an_output_matrix_is_dropped_only_if_it_repeats_the_embeddings(checkpoint):
+    checkpoint.configure(tie_word_embeddings=True)
+    assert "output.weight" in checkpoint.convert().tensors
+    checkpoint.change_weights(lambda weights: weights | {"lm_head.weight": weights["model.embed_tokens.weight"]})
+    assert "output.weight" not in checkpoint.convert().tensors
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"model_type": "falcon"}, "'falcon' is not supported"),
+        ({"model_type": "paligemma", "text_config": {"model_type": "gemma"}}, "'paligemma' is not supported"),
+        ({"model_type": "whisper"}, "ovenbird transcribe"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantised by awq"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
+    ],
+)
+def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(fields, message, checkpoint):
+    checkpoint.configure(**fields)
+    (checkpoint.folder / WEIGHTS).unlink()
+    with pytest.raises(ModelError, match=message):
+        check_checkpoint(checkpoint.folder)
+
+
+@pytest.mark.parametrize(
+    ("fields", "tensors", "message"),
+    [
+        ({"hidden_act": "relu2"}, {}, "hidden_act = 'relu2'"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, {}, "rope_scaling.type = 'dynamic'"),
+        ({"num_attention_heads": "4"}, {}, "num_attention_heads must be a whole number"),
+        ({"num_key_value_heads": 4}, {}, r"shape \[64, 128\] of model.layers.0.self_attn.k_proj"),
+        ({"intermediate_size": 65}, {}, "feed_forward_length = 65"),
+        ({"num_hidden_layers": 1}, {}, "block_count is 1"),
+        ({}, {"lm_head.weight": None}, "lm_head.weight is missing"),
+        ({}, {"model.layers.0.self_attn.sinks": np.ones(4, np.float32)}, "self_attn.sinks is not supported"),
+    ],
+)
+def test_a_variant_or_a_contradiction_is_named_and_nothing_is_written(fields, tensors, message, checkpoint):
+    checkpoint.configure(**fields)
+    checkpoint.change_weights(lambda weights: weights | tensors)
+    with pytest.raises(ModelError, match=rf"config\.json: .*{message}"):
+        checkpoint.convert()
+    assert list(checkpoint.target.parent.iterdir()) == [checkpoint.folder]
+
+
+JSON = st.one_of(
+    st.integers(-1, 70),
+    st.floats(),
+    st.sampled_from([None, True, False, "", "yarn", 1 << 24, 1 << 70, [], [1, 2], {}, {"1": 2}, [{}], 1e-29, 1e38]),
+)
+
+
+@settings(max_examples=150)
+@given(st.sampled_from(MODELS), st.data())
+def test_any_configuration_gives_a_model_or_a_model_error(tmp_path_factory, model, data):
+    checkpoint = Checkpoint(tmp_path_factory.mktemp("fuzzed"), model)
+    rope = checkpoint.config.get("rope_parameters")
+    for fields in filter(None, [rope, checkpoint.config]):
+        fields |= data.draw(st.dictionaries(st.sampled_from(sorted(fields)), JSON, max_size=2))
+    checkpoint.configure()
+    with suppress(ModelError):
+        assert build_model(checkpoint.convert()).vocabulary_size == 288
+    shutil.rmtree(checkpoint.folder.parent)

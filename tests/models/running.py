@@ -1,0 +1,61 @@
+"""Running a model file's graph with nothing around it, and changing such files in memory."""
+
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+
+from ovenbird.backends import compile_graph
+from ovenbird.backends.batch import Batch, Span
+from ovenbird.backends.standalone import lone_tables
+from ovenbird.base.options import Options
+from ovenbird.formats.gguf import read_gguf
+from ovenbird.formats.tensor import Tensor
+from ovenbird.models import build_model
+from tests.support import fixture_path
+
+
+@cache
+def tiny(model):
+    return read_gguf(fixture_path(f"models/{model}/model.gguf"))
+
+
+def edited(file, settings=(), tensors=()):
+    """A copy of `file`. Keys leave out the architecture unless they start with "/", and `None` removes a value."""
+    prefix = f"{file.metadata['general.architecture']}."
+    metadata = {**file.metadata, **{(prefix + key).split("/")[-1]: value for key, value in dict(settings).items()}}
+    made = {n: Tensor.from_array(n, t) if isinstance(t, np.ndarray) else t for n, t in dict(tensors).items()}
+    return replace(
+        file,
+        metadata={key: value for key, value in metadata.items() if value is not None},
+        tensors={name: tensor for name, tensor in {**file.tensors, **made}.items() if tensor is not None},
+    )
+
+
+@contextmanager
+def compiled(file, device="reference", context_length=None):
+    """Gives a function from tokens, which continue the one sequence at `start`, to a row of output for each."""
+    built = build_model(file, context_length)
+    options = Options(device=device, threads=1, cache_memory=64 << 20)
+    with closing(compile_graph(built.graph, options, built.context_length)) as program:
+
+        def run(tokens, start=0, output="logits"):
+            span = Span(tokens, start, lone_tables(program.cache.layout, start + len(tokens)), len(tokens))
+            return program.run(Batch([span]), outputs=[output])[output].copy()
+
+        yield run
+
+
+def outputs_of(file, tokens, output="logits", **options):
+    with compiled(file, **options) as run:
+        return run(tokens, output=output)
+
+
+def llama_cpp_logits(path, tokens, context_length=256):
+    from llama_cpp import Llama
+
+    options = {"n_threads": 1, "n_threads_batch": 1, "logits_all": True, "verbose": False}
+    with closing(Llama(str(path), n_ctx=context_length, **options)) as model:
+        model.eval(tokens)
+        return model.scores[: len(tokens)].copy()

@@ -1,0 +1,153 @@
+"""What real sizes have and the fixtures do not, in tiny models that transformers makes on the spot."""
+
+import json
+import shutil
+
+import pytest
+
+from ovenbird.formats.gguf import read_gguf
+from ovenbird.loading.convert import convert_checkpoint
+from tests.models.running import llama_cpp_logits, outputs_of
+from tests.support import expected_logits, fixture_path, relative_error
+
+pytestmark = pytest.mark.peers
+
+SIZES = {
+    "vocab_size": 288, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 4,
+    "num_key_value_heads": 2, "max_position_embeddings": 256, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2,
+}  # fmt: skip
+YARN = {"rope_type": "yarn", "rope_theta": 1e3, "factor": 16.0, "original_max_position_embeddings": 16}
+GEMMA3 = {
+    "head_dim": 32, "query_pre_attn_scalar": 32, "sliding_window": 8, "sliding_window_pattern": 2,
+    "rope_scaling": {"rope_type": "linear", "factor": 8.0}, "rope_local_base_freq": 500.0,
+}  # fmt: skip
+GEMMA4 = {
+    "num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2, "sliding_window": 8,
+    "head_dim": 16, "global_head_dim": 32, "hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 288,
+}  # fmt: skip
+GEMMA4_LARGE = GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+GEMMA4_SMALL = GEMMA4 | {"hidden_size_per_layer_input": 16, "num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+QWEN35 = {
+    "head_dim": 32, "layer_types": ["linear_attention", "full_attention"], "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16, "linear_num_key_heads": 2, "linear_num_value_heads": 6,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]},
+}  # fmt: skip
+EXPERTS = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
+MINISTRAL = {"head_dim": 16, "sliding_window": 8, "layer_types": ["full_attention", "sliding_attention"]}
+MAMBA2 = {"num_heads": 8, "head_dim": 16, "n_groups": 4, "state_size": 16, "chunk_size": 16}
+MINISTRAL3 = {
+    "head_dim": 32,
+    "rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.5, "beta_fast": 4.0},
+}
+LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 6, "long_factor": [1.0, 2.0, 3.0, 5.0, 8.0, 13.0]}
+PHI4_MINI = {"original_max_position_embeddings": 16, "partial_rotary_factor": 0.75, "rope_scaling": LONGROPE}
+
+# Each has its model type, its settings, and whether llama.cpp computes the same.
+VARIANTS = {
+    "llama with biases": ("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 32}, True),
+    "llama, linear": ("llama", {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 4.0}}, True),
+    "mistral 7B v0.1": ("mistral", {"sliding_window": 8}, False),
+    "ministral 8B": ("ministral", MINISTRAL, False),
+    "ministral 3": ("ministral3", MINISTRAL3, True),
+    "qwen2 with windows": ("qwen2", {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1}, False),
+    "yarn with its own magnitude": ("qwen2", {"rope_parameters": YARN | {"attention_factor": 1.5}}, True),
+    "qwen3 moe, unnormalised": ("qwen3_moe", EXPERTS | {"norm_topk_prob": False}, False),
+    "gemma 2 27B": ("gemma2", {"head_dim": 32, "query_pre_attn_scalar": 16, "sliding_window": 8}, False),
+    "gemma 3 4B": ("gemma3_text", GEMMA3, True),
+    "gemma 4 E2B": ("gemma4_text", GEMMA4_SMALL, True),
+    "gemma 4 12B": ("gemma4_unified_text", GEMMA4_LARGE, True),
+    "gemma 4 26B": ("gemma4_text", GEMMA4_LARGE | EXPERTS | {"enable_moe_block": True, "top_k_experts": 2}, True),
+    "phi-3 mini 4k": ("phi3", {"sliding_window": 8}, False),
+    "phi-4 mini": ("phi3", PHI4_MINI | {"tie_word_embeddings": True}, True),
+    "granite, tied": ("granite", {"tie_word_embeddings": True, "attention_multiplier": 0.0625}, True),
+    "smollm3 with a pattern": ("smollm3", {"no_rope_layers": [0, 1]}, False),
+    "qwen3.5 27B": ("qwen3_5_text", QWEN35, True),
+    "qwen3.5 moe": ("qwen3_5_moe_text", QWEN35 | EXPERTS | {"shared_expert_intermediate_size": 48}, True),
+    "lfm2 1.2B": ("lfm2", {"full_attn_idxs": [1], "block_multiple_of": 48}, True),
+    "lfm2 with biases": ("lfm2", {"full_attn_idxs": [0], "conv_bias": True}, False),
+    "codestral mamba": ("mamba2", MAMBA2, True),
+}  # fmt: skip
+
+SEEING = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+QWEN_SEEING = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 64}
+MROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2]}}
+WRAPPERS = {
+    "gemma3": (GEMMA3, SEEING),
+    "gemma4": (GEMMA4_SMALL, None),
+    "llava": ({"model_type": "llama"}, SEEING),
+    "mistral3": (MINISTRAL3 | {"model_type": "ministral3"}, SEEING | {"model_type": "pixtral"}),
+    "smolvlm": ({"model_type": "llama"}, SEEING),
+    "lfm2_vl": ({"model_type": "lfm2", "full_attn_idxs": [1]}, SEEING),
+    "qwen2_5_vl": (MROPE, QWEN_SEEING),
+    "qwen3_vl": (MROPE | {"head_dim": 16}, QWEN_SEEING | {"deepstack_visual_indexes": []}),
+    "qwen3_5": (QWEN35, QWEN_SEEING),
+    "qwen3_5_moe": (VARIANTS["qwen3.5 moe"][1], QWEN_SEEING),
+}
+
+
+@pytest.fixture
+def tokens():
+    return expected_logits("llama")[0]
+
+
+@pytest.fixture
+def make(tmp_path, tokens):
+    """Saves a random model and converts it. Gives the GGUF's path, and transformers' first output."""
+    import torch
+    import transformers
+
+    def make(loader, model_type, settings, **saving):
+        torch.manual_seed(0)
+        config = transformers.AutoConfig.for_model(model_type, **json.loads(json.dumps(settings)))
+        model = getattr(transformers, loader).from_config(config, attn_implementation="eager").eval()
+        with torch.no_grad():
+            for name, values in model.state_dict().items():
+                if values.is_floating_point() and values.ndim > 1:
+                    values.normal_(std=values.shape[-1] ** -0.5)
+                elif values.is_floating_point():  # or norms and biases would do nothing
+                    values.add_(0.2 * torch.randn_like(values))
+                if name.endswith("q_norm.weight") and "gemma4" in model_type:
+                    values.mul_(0.25)  # as in training: nothing else scales its scores
+            expected = model(input_ids=torch.tensor([tokens]))[0][0].numpy()
+        model.save_pretrained(tmp_path, **saving)
+        for name in ("tokenizer.json", "tokenizer_config.json"):
+            shutil.copyfile(fixture_path(f"models/llama/checkpoint/{name}"), tmp_path / name)
+        convert_checkpoint(tmp_path, tmp_path / "model.gguf")
+        return tmp_path / "model.gguf", expected
+
+    return make
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_a_variant_matches_transformers(name, make, tokens):
+    model_type, settings, llama_cpp_agrees = VARIANTS[name]
+    path, expected = make("AutoModelForCausalLM", model_type, SIZES | settings)
+    assert relative_error(outputs_of(read_gguf(path), tokens), expected) < 0.002
+    if llama_cpp_agrees:
+        assert relative_error(llama_cpp_logits(path, tokens), expected) < 0.005
+
+
+@pytest.mark.parametrize("name", ["qwen3 moe, unnormalised", "qwen3.5 moe"])
+def test_experts_saved_as_one_tensor_in_shards(name, make, tokens):
+    model_type, settings, _ = VARIANTS[name]
+    path, expected = make(
+        "AutoModelForCausalLM", model_type, SIZES | settings, save_original_format=False, max_shard_size="100KB"
+    )
+    assert "experts.gate_up_proj" in (path.parent / "model.safetensors.index.json").read_text()
+    assert relative_error(outputs_of(read_gguf(path), tokens), expected) < 0.002
+
+
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+def test_the_text_part_of_a_multimodal_model(wrapper, make, tokens):
+    text, vision = WRAPPERS[wrapper]
+    path, expected = make(
+        "AutoModelForImageTextToText", wrapper, {"text_config": SIZES | text, "vision_config": vision}
+    )
+    assert relative_error(outputs_of(read_gguf(path), tokens), expected) < 0.002
+
+
+@pytest.mark.parametrize("model_type", ["bert", "nomic_bert"])
+def test_an_encoder_matches_transformers(model_type, make, tokens):
+    sizes = {key: value for key, value in SIZES.items() if key != "num_key_value_heads"}
+    path, expected = make("AutoModel", model_type, sizes)
+    assert relative_error(outputs_of(read_gguf(path), tokens, "hidden"), expected) < 0.002

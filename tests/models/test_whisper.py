@@ -1,0 +1,106 @@
+from contextlib import closing
+from functools import cache
+
+import numpy as np
+import pytest
+
+from ovenbird import Transcriber
+from ovenbird.backends import Limits
+from ovenbird.base.options import Options
+from ovenbird.loading.sources import locate
+from ovenbird.models.whisper import build_whisper
+from ovenbird.speech.loading import open_whisper
+from ovenbird.speech.mel import SAMPLE_RATE, log_mel, mel_power
+from ovenbird.speech.network import Network
+from tests.speech.sounds import TINY, samples_of
+from tests.speech.toy import BINS, POSITIONS, write_toy
+from tests.support import DEVICES, fixture_path, relative_error
+
+MEL = np.random.default_rng(0).standard_normal((BINS, 2 * POSITIONS), np.float32)
+TOKENS = [257, 258, 358, 400, 7, 99, 1000]
+
+
+@pytest.fixture(scope="module")
+def toy(tmp_path_factory):
+    return write_toy(tmp_path_factory.mktemp("toy"))
+
+
+def built(name):
+    return build_whisper(open_whisper(locate(name), Options()))
+
+
+def toy_results(toy, **options):
+    """The encoder's output, and the logits after a prefix and each later token, in a window that is not the first."""
+    with closing(Network(built(toy), Options(threads=1, **options))) as network:
+        hidden = network.encode(MEL, ["hidden"])["hidden"].copy()
+        network.listen(-MEL)
+        network.logits(TOKENS[::-1], 0)
+        network.listen(MEL)
+        logits = [network.logits(TOKENS[:3], 0), *(network.logits([t], i) for i, t in enumerate(TOKENS[3:], 3))]
+    return hidden, np.array(logits)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"device": "cpu"}, *({"device": "openvino", "mode": mode} for mode in ("dynamic", "static", "stateful"))],
+    ids=lambda options: "-".join(options.values()),
+)
+def test_every_backend_agrees_with_the_reference(toy, options):
+    for actual, expected in zip(toy_results(toy, **options), toy_results(toy, device="reference"), strict=True):
+        assert relative_error(actual, expected) < 0.002
+
+
+def test_openvino_runs_two_convolutions(toy, tmp_path):
+    from ovenbird.backends.openvino.api import core
+    from ovenbird.backends.openvino.program import save_ir
+
+    def count(passes):
+        path = tmp_path / f"{passes}.xml"
+        save_ir(built(toy).encoder, Options(device="openvino"), Limits(1, 1, 1), path, passes=passes)
+        nodes = core().compile_model(path, "CPU").get_runtime_model().get_ops()
+        return [node.get_rt_info()["layerType"].astype(str) for node in nodes].count("Convolution")
+
+    assert (count(passes=True), count(passes=False)) == (2, 0)
+
+
+@pytest.mark.peers
+def test_128_mel_bins_and_unequal_halves_match_transformers(toy):
+    import torch
+    from transformers import WhisperForConditionalGeneration
+
+    with torch.no_grad():
+        model = WhisperForConditionalGeneration.from_pretrained(toy)
+        expected = model(torch.tensor(MEL)[None], decoder_input_ids=torch.tensor([TOKENS]))
+    hidden, logits = toy_results(toy, device="reference")
+    assert relative_error(hidden, expected.encoder_last_hidden_state[0].numpy()) < 0.001
+    assert relative_error(logits, expected.logits[0, 2:].numpy()) < 0.001
+
+
+@cache
+def by_transformers(name):
+    import torch
+    from transformers import WhisperForConditionalGeneration, WhisperProcessor
+
+    processor, model = WhisperProcessor.from_pretrained(name), WhisperForConditionalGeneration.from_pretrained(name)
+    samples = samples_of(fixture_path("audio/jfk.flac"))
+    with torch.no_grad():
+        encoded = model.model.encoder(processor(samples, sampling_rate=SAMPLE_RATE, return_tensors="pt").input_features)
+        tokens = model.generate(
+            encoder_outputs=encoded, language="en", return_timestamps=True, force_unique_generate_call=True
+        )
+    return samples, encoded.last_hidden_state[0].numpy(), processor.decode(tokens[0], skip_special_tokens=True).strip()
+
+
+@pytest.mark.peers
+@pytest.mark.parametrize("device", [device for device in DEVICES if device != "reference"])
+@pytest.mark.parametrize("name", [TINY, "openai/whisper-base"])
+def test_real_models_match_transformers(name, device):
+    samples, hidden, text = by_transformers(name)
+    model = built(name)
+    with closing(Network(model, Options(device=device))) as network:
+        mel = log_mel(mel_power(samples, model.frames, model.mel_bins))
+        error = relative_error(network.encode(mel, ["hidden"])["hidden"], hidden)
+    print(f"{name} on {device}: the encoder's error is {error:.5f}")
+    assert error < 0.005
+    with Transcriber(name, device=device) as transcriber:
+        assert transcriber.transcribe(fixture_path("audio/jfk.flac")).text == text
