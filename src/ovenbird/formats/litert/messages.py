@@ -10,8 +10,8 @@ from ovenbird.formats.litert.flat import damaged
 # Each field is "number name type". A type is a scalar, or a message of this table; "*" marks a repeated field.
 _MESSAGES = {
     # LiteRT-LM
-    "LlmMetadata": "1 start Token, 2 stops *Token, 3 roles Roles, 4 sampler Sampler, 5 context int32, 7 template string, "
-    "9 suppressed Ids",
+    "LlmMetadata": "1 start Token, 2 stops *Token, 3 roles Roles, 4 sampler Sampler, 5 context int32, "
+    "7 template string, 9 suppressed Ids",
     "Token": "1 sequence Ids, 2 text string",
     "Ids": "1 ids *int32",
     "Roles": "1 user Affixes, 2 assistant Affixes, 3 system Affixes",
