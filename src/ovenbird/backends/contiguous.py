@@ -37,7 +37,8 @@ class Runner(Protocol):
     def recompile(self, graph: Graph) -> None:
         """Switch to another graph. The rows may be lost."""
 
-    def profile(self, enabled: bool) -> Mapping[str, float]: ...
+    def profile(self, enabled: bool) -> Mapping[str, float]:
+        """As `Program.profile`. The rows may be lost."""
 
     def close(self) -> None: ...
 
@@ -60,12 +61,11 @@ class ContiguousProgram:
         return results
 
     def recompile(self, graph: Graph) -> None:
-        for resident in self._memory.residents:
-            resident.flush()
-            resident.pages, resident.length, resident.saved = [], 0, 0
+        self._memory.evict()
         self._runner.recompile(graph)
 
     def profile(self, enabled: bool) -> Mapping[str, float]:
+        self._memory.evict()
         return self._runner.profile(enabled)
 
     def close(self) -> None:
@@ -149,6 +149,11 @@ class _WriteBackCache:
             (_ResidentState if group.recurrent else _Resident)(runner, self._host, index)
             for index, group in enumerate(layout.groups)
         ]
+
+    def evict(self) -> None:
+        for resident in self.residents:
+            resident.flush()
+            resident.pages, resident.length, resident.saved = [], 0, 0
 
     def copy(self, group: int, source: int, target: int) -> None:
         self.residents[group].settle([source])

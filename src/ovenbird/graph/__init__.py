@@ -7,6 +7,7 @@ from ovenbird.graph.builder.layout import concat, narrow, permute, reshape, view
 from ovenbird.graph.builder.leaves import constant, input, named, output_rows, positions, tokens, weight
 from ovenbird.graph.builder.products import conv, im2col, mul_mat, mul_mat_id
 from ovenbird.graph.builder.sequence import attention, gated_delta_net, rope, ssm_conv, ssm_scan
+from ovenbird.graph.dump import to_dot, to_text
 from ovenbird.graph.graph import Graph
 from ovenbird.graph.node import Axis, DType, Node, in_layer
 
@@ -14,5 +15,5 @@ __all__ = [
     "Axis", "DType", "Graph", "Node", "add", "attention", "concat", "constant", "conv", "div", "gated_delta_net",
     "get_rows", "im2col", "in_layer", "input", "mul", "mul_mat", "mul_mat_id", "named", "narrow", "norm", "ops",
     "output_rows", "permute", "positions", "reshape", "rms_norm", "rope", "scale", "soft_max", "ssm_conv", "ssm_scan",
-    "sub", "sum_rows", "take", "tokens", "top_k", "unary", "view", "weight", "write",
+    "sub", "sum_rows", "take", "to_dot", "to_text", "tokens", "top_k", "unary", "view", "weight", "write",
 ]  # fmt: skip

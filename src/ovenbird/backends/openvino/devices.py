@@ -11,6 +11,8 @@ from ovenbird.base.errors import DeviceError, OptionError
 from ovenbird.base.host import reserve
 from ovenbird.base.options import MODES, Options
 from ovenbird.graph import Node, ops
+from ovenbird.graph.passes.bounded_softplus import BOUNDED_SOFTPLUS
+from ovenbird.graph.passes.centred_norm import CENTRED_NORM
 from ovenbird.graph.passes.convolution import CONVOLUTION
 from ovenbird.graph.passes.requantize import requantize
 from ovenbird.graph.rewrite import Pass
@@ -19,7 +21,8 @@ from ovenbird.graph.rewrite import Pass
 @dataclass(frozen=True)
 class Device:
     name: str
-    modes: tuple[str, ...] = MODES  # the default comes first
+    mode: str = "dynamic"
+    modes: tuple[str, ...] = MODES
     properties: Mapping[str, Any] = field(default_factory=dict)
     passes: tuple[Pass, ...] = (CONVOLUTION,)
     missing_ops: tuple[type[ops.Op], ...] = ()
@@ -34,8 +37,6 @@ class Device:
 
     def own_tensor(self, shape: tuple[int, ...]) -> Any:
         """Float16 memory on the device. The host reaches it only by copying."""
-        if not self.remote:
-            return ov.Tensor(ov.Type.f16, ov.Shape(shape))
         return core().get_default_context(self.name).create_tensor(ov.Type.f16, ov.Shape(shape), {})
 
     def common_tensor(self, shape: tuple[int, ...], dtype: np.dtype) -> tuple[Any, np.ndarray]:
@@ -47,6 +48,8 @@ class Device:
         tensor.data[...] = 0
         return tensor, tensor.data
 
+
+_FLOAT16_PASSES = (CONVOLUTION, BOUNDED_SOFTPLUS, CENTRED_NORM)
 
 PLUGINS = {
     # Left alone, the plugin keeps K/V in 8 bits, computes in bfloat16 where it can, and pins its threads to the same
@@ -60,6 +63,7 @@ PLUGINS = {
     "GPU": Device(
         "GPU",
         properties={"KV_CACHE_PRECISION": "f16", "ACTIVATIONS_SCALE_FACTOR": "8"},
+        passes=_FLOAT16_PASSES,
         half=True,
         remote=True,
         block_tokens=16,
@@ -68,6 +72,7 @@ PLUGINS = {
     # NPUW compiles a repeated layer once, and keeps one bank of weights for the prefill and decode models.
     "NPU": Device(
         "NPU",
+        mode="static",
         modes=("static",),
         properties={
             "NPU_USE_NPUW": "YES",
@@ -80,6 +85,7 @@ PLUGINS = {
             "NPUW_DQ": "YES",
             "NPUW_DQ_FULL": "NO",
         },
+        passes=_FLOAT16_PASSES,
         missing_ops=(ops.MulMatId, ops.SsmScan, ops.GatedDeltaNet),
         half=True,
         remote=True,
@@ -108,7 +114,7 @@ def describe_device(options: Options) -> Device:
     return replace(
         plugin,
         name=name,
-        modes=(options.mode,) if options.mode else plugin.modes,
+        mode=options.mode or plugin.mode,
         properties=properties | dict(options.device_properties),
         passes=plugin.passes + lossy,
     )

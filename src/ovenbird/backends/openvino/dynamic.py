@@ -12,6 +12,7 @@ from ovenbird.backends.openvino.ports import Form, Keeping
 from ovenbird.backends.openvino.runner import Runner
 from ovenbird.backends.program import Arrays, Limits
 from ovenbird.base.disk_cache import DiskCache
+from ovenbird.base.errors import OptionError
 from ovenbird.graph import Graph
 
 _PAGES_STEP = 4  # a plugin prepares its kernels again for each new length, so fed rows grow by this many pages
@@ -26,6 +27,8 @@ class DynamicProgram(Runner):
         self._new_arrays = ports.new_arrays(graph, self._form.keeping)
         self._pools = None
         if self._form.keeping == Keeping.PAGES:
+            if others := self._requests[self._form].input_types(ports.pool_port("")) - {"f16"}:
+                raise OptionError(f"device_properties must leave the paged cache as f16, and make it {min(others)}")
             self._pools = paged.DevicePools(layout, device) if device.remote else paged.HostPools(layout)
         self._memory = self._pools or HostCache(layout)
         self.cache: Cache = self._memory
@@ -62,7 +65,7 @@ class DynamicProgram(Runner):
             return {ports.past_port(name): s if span.start else np.zeros_like(s) for name, s in states.items()}
         first = max(0, span.start - group.window + 1) // PAGE_TOKENS if group.window else 0
         seen = list(table[first : span.start // PAGE_TOKENS + 1])
-        seen += [NULL_PAGE] * (-len(seen) % _PAGES_STEP)
+        seen += [NULL_PAGE] * (-len(seen) % _PAGES_STEP if span.start else 0)
         positions = first * PAGE_TOKENS + np.arange(len(seen) * PAGE_TOKENS)
         rows = {ports.past_port(name): pages[name][seen].reshape(-1, *shape) for name, shape in group.arrays.items()}
         return rows | dict(self._masks(feeds, span, group.window, positions))

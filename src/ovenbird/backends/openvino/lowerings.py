@@ -58,8 +58,6 @@ def batch_field(t: Translation, node: Node, op: ops.BatchInput) -> Value:
 def unary(t: Translation, node: Node, op: ops.Unary, x: Value) -> Value:
     if t.device.half and op.function == "round_f16":
         return opset.convert(opset.convert(x, "f16"), "f32")
-    if t.device.half and op.function == "softplus":  # exp(12) overflows
-        return opset.relu(x) + opset.softplus(opset.negative(opset.absolute(x)))
     return _UNARY[op.function](x)
 
 
@@ -82,8 +80,6 @@ def rms_norm(t: Translation, node: Node, op: ops.RmsNorm, x: Value) -> Value:
 
 
 def norm(t: Translation, node: Node, op: ops.Norm, x: Value) -> Value:
-    if t.device.half:
-        return rms_norm(t, node, ops.RmsNorm(op.epsilon), x - opset.reduce_mean(x, integers([-1]), True))
     return opset.mvn(x, integers([-1]), True, op.epsilon, "inside_sqrt")
 
 

@@ -27,7 +27,7 @@ def can_page(graph: Graph) -> bool:
 def attention(t: Translation, slot: ops.KVSlot, scale: float, q: Value, k: Value, v: Value) -> Value:
     """[tokens, heads * size]. Layers that share a slot each write the same rows to it."""
     # The plugin decides the pools' type and shape.
-    pools = [t.parameter(ports.past_port(f"{slot.key}.{x}"), [None] * 4, "dynamic") for x in ("keys", "values")]
+    pools = [t.parameter(ports.pool_port(f"{slot.key}.{x}"), [None] * 4, "dynamic") for x in ("keys", "values")]
     tables = ("past_lengths", "row_starts", _blocks_port(slot.window), "block_starts")
     zero, no_floats, no_integers, no_bytes = t.once(
         "unused", lambda: (integers(0), floats([]), integers([]), opset.constant(np.zeros(0, np.uint8)))
@@ -82,15 +82,17 @@ def _blocks_port(window: int | None) -> str:
 class HostPools(HostCache):
     """Pages that the CPU plugin reads and writes where they are, as [page, heads, token, size]."""
 
+    def __init__(self, layout: CacheLayout) -> None:
+        super().__init__(layout)
+        names = [name for group in layout.groups if not group.recurrent for name in group.arrays]
+        self._tensors = {ports.pool_port(name): shared_tensor(self.pages[name].swapaxes(1, 2)) for name in names}
+
     def _allocate(self, name: str, group: Group, shape: tuple[int, ...]) -> np.ndarray:
         memory = super()._allocate(name, group, shape)
         return memory if group.recurrent else memory.reshape(shape[0], shape[2], shape[1], shape[3]).swapaxes(1, 2)
 
     def tensors_for(self, batch: Batch) -> Mapping[str, Any]:
         """The pools by port, large enough for the batch. The same mapping comes back while they have not moved."""
-        if not hasattr(self, "_tensors"):
-            names = [name for group in self.layout.groups if not group.recurrent for name in group.arrays]
-            self._tensors = {ports.past_port(name): shared_tensor(self.pages[name].swapaxes(1, 2)) for name in names}
         return self._tensors
 
 
@@ -148,7 +150,7 @@ class DevicePools(HostCache):
         size = min(2 * (page + 1), self.layout.capacities[group])
         grown = {}
         for name in self.layout.groups[group].arrays:
-            port = ports.past_port(name)
+            port = ports.pool_port(name)
             grown[port] = self._device.own_tensor((size * self._per_page, *self._blocks(name, 0).shape[1:]))
             if old_size:
                 self._tensors[port].copy_to(self._region(grown[port], 0, old_size))
@@ -163,7 +165,7 @@ class DevicePools(HostCache):
         for name in self.layout.groups[group].arrays:
             for page in pages:
                 region, blocks = (
-                    self._region(self._tensors[ports.past_port(name)], page, page + 1),
+                    self._region(self._tensors[ports.pool_port(name)], page, page + 1),
                     self._blocks(name, page),
                 )
                 staged = ov.Tensor(np.ascontiguousarray(blocks))

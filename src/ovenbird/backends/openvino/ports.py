@@ -45,6 +45,10 @@ def past_port(array: str) -> str:
     return f"past.{array}"
 
 
+def pool_port(array: str) -> str:
+    return f"pool.{array}"
+
+
 def mask_port(window: int | None, causal: bool) -> str:
     return f"mask.{window or ('causal' if causal else 'all')}"
 

@@ -4,6 +4,7 @@ import importlib
 import logging
 from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from ovenbird.backends import split
 from ovenbird.backends.cache import CacheLayout
@@ -20,12 +21,17 @@ from ovenbird.backends.program import Limits, Program
 from ovenbird.base.disk_cache import DiskCache
 from ovenbird.base.options import Options
 from ovenbird.graph import Graph
-from ovenbird.graph.rewrite import rewrite
+from ovenbird.graph.rewrite import Pass
 
 log = logging.getLogger(__name__)
 
 _STATIC_CONTEXT = 4096
 _STATIC_CHUNK = 256
+_RUNNERS: dict[str, type[DynamicProgram | StaticRunner | StatefulRunner]] = {
+    "dynamic": DynamicProgram,
+    "static": StaticRunner,
+    "stateful": StatefulRunner,
+}
 
 
 def compile_graph(graph: Graph, options: Options, layout: CacheLayout, limits: Limits) -> Program:
@@ -34,17 +40,15 @@ def compile_graph(graph: Graph, options: Options, layout: CacheLayout, limits: L
     disk = DiskCache(options.cache_folder)
 
     def on_device(part: Graph, layout: CacheLayout) -> Program:
-        if device.modes[0] == "dynamic":
-            return DynamicProgram(part, device, disk, layout, limits)
-        runner = StaticRunner if device.modes[0] == "static" else StatefulRunner
-        return ContiguousProgram(runner(part, device, disk, layout, limits), layout)
+        runner = _RUNNERS[device.mode](part, device, disk, layout, limits)
+        return runner if isinstance(runner, DynamicProgram) else ContiguousProgram(runner, layout)
 
     def on_cpu(part: Graph, layout: CacheLayout) -> Program:
         plain = replace(options, device="cpu", mode=None, offload_layers=None, requantize=None, device_properties={})
         return importlib.import_module("ovenbird.backends.cpu.program").compile_graph(part, plain, layout, limits)
 
     label = f"openvino:{device.name}"
-    log.info("%s runs in the %s mode", label, device.modes[0])
+    log.info("%s runs in the %s mode", label, device.mode)
     if options.requantize:
         log.warning("requantize=%r rounds the weights on %s again, which loses accuracy", options.requantize, label)
     if options.offload_layers is None and all(map(device.supports, graph.nodes)):
@@ -53,22 +57,27 @@ def compile_graph(graph: Graph, options: Options, layout: CacheLayout, limits: L
     return split.SplitProgram(graph, placement, [("cpu", on_cpu), (label, on_device)], layout, limits)
 
 
-def save_ir(graph: Graph, options: Options, limits: Limits, path: Path, *, passes: bool = True) -> None:
+def passes(options: Options) -> tuple[Pass, ...]:
+    return describe_device(options).passes
+
+
+def save_ir(graph: Graph, options: Options, context: int, path: Path) -> None:
     """Write the mode's first model as OpenVINO IR: `path`, and its weights beside it. The device need not be here."""
     device = describe_device(options)
-    runner = {"dynamic": DynamicProgram, "static": StaticRunner, "stateful": StatefulRunner}[device.modes[0]]
-    graph = rewrite(graph, device.passes if passes else ())
-    form = runner.forms(graph, _tightened(graph, options, device, limits))[0]
+    limits = _tightened(graph, options, device, Limits(options.chunk_size or _STATIC_CHUNK, 1, context))
+    form = _RUNNERS[device.mode].forms(graph, limits)[0]
     weights = Weights(graph, None)
-    with device_errors(f"write {path}"):
-        ov.save_model(translate(graph, form, device, weights), path, compress_to_fp16=False)
+    with device_errors(f"write {path}"), TemporaryDirectory(dir=path.parent) as staging:
+        ov.save_model(translate(graph, form, device, weights), Path(staging, path.name), compress_to_fp16=False)
+        for written in sorted(Path(staging).iterdir()):
+            written.replace(path.with_name(written.name))
 
 
 def _tightened(graph: Graph, options: Options, device: Device, limits: Limits) -> Limits:
-    if device.modes[0] == "dynamic":
+    if device.mode == "dynamic":
         return limits
     limits = replace(limits, sequences=1)
-    if device.modes[0] == "static":
+    if device.mode == "static":
         if options.context_length is None and limits.context > _STATIC_CONTEXT:
             log.warning(
                 "the static mode holds %d tokens, not %d; set context_length for more", _STATIC_CONTEXT, limits.context

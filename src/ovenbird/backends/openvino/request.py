@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from ovenbird.backends.openvino import ports
 from ovenbird.backends.openvino.api import device_errors, ov
 from ovenbird.backends.openvino.compiled import Compiled
 from ovenbird.backends.program import Arrays
@@ -16,11 +17,14 @@ class Request:
         self.compiled = compiled
         self._request = compiled.model.create_infer_request()
         self._ports = {name: port for port in compiled.model.inputs for name in port.get_names()}
-        self._results = compiled.model.outputs
         self._fed: dict[str, np.ndarray] = {}
         self._bound: Mapping[str, Any] = {}
         self._runs = 0
         self._reported: Counter[str] = Counter()
+
+    def input_types(self, prefix: str) -> set[str]:
+        """The element types of the inputs whose names start so."""
+        return {port.element_type.get_type_name() for name, port in self._ports.items() if name.startswith(prefix)}
 
     def bind(self, tensors: Mapping[str, Any]) -> None:
         """Let the model use these tensors in place from now on. Binding the same mapping again costs nothing."""
@@ -31,17 +35,19 @@ class Request:
             self._bound = tensors
 
     def infer(self, arrays: Arrays) -> list[np.ndarray]:
-        """The results, valid until the next call. Of `arrays` it copies those that the model takes and has not got."""
+        """The results, valid until the next call. Of `arrays` it sets those that the model takes and has not got."""
         with device_errors("run the model"):
             for name, array in arrays.items():
                 if name in self._ports and self._fed.get(name) is not array:
-                    self._request.set_tensor(self._ports[name], ov.Tensor(array))
+                    # A result may be an input's own memory, and outlive it. That is never so for the cache's.
+                    in_place = name.startswith(ports.past_port(""))
+                    self._request.set_tensor(self._ports[name], ov.Tensor(array, shared_memory=in_place))
                     self._fed[name] = array
-            ov._pyopenvino.InferRequest.infer(self._request, {}, True, False)
+            results = self._request.infer(share_outputs=True)
         self._runs += 1
         if self._runs == 1:  # the plugin has now repacked the weights
             self.compiled.release_source()
-        return [self._request.get_tensor(port).data for port in self._results]
+        return list(results.values())
 
     def variables(self) -> dict[str, Any]:
         return {state.name: state for state in self._request.query_state()}

@@ -46,6 +46,8 @@ class Translation:
         info.variable_id, info.data_type = array, ov.Type.f32
         info.data_shape = ov.PartialShape([-1 if n is None else n for n in shape])
         self._variables[array] = ov.op.util.Variable(info)
+        if None not in shape:  # it starts as zeros; given them as a constant, the CPU plugin takes it for a weight
+            return opset.read_value(self._variables[array])
         return opset.read_value(floats(np.zeros([n or 0 for n in shape])), self._variables[array])
 
     def keep(self, array: str, value: Value) -> None:
