@@ -1,8 +1,10 @@
 """A whole Python process from its launch to its first token, and its peak memory (as Linux reports it).
 
-Both sides use their defaults. The model's file is in the system's page cache; a first start has an empty `cache_dir`.
+Both sides use their defaults and have their bytecode, as after `pip install`. The model's file is in the system's page
+cache. A first start has an empty `cache_dir`.
 """
 
+import os
 import subprocess
 import sys
 import tempfile
@@ -50,9 +52,10 @@ def run(setup: Setup) -> Iterator[Result]:
 
 def _race(setup: Setup, model: Path) -> list[list[_Start]]:
     def start(script: str, cache: str) -> _Start:
+        environment = os.environ | {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(bytecode)}
         command = [sys.executable, "-c", _FRAME.format(script), model, str(setup.threads), cache, _PROMPT]
         launched = time.perf_counter()
-        with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+        with subprocess.Popen(command, stdout=subprocess.PIPE, env=environment) as process:
             peak = process.stdout.readline()
             elapsed = time.perf_counter() - launched
         if process.returncode:
@@ -64,6 +67,7 @@ def _race(setup: Setup, model: Path) -> list[list[_Start]]:
             return start(_OURS, empty)
 
     with tempfile.TemporaryDirectory(dir=setup.folder) as cache:
+        bytecode = Path(cache) / "bytecode"
         start(_PEER, cache)
         start(_OURS, cache)
         return alternate(setup.rounds, first_start, lambda: start(_OURS, cache), lambda: start(_PEER, cache))

@@ -142,14 +142,16 @@ def test_perplexity_scores_the_second_half_of_each_chunk():
     assert score(lambda _: logits, [[0] * 8] * 2) == pytest.approx((4, 0, 6), abs=1e-5)
 
 
-def test_perplexity_of_a_file(tmp_path):
-    text = "The ovenbird builds a dome of clay.\n" * 4
+def test_perplexity_agrees_with_llama_cpps_tool(tmp_path):
+    text = "The ovenbird builds a dome of clay.\n" * 20
     (clean := tmp_path / "clean.txt").write_text(text)
-    measure = ("perplexity", MODEL, "--device", "reference", "--json", "--context-length", "32", "--chunks", "2")
+    measure = ("perplexity", MODEL, "--device", "reference", "--json", "--context-length", "256", "--chunks", "2")
     result = json.loads(invoke(*measure, clean).stdout)
-    assert (result["chunks"], result["tokens"]) == (2, 30)
+    assert (result["chunks"], result["tokens"]) == (2, 254)
+    # What `llama-perplexity -c 256 --chunks 2` printed for this model and text.
+    assert (result["perplexity"], result["standard_error"]) == pytest.approx((343.0256, 20.73413), rel=1e-4)
     assert json.loads(invoke(*measure, saved_on_windows(tmp_path / "windows.txt", text)).stdout) == result
-    assert "fewer than 32 tokens" in invoke(*measure, "-", stdin="short", status=1).stderr
+    assert "fewer than 256 tokens" in invoke(*measure, "-", stdin="short", status=1).stderr
 
 
 def test_bench_reports_speeds_shares_and_a_profile():

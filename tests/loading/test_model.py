@@ -4,6 +4,7 @@ import shutil
 import struct
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 
 from ovenbird import ModelError, OptionError
@@ -13,7 +14,7 @@ from ovenbird.loading import converted
 from ovenbird.loading.model import load_model
 from ovenbird.loading.progress import listening
 from ovenbird.loading.sources import kind_of
-from tests.support import expected_logits, fixture_path, relative_error
+from tests.support import DEVICES, expected_logits, fixture_path, relative_error
 
 GGUF = fixture_path("models/llama/model.gguf")
 
@@ -178,3 +179,17 @@ def test_what_ollama_lacks_or_would_run_differently_is_explained(ollama, options
     for name, message in (messages | {"cut": "cannot read", "odd": "damaged", "../x": "not a model's name"}).items():
         with pytest.raises(ModelError, match=message):
             load_model(f"ollama:{name}", options)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_long_trained_context_takes_no_memory_until_it_is_used(device, tmp_path):
+    entry, path = b"llama.context_length" + struct.pack("<I", 4), tmp_path / "long.gguf"
+    path.write_bytes(GGUF.read_bytes().replace(entry + struct.pack("<I", 512), entry + struct.pack("<I", 1 << 20)))
+    options, process = Options(device=device, threads=1), psutil.Process()
+    error_of(load_model(GGUF, options), options)  # the backend's libraries are not the model's memory
+    before = process.memory_info().rss
+    model = load_model(path, options)
+    program = model.compile(options)
+    program.run(Batch([Span([5, 6], 0, [[1]])]))
+    assert model.context_length == 1 << 20  # 512 MiB of keys and values
+    assert process.memory_info().rss - before < 64 << 20

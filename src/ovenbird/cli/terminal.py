@@ -100,13 +100,14 @@ class _Bar:
         if not sys.stderr.isatty():
             note(f"{self._task} ({readable_size(total)})")
             return
-        from rich import console, progress
+        from rich import console, progress, table
 
         label = progress.TextColumn("{task.description}", markup=False)
+        size = progress.DownloadColumn(binary_units=True, table_column=table.Column(no_wrap=True))
         columns: list[Any] = [
             label,
             progress.BarColumn(),
-            progress.DownloadColumn(True),
+            size,
             progress.TimeRemainingColumn(),
         ]
         self._display = progress.Progress(*columns, console=console.Console(stderr=True), redirect_stdout=False)

@@ -178,4 +178,4 @@ def _explained(reference: Reference) -> Iterator[None]:
         raise
     except Exception as error:  # the client passes on the errors of whichever HTTP and storage libraries it uses
         cause = (str(error).strip() or type(error).__name__).splitlines()[0]
-        raise ModelError(f"cannot download {reference} ({cause}); check the network and the disk, and retry") from error
+        raise ModelError(f"cannot download {reference} ({cause}); check the name, the network and the disk") from error
