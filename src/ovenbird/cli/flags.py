@@ -121,7 +121,7 @@ ENGINE = {
     "threads": Flag(int, "Default: the physical cores that this process may use.", "N"),
     "cache_dir": Flag(str, "Where compiled code and converted models are kept.", "FOLDER"),
     "quantize": Flag(str, "For checkpoints: q8_0, q4_0, ... Default: the weights as they are.", "TYPE"),
-    "requantize": Flag(str, "OpenVINO only: recode the weights, with some loss; see docs/openvino.md.", "TYPE"),
+    "requantize": Flag(str, "OpenVINO only, lossy, for NPUs: q4_128, q4_row or q8_row.", "SCHEME"),
     "map_weights": Flag(bool, "Keep packed weights in the cache and map them from there."),
     "draft": Flag(str, "Speculative decoding: a smaller model, or 'lookup'.", "MODEL"),
     "device_properties": Flag(list[str], "An OpenVINO property; may be repeated.", "NAME=VALUE", pairs),
