@@ -1,8 +1,11 @@
 import json
 import shutil
+from contextlib import suppress
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from safetensors.numpy import load_file, save_file
 
 from ovenbird import ModelError
@@ -109,6 +112,23 @@ def test_files_that_are_not_this_models_adapter(model, tmp_path):
         load_adapter(fixture_path("lora/adapter.gguf"), load_model(fixture_path("models/qwen3/model.gguf"), Options()))
     with pytest.raises(ModelError, match="is an adapter"):
         load_model(fixture_path("lora/adapter.gguf"), Options())
+
+
+ODD_VALUES = st.sampled_from(
+    [None, -1, 0, 10**400, 1e38, float("nan"), "", "x", True, [], [[]], {"q_proj": {}}, {"": 1}]
+)
+CONFIG_KEYS = st.sampled_from(["lora_alpha", "alpha_pattern", "use_rslora", "bias", "peft_type", "use_dora", "r"])
+
+
+@given(st.dictionaries(CONFIG_KEYS, ODD_VALUES, max_size=2), st.integers(0, 2000), st.binary(min_size=1, max_size=4))
+def test_any_damage_gives_an_adapter_or_a_model_error(model, tmp_path_factory, config, position, patch):
+    folder = shutil.copytree(fixture_path("lora/peft"), tmp_path_factory.getbasetemp() / "fuzzed", dirs_exist_ok=True)
+    (folder / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA"} | config))
+    content = fixture_path("lora/adapter.gguf").read_bytes()
+    (folder / "adapter.gguf").write_bytes(content[:position] + patch + content[position + len(patch) :])
+    for path in (folder, folder / "adapter.gguf"):
+        with suppress(ModelError):
+            assert all(np.isfinite(pair.up.to_array()).all() for pair in load_adapter(path, model).weights.values())
 
 
 @pytest.mark.peers

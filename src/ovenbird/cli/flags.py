@@ -100,6 +100,8 @@ def pairs(typed: list[str]) -> dict[str, str]:
 
 
 def _biases(typed: list[str]) -> dict[int, float]:
+    if len(typed) == 1 and typed[0].startswith("{"):  # as in OpenAI's API
+        return _json(typed[0])
     return {int(token): float(bias) for token, bias in pairs(typed).items()}
 
 

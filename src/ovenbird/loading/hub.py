@@ -63,8 +63,10 @@ def pick_files(reference: Reference, listing: Collection[str]) -> list[str]:
             if key not in listing or not shard:  # some repositories hold a model both whole and in shards
                 models[key] = _shard_names(shard["stem"], int(shard["count"])) if shard else [file]
     if not models:
-        wanted = "GGUF file or bundle; leave out the part after the colon" if reference.pick else "model that can run"
-        raise ModelError(f"{reference}: the repository has no {wanted} (safetensors, GGUF and LiteRT files can)")
+        if reference.pick:
+            advice = f"for a checkpoint, name {reference.repository} alone and use `quantize`"
+            raise ModelError(f"{reference}: the repository has no GGUF file or bundle; {advice}")
+        raise ModelError(f"{reference} has no GGUF file, bundle, or config.json with safetensors; choose another")
     pick = reference.pick or _DEFAULT_PICK
     label = rf"(?:^|[-._/]){re.escape(pick)}"
     for matches in (

@@ -1,7 +1,6 @@
 """From a name or a path to a model that is ready to compile."""
 
 import logging
-import math
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -24,11 +23,11 @@ log = logging.getLogger(__name__)
 
 # Each setting's key under `general.sampling`, and the values that it may have.
 _SAMPLING = {
-    "temperature": ("temp", 0, math.inf),
+    "temperature": ("temp", 0, 1000),
     "top_k": ("top_k", 0, 1 << 31),
-    "top_p": ("top_p", 1e-9, 1),
+    "top_p": ("top_p", 0.001, 1),
     "min_p": ("min_p", 0, 1),
-    "repeat_penalty": ("penalty_repeat", 1e-9, math.inf),
+    "repeat_penalty": ("penalty_repeat", 0.001, 1000),
 }
 
 
@@ -91,7 +90,7 @@ def sampling_defaults(name: str, recommended: Mapping[str, Any]) -> dict[str, fl
     for setting, (_, low, high) in _SAMPLING.items():
         if (value := recommended.get(setting)) is None:
             continue
-        if type(value) not in (int, float) or not math.isfinite(value) or not low <= value <= high:
+        if type(value) not in (int, float) or not low <= value <= high:
             log.warning("%s recommends %s=%.40r, which cannot be used; the usual default applies", name, setting, value)
         else:
             defaults[setting] = int(value) if setting == "top_k" else float(f"{value:.6g}")  # 0.7, not 0.69999999
@@ -100,7 +99,7 @@ def sampling_defaults(name: str, recommended: Mapping[str, Any]) -> dict[str, fl
 
 def model_from_file(name: str, file: ModelFile, options: Options, vocabulary: Vocabulary | None = None) -> Model:
     """The model that a file's metadata describes. `vocabulary` is for a format that keeps it elsewhere."""
-    if file.metadata.get("general.type") == "adapter":
+    if "adapter.type" in file.metadata:
         raise ModelError(f"{file.path} is an adapter; open its base model and give this file as `lora`")
     built = build_model(file, options.context_length)
     recommended = {setting: file.metadata.get(f"general.sampling.{key}") for setting, (key, _, _) in _SAMPLING.items()}
