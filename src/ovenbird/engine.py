@@ -9,6 +9,7 @@ import numpy as np
 
 from ovenbird.base.errors import InputError, ModelError, OptionError
 from ovenbird.base.options import Options
+from ovenbird.graph import Graph
 from ovenbird.runtime import saved
 from ovenbird.runtime.conversation import Conversation
 from ovenbird.runtime.core import Core
@@ -52,6 +53,7 @@ class Engine:
         self.vocabulary_size: int = core.model.vocabulary_size
         self.width: int = core.model.width
         self.can_generate: bool = core.model.causal
+        self.graph: Graph | None = core.model.graph
         self.defaults: Settings = core.defaults
         self.startup: Startup = core.startup
 

@@ -75,6 +75,8 @@ class Session:
                 is_first = not (old.tokens or old.messages)
                 continues = not is_first and old.tokens != [vocabulary.bos]
                 ids = vocabulary.encode(text_or_ids, add_bos=is_first, parse_special=parse_special, continues=continues)
+            elif isinstance(text_or_ids, bytes):
+                raise InputError("add_query_chunk takes text or token ids, not bytes; decode them first")
             else:
                 ids = vocabulary.check_ids(text_or_ids)
             self._progress = self._core.editor.add_tokens(old, ids, self._settings), None

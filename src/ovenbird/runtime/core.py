@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+from ovenbird.base.disk_cache import DiskCache
 from ovenbird.base.errors import ModelError
 from ovenbird.base.options import Options
 from ovenbird.loading.model import load_model
@@ -42,6 +43,7 @@ class Core:
     def __init__(self, name: Name, options: Options, chat_template: str | None, draft: Name | None) -> None:
         started = time.perf_counter()
         self.model = model = load_model(name, options)
+        self.disk_cache = DiskCache(options.cache_folder)
         self.defaults = Settings().updated(model.defaults)
         loaded = time.perf_counter()
 

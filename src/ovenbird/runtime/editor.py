@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from ovenbird.base.errors import ContextOverflowError, OptionError, StateError, TemplateError
+from ovenbird.base.errors import ContextOverflowError, InputError, OptionError, StateError, TemplateError
 from ovenbird.runtime.conversation import CONSTRAINING, RENDERING, Conversation, extended, toolset_of
 from ovenbird.runtime.settings import Settings
 from ovenbird.text.messages import Message, check_message
@@ -48,12 +48,12 @@ class Editor:
 
     def ready(self, old: Conversation, settings: Settings) -> Conversation:
         """The conversation that a reply with these settings is to follow."""
-        if settings.tools and not old.messages:
+        if not old.messages and toolset_of(settings.changed(RENDERING)):
             raise OptionError("tools go through the chat template; use add_message rather than add_query_chunk")
         reserve = min(self._context // 4, self._context if settings.max_tokens is None else settings.max_tokens)
         new = self._fit(self._prompted(old, settings), settings, reserve)
         if not new.tokens:
-            raise StateError("the session is empty; call add_message or add_query_chunk first")
+            raise InputError("there is nothing to reply to: the messages, or the session, are empty")
         constraints = settings.changed(CONSTRAINING)
         resumed = constraints == new.constraints
         return replace(new, constraints=constraints, reply_start=new.reply_start if resumed else len(new.tokens))

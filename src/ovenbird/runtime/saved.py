@@ -1,5 +1,6 @@
 """Saving a session and loading it again. docs/sessions.md describes the format, which must never change meaning."""
 
+import hashlib
 import io
 import json
 import os
@@ -11,6 +12,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from ovenbird.base.disk_cache import cache_key
 from ovenbird.base.errors import InputError, ModelError, OptionError, StateError
 from ovenbird.base.files import atomic_path
 from ovenbird.runtime.adapters import Lease
@@ -46,7 +48,7 @@ def save(core: Core, state: State, place: Place) -> None:
         sequence.assign(state.conversation.tokens)
     try:
         header = {
-            "model": {"name": core.model.name, "digest": core.model.digest()},
+            "model": {"name": core.model.name, "digest": _weights_digest(core)},
             "adapter": state.lease and state.lease.adaptation.digest,
             "settings": asdict(replace(state.settings, lora=state.lease.path if state.lease else None)),
             "conversation": {name: getattr(state.conversation, name) for name in _CONVERSATION},
@@ -117,8 +119,23 @@ def _name(place: Place) -> str:
     return os.fspath(name) if isinstance(name, str | os.PathLike) else "the session file"
 
 
+def _weights_digest(core: Core) -> str:
+    """It leaves the metadata out, so a file that was renamed, split or converted again is still the same model."""
+    if (file := core.model.file) is None:
+        return core.model.digest()
+
+    def compute() -> bytes:
+        digest = hashlib.sha256()
+        for name, tensor in sorted(file.tensors.items()):
+            digest.update(f"{name} {tensor.type.name} {tensor.data.nbytes}\n".encode())
+            digest.update(tensor.data.data)
+        return digest.digest()
+
+    return core.disk_cache.remember("digests", cache_key("weights", core.model.digest()), compute).hex()
+
+
 def _check_model(core: Core, saved: dict[str, Any], name: str) -> None:
-    if saved["digest"] != core.model.digest():
+    if saved["digest"] != _weights_digest(core):
         raise StateError(
             f"{name} was saved with other weights ({saved['name']!r:.200}) than those of {core.model.name}; "
             "open that model, with the same quantisation"

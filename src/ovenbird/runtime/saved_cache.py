@@ -43,7 +43,9 @@ def read_cache(core: Core, sequence: Sequence, described: Mapping[str, Any], rea
     """Reads to the file's end. A cache that this program cannot take is only checked, and later computed again."""
     runner, stops = core.runner, described["stops"]
     if described["layout"] != _layout(core):
-        log.warning("%s was saved with another graph of this model; its tokens will be computed again", reader.name)
+        log.warning(
+            "%s was saved with another file or graph of this model; its tokens will be computed again", reader.name
+        )
         stops = []
     for start, stop in zip([0, *stops], stops, strict=False):
         with runner.exclusive(), runner.locked():

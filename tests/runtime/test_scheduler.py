@@ -1,0 +1,99 @@
+"""Batching, prefix reuse and eviction, seen through sessions."""
+
+from itertools import pairwise
+
+import pytest
+
+from ovenbird import ContextOverflowError
+from ovenbird.runtime.scheduler import PREFILL_BESIDE_DECODE, TURN_TOKENS
+from ovenbird.runtime.store import MOST_CLOSED
+from tests.runtime.engines import KINDS, alone, computed, memory_for, prompt, record_steps, started, tiny_engine
+
+
+def finish(streams):
+    return [list(stream)[-1].reply for stream in streams]
+
+
+def test_sessions_decode_in_one_batch(engine):
+    steps = record_steps(engine)
+    replies = finish([started(engine, prompt(20, seed)).stream() for seed in range(5)])
+    assert [len(step) for step in steps] == [5] * 12
+    assert [reply.tokens for reply in replies] == [alone(prompt(20, seed)).tokens for seed in range(5)]
+
+
+def test_a_long_prompt_does_not_freeze_a_stream(engine):
+    steps, short = record_steps(engine), started(engine, prompt(5), max_tokens=20).stream()
+    next(short)
+    started(engine, prompt(490, 1), max_tokens=1).predict()
+    assert len(steps) > 4
+    for (start, stop), (first, last) in steps[1:]:
+        assert stop - start == 1 and last - first <= PREFILL_BESIDE_DECODE + 1
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_closed_session_lends_its_prefix_and_the_count_is_true(kind):
+    shared = prompt(150)
+    with tiny_engine(kind) as engine:
+        steps, cached = record_steps(engine), []
+        for tokens in [shared + prompt(20, 1)] * 2 + [shared + prompt(20, seed) for seed in (2, 3)]:
+            steps.clear()
+            with started(engine, tokens) as session:
+                reply = session.predict()
+            assert reply.tokens == alone(tokens, kind).tokens
+            assert reply.usage.cached_tokens == 170 + 11 - computed(steps)
+            cached.append(reply.usage.cached_tokens)
+        assert cached[0] == 0 and cached[1] >= 162 and cached[3] == 150
+        assert cached[2] == 150 or kind in ("qwen35", "mamba2")  # no state was kept there before it was asked for
+        assert engine.stats().used_pages == 0 < engine.stats().cached_pages
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen35"])
+def test_a_prefix_that_arrives_many_times_at_once_is_computed_once(kind):
+    with tiny_engine(kind) as engine:
+        steps = record_steps(engine)
+        finish([started(engine, prompt(200), seed=seed, max_tokens=1).stream() for seed in range(6)])
+        assert computed(steps) <= 200 + 5 * 8
+
+
+def test_closed_sessions_keep_a_bounded_cache(engine):
+    for first in range(3, MOST_CLOSED + 20):
+        with started(engine, [first, 5], max_tokens=1) as session:
+            session.predict()
+    assert engine.stats().cached_pages == MOST_CLOSED
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_full_cache_evicts_and_recomputes(kind):
+    prompts, memory = [prompt(40, seed) for seed in range(5)], memory_for(kind, 160)
+    with tiny_engine(kind, cache_memory=memory) as engine:
+        sessions = [started(engine, tokens) for tokens in prompts]
+        for _ in range(2):
+            finish([session.stream(max_tokens=20) for session in sessions])
+            assert engine.stats().cache_bytes <= memory
+        for session, tokens in zip(sessions, prompts, strict=True):
+            assert session.tokens == tokens + alone(tokens, kind, max_tokens=40).tokens
+
+
+def test_a_session_is_no_longer_than_the_cache_holds():
+    with tiny_engine(cache_memory=memory_for("llama", 64)) as engine:
+        assert engine.context_length <= 96
+        with pytest.raises(ContextOverflowError, match="cache_memory"):
+            started(engine, prompt(100))
+        reply = started(engine, prompt(50), max_tokens=None).predict()
+        assert (reply.finish_reason, len(reply.tokens)) == ("length", engine.context_length - 50)
+
+
+def test_a_window_lets_a_session_outgrow_its_pool():
+    with tiny_engine("gemma3", chunk_size=32, cache_memory=memory_for("gemma3", 512) * 2 // 5) as engine:
+        assert engine.stats().total_pages < 1.5 * 512 / 32  # where two groups that kept everything would need twice
+        assert started(engine, prompt(500)).predict() == alone(prompt(500), "gemma3")
+
+
+def test_sessions_take_turns_on_a_program_that_holds_one():
+    with tiny_engine(device="openvino", mode="stateful") as engine:
+        steps = record_steps(engine)
+        replies = finish([started(engine, prompt(n, n), max_tokens=100).stream() for n in (5, 300)])
+        is_second = [start >= 300 or stop == 300 for [(start, stop)] in steps]
+        assert is_second.index(True) <= TURN_TOKENS
+        assert 2 <= sum(a != b for a, b in pairwise(is_second)) <= 6
+        assert replies[0].tokens == started(engine, prompt(5, 5), max_tokens=100).predict().tokens

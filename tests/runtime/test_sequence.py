@@ -1,0 +1,68 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ovenbird.backends.cache import Group
+from ovenbird.graph.ops import KVSlot, StateSlot
+from ovenbird.runtime.pages import PagePool
+from ovenbird.runtime.sequence import MOST_SNAPSHOTS, Sequence, common_prefix
+
+FULL, WINDOW, STATE = KVSlot("full", 1, 1, 1), KVSlot("window", 1, 1, 1, window=40), StateSlot("state", (1,))
+
+
+def new_sequence(slot):
+    return Sequence((PagePool(Group((slot,)), 1000),), None)
+
+
+def advance(sequence, stop, chunk=50):
+    """Does what the scheduler does, and returns the pages that were copied."""
+    copies = []
+    sequence.tokens = list(range(stop))
+    while (start := sequence.pages.length) < stop:
+        end = min(stop, start + chunk)
+        end = sequence.next_stop(end) if sequence.forgets else end
+        assert sequence.pages.prepare(end, lambda *copy: copies.append(copy), start)
+        sequence.pages.length = end
+    return copies
+
+
+@given(st.integers(0, 600), st.lists(st.integers(0, 1)), st.lists(st.integers(0, 1)))
+def test_common_prefix(shared, first, second):
+    expected = next((i for i, pair in enumerate(zip(first, second, strict=False)) if len(set(pair)) > 1), None)
+    expected = min(len(first), len(second)) if expected is None else expected
+    assert common_prefix([7] * shared + first, [7] * shared + second) == shared + expected
+
+
+def test_a_fork_copies_only_the_page_that_it_writes():
+    parent = new_sequence(FULL)
+    advance(parent, 70)
+    child = parent.fork()
+    assert child.pages.tables == parent.pages.tables == [[1, 2, 3]]
+    assert advance(child, 71) == [(0, 3, 4)]
+    assert advance(parent, 71) == []
+
+
+def test_freed_pages_are_used_before_new_ones():
+    sequence = new_sequence(FULL)
+    advance(sequence, 100)
+    assert sequence.truncate(33) == 33
+    advance(sequence, 100)
+    assert sequence.pages.tables == [[1, 2, 3, 4]]
+
+
+@pytest.mark.parametrize("slot", [WINDOW, STATE], ids=["window", "state"])
+def test_what_forgets_holds_bounded_pages_and_rolls_back_to_a_snapshot(slot):
+    sequence = new_sequence(slot)
+    [pool] = sequence.pages.pools
+    sequence.marks = {777}
+    advance(sequence, 20_000)
+    assert pool.used <= (MOST_SNAPSHOTS + 1) * pool.group.pages_needed(20_000, 50)
+    assert 19_000 < sequence.truncate(19_800) <= 19_800
+    assert sequence.truncate(800) == 777
+    assert sequence.truncate(100) == pool.used == 0
+
+
+def test_a_window_is_cut_exactly_while_its_pages_are_there():
+    sequence = new_sequence(WINDOW)
+    advance(sequence, 1000)
+    assert sequence.truncate(990) == 990
