@@ -6,6 +6,7 @@ import pytest
 
 from ovenbird import Transcriber
 from ovenbird.backends import Limits
+from ovenbird.base.disk_cache import DiskCache
 from ovenbird.base.options import Options
 from ovenbird.loading.sources import locate
 from ovenbird.models.whisper import build_whisper
@@ -14,7 +15,7 @@ from ovenbird.speech.mel import SAMPLE_RATE, log_mel, mel_power
 from ovenbird.speech.network import Network
 from tests.speech.sounds import TINY, samples_of
 from tests.speech.toy import BINS, POSITIONS, write_toy
-from tests.support import DEVICES, fixture_path, relative_error
+from tests.support import fixture_path, relative_error
 
 MEL = np.random.default_rng(0).standard_normal((BINS, 2 * POSITIONS), np.float32)
 TOKENS = [257, 258, 358, 400, 7, 99, 1000]
@@ -51,16 +52,16 @@ def test_every_backend_agrees_with_the_reference(toy, options):
 
 
 def test_openvino_runs_two_convolutions(toy, tmp_path):
-    from ovenbird.backends.openvino.api import core
-    from ovenbird.backends.openvino.program import save_ir
+    from ovenbird.backends.openvino.compiled import obtain
+    from ovenbird.backends.openvino.devices import find_device
+    from ovenbird.backends.openvino.dynamic import DynamicProgram
 
-    def count(passes):
-        path = tmp_path / f"{passes}.xml"
-        save_ir(built(toy).encoder, Options(device="openvino"), Limits(1, 1, 1), path, passes=passes)
-        nodes = core().compile_model(path, "CPU").get_runtime_model().get_ops()
-        return [node.get_rt_info()["layerType"].astype(str) for node in nodes].count("Convolution")
-
-    assert (count(passes=True), count(passes=False)) == (2, 0)
+    encoder = built(toy).encoder
+    assert [node.op.name for node in encoder.nodes].count("im2col") == 2
+    [form] = DynamicProgram.forms(encoder, Limits(1, 1, 1))
+    compiled = obtain(encoder, form, find_device(Options(device="openvino")), DiskCache(tmp_path))
+    kinds = [node.get_rt_info()["layerType"].astype(str) for node in compiled.model.get_runtime_model().get_ops()]
+    assert kinds.count("Convolution") == 2
 
 
 @pytest.mark.peers
@@ -92,7 +93,7 @@ def by_transformers(name):
 
 
 @pytest.mark.peers
-@pytest.mark.parametrize("device", [device for device in DEVICES if device != "reference"])
+@pytest.mark.parametrize("device", ["cpu", "openvino"])
 @pytest.mark.parametrize("name", [TINY, "openai/whisper-base"])
 def test_real_models_match_transformers(name, device):
     samples, hidden, text = by_transformers(name)
@@ -100,7 +101,7 @@ def test_real_models_match_transformers(name, device):
     with closing(Network(model, Options(device=device))) as network:
         mel = log_mel(mel_power(samples, model.frames, model.mel_bins))
         error = relative_error(network.encode(mel, ["hidden"])["hidden"], hidden)
-    print(f"{name} on {device}: the encoder's error is {error:.5f}")
+    print(f"{name} on {device}: the encoder's error is {error:.1e}")
     assert error < 0.005
     with Transcriber(name, device=device) as transcriber:
         assert transcriber.transcribe(fixture_path("audio/jfk.flac")).text == text

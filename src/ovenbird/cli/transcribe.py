@@ -1,5 +1,6 @@
 """`ovenbird transcribe`"""
 
+import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -9,10 +10,10 @@ from typing import Annotated, Any, Literal
 import typer
 
 import ovenbird
-from ovenbird.base.errors import OptionError
+from ovenbird.base.errors import InputError, OptionError
 from ovenbird.base.files import atomic_path
 from ovenbird.cli.flags import ENGINE, only, with_flags
-from ovenbird.cli.terminal import note, show
+from ovenbird.cli.terminal import note
 
 Format = Literal["txt", "srt", "vtt", "json"]
 
@@ -36,10 +37,7 @@ def transcribe(
     """Turn speech into text or subtitles with a Whisper model."""
     from ovenbird.speech.transcript import WRITERS
 
-    if output and (output.is_dir() or not output.parent.is_dir()):
-        raise OptionError(f"cannot write {output}: name a file in a folder that exists")
-    if output and output.resolve() == Path(audio).resolve():
-        raise OptionError(f"--output would replace the recording {audio}; choose another name")
+    _check_paths(audio, output)
     suffix = output.suffix[1:].lower() if output else ""
     with ovenbird.Transcriber(model, **options) as transcriber, _progress() as progress:
         transcript = transcriber.transcribe(
@@ -55,9 +53,21 @@ def transcribe(
         with atomic_path(output) as partial:
             partial.write_text(content, "utf-8")
     else:
-        show(content, end="")
+        sys.stdout.buffer.write(content.encode())  # players and JSON readers expect UTF-8, whatever the locale
     if not transcript.segments:
         note(f"no speech was found in {audio}")
+
+
+def _check_paths(audio: str, output: Path | None) -> None:
+    """Before a model is downloaded, or an hour of audio transcribed, for nothing."""
+    if audio != "-" and not Path(audio).exists():
+        raise InputError(f"{audio}: no such file")
+    if output is None:
+        return
+    if (output.exists() and not output.is_file()) or not (output.parent.is_dir() and os.access(output.parent, os.W_OK)):
+        raise OptionError(f"cannot write {output}: name a file in a folder that exists and may be written")
+    if output.resolve() == Path(audio).resolve():
+        raise OptionError(f"--output would replace the recording {audio}; choose another name")
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """Recordings as a stream of mono samples at 16 kHz."""
 
+import io
 import os
 import shutil
 import tempfile
@@ -55,7 +56,19 @@ def open_recording(audio: Audio) -> Iterator[Recording]:
     except ImportError as error:
         raise InputError(f"reading audio files needs PyAV ({error}); run pip install 'ovenbird[audio]'") from error
     with ExitStack() as stack:
-        name, file = _open_file(audio, stack)
+        name = _name_of(audio)
+        try:
+            # FFmpeg is never given a path, which it might take for a URL.
+            file = (
+                stack.enter_context(Path(audio).expanduser().open("rb"))
+                if isinstance(audio, str | os.PathLike)
+                else audio
+            )
+            if not (hasattr(file, "seekable") and file.seekable()):
+                pipe, file = file, stack.enter_context(tempfile.TemporaryFile())
+                shutil.copyfileobj(pipe, file)
+        except (OSError, ValueError, RuntimeError) as error:
+            raise InputError(f"cannot read {name}: {getattr(error, 'strerror', None) or error}") from error
         seconds = containers.measure(file, name)
         yield Recording(name, stack.enter_context(closing(containers.decode(file, name))), seconds)
 
@@ -70,21 +83,10 @@ def _from_samples(samples: np.ndarray) -> Recording:
     return Recording("the audio array", blocks, len(samples) / SAMPLE_RATE)
 
 
-def _open_file(audio: str | os.PathLike[str] | BinaryIO, stack: ExitStack) -> tuple[str, BinaryIO]:
-    """A name for messages, and a file that can seek. FFmpeg is never given a path, which it might take for a URL."""
-    is_path = isinstance(audio, str | os.PathLike)
-    if not is_path and not (hasattr(audio, "read") and not hasattr(audio, "encoding")):
+def _name_of(audio: object) -> str:
+    if isinstance(audio, str | os.PathLike):
+        return os.fspath(audio)
+    if not hasattr(audio, "read") or isinstance(audio, io.TextIOBase):
         raise InputError(f"audio must be a path, a binary file object or a NumPy array, not {type(audio).__name__}")
-    label = audio if is_path else getattr(audio, "name", None)
-    name = os.fspath(label) if isinstance(label, str | os.PathLike) else "the audio file"
-    try:
-        file = (
-            stack.enter_context(Path(audio).expanduser().open("rb")) if isinstance(audio, str | os.PathLike) else audio
-        )
-        if hasattr(file, "seekable") and file.seekable():
-            return name, file
-        copy = stack.enter_context(tempfile.TemporaryFile())
-        shutil.copyfileobj(file, copy)
-    except (OSError, ValueError) as error:
-        raise InputError(f"cannot read {name}: {getattr(error, 'strerror', None) or error}") from error
-    return name, copy
+    name = getattr(audio, "name", None)
+    return name if isinstance(name, str) else "the audio file"

@@ -12,7 +12,7 @@ from ovenbird.speech.tokens import Tokens
 
 _TEMPERATURES = (0.2, 0.4, 0.6, 0.8, 1.0)
 _LATEST_FIRST_TIMESTAMP = 50
-_UNSURE_LOGPROB = -1.0
+_SURE_LOGPROB, _UNSURE_LOGPROB = -0.7, -1.0
 _LIKELY_NO_SPEECH = 0.6
 # Text that compresses this well is a loop. People repeat themselves too, but then they stop, so text that ends is
 # given more room.
@@ -52,6 +52,10 @@ class Reading:
     @property
     def is_speech(self) -> bool:
         return self.no_speech_prob <= _LIKELY_NO_SPEECH or not self.failed
+
+    @property
+    def is_clearly_speech(self) -> bool:
+        return self.no_speech_prob <= _LIKELY_NO_SPEECH and self.avg_logprob > _SURE_LOGPROB
 
 
 class Decoder:

@@ -25,8 +25,9 @@ def mel_power(samples: np.ndarray, frames: int, bins: int) -> np.ndarray:
     energies = np.ascontiguousarray((spectrum.real**2 + spectrum.imag**2).T)
     power = np.zeros((bins, frames), np.float32)
     # A filter is a few values wide. One matrix product would also wake BLAS threads, which then spin against ours.
-    for row, (band, weights) in zip(power, _filters(bins), strict=True):
-        row[:sounding] = (energies[band] * weights[:, None]).sum(axis=0)
+    for row, weights in zip(power, filter_bank(bins), strict=True):
+        band = np.flatnonzero(weights)
+        row[:sounding] = (energies[band] * weights[band, None]).sum(axis=0)
     return power
 
 
@@ -36,13 +37,11 @@ def log_mel(power: np.ndarray) -> np.ndarray:
 
 
 @cache
-def _filters(bins: int) -> list[tuple[np.ndarray, np.ndarray]]:
-    """Triangles of equal area, evenly spaced in mels: the frequencies that each covers, and their weights."""
+def filter_bank(bins: int) -> np.ndarray:
+    """[bins, frequencies]: triangles of equal area, evenly spaced in mels."""
     top = _KNEE_MELS + np.log(SAMPLE_RATE / 2 / _KNEE_HERTZ) / np.log(_GROWTH_PER_MEL)
     mels = np.linspace(0, top, bins + 2)
-    corners = _KNEE_HERTZ * np.where(mels < _KNEE_MELS, mels / _KNEE_MELS, _GROWTH_PER_MEL ** (mels - _KNEE_MELS))
+    edges = _KNEE_HERTZ * np.where(mels < _KNEE_MELS, mels / _KNEE_MELS, _GROWTH_PER_MEL ** (mels - _KNEE_MELS))
     hertz = np.fft.rfftfreq(_FRAME, 1 / SAMPLE_RATE)
-    triangles = (
-        np.interp(hertz, three, [0, 2 / (three[2] - three[0]), 0]) for three in sliding_window_view(corners, 3)
-    )
-    return [(np.flatnonzero(triangle), triangle[triangle > 0].astype(np.float32)) for triangle in triangles]
+    corners = sliding_window_view(edges, 3)
+    return np.array([np.interp(hertz, three, [0, 2 / np.ptp(three), 0]) for three in corners], np.float32)

@@ -13,6 +13,8 @@ from ovenbird.speech.mel import HOP, SAMPLE_RATE, log_mel, mel_power
 from ovenbird.speech.tokens import Tokens
 
 _SECOND = SAMPLE_RATE
+_LONGEST_TAIL = 3 * _SECOND // 2  # more sound than this after the last phrase is read again
+_OVERLAP = 2 * _SECOND  # speech may just have begun at the end of a window that seemed to have none
 _TIMESTAMP_STEP = FRAMES_PER_POSITION * HOP
 
 
@@ -39,23 +41,26 @@ def windows(
 ) -> Iterator[Window]:
     """`read` decodes one log-mel spectrogram."""
     size = model.frames * HOP
+    leftover = False  # the last window had this sound in full, and the model stopped before it
     while len(ahead := recording.peek(size + 1)):
         samples, is_last = ahead[:size], len(ahead) <= size
         power = mel_power(samples, model.frames, model.mel_bins)
         lively = lively_frames(power[:, : len(samples) // HOP]) * HOP
         if not len(lively):
-            window = Window(recording.position, len(samples))
+            window, leftover = Window(recording.position, len(samples)), False
         elif lively[0] > _SECOND:  # the model starts its first phrase within a second, wherever the speech is
             window = Window(recording.position, int(lively[0]))
         else:
-            heard = len(samples)
-            if ends_quietly := heard - lively[-1] > _SECOND:
-                heard = int(lively[-1])
+            heard, interrupted = len(samples), not is_last
+            if heard - lively[-1] > _SECOND:
+                heard, interrupted = int(lively[-1]), False
                 power[:, heard // HOP :] = 0
             reading = read(log_mel(power))
-            phrases = split_phrases(reading.tokens, tokens, heard) if reading.is_speech else []
-            phrases, length = settle(phrases, heard, interrupted=not (is_last or ends_quietly))
-            window = Window(recording.position, len(samples) if length == heard else length, reading, tuple(phrases))
+            is_speech = reading.is_clearly_speech if leftover and not interrupted else reading.is_speech
+            phrases = split_phrases(reading.tokens, tokens, heard) if is_speech else []
+            phrases, done = settle(phrases, heard, interrupted=interrupted)
+            leftover = done < heard and not interrupted and _is_complete(reading, tokens)
+            window = Window(recording.position, done if done < heard else len(samples), reading, tuple(phrases))
         recording.advance(window.length)
         yield window
 
@@ -76,11 +81,16 @@ def split_phrases(chosen: list[int], tokens: Tokens, heard: int) -> list[Phrase]
 def settle(phrases: list[Phrase], heard: int, *, interrupted: bool) -> tuple[list[Phrase], int]:
     """The phrases to keep, and how many samples are done with. The sound goes on past an `interrupted` window."""
     if not phrases:
-        return [], max(heard - 2 * _SECOND, heard // 2) if interrupted else heard
+        return [], max(heard - _OVERLAP, heard // 2) if interrupted else heard
     *earlier, last = phrases
     may_be_cut = not last.closed or (interrupted and last.end > heard - _SECOND)
     if may_be_cut and earlier and earlier[-1].end >= _SECOND:
         return earlier, earlier[-1].end
-    if last.end >= _SECOND and (interrupted or heard - last.end > 2 * _SECOND):
+    if last.end >= _SECOND and (interrupted or heard - last.end > _LONGEST_TAIL):
         return phrases, last.end
     return phrases, heard
+
+
+def _is_complete(reading: Reading, tokens: Tokens) -> bool:
+    """Whether the model stopped with no phrase open, which is how it says that there is no more speech."""
+    return reading.ended and not sum(token >= tokens.first_timestamp for token in reading.tokens) % 2

@@ -83,10 +83,14 @@ class Transcriber:
         self._require_open()
         task = self._task(language, translate, prompt, temperature)
         segments: list[Segment] = []
+
+        def read(mel: np.ndarray) -> Reading:
+            with self._turn:
+                self._require_open()
+                return self._decoder.read(mel, task)
+
         with open_recording(audio) as recording:
-            for start, _, reading, phrases in windows(
-                recording, self._model, self._tokens, lambda mel: self._read(mel, task)
-            ):
+            for start, _, reading, phrases in windows(recording, self._model, self._tokens, read):
                 for phrase in phrases:
                     assert reading
                     task = replace(task, language=reading.language)  # the first words decide
@@ -114,11 +118,6 @@ class Transcriber:
     def _require_open(self) -> None:
         if self._closed:
             raise StateError(f"the transcriber of {self.name} is closed; open a new one")
-
-    def _read(self, mel: np.ndarray, task: Task) -> Reading:
-        with self._turn:
-            self._require_open()
-            return self._decoder.read(mel, task)
 
     def _task(self, language: str | None, translate: bool, prompt: str | None, temperature: float) -> Task:
         if not isinstance(temperature, Real) or not 0 <= temperature <= _HOTTEST:

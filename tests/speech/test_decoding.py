@@ -1,0 +1,125 @@
+from itertools import chain, cycle, islice
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ovenbird.speech.decoding import Decoder, Task, keep_timestamp_grammar
+from ovenbird.speech.seeking import Phrase, settle, split_phrases
+from ovenbird.speech.tokens import Tokens, whisper_cpp_metadata
+from ovenbird.text.vocabulary import Vocabulary
+from tests.speech.toy import VOCABULARY
+
+BYTES = [bytes([byte]) for byte in range(256)]
+TOKENS = Tokens(Vocabulary.from_metadata(whisper_cpp_metadata(BYTES, VOCABULARY, "toy"), "toy"), VOCABULARY, "toy")
+SECOND = 16000
+
+
+def at(seconds):
+    return TOKENS.first_timestamp + round(seconds * 50)
+
+
+def said(text):
+    return [at(0), *text, at(9), TOKENS.end]
+
+
+class ScriptedNetwork:
+    """Each try at the window follows the next script, and is as sure of it as `margin` says."""
+
+    model = SimpleNamespace(context=448)
+
+    def __init__(self, *scripts, no_speech=False, margin=50):
+        self._scripts, self._no_speech, self._margin = iter(scripts), no_speech, margin
+        self.prefixes, self.windows = [], 0
+
+    def listen(self, mel):
+        self.windows += 1
+
+    def logits(self, tokens, start):
+        logits = np.zeros(VOCABULARY, np.float32)
+        logits[TOKENS.first_timestamp :] = -50
+        if tokens == [TOKENS.start]:
+            logits[[TOKENS.languages["de"], TOKENS.no_speech]] = 10, 20 * self._no_speech
+            return logits
+        if start == 0:
+            self.prefixes.append(tokens)
+            self._script = iter(next(self._scripts))
+        logits[next(self._script, TOKENS.end)] = self._margin
+        return logits
+
+
+def read(network, language=None, translate=False, prompt=()):
+    return Decoder(network, TOKENS, "toy").read(np.zeros(0), Task(language, translate, prompt, 0.0))
+
+
+def test_the_prefix_has_the_prompt_the_language_and_the_task():
+    network = ScriptedNetwork(said(b"Ja"), said(b"Yes"))
+    assert read(network).language == "de"
+    assert read(network, "fr", translate=True, prompt=[7, 8]).language == "fr"
+    assert network.prefixes == [
+        [TOKENS.start, TOKENS.languages["de"], TOKENS.transcribe],
+        [TOKENS.previous, 7, 8, TOKENS.start, TOKENS.languages["fr"], TOKENS.translate],
+    ]
+
+
+@pytest.mark.parametrize("loop", [chain([at(0)], cycle(b"and so ")), said(b"no, " * 40)], ids=["endless", "ended"])
+def test_a_loop_is_tried_again_warmer_without_encoding_again(loop):
+    network = ScriptedNetwork(loop, said(b"And so on."))
+    reading = read(network)
+    assert (TOKENS.text(reading.tokens), reading.temperature, network.windows) == ("And so on.", 0.2, 1)
+
+
+def test_a_sentence_that_is_really_said_three_times_is_no_loop():
+    reading = read(ScriptedNetwork(said(b" Please stand clear of the closing doors, this train is leaving." * 3)))
+    assert reading.temperature == 0
+    assert reading.compression_ratio > 2.4
+
+
+def test_an_unsure_window_is_tried_at_every_temperature_unless_it_is_not_speech():
+    for no_speech, tries in ((False, 6), (True, 1)):
+        network = ScriptedNetwork(*islice(cycle([said(b"Thank you.")]), 6), no_speech=no_speech, margin=3)
+        assert read(network).is_speech != no_speech
+        assert len(network.prefixes) == tries
+
+
+@given(st.integers(0, 1 << 30))
+def test_any_logits_give_phrases_in_order(seed):
+    random, chosen = np.random.default_rng(seed), []
+    while len(chosen) < 40 and TOKENS.end not in chosen:
+        logits = 9 * random.standard_normal(VOCABULARY, np.float32)
+        logits[TOKENS.never_spoken] = -np.inf
+        keep_timestamp_grammar(logits, chosen, TOKENS)
+        chosen.append(int(logits.argmax()))
+    assert at(0) <= chosen[0] <= at(1)
+    phrases = split_phrases(chosen, TOKENS, 30 * SECOND)
+    times = [time for phrase in phrases for time in phrase[:2]]
+    assert times == sorted(times)
+    assert all(phrase.start < phrase.end for phrase in phrases)
+
+
+def test_phrases_after_the_sound_has_ended_are_dropped():
+    chosen = [at(0), *b"One", at(2), at(2), *b"Two", at(8), at(8), *b"Thanks", at(9)]
+    phrases = split_phrases(chosen, TOKENS, 5 * SECOND)
+    assert [(TOKENS.text(p.tokens), p.start / SECOND, p.end / SECOND) for p in phrases] == [
+        ("One", 0, 2),
+        ("Two", 2, 5),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("ends", "closed", "interrupted", "kept", "done"),
+    [
+        ((10, 25), True, True, 2, 25),
+        ((10, 30), True, True, 1, 10),
+        ((10, 30), False, False, 1, 10),
+        ((10, 29), True, False, 2, 30),
+        ((10, 20), True, False, 2, 20),
+        ((30,), False, True, 1, 30),
+        ((), True, True, 0, 28),
+    ],
+)
+def test_where_the_next_window_starts(ends, closed, interrupted, kept, done):
+    phrases = [Phrase(0, end * SECOND, [], closed) for end in ends]
+    assert settle(phrases, 30 * SECOND, interrupted=interrupted) == (phrases[:kept], done * SECOND)

@@ -1,0 +1,185 @@
+import difflib
+import io
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from ovenbird import InputError, ModelError, OptionError, StateError, Transcriber
+from ovenbird.formats.checkpoint import read_json
+from ovenbird.loading.sources import locate
+from ovenbird.speech.mel import SAMPLE_RATE
+from ovenbird.speech.tokens import Tokens, whisper_cpp_metadata
+from ovenbird.text.tokenizer_files import metadata_from_folder
+from ovenbird.text.vocabulary import Vocabulary
+from tests.speech.sounds import JFK, TINY, noise, samples_of, tone, words
+from tests.speech.toy import write_toy
+from tests.support import fixture_path
+
+BEEP = np.pad(tone(0.3), (4000, 0))
+
+
+@pytest.fixture(scope="module")
+def tiny():
+    with Transcriber(TINY, quantize="q8_0", threads=1) as transcriber:
+        yield transcriber
+
+
+@pytest.fixture(scope="module")
+def toy(tmp_path_factory):
+    return write_toy(tmp_path_factory.mktemp("toy"))
+
+
+@pytest.fixture(scope="module")
+def jfk():
+    return samples_of(fixture_path("audio/jfk.flac"))
+
+
+def test_a_stereo_file_at_44_khz(tiny):
+    transcript = tiny.transcribe(fixture_path("audio/jfk.flac"))
+    assert (words(transcript.text), transcript.language_name, transcript.duration) == (JFK, "english", 11)
+
+
+def test_silence_around_speech_adds_no_words(tiny, jfk):
+    transcript = tiny.transcribe(np.pad(jfk, (25 * SAMPLE_RATE, 40 * SAMPLE_RATE)) + noise(76, 0.003))
+    assert words(transcript.text) == JFK
+    assert transcript.segments[0].start == pytest.approx(25, abs=0.5)
+    assert transcript.segments[-1].end == pytest.approx(36, abs=1)
+
+
+def test_speech_across_the_end_of_a_window_is_written_once(tiny, jfk):
+    assert words(tiny.transcribe(np.tile(jfk, 3)).text) == " ".join([JFK] * 3)
+
+
+def test_half_a_second(tiny, jfk):
+    [segment] = tiny.transcribe(jfk[4000:12000]).segments
+    assert (words(segment.text), segment.end) == ("and so", 0.5)
+
+
+@pytest.mark.parametrize(("seconds", "level"), [(0.001, 0), (0.5, 0), (95, 0), (40, 0.01)])
+def test_silence_and_hiss_give_no_text(tiny, seconds, level):
+    transcript = tiny.transcribe(noise(seconds, level))
+    assert (transcript.text, transcript.segments, transcript.duration) == ("", [], seconds)
+
+
+def test_a_sound_that_is_not_speech_gives_no_text(tiny):
+    assert tiny.transcribe(np.pad(tone(0.5), SAMPLE_RATE)).text == ""
+
+
+def test_a_long_recording_reports_segments_and_progress_as_it_goes(tiny):
+    events = []
+    file = io.BytesIO(fixture_path("audio/story.ogg").read_bytes())
+    transcript = tiny.transcribe(file, on_segment=events.append, progress=lambda *both: events.append(both))
+    script = words(fixture_path("audio/story.txt").read_text()).split()
+    found = words(transcript.text).split()
+    assert difflib.SequenceMatcher(None, script, found, autojunk=False).ratio() > 0.85
+    assert abs(len(found) - len(script)) < 5
+    times = [time for segment in transcript.segments for time in (segment.start, segment.end)]
+    assert times == sorted(times)
+    reports = [event for event in events if isinstance(event, tuple)]
+    assert [event for event in events if event not in reports] == transcript.segments
+    assert 0 < events.index(reports[0]) < len(transcript.segments)
+    assert reports[-1] == (transcript.duration, transcript.duration)
+
+
+def test_detection_and_translation(tiny):
+    german = fixture_path("audio/german.ogg")
+    spoken, translated = tiny.transcribe(german), tiny.transcribe(german, language="German", translate=True)
+    assert spoken.language == translated.language == "de"
+    assert "guten morgen" in words(spoken.text)
+    assert "good morning" in words(translated.text)
+
+
+def test_a_prompt_sets_the_spelling(tiny):
+    sentence = samples_of(fixture_path("audio/story.ogg"))[: int(3.2 * SAMPLE_RATE)]
+    for spelling in ("harbor", "harbour"):
+        assert f"the {spelling} was" in words(tiny.transcribe(sentence, prompt=f"We walked to the {spelling}.").text)
+
+
+def test_the_tokens_of_a_checkpoint_and_of_a_whisper_cpp_file_are_the_same():
+    folder = locate(TINY).path
+    settings = read_json(folder / "generation_config.json")
+    vocabulary = Vocabulary.from_metadata(metadata_from_folder(folder), TINY)
+    bare = Vocabulary.from_metadata(
+        whisper_cpp_metadata(list(map(vocabulary.token_bytes, range(50257))), 51865, ""), ""
+    )
+    both = Tokens(vocabulary, 51865, TINY), Tokens(bare, 51865, "")
+    for tokens in both:
+        assert {f"<|{code}|>": token for code, token in tokens.languages.items()} == settings["lang_to_id"]
+        assert {"transcribe": tokens.transcribe, "translate": tokens.translate} == settings["task_to_id"]
+        special = range(tokens.start, settings["no_timestamps_token_id"] + 1)
+        assert set(tokens.never_spoken) == {*settings["suppress_tokens"], *special}
+    prompt = " Dr. Øystein's 東京 notes <|endoftext|>"
+    assert both[0].encode(prompt) == both[1].encode(prompt)
+    assert max(both[0].encode(prompt)) < both[0].end
+
+
+@pytest.mark.parametrize(
+    ("size", "end", "first_timestamp", "languages"),
+    [(51864, 50256, 50363, 0), (51865, 50257, 50364, 99), (51866, 50257, 50365, 100)],
+    ids=["english", "multilingual", "large-v3"],
+)
+def test_the_layout_of_each_generation(size, end, first_timestamp, languages):
+    metadata = whisper_cpp_metadata([b"%d" % token for token in range(50257)], size, "")
+    tokens = Tokens(Vocabulary.from_metadata(metadata, ""), size, "")
+    assert (tokens.end, tokens.first_timestamp, len(tokens.languages)) == (end, first_timestamp, languages)
+
+
+def test_threads_get_what_they_would_alone(toy):
+    clips = [np.pad(tone(0.4, hertz=hertz), 6000) for hertz in (300, 900, 2000, 5000)]
+    with Transcriber(toy) as transcriber, ThreadPoolExecutor(4) as pool:
+        alone = [transcriber.transcribe(clip) for clip in clips]
+        assert len({transcript.segments[0].avg_logprob for transcript in alone}) == len(clips)
+        assert list(pool.map(transcriber.transcribe, clips * 2)) == alone * 2
+
+
+def test_a_callback_can_abandon_the_work_and_closing_ends_it(toy):
+    with Transcriber(toy, device="reference") as transcriber:
+        expected = transcriber.transcribe(BEEP)
+        with pytest.raises(ZeroDivisionError):
+            transcriber.transcribe(np.tile(BEEP, 9), progress=lambda done, total: 1 / 0)
+        assert transcriber.transcribe(BEEP) == expected
+        with pytest.raises(StateError, match="closed"):
+            transcriber.transcribe(np.tile(BEEP, 9), progress=lambda done, total: transcriber.close())
+
+
+def test_quantised_weights_are_cached_and_a_cache_that_fails_changes_nothing(toy, tmp_path):
+    def result(cache_dir):
+        with Transcriber(toy, device="reference", quantize="q4_0", cache_dir=cache_dir) as transcriber:
+            return transcriber.transcribe(BEEP)
+
+    cold = result(tmp_path)
+    [entry] = tmp_path.glob("whisper/*")
+    made = entry.stat().st_ino
+    assert cold.segments
+    assert (result(tmp_path), entry.stat().st_ino) == (cold, made)
+    assert result(entry / "not a folder") == cold
+
+
+@pytest.mark.parametrize(
+    ("settings", "error", "cause"),
+    [
+        ({"language": "Klingon"}, OptionError, "'Klingon' is not one .* af, am"),
+        ({"language": "yue"}, OptionError, "'yue' is not one"),
+        ({"temperature": float("nan")}, OptionError, "temperature"),
+        ({"prompt": "word " * 100_000}, InputError, "223 tokens"),
+        ({"prompt": [1, 2]}, InputError, "must be text"),
+    ],
+)
+def test_bad_settings(tiny, settings, error, cause):
+    with pytest.raises(error, match=cause):
+        tiny.transcribe(BEEP, **settings)
+
+
+@pytest.mark.parametrize("name", ["models/llama/model.gguf", "models/llama/checkpoint"])
+def test_a_language_model_is_refused(name):
+    with pytest.raises(ModelError, match=r"llama.* not a Whisper .*ovenbird run"):
+        Transcriber(fixture_path(name))
+
+
+def test_a_checkpoint_with_another_tokenizer_is_refused(toy, tmp_path):
+    folder = shutil.copytree(toy, tmp_path / "mixed")
+    shutil.copy(fixture_path("models/llama/checkpoint/tokenizer.json"), folder)
+    with pytest.raises(ModelError, match="mixed: the tokenizer lacks"):
+        Transcriber(folder)
