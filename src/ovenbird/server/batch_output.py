@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator, Set
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import filelock
 
@@ -83,7 +83,7 @@ class BatchOutput:
                         raise InputError(f"{self._path}: line {number} is not a batch's result; {advice}")
 
 
-def _parse(line: bytes) -> object:
+def _parse(line: bytes) -> Any:
     try:
         return json.loads(line)
     except (ValueError, RecursionError):

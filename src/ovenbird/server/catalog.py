@@ -49,7 +49,7 @@ class Catalog:
     def __init__(self, models: Models) -> None:
         self.created = int(time.time())
         self.served: dict[str, Served[Any]] = {}
-        self.on_reply: Callable[[str, Reply], None] = lambda name, reply: None
+        self.reply_listeners: list[Callable[[str, Reply], None]] = []
         with ExitStack() as self._resources:
             self._open(models)
             self._resources = self._resources.pop_all()
@@ -74,6 +74,10 @@ class Catalog:
         if named:
             raise ApiError(f"{name!r} is not a model for {job}; {offer}", param="model")
         raise ApiError(f"{name!r:.100} is not served; {offer}", status=404, param="model", code="model_not_found")
+
+    def announce(self, served: Served[Engine], reply: Reply) -> None:
+        for listener in self.reply_listeners:
+            listener(served.name, reply)
 
     def _open(self, models: Models) -> None:
         shared = _pick(models.options, _SHARED_OPTIONS)

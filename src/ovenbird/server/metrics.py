@@ -45,7 +45,7 @@ class Metrics(Collector):
         )
         prometheus.ProcessCollector(registry=registry)
         registry.register(self)
-        catalog.on_reply = self._count_reply
+        catalog.reply_listeners.append(self._count_reply)
 
     def response(self) -> Response:
         return Response(prometheus.generate_latest(self._registry), media_type=prometheus.CONTENT_TYPE_LATEST)

@@ -16,7 +16,11 @@ function render() {
   log.ariaBusy = String(writing !== null);
   byId("send").hidden = writing !== null;
   byId("stop").hidden = writing === null;
-  sessionStorage.setItem(STORAGE_KEY, JSON.stringify(turns));
+  try {
+    sessionStorage.setItem(STORAGE_KEY, JSON.stringify(turns));
+  } catch {
+    problem.textContent = "This conversation is too long for the browser to keep, so a reload would lose it.";
+  }
 }
 
 /** Makes a change, and follows it down unless the reader has scrolled up. */

@@ -20,7 +20,7 @@ from ovenbird.server.protocol.conversation import (
     format_settings,
     text_of,
 )
-from ovenbird.server.protocol.generation import Prompt, logprob_entries
+from ovenbird.server.protocol.generation import Prompt, logprob_entries, text_logprobs
 from ovenbird.server.protocol.request import Json, List, Shape
 
 
@@ -87,7 +87,11 @@ class ResponseFormat(NamedSchema):
 class ChatRequest(ChoicesRequest, ConversationRequest):
     INPUT, ID_PREFIX, OBJECT, STREAMED_OBJECT = "messages", "chatcmpl-", "chat.completion", "chat.completion.chunk"
     NEUTRAL: ClassVar = {"modalities": ["text"], "verbosity": "medium"}
-    RENAMED: ClassVar = {"json_schema": "response_format", "template_options": "chat_template_kwargs"}
+    RENAMED: ClassVar = {
+        "max_tokens": "max_completion_tokens",
+        "json_schema": "response_format",
+        "template_options": "chat_template_kwargs",
+    }
 
     messages: List[Message] = Field(min_length=1, max_length=limits.MESSAGES)
     max_completion_tokens: int | None = Field(None, ge=1)
@@ -162,7 +166,8 @@ def _call_delta(call: ToolCallDelta) -> Json:
 
 
 def _logprobs(source: Chunk | Reply) -> Json | None:
-    return None if source.logprobs is None else {"content": logprob_entries(source.logprobs), "refusal": None}
+    logprobs = text_logprobs(source)
+    return None if logprobs is None else {"content": logprob_entries(logprobs), "refusal": None}
 
 
 def _filled(**fields: object) -> Json:

@@ -10,7 +10,7 @@ from ovenbird import Chunk, Engine, Reply, Session
 from ovenbird.server import limits
 from ovenbird.server.errors import ApiError
 from ovenbird.server.protocol.choices import ChoicesRequest
-from ovenbird.server.protocol.generation import Prompt, finite
+from ovenbird.server.protocol.generation import Prompt, finite, text_logprobs
 from ovenbird.server.protocol.request import Json, Texts, listed
 
 
@@ -41,6 +41,8 @@ class CompletionRequest(ChoicesRequest):
 
 def _add(prompt: str | list[int], session: Session) -> None:
     session.add_query_chunk(prompt, parse_special=True)
+    if not session.tokens:
+        raise ApiError("it is empty, so there is nothing to continue", param="prompt")
 
 
 class _TextChoice:
@@ -65,15 +67,16 @@ class _TextChoice:
         }
 
     def _logprobs(self, source: Chunk | Reply) -> Json | None:
-        if source.logprobs is None:
+        logprobs = text_logprobs(source)
+        if logprobs is None:
             return None
         offsets = []
-        for chosen in source.logprobs:
+        for chosen in logprobs:
             offsets.append(self._offset)
             self._offset += len(chosen.text)
         return {
-            "tokens": [chosen.text for chosen in source.logprobs],
-            "token_logprobs": [finite(chosen) for chosen in source.logprobs],
-            "top_logprobs": [{one.text: finite(one) for one in (*top.alternatives, top)} for top in source.logprobs],
+            "tokens": [chosen.text for chosen in logprobs],
+            "token_logprobs": [finite(chosen) for chosen in logprobs],
+            "top_logprobs": [{one.text: finite(one) for one in (*top.alternatives, top)} for top in logprobs],
             "text_offset": offsets,
         }

@@ -40,13 +40,14 @@ Content = str | List[TextPart | RefusalPart]
 
 
 def text_of(content: Content | None) -> str:
-    return "\n".join(part.text for part in content) if isinstance(content, list) else content or ""
+    return "".join(part.text for part in content) if isinstance(content, list) else content or ""
 
 
 class Function(Shape):
     name: str
     description: str | None = None
     parameters: Schema | None = None
+    strict: bool | None = None
 
 
 class ConversationRequest(GenerationRequest):

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import ExitStack, asynccontextmanager
+from functools import partial
 from typing import Annotated, ClassVar
 
 from pydantic import Field
@@ -79,7 +80,7 @@ class GenerationRequest(Sampling):
                 streams = await asyncio.shield(starting)
                 queue: _Queue = asyncio.Queue()
                 pumps = [asyncio.create_task(_pump(index, stream, queue)) for index, stream in enumerate(streams)]
-                yield _drain(queue, len(streams), lambda reply: catalog.on_reply(served.name, reply))
+                yield _drain(queue, len(streams), partial(catalog.announce, served))
         finally:
             for pump in pumps:
                 pump.cancel()
@@ -111,6 +112,14 @@ async def _drain(queue: _Queue, unfinished: int, on_reply: Callable[[Reply], Non
             unfinished -= 1
             on_reply(chunk.reply)
         yield index, chunk
+
+
+def text_logprobs(source: Chunk | Reply) -> list[Logprob] | None:
+    """Without the token that stopped the reply, unless that is part of the text."""
+    reply, logprobs = source.reply if isinstance(source, Chunk) else source, source.logprobs
+    if logprobs and reply and reply.finish_reason != "length" and not reply.text.encode().endswith(logprobs[-1].bytes):
+        return logprobs[:-1]
+    return logprobs
 
 
 def finite(logprob: Logprob) -> float:

@@ -10,7 +10,7 @@ from typing import Annotated, Any, ClassVar, Self, TypeVar
 import pydantic_core
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from ovenbird.base.errors import ContextOverflowError, InputError, OptionError, TemplateError
+from ovenbird.base.errors import ContextOverflowError, InputError, ModelError, OptionError, TemplateError
 from ovenbird.server.catalog import Catalog
 from ovenbird.server.errors import ApiError
 
@@ -77,8 +77,10 @@ class Request(Shape):
             raise ApiError(str(error), param=self.INPUT, code="context_length_exceeded") from None
         except (InputError, TemplateError) as error:
             raise ApiError(str(error), param=self.INPUT) from None
+        except ModelError as error:  # such as a bundle that is asked to embed
+            raise ApiError(str(error), param="model") from None
         except OptionError as error:
-            mentioned = (renamed.get(word, word) for word in re.findall(r"\w+", str(error)))
+            mentioned = (name for word in re.findall(r"\w+", str(error)) for name in (renamed.get(word), word))
             param = next((name for name in mentioned if name in self.model_fields_set), None)
             raise ApiError(str(error), param=param) from None
 
@@ -118,7 +120,7 @@ def _path(failure: pydantic_core.ErrorDetails, body: Json) -> list[str | int]:
     path: list[str | int] = []
     node: Any = body
     for step in failure["loc"]:
-        if (isinstance(node, dict) and step in node) or (isinstance(node, list) and isinstance(step, int)):
+        if isinstance(step, int) or (isinstance(node, dict) and step in node):
             path.append(step)
             node = node[step]
     return [*path, failure["loc"][-1]] if failure["type"] == "missing" else path

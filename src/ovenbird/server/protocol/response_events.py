@@ -8,7 +8,7 @@ from typing import Literal
 
 from ovenbird import Chunk, Logprob, Reply
 from ovenbird.server.errors import ApiError
-from ovenbird.server.protocol.generation import logprob_entries
+from ovenbird.server.protocol.generation import logprob_entries, text_logprobs
 from ovenbird.server.protocol.request import Json, new_id
 
 _Kind = Literal["message", "reasoning", "function_call"]
@@ -52,7 +52,7 @@ class ResponseWriter:
 
     def __init__(self, described: Json) -> None:
         empty = {"error": None, "incomplete_details": None, "usage": None}
-        self.response = described | empty | {"status": "in_progress", "output": []}
+        self.response: Json = described | empty | {"status": "in_progress", "output": []}
         self._numbers = itertools.count()
         self._item: _Item | None = None
         self._held_logprobs: list[Logprob] = []
@@ -70,7 +70,7 @@ class ResponseWriter:
 
     def _write(self, chunk: Chunk) -> Iterator[Json]:
         # Tokens can come before their text does, as with the first bytes of a character.
-        self._held_logprobs += chunk.logprobs or ()
+        self._held_logprobs += text_logprobs(chunk) or ()
         if chunk.reasoning:
             yield from self._append("reasoning", chunk.reasoning, summary=[])
         if chunk.text:
@@ -130,5 +130,5 @@ class ResponseWriter:
         }
         yield self._event(status, response=self.response)
 
-    def _event(self, name: str, **fields: object) -> Json:
+    def _event(self, name: str, /, **fields: object) -> Json:
         return {"type": f"response.{name}", "sequence_number": next(self._numbers), **fields}

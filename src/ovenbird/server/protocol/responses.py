@@ -57,8 +57,6 @@ class _OfTypeFunction(Shape):
 class FunctionTool(Function, _OfTypeFunction):
     """`type` is checked first, so that a built-in tool is refused for what it is, not for lacking a name."""
 
-    strict: bool | None = None
-
 
 class AllowedTools(Shape):
     type: Literal["allowed_tools"]
@@ -85,7 +83,11 @@ class ResponseRequest(ConversationRequest):
     INPUT = "input"
     HARMLESS = ConversationRequest.HARMLESS - {"metadata"} | {"stream_options", "max_tool_calls", "client_metadata"}
     NEUTRAL: ClassVar = {"background": False}
-    RENAMED: ClassVar = {"json_schema": "text", "template_options": "chat_template_kwargs"}
+    RENAMED: ClassVar = {
+        "max_tokens": "max_output_tokens",
+        "json_schema": "text",
+        "template_options": "chat_template_kwargs",
+    }
 
     input: str | Annotated[List[Item], Field(min_length=1, max_length=limits.MESSAGES)]
     instructions: str | None = None
@@ -99,7 +101,7 @@ class ResponseRequest(ConversationRequest):
     truncation: Literal["auto", "disabled"] = "disabled"
 
     async def answer(self, catalog: Catalog) -> Answer:
-        served, messages = catalog.find(self.model, "chat"), self._messages()
+        served, messages = catalog.find(self.model, "chat"), self.messages()
         writer = ResponseWriter(self._described(served.name))
         prompts = [lambda session: session.add_messages(messages)]
         async with self.generating(catalog, served, prompts, self._settings()) as chunks:
@@ -115,7 +117,7 @@ class ResponseRequest(ConversationRequest):
         if not self.stream:
             yield writer.response
 
-    def _messages(self) -> list[Json]:
+    def messages(self) -> list[Json]:
         """A reply's reasoning, text and calls are separate items here, and one assistant message in a template."""
         messages: list[Json] = [{"role": "system", "content": self.instructions}] if self.instructions else []
         if isinstance(self.input, str):

@@ -1,0 +1,133 @@
+"""Servers on loopback for the tests to talk to, and ways of talking to them."""
+
+import json
+import re
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import httpx
+import openai
+from prometheus_client.parser import text_string_to_metric_families
+
+from ovenbird.server import standalone
+from ovenbird.server.config import Access
+from tests.support import fixture_path
+
+TINY = str(fixture_path("models/llama/model.gguf"))
+DEVICE = "reference"
+TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
+TINY_OPTIONS = {"chat_template": TEMPLATE, "threads": 1, "context_length": 2048, "device": DEVICE}
+TINY_ARGUMENTS = [TINY, *(f"--{name.replace('_', '-')}={value}" for name, value in TINY_OPTIONS.items())]
+WEATHER = {
+    "name": "weather",
+    "parameters": {
+        "type": "object",
+        "properties": {"city": {"enum": ["Oslo", "Lima"]}},
+        "required": ["city"],
+        "additionalProperties": False,
+    },
+}
+TWO_CALLS = "".join(
+    f'<tool_call>\n{{"name": "weather", "arguments": {{"city": "{city}"}}}}\n</tool_call>' for city in ("Oslo", "Lima")
+)
+HELLO = [{"role": "user", "content": "Hello"}]
+PATIENCE = 240  # seconds before a test gives up on something that should happen
+
+
+@dataclass
+class Server:
+    port: int
+    process: subprocess.Popen | None = None
+
+    def __post_init__(self):
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.http = httpx.Client(base_url=self.url, timeout=PATIENCE, trust_env=False)
+        self._transport = openai.DefaultHttpxClient(trust_env=False)
+        options = {"base_url": f"{self.url}/v1", "api_key": "unused", "max_retries": 0, "http_client": self._transport}
+        # The strict client checks every answer against OpenAI's types. Those leave out two things that OpenAI sends
+        # too: base64 embeddings, and a null finish_reason in a stream of completions.
+        self.client = openai.OpenAI(**options, _strict_response_validation=True)
+        self.lenient = openai.OpenAI(**options)
+
+    def chat(self, **fields):
+        return self.client.chat.completions.create(**{"model": "model", "messages": HELLO, "max_tokens": 8} | fields)
+
+    def metric(self, name, **labels):
+        families = text_string_to_metric_families(self.http.get("/metrics").text)
+        samples = (sample for family in families for sample in family.samples if sample.name == name)
+        return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
+
+    def sequences(self):
+        return self.metric("ovenbird_sequences_running") + self.metric("ovenbird_sequences_queued")
+
+    def is_idle(self):
+        return not self.sequences() and not self.metric("ovenbird_cache_pages_used")
+
+    def send(self, path, body, *, withhold=0):
+        """A socket that has sent a request, but for its last `withhold` bytes. Closing it is hanging up."""
+        data = json.dumps(body).encode()
+        head = f"POST {path} HTTP/1.1\r\nHost: 127.0.0.1\r\nConnection: close\r\nContent-Length: {len(data)}\r\n\r\n"
+        connection = socket.create_connection(("127.0.0.1", self.port), PATIENCE)
+        connection.sendall(head.encode() + data[: len(data) - withhold])
+        return connection
+
+    def close(self):
+        self.http.close()
+        self._transport.close()
+
+
+@contextmanager
+def in_thread(catalog, **access):
+    access = Access(port=0, drain_seconds=5, **access)
+    with standalone.bind(access) as listener:
+        listener.listen()
+        uvicorn, server = standalone.build_server(catalog, access), Server(listener.getsockname()[1])
+        thread = threading.Thread(target=uvicorn.run, args=([listener],), daemon=True)
+        thread.start()
+        try:
+            yield server
+        finally:
+            server.close()
+            uvicorn.should_exit = True
+            thread.join(PATIENCE)
+
+
+@contextmanager
+def in_process(*arguments):
+    """`ovenbird serve`, as a user starts it. Nothing that it logs may be a traceback."""
+    with tempfile.TemporaryDirectory() as folder, (log := Path(folder, "log")).open("w") as stderr:
+        command = [sys.executable, "-m", "ovenbird", "serve", *arguments, "--port", "0"]
+        process = subprocess.Popen(command, stderr=stderr)
+        try:
+            wait_until(lambda: process.poll() is not None or "serving http" in log.read_text())
+            assert process.poll() is None, log.read_text()
+            server = Server(int(re.search(r"serving http://127.0.0.1:(\d+)", log.read_text())[1]), process)
+            yield server
+            server.close()
+        finally:
+            process.terminate()
+            try:
+                process.wait(PATIENCE)
+            finally:
+                process.kill()
+        assert "Traceback" not in log.read_text(), log.read_text()
+
+
+def wait_until(condition, interval=0.02):
+    deadline = time.monotonic() + PATIENCE
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(interval)
+    return result
+
+
+def events(response):
+    """The JSON of each server-sent event."""
+    return [json.loads(line[6:]) for line in response.iter_lines() if line.startswith("data: {")]

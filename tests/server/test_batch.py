@@ -1,0 +1,151 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from ovenbird import InputError
+from ovenbird.server import limits
+from ovenbird.server.batch import run_batch
+from tests.server.serving import HELLO, TINY_ARGUMENTS, wait_until
+
+
+def line(custom_id, url="/v1/chat/completions", **fields):
+    body = {"model": "gpt-4o", "messages": HELLO, "max_tokens": 3, "seed": 1} | fields if "chat" in url else fields
+    return json.dumps({"custom_id": custom_id, "method": "POST", "url": url, "body": body}, ensure_ascii=False)
+
+
+def records(path):
+    return [json.loads(text) for text in path.read_text().splitlines()]
+
+
+@pytest.fixture
+def target(tmp_path):
+    return tmp_path / "out.jsonl"
+
+
+@pytest.fixture
+def run(catalog, tmp_path, target):
+    def run(content, progress=lambda done, total: None):
+        source = tmp_path / "in.jsonl"
+        source.write_bytes(content if isinstance(content, bytes) else "\n".join(content).encode())
+        run_batch(catalog, source, target, concurrency=2, progress=progress)
+        return records(target)
+
+    return run
+
+
+def test_results_are_the_engines_in_the_inputs_order(run, engine):
+    shown = []
+    results = run([line(f"r{n}", seed=n, max_tokens=20 - n) for n in range(20)], lambda *counts: shown.append(counts))
+    assert [(result["custom_id"], result["error"]) for result in results] == [(f"r{n}", None) for n in range(20)]
+    assert [result["response"]["body"]["choices"][0]["message"]["content"] for result in results] == [
+        engine.chat(HELLO, seed=n, max_tokens=20 - n).text for n in range(20)
+    ]
+    assert shown == [(done, 20) for done in range(21)]
+
+
+def test_other_endpoints(run):
+    lines = [
+        line(1, "/v1/completions", prompt="a"),
+        line(2, "/v1/embeddings", input="a"),
+        line(3, "/v1/responses", input="a", max_output_tokens=1),
+    ]
+    assert [result["response"]["body"]["object"] for result in run(lines)] == ["text_completion", "list", "response"]
+
+
+@pytest.mark.parametrize(
+    ("bad", "custom_id", "cause"),
+    [
+        (b"{oops", None, "not valid JSON"),
+        (b'{"custom_id": "caf\xe9"}', None, "not valid JSON"),
+        (b"[1]", None, "custom_id"),
+        (b"z" * 5000, None, "over the limit"),
+        (b'{"custom_id": "x"}', "x", "body"),
+        (line("first").encode(), "first", "line 1 has the same"),
+        (line("x", "/v1/images").encode(), "x", "url"),
+        (line("x", temperature=9).encode(), "x", "temperature"),
+        (line("x", stream=True).encode(), "x", "cannot stream"),
+        (line("x", logit_bias={"9999": 1}).encode(), "x", "logit_bias"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_line_gets_its_own_record(run, monkeypatch, bad, custom_id, cause):
+    monkeypatch.setattr(limits, "BODY_BYTES", 1000)
+    first, failed, last = run(b"\n".join([line("first").encode(), b"", bad, line("last").encode()]))
+    assert (first["error"], last["error"], last["custom_id"]) == (None, None, "last")
+    assert (failed["custom_id"], failed["error"]["line"], failed["response"]["status_code"]) == (custom_id, 3, 400)
+    assert cause in failed["error"]["message"]
+
+
+def test_a_file_saved_on_windows_is_the_same_file(run):
+    lines = [line("a\u2028b"), line("é")]
+    results = run(lines)
+    assert [result["custom_id"] for result in results] == ["a\u2028b", "é"]
+    assert run("\r\n".join([*lines, "", ""]).encode("utf-8-sig")) == results
+
+
+@pytest.mark.parametrize("kept", [0, 5, 40, -1])
+def test_a_half_written_record_is_written_again(run, target, kept):
+    lines = [line("a"), "bad", "bad", line("b")]
+    before = run(lines)
+    *whole, last = target.read_bytes().splitlines(keepends=True)
+    target.write_bytes(b"".join(whole) + last[:kept])
+    after = run(lines)
+    assert after[:3] == before[:3]
+    assert [result["id"] for result in after] == [result["id"] for result in before]
+
+
+def test_only_mended_and_added_lines_run_again(run):
+    first, _ = run([line("a"), line("b", temperature=9)])
+    results = run([line("new"), line("a"), line("b")])
+    assert results[0] == first
+    assert [(result["custom_id"], result["error"]) for result in results] == [("a", None), ("new", None), ("b", None)]
+
+
+def test_a_failure_of_the_engine_is_tried_again(run, engine, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(engine._core.runner.program, "run", None)
+        assert run([line("a")])[0]["response"]["status_code"] == 500
+    assert [result["error"] for result in run([line("a")])] == [None]
+
+
+@pytest.mark.parametrize("content", ["my notes", '{"a": 1}\n', '{"id": "batch_req_0", "error": null}\n'])
+def test_an_output_that_holds_something_else_is_left_alone(run, target, content):
+    target.write_text(content)
+    with pytest.raises(InputError, match=r"line 1 .* choose another file"):
+        run([line("a")])
+    assert target.read_text() == content
+    assert sorted(path.name for path in target.parent.iterdir()) == ["in.jsonl", "out.jsonl"]
+
+
+def test_two_batches_cannot_share_an_output(run):
+    def second_batch(done, total):
+        with pytest.raises(InputError, match="another batch"):
+            run([line("a")])
+
+    assert len(run([line("a")], second_batch)) == 1
+
+
+def test_the_input_is_never_the_output(catalog, target):
+    target.write_text(line("a"))
+    with pytest.raises(InputError, match="is the input"):
+        run_batch(catalog, target, target, concurrency=1, progress=print)
+
+
+def test_the_command_resumes_after_a_kill_and_needs_no_web_framework(tmp_path, target):
+    source = tmp_path / "in.jsonl"
+    source.write_text("\n".join(line(n, seed=n, max_tokens=8) for n in range(100)))
+    absent = "import sys; sys.modules.update(dict.fromkeys(['fastapi', 'starlette', 'uvicorn', 'prometheus_client']))"
+    command = [sys.executable, "-c", f"{absent}; import ovenbird.cli; ovenbird.cli.main()", "batch", *TINY_ARGUMENTS]
+    command += [source, "-o", target, "--concurrency=2"]
+    with subprocess.Popen(command) as process:
+        wait_until(lambda: process.poll() is not None or (target.exists() and b"\n" in target.read_bytes()), 0.002)
+        process.kill()
+    survived = target.read_text().rpartition("\n")[0]
+    assert 0 < len(survived.splitlines()) < 100
+
+    finished = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert target.read_text().startswith(survived)
+    assert [result["custom_id"] for result in records(target)] == list(range(100))
+    assert finished.stderr.endswith(f"{target}: 100 answered\n")

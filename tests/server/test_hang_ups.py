@@ -1,0 +1,64 @@
+"""A client that leaves takes its work with it, and nobody else's."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.server.serving import HELLO, wait_until
+
+CHAT = "/v1/chat/completions"
+ENDLESS = {"messages": HELLO, "ignore_eos": True}
+
+
+def hang_up(server, connection):
+    before = server.metric("ovenbird_requests_total", status="499")
+    connection.close()
+    wait_until(lambda: server.metric("ovenbird_requests_total", status="499") == before + 1)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(("stage", "step"), [("prefill", 1), ("decode", 5)])
+def test_the_step_in_progress_is_the_last(server, gate, stream, stage, step):
+    prompt = f"{stream} {stage} " + "z" * (1500 if stage == "prefill" else 1)
+    connection = server.send(
+        CHAT, ENDLESS | {"messages": [{"role": "user", "content": prompt}], "stream": stream, "n": 2}
+    )
+    wait_until(lambda: server.sequences() == 2)
+    gate.hold_at(step)
+    hang_up(server, connection)
+    gate.open()
+    wait_until(server.is_idle)
+    assert gate.steps == step
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_leaving_the_queue_does_not_disturb_the_running(server, engine, gate, stream):
+    with ThreadPoolExecutor(1) as pool:
+        staying = pool.submit(server.chat, temperature=0)
+        gate.hold_at(2)
+        connection = server.send(CHAT, ENDLESS | {"stream": stream})
+        wait_until(lambda: server.sequences() == 2)
+        hang_up(server, connection)
+        gate.open()
+        text = staying.result().choices[0].message.content
+    wait_until(server.is_idle)
+    assert gate.steps == 8
+    assert text == engine.chat(HELLO, max_tokens=8, temperature=0).text
+
+
+def test_leaving_in_the_middle_of_the_body_is_no_error(server, caplog):
+    hang_up(server, server.send(CHAT, ENDLESS, withhold=5))
+    assert not caplog.records
+
+
+def test_finished_work_is_counted(server):
+    def counts():
+        tokens = [server.metric("ovenbird_tokens_total", model="model", kind=kind) for kind in ("prompt", "completion")]
+        return [*tokens, server.metric("ovenbird_requests_total", route=CHAT, status="200")]
+
+    before, usage = counts(), server.chat().usage
+    assert [new - old for new, old in zip(counts(), before, strict=True)] == [
+        usage.prompt_tokens,
+        usage.completion_tokens,
+        1,
+    ]

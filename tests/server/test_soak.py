@@ -1,0 +1,53 @@
+import json
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+from tests.server.serving import TINY_ARGUMENTS, events, in_process, wait_until
+
+CLIENTS, REQUESTS, PROMPTS = 32, 2000, 100
+CHAT = "/v1/chat/completions"
+
+
+def request(number):
+    """Prompts of many lengths, in families that share a prefix."""
+    text = f"Family {number % 7} has a long common beginning. " * (1 + number % 5) + f"Member {number}."
+    return {"messages": [{"role": "user", "content": text}], "temperature": 0, "max_tokens": 4 + number % 20}
+
+
+@pytest.mark.peers
+def test_many_clients_of_which_a_fifth_hang_up():
+    with in_process(*TINY_ARGUMENTS, "--cache-memory=2M") as server:
+        solo = [
+            server.http.post(CHAT, json=request(n)).json()["choices"][0]["message"]["content"] for n in range(PROMPTS)
+        ]
+
+        def client(number):
+            chance = random.Random(number)
+            prompt, stream = chance.randrange(PROMPTS), chance.random() < 0.5
+            body = request(prompt) | {"stream": stream}
+            if number % 5 == 0:
+                with server.send(CHAT, body | {"max_tokens": None, "ignore_eos": True}) as connection:
+                    for _ in range(chance.randrange(4) * stream):  # at once, after the headers, or some tokens in
+                        connection.recv(4096)
+                return
+            response = server.http.post(CHAT, content=json.dumps(body))
+            if stream:
+                text = "".join(event["choices"][0]["delta"].get("content", "") for event in events(response))
+            else:
+                text = response.json()["choices"][0]["message"]["content"]
+            assert text == solo[prompt]
+
+        memory = []
+        with ThreadPoolExecutor(CLIENTS) as clients:
+            for start in range(0, REQUESTS, REQUESTS // 4):
+                list(clients.map(client, range(start, start + REQUESTS // 4)))
+                wait_until(server.is_idle)
+                memory.append(psutil.Process(server.process.pid).memory_info().rss / (1 << 20))
+
+        print(f"MiB after each quarter: {memory}")
+        assert memory[-1] - memory[0] < 5
+        assert server.metric("ovenbird_requests_total", status="200") == PROMPTS + REQUESTS * 4 // 5
+        assert server.metric("ovenbird_requests_total", status="499") == REQUESTS // 5
