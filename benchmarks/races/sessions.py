@@ -62,7 +62,7 @@ def peer_batch(context: Context) -> Callable[..., float]:
 
 
 def restore(setup: Setup, file: str) -> Result:
-    """Each side ends with one new token. A restored cache lands in memory that was never touched, as after a restart."""
+    """Each side ends with one new token. A restored cache lands in untouched memory, as after a restart."""
     with Engine(setup.model(file), threads=setup.threads) as engine, tempfile.TemporaryDirectory() as folder:
         path, kept = Path(folder) / "session", [generation.our_prefill(engine, RESTORED_TOKENS)[1]]
         kept[0].save(path)

@@ -1,6 +1,7 @@
 """Every sequence that holds pages. Together they are the prefix cache, and the order in which pages are given up."""
 
-from collections.abc import Container
+from collections.abc import Container, Iterable
+from itertools import chain
 
 from ovenbird.backends.cache import NULL_PAGE, PAGE_TOKENS, Cache
 from ovenbird.backends.program import Limits
@@ -74,12 +75,13 @@ class Store:
 
     def cached_pages(self) -> int:
         """How many pages only closed sequences hold."""
-        return len(_pages_of(self._closed) - _pages_of(self._open))
+        groups = range(len(self.pools))
+        return sum(len(_pages_of(self._closed, group) - _pages_of(self._open, group)) for group in groups)
 
 
-def _pages_of(sequences: dict[Sequence, None]) -> set[tuple[int, int]]:
-    every = [pages for sequence in sequences for pages in (sequence.pages, *sequence.snapshots)]
-    return {(i, page) for pages in every for i, table in enumerate(pages.tables) for page in table if page != NULL_PAGE}
+def _pages_of(sequences: Iterable[Sequence], group: int) -> set[int]:
+    tables = (pages.tables[group] for sequence in sequences for pages in (sequence.pages, *sequence.snapshots))
+    return set(chain.from_iterable(tables)) - {NULL_PAGE}
 
 
 def _continues(sequence: Sequence, other: Sequence) -> bool:
