@@ -21,7 +21,8 @@ def check_message(message: Any) -> Message:
     if not isinstance(role, str) or role not in _ROLES:
         raise InputError(f"a message's role must be one of {', '.join(_ROLES)}, not {role!r:.80}")
     content = message.get("content")
-    checked = {"role": _ROLES[role], "content": "" if content is None and role == "assistant" else _content(content)}
+    text = "" if content is None and role == "assistant" else _content(content)
+    checked: Message = {"role": _ROLES[role], "content": text}
     optional = {
         "reasoning_content": message.get("reasoning_content") or message.get("reasoning"),
         "name": message.get("name"),

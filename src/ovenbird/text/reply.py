@@ -119,9 +119,8 @@ class ReplyParser:
         return delta
 
     def finish(self, text: str = "") -> Delta:
-        first = self.push(text)
         self._scanner.ended = True
-        return Delta(*(before + after for before, after in zip(first, self.push(""), strict=True)))  # type: ignore[operator, arg-type]
+        return self.push(text)
 
     def _read(self) -> Reading[None]:
         scanner, tags = self._scanner, self._format.reasoning

@@ -65,7 +65,7 @@ class Scanner:
 
     def expect(self, literal: str) -> Reading[bool]:
         """`take`, after any white space."""
-        yield from self.span(_SPACE)
+        yield from self.skip_space()
         return (yield from self.take(literal))
 
     def span(self, run: re.Pattern[str], write: Write = discard) -> Reading[None]:
@@ -77,10 +77,13 @@ class Scanner:
                 return
             yield
 
+    def skip_space(self) -> Reading[None]:
+        return self.span(_SPACE)
+
     def word(self, run: re.Pattern[str]) -> Reading[str]:
         """`span`, after any white space, and its text."""
         pieces: list[str] = []
-        yield from self.span(_SPACE)
+        yield from self.skip_space()
         yield from self.span(run, pieces.append)
         return "".join(pieces)
 
@@ -105,7 +108,7 @@ class Scanner:
 
     def json_value(self, write: Write) -> Reading[None]:
         """Write one JSON value. Only its extent is checked; one that lacks a closing bracket ends at the next tag."""
-        yield from self.span(_SPACE)
+        yield from self.skip_space()
         if (yield from self.peek()) not in ("{", "[", '"'):
             yield from self.span(_SCALAR, write)
             return

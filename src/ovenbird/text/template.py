@@ -103,6 +103,8 @@ class _Variant:
 
         template, vocabulary = compile_template(self.source), self._vocabulary
         messages = [self.tool_prompt.decode_arguments(check_message(message)) for message in given]
+        for message in (message for message in messages if "reasoning_content" in message):
+            message["thinking"] = message["reasoning_content"]  # the name that some templates use
         quoter = Quoter(self._guard, [self.source, messages, tools, options])
         tools = quoter.quote(tools)
         bos, eos = ("" if token is None else vocabulary.spellings[token] for token in (vocabulary.bos, vocabulary.eos))

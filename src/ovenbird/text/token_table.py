@@ -17,10 +17,10 @@ from ovenbird.text.vocabulary import KEY_PREFIX
 MOST_TOKENS = 1 << 21
 _ADDED_SCORE, _PADDING_SCORE = -1000.0, -10000.0
 
-# Every pre-tokenizer that we know cuts this text in a way of its own.
+# The pre-tokenizers that we know cut this text alike only if they cut every text alike.
 _PROBE = (
-    "Hello, World! It's DON'T we'Ve camelCase HTTPServer a_b x.y (z) a/b ./\n/ `q` $5+<=>^~| --\r\n\r\n"
-    " 1 22 333 4444 1234567 a1b22 3.14 ²½ ٣٤٥٦ \n \n\n\t\tend  two   three       seven\n  x  \n"
+    "Hello, World! It's DON'T we'Ve o'some camelCase HTTPServer a_b x.y (z) a/b ./\n/ `q` $5+<=>^~| --\r\n\r\n"
+    " 1 22 333 4444 1234567 a1b22   3.14 ²½ ٣٤٥٦ \n \n\n\t\tend  two   three       seven\n  x  \n"
     "naïve cafe\u0301 हिन्दी क्\u200dष <\u200c[ привет 你好，世界。abc你好123 こんにちはカナ 한국어 🦙🚀!? …“q”  "  # noqa: RUF001
 )
 

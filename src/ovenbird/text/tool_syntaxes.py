@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from ovenbird.text.parameters import Parameter
-from ovenbird.text.scanner import Reading, Scanner, Write
+from ovenbird.text.scanner import Reading, Scanner, Write, discard
 from ovenbird.text.tools import TOOL_NAME, Toolset
 
 _NAME = re.compile(r"[\w.:/-]*")
@@ -58,7 +58,7 @@ def _read_json_call(scanner: Scanner, sink: CallSink, is_name: Callable[[str], A
         key = yield from _read_value(scanner)
         if not isinstance(key, str) or not (yield from scanner.expect(":")):
             return begun
-        yield from scanner.expect("")
+        yield from scanner.skip_space()
         if key in _ARGUMENT_KEYS and name and not begun and (yield from scanner.peek()) == "{":
             begun = True
             yield from scanner.json_value(sink.begin(name))
@@ -136,11 +136,12 @@ def _read_qwen35(scanner: Scanner, sink: CallSink) -> Reading[bool]:
         if not (yield from _read_parameter(scanner, Parameter.of(key, tool.parameters if tool else {}), write)):
             return True
         separator = ", "
-    if (yield from scanner.take("</function>")) or not scanner.ended:  # a call that was cut short must not look whole
+    # A call that was cut short must not look whole.
+    if (yield from scanner.take("</function>")):
         write("}")
         yield from _read_closing(scanner, "</tool_call>")
-    else:
-        yield from scanner.rest(lambda _: None)
+    elif (yield from scanner.until("</tool_call>", discard)):
+        write("}")
     return True
 
 

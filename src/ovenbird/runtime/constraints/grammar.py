@@ -45,19 +45,21 @@ class Grammar:
         if not isinstance(schema, dict) and schema is not True:
             raise OptionError(f"{origin} must be a JSON Schema object, not {schema!r:.80}")
         _check_nesting(schema, origin)
+        _check_text(json.dumps(schema, ensure_ascii=False), origin)
         options = {"x-guidance": _ONE_LINE_JSON if one_line else _ROOMY_JSON}
         return self._part(origin, "json_schema", options | ({} if schema is True else schema))
 
     def regex(self, pattern: str, origin: str) -> str:
         from llguidance import regex_to_lark
 
+        _check_text(pattern, origin)
         return self._part(origin, "lark_grammar", f"start: /{regex_to_lark(pattern, 'dw') or '(?:)'}/")
 
     def gbnf_or_lark(self, source: str, origin: str) -> str:
         from llguidance.gbnf_to_lark import gbnf_to_lark
 
         source = source.removeprefix("\ufeff").replace("\r\n", "\n")
-        _check_size(source, origin)
+        _check_text(source, origin)
         if re.search(r"^[ \t]*[\w-]+\s*::=", source, re.MULTILINE):
             try:
                 source = gbnf_to_lark(source)
@@ -74,15 +76,16 @@ class Grammar:
         return name
 
     def _part(self, origin: str, kind: str, content: Any) -> str:
-        _check_size(content if isinstance(content, str) else json.dumps(content), origin)
         name = f"part{len(self.parts)}"
         self.parts.append((origin, {"name": name, kind: content}))
         return f"@{name}"
 
 
-def _check_size(text: str, origin: str) -> None:
+def _check_text(text: str, origin: str) -> None:
     if len(text) > MOST_CHARACTERS:
         raise OptionError(f"{origin} has {len(text):,} characters, and the limit is {MOST_CHARACTERS:,}")
+    if re.search("[\ud800-\udfff]", text):
+        raise OptionError(f"{origin} is not valid Unicode: it has a lone surrogate")
 
 
 def _check_nesting(schema: Any, origin: str) -> None:
