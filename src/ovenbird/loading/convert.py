@@ -75,7 +75,7 @@ def _read_config(folder: Path) -> tuple[str, Fields]:
     if values.get("model_type") == "whisper":
         raise ModelError(f"{folder} is a Whisper speech model; use `ovenbird transcribe` or ovenbird.Transcriber")
     if "quantization_config" in outer:
-        method = outer.section("quantization_config").values.get("quantization_config.quant_method", "some method")
+        method = dict(outer.section("quantization_config").items()).get("quant_method", "another tool")
         raise outer.unsupported(f"a checkpoint quantised by {method!s:.40}", "use the original one, or a GGUF")
     if any(head in str(values.get("architectures")) for head in ("Classification", "QuestionAnswering", "Reward")):
         raise outer.unsupported(f"the head of {values['architectures']!s:.80}")
@@ -90,7 +90,7 @@ def _read_config(folder: Path) -> tuple[str, Fields]:
 def _settle_output(conversion: Conversion) -> None:
     """Keep tied embeddings once, and never let them stand in for an output matrix that is really missing."""
     config, tensors = conversion.config, conversion.tensors
-    tied = config.flag("tie_embedding", config.flag("tie_word_embeddings", False))  # the first is LFM2's spelling
+    tied = config.flag(config.spelling("tie_embedding", "tie_word_embeddings"), False)
     table, head = tensors.get("token_embd.weight"), tensors.get("output.weight")
     if head is None and (not tied or conversion.metadata.get("attention.causal") is False):
         if "pooling_type" not in conversion.metadata:
@@ -108,7 +108,7 @@ def _pooling(folder: Path) -> Mapping[str, Any]:
     listed = read_json(path, list)
     settings: dict[str, Any] = {"normalize_embeddings": False}
     for module in Fields(path, {"modules": listed}).entries("modules", len(listed)):
-        values = module.values[module.prefix] if module.section("").values else {}
+        values = dict(module.section("").items())
         kind = str(values.get("type")).rpartition(".")[2]
         if kind == "Normalize":
             settings["normalize_embeddings"] = True
@@ -127,7 +127,7 @@ def _pooling_type(path: Path) -> int:
 
 
 def _sampling(folder: Path) -> dict[str, Any]:
-    """Whoever loads the file judges the values, so an odd one is passed on and does not stop the conversion."""
+    """The settings that the model recommends. An odd one is left out, and does not stop the conversion."""
     path = folder / "generation_config.json"
     values = read_json(path) if path.exists() else {}
     usable = {key: value for key, value in values.items() if type(value) in (int, float) and 0 <= value < 1 << 31}

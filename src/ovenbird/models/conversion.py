@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from ovenbird.base.errors import ModelError
 from ovenbird.formats.tensor import Tensor, TensorType, row_bytes
 from ovenbird.models.fields import Fields
 from ovenbird.models.reader import MOST_LAYERS
@@ -58,10 +59,8 @@ class Planned:
                 piece.release()
 
     def equals(self, other: "Planned") -> bool:
-        pairs = zip(self.pieces(), other.pieces(), strict=True)
-        return (self.shape, self.type) == (other.shape, other.type) and all(
-            np.array_equal(a.data, b.data) for a, b in pairs
-        )
+        alike = (self.shape, self.type) == (other.shape, other.type)
+        return alike and all(np.array_equal(a.data, b.data) for a, b in zip(self.pieces(), other.pieces(), strict=True))
 
     def outline(self, name: str) -> Tensor:
         """A tensor with the right shape, to check the plan with. Its values are right unless it is rearranged."""
@@ -76,7 +75,7 @@ class Conversion:
 
     def __init__(self, config: Fields, checkpoint: Mapping[str, Tensor]) -> None:
         self.config = config
-        self.layers = config.count("n_layer" if "n_layer" in config else "num_hidden_layers", most=MOST_LAYERS)
+        self.layers = config.count(config.spelling("n_layer", "num_hidden_layers"), most=MOST_LAYERS)
         self.metadata: dict[str, Any] = {"block_count": self.layers}
         self.tensors: dict[str, Planned] = {}
         self._checkpoint = checkpoint
@@ -149,12 +148,11 @@ class Conversion:
             fused = self.tensors[name]
             if len(fused.sources) > 1 or len(fused.shape) != 3 or fused.shape[1] % 2:
                 raise self._misshapen(name)
-            count, size = fused.shape[0], fused.shape[1] // 2
-            halves = [fused.sources[0].slice_rows(half * size, (half + 1) * size) for half in range(2 * count)]
+            count, rows, width = fused.shape
+            size = rows // 2
+            halves = tuple(fused.sources[0].slice_rows(half * size, (half + 1) * size) for half in range(2 * count))
             for index, part in enumerate(("gate", "up")):
-                self.tensors[name.replace("gate_up", part)] = Planned(
-                    (count, size, fused.shape[2]), (*halves[index::2],)
-                )
+                self.tensors[name.replace("gate_up", part)] = Planned((count, size, width), halves[index::2])
             del self.tensors[name]
 
     def named(self, ending: str) -> list[str]:
@@ -166,6 +164,6 @@ class Conversion:
             raise self.config.damaged(f"the experts of {name} are incomplete or unlike each other")
         return Planned((len(parts), *parts[0].shape), parts)
 
-    def _misshapen(self, name: str) -> Exception:
+    def _misshapen(self, name: str) -> ModelError:
         source = self.tensors[name].sources[0]
         return self.config.damaged(f"its sizes contradict the shape {list(source.shape)} of {source.name}")

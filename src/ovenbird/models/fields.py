@@ -23,6 +23,17 @@ class Fields:
     def __contains__(self, key: str) -> bool:
         return self.values.get(self.prefix + key) is not None
 
+    def items(self) -> list[tuple[str, Any]]:
+        """The fields that are set, unchecked."""
+        own = {
+            key.removeprefix(self.prefix): value for key, value in self.values.items() if key.startswith(self.prefix)
+        }
+        return [(key, value) for key, value in own.items() if value is not None]
+
+    def spelling(self, *keys: str) -> str:
+        """Whichever name a field has here, or the last one."""
+        return next((key for key in keys if key in self), keys[-1])
+
     def count(self, key: str, default: int | None = None, *, least: int = 1, most: int = MOST_COUNT) -> int:
         value = self._scalar(key, default)
         if type(value) is not int or not least <= value <= most:

@@ -1,7 +1,7 @@
 """How transformers names and describes what most decoders have, in the spellings of its versions 4 and 5."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -38,17 +38,16 @@ DECODER_NAMES = {
     "mlp.experts.down_proj": "ffn_down_exps.weight",
 }
 _ROPE_TYPES = ("default", "mrope", "linear", "llama3", "yarn", "longrope", "su", "proportional")
+_BESIDE_ROPE = ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
 _NEVER_TURNS = 1e30
 
 
 def convert_decoder(
-    conversion: Conversion, names: Mapping[str, str] = {}, *, activations: Collection[str] = ("silu", "swish")
+    conversion: Conversion, names: Mapping[str, str] = {}, *, activations: Sequence[str] = ("silu", "swish")
 ) -> None:
     """The sizes, positions and tensors of a Llama-like model. `names` adds to the usual ones."""
     config = conversion.config
-    config.choice(
-        "hidden_activation" if "hidden_activation" in config else "hidden_act", activations, next(iter(activations))
-    )
+    config.choice(config.spelling("hidden_activation", "hidden_act"), activations, activations[0])
     conversion.copy_counts(SIZES)
     size = head_size(config)
     conversion.metadata |= {
@@ -75,7 +74,7 @@ def key_heads(config: Fields) -> int:
 
 
 def convert_experts(conversion: Conversion) -> None:
-    count = "num_local_experts" if "num_local_experts" in conversion.config else "num_experts"
+    count = conversion.config.spelling("num_local_experts", "num_experts")
     conversion.copy_counts({"expert_count": count, "expert_used_count": "num_experts_per_tok"})
     if "moe_intermediate_size" in conversion.config:
         conversion.copy_counts({"expert_feed_forward_length": "moe_intermediate_size"})
@@ -120,18 +119,23 @@ def interleave_pairs(conversion: Conversion) -> None:
             conversion.reorder(f"{part}.{suffix}", count * size, lambda rows: interleaved_rows(rows, rows // size))
 
 
-def rope_settings(config: Fields, layer_type: str = "full_attention") -> Fields:
-    """Version 5 keeps all of them in one object, or in one per layer type. Version 4 has some beside it."""
-    nested = config.section("rope_scaling" if "rope_scaling" in config else "rope_parameters")
-    nested = nested.section(layer_type) if layer_type in nested else nested
-    beside = ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
-    values = {nested.prefix + key: config.values[key] for key in beside if key in config and key not in nested}
-    return Fields(config.source, {**nested.values, **values}, nested.prefix)
+def rope_settings(config: Fields) -> Fields:
+    """Those of the full-attention layers, gathered from wherever they are.
+
+    Version 5 has `rope_parameters`, or one such object per layer type. Version 4 has `rope_scaling`, which people also
+    add by hand for a longer context, and a few fields beside it.
+    """
+    values = {key: config.values.get(key) for key in _BESIDE_ROPE}
+    parameters = config.section("rope_parameters")
+    for section in (parameters, parameters.section("full_attention"), config.section("rope_scaling")):
+        values |= {"rope_type" if key == "type" else key: value for key, value in section.items()}
+    prefix = config.spelling("rope_scaling", "rope_parameters") + "."
+    return Fields(config.source, {prefix + key: value for key, value in values.items()}, prefix)
 
 
 def convert_rope(conversion: Conversion, head: int) -> None:
     rope, metadata = rope_settings(conversion.config), conversion.metadata
-    kind = rope.choice("rope_type" if "rope_type" in rope else "type", _ROPE_TYPES, "default")
+    kind = rope.choice("rope_type", _ROPE_TYPES, "default")
     base, share = rope.number("rope_theta", 10_000), min(rope.number("partial_rotary_factor", 1), 1)
     size = head if kind == "proportional" else int(head * share)
     metadata |= {"rope.freq_base": base, "rope.dimension_count": size}
@@ -145,9 +149,8 @@ def convert_rope(conversion: Conversion, head: int) -> None:
         slowed = np.interp(turns, [rope.number("low_freq_factor"), rope.number("high_freq_factor")], [1, 0])
         conversion.add("rope_freqs.weight", 1 / (1 - slowed + slowed / factor))
     elif kind == "proportional":
-        conversion.add(
-            "rope_freqs.weight", np.where(np.arange(head // 2) < head * share // 2, 1, _NEVER_TURNS) * factor
-        )
+        turning = np.arange(head // 2) < head * share // 2
+        conversion.add("rope_freqs.weight", np.where(turning, rope.number("factor", 1), _NEVER_TURNS))
     elif kind in ("longrope", "su") or "long_factor" in rope:  # the first Phi-3 releases call it "yarn"
         for length in ("long", "short"):
             factors = [entry.number("") for entry in rope.entries(f"{length}_factor", size // 2)]
@@ -160,7 +163,7 @@ def convert_rope(conversion: Conversion, head: int) -> None:
         }
     elif kind == "yarn":
         metadata |= {"rope.scaling.original_context_length": original, **_yarn(rope, factor)}
-        metadata["context_length"] = max(context, int(original * factor))
+        metadata["context_length"] = max(context, int(original * factor))  # which people who add YaRN leave as it was
 
 
 def _yarn(rope: Fields, factor: float) -> dict[str, object]:

@@ -13,7 +13,11 @@ from ovenbird.models.layers.stack import Outputs, embedding_table
 from ovenbird.models.mapping import all_but_every, convert_rope, convert_window, head_size, key_heads
 from ovenbird.models.reader import MOST_HEAD_SIZE, Reader
 
-_DEFAULTS = gemma3.MODEL_TYPES["gemma3_text"] | {"sliding_window": 512, "hidden_size_per_layer_input": 256}
+_DEFAULTS = gemma3.MODEL_TYPES["gemma3_text"] | {
+    "sliding_window": 512,
+    "hidden_size_per_layer_input": 256,
+    "rope_parameters": {"rope_type": "proportional", "partial_rotary_factor": 0.25},
+}
 MODEL_TYPES = {"gemma4_text": _DEFAULTS, "gemma4_unified_text": _DEFAULTS | {"hidden_size_per_layer_input": 0}}
 _NAMES = gemma2.NAMES | {
     "embed_tokens_per_layer": "per_layer_token_embd",
@@ -113,7 +117,7 @@ def convert(conversion: Conversion) -> None:
     for key in ("attention.key_length", "attention.value_length", "rope.dimension_count"):
         metadata |= {key: wide_size, f"{key}_swa": head_size(config)}
     if config.flag("enable_moe_block", False):
-        size = "moe_intermediate_size" if "moe_intermediate_size" in config else "expert_intermediate_size"
+        size = config.spelling("expert_intermediate_size", "moe_intermediate_size")
         conversion.copy_counts(
             {"expert_count": "num_experts", "expert_used_count": "top_k_experts", "expert_feed_forward_length": size}
         )

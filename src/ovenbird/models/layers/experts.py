@@ -24,7 +24,7 @@ def route(block: Reader, x: Node) -> tuple[Node, Node]:
 
 def mix(block: Reader, x: Node, ids: Node, shares: Node, activation: UnaryFunction = "silu") -> Node:
     count, used = block.count("expert_count"), ids.dim(1)
-    size = block.count("expert_feed_forward_length" if "expert_feed_forward_length" in block else "feed_forward_length")
+    size = block.count(block.spelling("expert_feed_forward_length", "feed_forward_length"))
 
     def by_experts(name: str, rows: Node, length: int) -> Node:
         return g.mul_mat_id(block.weight(f"ffn_{name}_exps.weight", count, length, rows.dim(-1)), rows, ids)
