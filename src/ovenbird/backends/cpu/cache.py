@@ -1,0 +1,105 @@
+"""The cache's pages, laid out for the kernels."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from ovenbird.backends.cache import PAGE_TOKENS, CacheLayout, HostCache, page_rows
+from ovenbird.backends.cpu.kernels.pages import LARGEST_SCALE, SCALE_GROUP, SCALE_STEP, SMALLEST_SCALE, PageLayout
+from ovenbird.base.host import reserve
+from ovenbird.graph.ops import KVSlot, Slot
+
+_SKEW = 4096 + 64  # pages of a round size would all fall in the same sets of the processor's caches
+_SCALES = ".scales"
+
+
+class CpuCache(HostCache):
+    """A page has all of its group's slots side by side, so memory fills from one end and huge pages waste little."""
+
+    def __init__(self, layout: CacheLayout, *, quantised: bool) -> None:
+        self.layout, self.quantised = layout, quantised
+        self.pages = {}
+        self._regions: list[np.ndarray] = []
+        self._places: dict[Slot, tuple[int, int]] = {}
+        for group, capacity in zip(layout.groups, layout.capacities, strict=True):
+            sizes = [
+                self.page_layout(s).bytes if isinstance(s, KVSlot) else 4 * math.prod(s.shape) for s in group.slots
+            ]
+            stride = sum(sizes) + _SKEW
+            region = reserve(capacity * stride, huge_pages=True).reshape(capacity, stride)
+            self._regions.append(region)
+            for slot, part in zip(group.slots, np.split(region, np.cumsum(sizes), axis=1), strict=False):
+                self._places[slot] = part.ctypes.data, stride
+                self._name_arrays(slot, part)
+
+    def page_layout(self, slot: KVSlot) -> PageLayout:
+        return PageLayout.of(slot.heads, slot.key_size, slot.value_size, quantised=self.quantised)
+
+    def rows_of(self, slot: Slot) -> tuple[int, int]:
+        """The address of the slot's share of page 0, and the bytes between pages."""
+        return self._places[slot]
+
+    def release(self) -> None:
+        self.pages.clear()
+        self._regions.clear()
+        self._places.clear()
+
+    def copy(self, group: int, source: int, target: int) -> None:
+        self._regions[group][target] = self._regions[group][source]
+
+    def read(self, group: int, table: Sequence[int], start: int, stop: int) -> dict[str, np.ndarray]:
+        arrays = super().read(group, table, start, stop)
+        if self.quantised and not self.layout.groups[group].recurrent:
+            rows = page_rows(table, start, stop)
+            for name, integers in arrays.items():
+                scales = self.pages[name + _SCALES][rows].repeat(SCALE_GROUP, axis=-1)
+                arrays[name] = integers * scales[..., : integers.shape[-1]]
+        return arrays
+
+    def write(self, group: int, table: Sequence[int], start: int, arrays: Mapping[str, np.ndarray]) -> None:
+        if self.quantised and not self.layout.groups[group].recurrent:
+            arrays = dict(arrays)
+            for name in self.layout.groups[group].arrays:
+                arrays[name], scales = _quantise(arrays[name])
+                self.pages[name + _SCALES][page_rows(table, start, start + len(scales))] = scales
+        super().write(group, table, start, arrays)
+
+    def _name_arrays(self, slot: Slot, memory: np.ndarray) -> None:
+        """Enter views with the canonical axes in `pages`."""
+        count = len(memory)
+        if not isinstance(slot, KVSlot):
+            self.pages[slot.key] = memory.view(np.float32).reshape(count, *slot.shape)
+            return
+        layout = self.page_layout(slot)
+        halves = np.split(memory, [slot.heads * layout.keys.bytes], axis=1)
+        for name, head, half in zip(("keys", "values"), (layout.keys, layout.values), halves, strict=True):
+            stored, scales = np.split(
+                half.reshape(count, slot.heads, -1), [PAGE_TOKENS * head.size * head.value_bytes], 2
+            )
+            parts = (
+                {"": stored.view(np.int8), _SCALES: scales.view(np.float16)}
+                if self.quantised
+                else {"": stored.view(np.float16)}
+            )
+            for suffix, part in parts.items():
+                if head.transposed:
+                    view = part.reshape(count, slot.heads, -1, PAGE_TOKENS).transpose(0, 3, 1, 2)
+                else:
+                    view = part.reshape(count, slot.heads, PAGE_TOKENS, -1).transpose(0, 2, 1, 3)
+                self.pages[f"{slot.key}.{name}{suffix}"] = view
+
+
+def _quantise(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """As the kernel does, and so that rows which came from it keep their values."""
+    size, limit = rows.shape[-1], 127 * LARGEST_SCALE
+    padded = np.pad(
+        np.nan_to_num(rows.astype(np.float32)).clip(-limit, limit), [(0, 0), (0, 0), (0, -size % SCALE_GROUP)]
+    )
+    groups = padded.reshape(*rows.shape[:2], -1, SCALE_GROUP)
+    needed = np.maximum(np.abs(groups).max(-1, keepdims=True) / 127, SMALLEST_SCALE)
+    bits = needed.view(np.int32) + (SCALE_STEP - 1) & -SCALE_STEP
+    # Rounding may have shrunk a group's largest value enough for it to fit the scale below its own.
+    above = (bits + SCALE_STEP).view(np.float32)
+    scales = np.where((groups % above == 0).all(-1, keepdims=True), above, bits.view(np.float32))
+    return np.rint(groups / scales).reshape(padded.shape)[..., :size], scales[..., 0]

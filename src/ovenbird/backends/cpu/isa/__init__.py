@@ -1,0 +1,1 @@
+"""One class per instruction set supplies the few primitives that differ."""

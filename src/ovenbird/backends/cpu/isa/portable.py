@@ -1,0 +1,118 @@
+"""The primitives that differ between instruction sets, in IR that any processor runs."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+from llvmlite import ir
+
+from ovenbird.backends.cpu.codegen.control import select
+from ovenbird.backends.cpu.codegen.values import (
+    F16,
+    F32,
+    I8,
+    I16,
+    I32,
+    VOID,
+    Pointer,
+    Value,
+    builder,
+    constant,
+    intrinsic,
+    vector,
+)
+
+
+@dataclass(frozen=True)
+class Isa:
+    name: ClassVar[str] = "portable"
+    features: ClassVar[frozenset[str]] = frozenset()  # what the host must have, by LLVM's names
+    lanes: ClassVar[int] = 4  # float32 values in a register
+    float_tiles: ClassVar[tuple[int, ...]] = (1,)  # rows of 32 float sums that fit in registers, then smaller tiles
+    token_tiles: ClassVar[tuple[int, ...]] = (2, 1)  # tokens whose sums with two panels fit, then smaller tiles
+    signed_weights: ClassVar[bool] = False  # whether `add_products` takes them as they are
+
+    def processor(self, host_name: str, host_features: str) -> tuple[str, str]:
+        """The processor name and features to compile for: the architecture's baseline."""
+        return "", ""
+
+    def dots(
+        self, quad: Callable[[int, int], Value], panels: int, tokens: Sequence[Pointer], quads: range, largest: int
+    ) -> list[list[Value]]:
+        """The exact sums [token][panel] of weights times int8 activations, over the given quads of columns.
+
+        Each 32-bit lane of `quad(panel, index)` holds four adjacent weights of one row, none above `largest`.
+        """
+        sums = [[constant(0, I32, self.lanes)] * panels for _ in tokens]
+        for index in quads:
+            weights = [quad(panel, index) for panel in range(panels)]
+            for row, x in zip(sums, tokens, strict=True):
+                four = self.quad_at(x, index)
+                row[:] = [self.add_products(total, each, four) for total, each in zip(row, weights, strict=True)]
+        return sums
+
+    def add_products(self, total: Value, weights: Value, x: Value) -> Value:
+        """In each lane, `total` plus the products of four bytes of weights and four of `x`."""
+        w, x = weights.view(I16), x.view(I16)
+        pairs = ((w & 255) * _shift_signed(x << 8, 8) + (w >> 8) * _shift_signed(x, 8)).view(I32)
+        return total + _shift_signed(pairs << 16, 16) + _shift_signed(pairs, 16)
+
+    def quad_at(self, x: Pointer, index: int) -> Value:
+        """Four activations, in every lane."""
+        return x.view(I32)[index].spread(self.lanes)
+
+    def look_up(self, table: Sequence[int], quad: Value) -> Value:
+        """Each byte, from 0 to 15, replaced by its entry."""
+        entries, indices = vector(table, I8), quad.view(I8)
+        return vector([entries[indices[lane]] for lane in range(indices.lanes)]).view(I32)
+
+    def fma(self, a: Value, b: Value, c: Value) -> Value:
+        return a * b + c
+
+    def from_half(self, bits: Value) -> Value:
+        wide = bits.to(I32, signed=False)
+        moved = (wide & 0x7FFF) << 13
+        magnitude = select(moved >= 0x7C00 << 13, moved | 0x7F800000, (moved.view(F32) * 2.0**112).view(I32))
+        return (magnitude | (wide & 0x8000) << 16).view(F32)
+
+    def to_half(self, x: Value) -> Value:
+        """The bits of the nearest float16."""
+        magnitude = abs(x).view(I32)
+        normal = (magnitude - (112 << 23) + 0xFFF + (magnitude >> 13 & 1)) >> 13
+        subnormal = (abs(x) + 0.5).view(I32) - 0x3F000000  # the sum's last bit is worth 2**-24
+        bits = select(abs(x) < 2.0**-14, subnormal, select(abs(x) < 65520.0, normal, 0x7C00))
+        return (bits | x.view(I32) >> 16 & 0x8000).to(I16)
+
+    def pause(self) -> None:
+        """Tell the core that this thread is only waiting."""
+
+
+@dataclass(frozen=True)
+class ModernIsa(Isa):
+    """What every tuned instruction set has: fused multiply-add and float16 conversion."""
+
+    register: ClassVar[str]  # the assembler's constraint for a vector register
+
+    def processor(self, host_name: str, host_features: str) -> tuple[str, str]:
+        return host_name, ",".join(filter(None, [host_features, *(f"+{name}" for name in sorted(self.features))]))
+
+    def fma(self, a: Value, b: Value, c: Value) -> Value:
+        return intrinsic("fma", a, b, c)
+
+    def from_half(self, bits: Value) -> Value:
+        return bits.view(F16).to(F32)
+
+    def to_half(self, x: Value) -> Value:
+        return x.to(F16).view(I16)
+
+    def pin(self, value: Value) -> Value:
+        """Keep sums in the order written. LLVM would regroup them, and need more registers than there are."""
+        signature = ir.FunctionType(value.ir.type, [value.ir.type])
+        return Value(builder().asm(signature, "", f"={self.register},0", [value.ir], side_effect=True))
+
+    def _instruction(self, text: str) -> None:
+        builder().asm(ir.FunctionType(VOID, []), text, "", [], side_effect=True)
+
+
+def _shift_signed(x: Value, count: int) -> Value:
+    return Value(builder().ashr(x.ir, constant(count, x.element, x.lanes).ir))

@@ -1,0 +1,58 @@
+"""A batch as kernels see it: one array of 32-bit words, written here and read here."""
+
+from array import array
+
+from ovenbird.backends.batch import Batch
+from ovenbird.backends.cpu.codegen.control import Variable, repeat
+from ovenbird.backends.cpu.codegen.values import I64, Index, Pointer, Value
+from ovenbird.graph import Axis
+
+_TOKENS, _OUTPUTS, _SPANS, _LONGEST, _THREADS, _SPAN_WORDS, _HEADER_WORDS = range(7)
+_FIRST_ROW, _END_ROW, _START, _TABLES = range(4)
+
+
+def encode_batch(batch: Batch, groups: int, threads: int) -> array:
+    """A header, a record for each span, then the page tables to which the records point."""
+    records: list[int] = []
+    pages: list[int] = []
+    pages_at = _HEADER_WORDS + len(batch.spans) * (_TABLES + groups)
+    row = longest = 0
+    for tokens, start, tables, _ in batch.spans:
+        records += (row, row := row + len(tokens), start)
+        longest = max(longest, start + len(tokens))
+        for table in tables:
+            records.append(pages_at + len(pages))
+            pages += table
+    header = [row, len(batch.output_rows), len(batch.spans), longest, threads, _TABLES + groups]
+    return array("i", header + records + pages)
+
+
+class SpanWords:
+    def __init__(self, words: Pointer, record: Pointer) -> None:
+        self._words, self._record = words, record
+        self.first_row, self.end_row, self.start = (record[at].to(I64) for at in (_FIRST_ROW, _END_ROW, _START))
+
+    def position(self, row: Value) -> Value:
+        return self.start + row - self.first_row
+
+    def page(self, group: int, entry: Index) -> Value:
+        return (self._words + self._record[_TABLES + group].to(I64))[entry].to(I64)
+
+
+class BatchWords:
+    def __init__(self, words: Pointer) -> None:
+        self._words = words
+        self.spans, self.longest, self.threads = (words[at].to(I64) for at in (_SPANS, _LONGEST, _THREADS))
+
+    def length(self, axis: Axis) -> Value:
+        return self._words[_TOKENS if axis == Axis.TOKENS else _OUTPUTS].to(I64)
+
+    def span(self, index: Index) -> SpanWords:
+        return SpanWords(self._words, self._words + _HEADER_WORDS + self._words[_SPAN_WORDS].to(I64) * index)
+
+    def span_of(self, row: Value) -> SpanWords:
+        index = Variable(0)
+        with repeat() as search:
+            search.leave_if(row < self.span(index.value).end_row)
+            index.value += 1
+        return self.span(index.value)

@@ -1,0 +1,130 @@
+"""One kernel for any chain of element-wise ops and row ops over strided operands.
+
+Its result is stored, summed, or quantised for a matrix product. So a norm with its weight and its quantisation, or
+a gate with its activation, is one pass over memory, and a copy is the chain with no op in it.
+"""
+
+import math
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+from ovenbird.backends.cpu.codegen import maths
+from ovenbird.backends.cpu.codegen.control import Variable, loop, pieces
+from ovenbird.backends.cpu.codegen.maths import exp, fold_lanes, isa, maximum, sqrt
+from ovenbird.backends.cpu.codegen.values import F32, I8, Index, Pointer, Value, constant
+from ovenbird.backends.cpu.kernels.activations import BLOCK_BYTES, ActivationBlock, block_stride
+from ovenbird.backends.cpu.kernels.kernel import WIDTH, Call, Extent, Kernel
+from ovenbird.backends.cpu.weights.blocks import RUN
+from ovenbird.graph import ops
+
+FUSABLE = (ops.Unary, ops.Binary, ops.Scale, ops.RmsNorm, ops.Norm, ops.SoftMax)
+
+_FUNCTIONS: dict[str, Callable[..., Value]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "div": operator.truediv,
+    "silu": lambda x: x / (exp(-x) + 1.0),
+    "gelu": maths.gelu,
+    "gelu_erf": maths.gelu_erf,
+    "relu": lambda x: maximum(0.0, x),
+    "sigmoid": maths.sigmoid,
+    "tanh": maths.tanh,
+    "softplus": maths.softplus,
+    "exp": exp,
+    "round_f16": lambda x: isa().from_half(isa().to_half(x)),
+}
+
+
+@dataclass(frozen=True)
+class Operand:
+    """The kernel's next argument. A stride of 0 broadcasts."""
+
+    strides: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Apply:
+    op: ops.Op
+    inputs: tuple["Apply | Operand", ...]
+
+
+Expression = Apply | Operand
+Reader = Callable[[Index, int], Value]  # from a first column and a number of lanes to their values
+
+
+@dataclass(frozen=True)
+class FusedRows(Kernel):
+    """Arguments: the target, then the expression's operands from left to right.
+
+    `lengths` are those of every axis but the first, whose length `extent` counts in.
+    """
+
+    extent: Extent
+    lengths: tuple[int, ...]
+    expression: Expression
+    target: Operand | Literal["quantised", "summed"]
+
+    @property
+    def columns(self) -> int:
+        return self.lengths[-1]
+
+    def run(self, call: Call) -> None:
+        with loop(*call.share_of(self.extent, self.columns)) as row:
+            target = call.pointer()
+            read = self._reader(self.expression, call, row)
+            if self.target == "summed":
+                target[row] = self._reduce(read)
+            elif self.target == "quantised":
+                stride = block_stride(call.length(self.extent))
+                with loop(0, self.columns // RUN) as block:
+                    ActivationBlock(target.view(I8) + block * stride + row * BLOCK_BYTES).store(read(block * RUN, RUN))
+            else:
+                first, stride = self._row_of(target, self.target, row), self.target.strides[-1]
+                for column, lanes in pieces(self.columns, WIDTH):
+                    (first + column * stride).scatter(read(column, lanes), stride)
+
+    def _reader(self, expression: Expression, call: Call, row: Value) -> Reader:
+        """Row ops make their passes over the row here, so that every op is element-wise afterwards."""
+        if isinstance(expression, Operand):
+            first, stride = self._row_of(call.pointer(), expression, row), expression.strides[-1]
+            return lambda column, lanes: (first + column * stride).gather(lanes, stride)
+        inputs = [self._reader(source, call, row) for source in expression.inputs]
+        x = inputs[0]
+        match expression.op:
+            case ops.Unary(function) | ops.Binary(function):
+                return _map(_FUNCTIONS[function], *inputs)
+            case ops.Scale(factor, bias):
+                return _map(lambda value: value * factor + bias if bias else value * factor, x)
+            case ops.RmsNorm(epsilon):
+                return self._normalised(x, epsilon)
+            case ops.Norm(epsilon):
+                mean = self._reduce(x) / self.columns
+                return self._normalised(_map(lambda value: value - mean, x), epsilon)
+        assert isinstance(expression.op, ops.SoftMax)
+        top = self._reduce(x, maximum, -math.inf)
+        powers = _map(lambda value: exp(value - top), x)
+        total = self._reduce(powers)
+        return _map(lambda power: power / total, powers)
+
+    def _normalised(self, x: Reader, epsilon: float) -> Reader:
+        factor = 1.0 / sqrt(self._reduce(_map(lambda value: value * value, x)) / self.columns + epsilon)
+        return _map(lambda value: value * factor, x)
+
+    def _reduce(self, x: Reader, combine: Callable[[Value, Value], Value] = operator.add, start: float = 0.0) -> Value:
+        totals = {lanes: Variable(constant(start, F32, lanes)) for lanes in (WIDTH, self.columns % WIDTH or 1)}
+        for column, lanes in pieces(self.columns, WIDTH):
+            totals[lanes].value = combine(totals[lanes].value, x(column, lanes))
+        return combine(*(fold_lanes(total.value, combine) for total in totals.values()))
+
+    def _row_of(self, first: Pointer, operand: Operand, row: Value) -> Pointer:
+        for length, stride in zip(self.lengths[-2::-1], operand.strides[-2:0:-1], strict=True):
+            first += row % length * stride
+            row //= length
+        return first + row * operand.strides[0]
+
+
+def _map(function: Callable[..., Value], *readers: Reader) -> Reader:
+    return lambda column, lanes: function(*(read(column, lanes) for read in readers))

@@ -1,0 +1,83 @@
+"""What every kernel is: a job in independent chunks, with its arguments in an array of 64-bit words."""
+
+from collections.abc import Iterator
+from itertools import count
+from typing import NamedTuple
+
+from ovenbird.backends.cpu.codegen.compiler import Routine
+from ovenbird.backends.cpu.codegen.control import return_early
+from ovenbird.backends.cpu.codegen.maths import ceil_div, minimum
+from ovenbird.backends.cpu.codegen.values import F32, I32, I64, Index, Pointer, Type, Value, as_value
+from ovenbird.backends.cpu.kernels.batch_words import BatchWords
+from ovenbird.graph import Axis
+
+COUNT_CHUNKS = -1
+WIDTH = 32  # floats that a kernel handles at once: several registers, so that their latencies overlap
+_CHUNK_VALUES = 8192  # enough work to be worth handing to another thread
+
+
+class Extent(NamedTuple):
+    """A number of rows: `rows`, for each index of `axis` if there is one."""
+
+    axis: Axis | None
+    rows: int = 1
+
+
+class Rows(NamedTuple):
+    """Evenly spaced rows."""
+
+    first: Pointer
+    stride: Index
+
+    def at(self, row: Index) -> Pointer:
+        return self.first + self.stride * row
+
+
+class Call:
+    """One call of a kernel. Arguments are taken in the order in which the plan lists them."""
+
+    def __init__(self, arguments: Pointer, batch: Pointer, chunk: Value, scratch: Pointer) -> None:
+        self._arguments: Iterator[Value] = (arguments[index] for index in count())
+        self._chunk = chunk
+        self.batch = BatchWords(batch)
+        self.scratch = scratch
+
+    def integer(self) -> Value:
+        return next(self._arguments)
+
+    def pointer(self, element: Type = F32) -> Pointer:
+        return Pointer.at(self.integer(), element)
+
+    def rows(self, element: Type = F32) -> Rows:
+        return Rows(self.pointer(element), self.integer())
+
+    def length(self, extent: Extent) -> Value:
+        return self.batch.length(extent.axis) * extent.rows if extent.axis else as_value(extent.rows)
+
+    def chunk_of(self, chunks: Index) -> Value:
+        """Declare the number of chunks, and return this call's. What follows runs once for each, on any thread."""
+        return_early(self._chunk.equals(COUNT_CHUNKS), chunks)
+        return self._chunk
+
+    def share_of(self, extent: Extent, row_values: int) -> tuple[Value, Value]:
+        """`chunk_of` for work that splits by rows: this call's first row, and its end."""
+        total, each = self.length(extent), max(1, _CHUNK_VALUES // row_values)
+        first = self.chunk_of(ceil_div(total, each)) * each
+        return first, minimum(first + each, total)
+
+
+class Kernel(Routine):
+    """Called with COUNT_CHUNKS it returns the number of chunks. Its results never depend on how they are shared."""
+
+    signature = (I64, I32, int, F32)
+
+    @property
+    def scratch_bytes(self) -> int:
+        """What it needs of each thread's own memory."""
+        return 0
+
+    def define(self, *arguments: Pointer | Value) -> None:
+        self.run(Call(*arguments))  # type: ignore[arg-type]
+
+    def run(self, call: Call) -> None:
+        """Emit the body."""

@@ -1,0 +1,150 @@
+"""Kernels that share matrix products out, a strip at a time, to the routines of `strips`."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ovenbird.backends.cpu.codegen.control import Variable, call_address, loop, select
+from ovenbird.backends.cpu.codegen.maths import ceil_div, clamp, isa, maximum, minimum
+from ovenbird.backends.cpu.codegen.values import I8, I32, I64, Index, Pointer, Value
+from ovenbird.backends.cpu.kernels.activations import BLOCK_BYTES, block_stride
+from ovenbird.backends.cpu.kernels.kernel import Call, Extent, Kernel, Rows
+from ovenbird.backends.cpu.kernels.quant_product import SCRATCH_BYTES
+from ovenbird.backends.cpu.kernels.strips import PLANES, TOKEN_GROUP
+
+
+class Matrix(NamedTuple):
+    """A packed matrix as a kernel's arguments, with its product routine and the rows that take its results."""
+
+    routine: Value
+    address: Value
+    plane_stride: Value
+    panel_bytes: Value
+    blocks: Value
+    strips: Value
+    out: Value
+    out_stride: Value
+
+    @classmethod
+    def take(cls, call: Call) -> "Matrix":
+        return cls(*(call.integer() for _ in cls._fields))
+
+    def multiply(self, strip: Value, x: Rows, first: Value, tokens: Index, scratch: Pointer, expert: Index = 0) -> None:
+        """One strip by the tokens that start at `x.first`, into the result's rows from `first`."""
+        weights = self.address + (self.strips * expert + strip) * self.panel_bytes
+        out = self.out + (first * self.out_stride + strip * (PLANES * isa().lanes)) * 4
+        addresses = [Pointer.at(address, I8) for address in (weights, out)]
+        call_address(
+            self.routine,
+            addresses[0],
+            self.plane_stride,
+            self.blocks,
+            *x,
+            tokens,
+            addresses[1],
+            self.out_stride,
+            scratch,
+        )
+
+
+@dataclass(frozen=True)
+class _Products(Kernel):
+    """Arguments: the activations as rows, then each `Matrix`. They all multiply the same activations."""
+
+    extent: Extent
+    quantised: bool
+    matrices: int
+
+    @property
+    def scratch_bytes(self) -> int:
+        return SCRATCH_BYTES
+
+    def _take_arguments(self, call: Call) -> tuple[Rows, list[Matrix], Value]:
+        x, matrices = call.rows(), [Matrix.take(call) for _ in range(self.matrices)]
+        return x, matrices, sum((matrix.strips for matrix in matrices[1:]), matrices[0].strips)
+
+    def _tokens_from(self, call: Call, x: Rows, first: Value) -> Rows:
+        if self.quantised:
+            return Rows(x.first.view(I8) + first * BLOCK_BYTES, block_stride(call.length(self.extent)))
+        return Rows(x.at(first), x.stride * 4)
+
+
+def _find_strip(matrices: list[Matrix], strip: Value) -> tuple[Matrix, Value]:
+    """The matrix that has the given one of all their strips, and the strip's number in it."""
+    found = matrices[0]
+    for following in matrices[1:]:
+        beyond = strip >= found.strips
+        strip = select(beyond, strip - found.strips, strip)
+        found = Matrix(*(select(beyond, *pair) for pair in zip(following, found, strict=True)))
+    return found, strip
+
+
+@dataclass(frozen=True)
+class MulMat(_Products):
+    def run(self, call: Call) -> None:
+        x, matrices, strips = self._take_arguments(call)
+        rows = call.length(self.extent)
+        groups = ceil_div(rows, TOKEN_GROUP)
+        chunk = call.chunk_of(groups * strips)
+        # A group's strips follow one another, so that its activations stay in the cache while the weights stream by.
+        tile = isa().token_tiles[0]
+        each = ceil_div(ceil_div(rows, groups), tile) * tile
+        first = chunk // strips * each
+        matrix, strip = _find_strip(matrices, chunk % strips)
+        matrix.multiply(strip, self._tokens_from(call, x, first), first, clamp(rows - first, 0, each), call.scratch)
+
+
+@dataclass(frozen=True)
+class MulMatByExpert(_Products):
+    """The activations are sorted by expert. A last argument has the runs that `Route` found."""
+
+    def run(self, call: Call) -> None:
+        x, matrices, strips = self._take_arguments(call)
+        runs = call.pointer(I32)
+        chunk = call.chunk_of(runs[0].to(I64) * strips)
+        expert, first, tokens = (runs[chunk // strips * 3 + word].to(I64) for word in (1, 2, 3))
+        matrix, strip = _find_strip(matrices, chunk % strips)
+        matrix.multiply(strip, self._tokens_from(call, x, first), first, tokens, call.scratch, expert)
+
+
+@dataclass(frozen=True)
+class Route(Kernel):
+    """A counting sort of the (token, choice) pairs by expert.
+
+    Arguments: the pairs' experts; then the results: the pair at each sorted place, its token, the sorted place of each
+    pair, and the number of runs followed by each one's expert, first place and length.
+    """
+
+    extent: Extent
+    experts: int
+
+    @property
+    def scratch_bytes(self) -> int:
+        return 8 * self.experts
+
+    def run(self, call: Call) -> None:
+        ids, pair_at, token_at, place_of, runs = (call.pointer(I32) for _ in range(5))
+        chosen, pairs = call.integer(), call.length(self.extent)
+        call.chunk_of(1)
+        counts = call.scratch.view(I64)
+
+        def expert_of(pair: Value) -> Value:
+            return minimum(maximum(ids[pair].to(I64), 0), self.experts - 1)
+
+        with loop(0, self.experts) as expert:
+            counts[expert] = 0
+        with loop(0, pairs) as pair:
+            counts[expert_of(pair)] += 1
+        place, run = Variable(0), Variable(0)
+        with loop(0, self.experts) as expert:
+            end = place.value + counts[expert]
+            counts[expert] = place.value
+            with loop(place.value, end, TOKEN_GROUP) as first:
+                for word, number in enumerate((expert, first, minimum(end - first, TOKEN_GROUP)), 1):
+                    runs[run.value * 3 + word] = number.to(I32)
+                run.value += 1
+            place.value = end
+        runs[0] = run.value.to(I32)
+        with loop(0, pairs) as pair:
+            at = counts[expert_of(pair)]
+            counts[expert_of(pair)] = at + 1
+            pair_at[at], token_at[at], place_of[pair] = pair.to(I32), (pair // chosen).to(I32), at.to(I32)

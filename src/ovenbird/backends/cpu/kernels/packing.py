@@ -1,0 +1,68 @@
+"""Kernels that read weights as their file has them."""
+
+from dataclasses import dataclass
+
+from ovenbird.backends.cpu.codegen.control import loop, pieces
+from ovenbird.backends.cpu.codegen.maths import ceil_div, clamp, isa, minimum
+from ovenbird.backends.cpu.codegen.values import F32, I8, I32, I64, Pointer, vector
+from ovenbird.backends.cpu.kernels.kernel import WIDTH, Call, Extent, Kernel
+from ovenbird.backends.cpu.kernels.strips import PLANES
+from ovenbird.backends.cpu.weights.blocks import Encoding, FileBlock, Float, PackedBlock, Quant
+
+
+@dataclass(frozen=True)
+class Pack(Kernel):
+    """Interleaves rows into the strips that products read. The last row fills up the last strip.
+
+    Arguments: the source as rows of bytes, its number of rows and blocks in a row, the target and its plane stride.
+    """
+
+    encoding: Encoding
+
+    def run(self, call: Call) -> None:
+        encoding, lanes = self.encoding, isa().lanes
+        source, rows, blocks, planes = call.rows(I8), call.integer(), call.integer(), call.rows(I8)
+        strip = call.chunk_of(ceil_div(rows, PLANES * lanes))
+        with loop(0, PLANES) as plane:
+            firsts = [source.at(minimum((strip * PLANES + plane) * lanes + lane, rows - 1)) for lane in range(lanes)]
+            with loop(0, blocks) as block:
+                sources = [first + block * encoding.size for first in firsts]
+                target = planes.at(plane) + (strip * blocks + block) * (encoding.size * lanes)
+                if isinstance(encoding, Quant):
+                    PackedBlock(encoding, target).fill_from(FileBlock(encoding, sources))
+                else:
+                    target.view(encoding.element).store(vector([at.view(encoding.element).load() for at in sources]))
+
+
+@dataclass(frozen=True)
+class GetRows(Kernel):
+    """Arguments: the table as rows of bytes, its number of rows, the ids and the result."""
+
+    extent: Extent
+    encoding: Encoding
+    columns: int
+
+    def run(self, call: Call) -> None:
+        table, rows, ids, out = call.rows(I8), call.integer(), call.pointer(I32), call.pointer()
+        encoding = self.encoding
+        with loop(*call.share_of(self.extent, self.columns)) as index:
+            source, target = table.at(clamp(ids[index].to(I64), 0, rows - 1)), out + index * self.columns
+            if isinstance(encoding, Float):
+                for column, lanes in pieces(self.columns, WIDTH):
+                    (target + column).store(encoding.widen((source.view(encoding.element) + column).load(lanes)))
+            else:
+                with loop(0, self.columns // encoding.values) as block:
+                    _dequantise(encoding, source + block * encoding.size, target + block * encoding.values)
+
+
+def _dequantise(quant: Quant, source: Pointer, target: Pointer) -> None:
+    block = FileBlock(quant, [source])
+    for group, start in enumerate(range(0, quant.values, quant.group)):
+        quads = [quant.quad(block, column)[0] for column in range(start, start + quant.group, 4)]
+        scale, base = quant.scaling(block, group)
+        for at in range(0, len(quads), 4):
+            integers = vector(quads[at : at + 4])
+            if quant.table:
+                integers = isa().look_up(quant.table, integers.pick([*range(4)] * (isa().lanes // 4))).pick(range(4))
+            values = (integers.view(I8).to(I32) - quant.offset).to(F32) * scale[0]
+            (target + start + 4 * at).store(values if base is None else values - base[0])

@@ -1,0 +1,118 @@
+"""How keys and values lie in a page, and the kernel that puts them there.
+
+Each head has its keys as [size, token], so that a vector of scores needs no sum across lanes, and its values as
+[token, size]. With `q8_0` they are int8, followed by a float16 scale for every 32 of a token's values.
+"""
+
+import math
+from dataclasses import dataclass
+
+from ovenbird.backends.cache import PAGE_TOKENS
+from ovenbird.backends.cpu.codegen.control import loop, pieces
+from ovenbird.backends.cpu.codegen.maths import FLOAT16_MAX, clamp, fold_lanes, isa, maximum, round_to_int
+from ovenbird.backends.cpu.codegen.values import F32, I8, I16, I32, Index, Pointer, Value, as_value
+from ovenbird.backends.cpu.kernels.kernel import Call, Extent, Kernel
+
+SCALE_GROUP = 32
+# A scale has four significant bits, so that an int8 times it is exactly a float16 and saving a session loses nothing.
+SCALE_STEP = 1 << 20  # in a float32's bits
+SMALLEST_SCALE, LARGEST_SCALE = 2.0**-14, 480.0
+
+
+@dataclass(frozen=True)
+class HeadLayout:
+    """One head's keys or values in one page."""
+
+    size: int
+    transposed: bool
+    quantised: bool
+
+    @property
+    def value_bytes(self) -> int:
+        return 1 if self.quantised else 2
+
+    @property
+    def groups(self) -> int:
+        return math.ceil(self.size / SCALE_GROUP) if self.quantised else 0
+
+    @property
+    def bytes(self) -> int:
+        return PAGE_TOKENS * (self.size * self.value_bytes + 2 * self.groups)
+
+    def address(self, head: Pointer, token: Index, column: Index) -> Pointer:
+        return head.view(I8 if self.quantised else I16) + self._index(token, column, self.size)
+
+    def load(self, head: Pointer, token: Index, column: Index, lanes: int) -> Value:
+        """Adjacent values: of successive tokens if `transposed`, else of successive columns."""
+        stored = self.address(head, token, column).load(lanes)
+        if not self.quantised:
+            return isa().from_half(stored)
+        scale = self._scale(head, token, column).load(lanes if self.transposed else None)
+        return stored.to(I32).to(F32) * isa().from_half(scale)
+
+    def store(self, head: Pointer, token: Value, source: Pointer) -> None:
+        limit = 127 * LARGEST_SCALE if self.quantised else FLOAT16_MAX
+        for column, lanes in pieces(self.size, SCALE_GROUP):
+            values = clamp((source + column).load(lanes), -limit, limit)
+            if self.quantised:
+                needed = maximum(fold_lanes(abs(values), maximum) / 127.0, SMALLEST_SCALE)
+                scale = (needed.view(I32) + (SCALE_STEP - 1) & -SCALE_STEP).view(F32)
+                self._scale(head, token, column).store(isa().to_half(scale))
+                stored = round_to_int(values / scale).to(I8)
+            else:
+                stored = isa().to_half(values)
+            self.address(head, token, column).scatter(stored, PAGE_TOKENS if self.transposed else 1)
+
+    def _scale(self, head: Pointer, token: Index, column: Index) -> Pointer:
+        return (head + PAGE_TOKENS * self.size).view(I16) + self._index(token, column // SCALE_GROUP, self.groups)
+
+    def _index(self, token: Index, column: Index, columns: int) -> Value:
+        return as_value(column * PAGE_TOKENS + token if self.transposed else token * columns + column)
+
+
+@dataclass(frozen=True)
+class PageLayout:
+    """One slot's share of a page: every head's keys, then every head's values."""
+
+    heads: int
+    keys: HeadLayout
+    values: HeadLayout
+
+    @classmethod
+    def of(cls, heads: int, key_size: int, value_size: int, *, quantised: bool = False) -> "PageLayout":
+        return cls(heads, HeadLayout(key_size, True, quantised), HeadLayout(value_size, False, quantised))
+
+    @property
+    def bytes(self) -> int:
+        return self.heads * (self.keys.bytes + self.values.bytes)
+
+    def keys_of(self, page: Pointer, head: Value) -> Pointer:
+        return page + head * self.keys.bytes
+
+    def values_of(self, page: Pointer, head: Value) -> Pointer:
+        return page + self.heads * self.keys.bytes + head * self.values.bytes
+
+
+@dataclass(frozen=True)
+class StoreKeys(Kernel):
+    """Arguments: the new keys and values as rows, and the pages as rows of bytes.
+
+    `group` is the cache group whose tables apply. Without one, the rows fill the pages in order.
+    """
+
+    extent: Extent
+    layout: PageLayout
+    group: int | None
+
+    def run(self, call: Call) -> None:
+        k, v, pages, layout = call.rows(), call.rows(), call.rows(I8), self.layout
+        with loop(*call.share_of(self.extent, 256)) as row:
+            position, number = row, row // PAGE_TOKENS
+            if self.group is not None:
+                span = call.batch.span_of(row)
+                position = span.position(row)
+                number = span.page(self.group, position // PAGE_TOKENS)
+            page, token = pages.at(number), position % PAGE_TOKENS
+            with loop(0, layout.heads) as head:
+                layout.keys.store(layout.keys_of(page, head), token, k.at(row) + head * layout.keys.size)
+                layout.values.store(layout.values_of(page, head), token, v.at(row) + head * layout.values.size)

@@ -1,0 +1,64 @@
+"""Rotary position embedding. The angles are worked out once per step, and every layer reads them."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from ovenbird.backends.cpu.codegen.control import loop, pieces
+from ovenbird.backends.cpu.codegen.maths import fma, sin_of_turns
+from ovenbird.backends.cpu.codegen.values import F64, I32
+from ovenbird.backends.cpu.kernels.kernel import WIDTH, Call, Extent, Kernel
+from ovenbird.graph import ops
+
+
+def turns_per_position(rope: ops.Rope) -> np.ndarray:
+    """For each rotated value. A pair's first turns backwards, so both are `value * cos + partner * sin`."""
+    turns = np.array(rope.frequencies) / (2 * math.pi)
+    return np.stack([-turns, turns], axis=1 if rope.interleaved else 0).ravel()
+
+
+@dataclass(frozen=True)
+class RopeAngles(Kernel):
+    """Arguments: the positions, `turns_per_position`, and the result: each token's cosines, then its sines."""
+
+    extent: Extent
+    rotated: int
+    magnitude: float
+
+    def run(self, call: Call) -> None:
+        positions, turns, out = call.pointer(I32), call.pointer(F64), call.pointer()
+        with loop(*call.share_of(self.extent, 8 * self.rotated)) as token:
+            for column, lanes in pieces(self.rotated, 8):
+                angle = (turns + column).load(lanes) * positions[token].to(F64)
+                for part, shift in enumerate((0.25, 0.0)):
+                    target = out + (token * 2 + part) * self.rotated + column
+                    target.store(sin_of_turns(angle + shift) * self.magnitude)
+
+
+@dataclass(frozen=True)
+class Rope(Kernel):
+    extent: Extent
+    heads: int
+    size: int
+    rotated: int
+    interleaved: bool
+
+    def run(self, call: Call) -> None:
+        x, angles, out = call.rows(), call.pointer(), call.pointer()
+        half = self.rotated // 2
+        with loop(*call.share_of(self.extent, self.heads * self.size)) as token, loop(0, self.heads) as head:
+            source, target = x.at(token) + head * self.size, out + (token * self.heads + head) * self.size
+            cosines = angles + token * (2 * self.rotated)
+            for start, length in [(0, self.rotated)] if self.interleaved else [(0, half), (half, half)]:
+                for offset, lanes in pieces(length, WIDTH):
+                    column = offset + start
+                    values = (source + column).load(lanes)
+                    if self.interleaved:
+                        partners = values.pick(lane ^ 1 for lane in range(lanes))
+                    else:
+                        partners = (source + (half - start) + offset).load(lanes)
+                    cos, sin = (cosines + column).load(lanes), (cosines + self.rotated + column).load(lanes)
+                    (target + column).store(fma(partners, sin, values * cos))
+            for offset, lanes in pieces(self.size - self.rotated, WIDTH):
+                (target + self.rotated + offset).store((source + self.rotated + offset).load(lanes))

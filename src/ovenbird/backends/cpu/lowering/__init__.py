@@ -1,0 +1,40 @@
+"""From a graph to the steps of a plan: `context` holds the state, and the other modules one function for each op."""
+
+from collections.abc import Callable
+
+from ovenbird.backends.cpu.buffers import Buffer
+from ovenbird.backends.cpu.lowering import indexing, layout, products, sequence
+from ovenbird.backends.cpu.lowering.context import Lowering
+from ovenbird.graph import ops
+
+LOWERINGS: dict[type[ops.Op], Callable[..., Buffer]] = {
+    ops.MulMat: products.mul_mat,
+    ops.MulMatId: products.mul_mat_id,
+    ops.Conv: products.conv,
+    ops.Im2col: products.im2col,
+    ops.GetRows: indexing.get_rows,
+    ops.TopK: indexing.top_k,
+    ops.Take: indexing.take,
+    ops.Rope: sequence.rope,
+    ops.Attention: sequence.attention,
+    ops.SsmConv: sequence.ssm_conv,
+    ops.SsmScan: sequence.ssm_scan,
+    ops.GatedDeltaNet: sequence.gated_delta_net,
+    ops.Reshape: layout.reshape,
+    ops.Permute: layout.permute,
+    ops.Slice: layout.narrow,
+    ops.View: layout.view,
+    ops.Concat: layout.concat,
+    ops.Write: layout.write,
+    ops.SumRows: layout.sum_rows,
+}
+
+
+def lower(lowering: Lowering) -> dict[str, Buffer]:
+    """Fill in the steps, and return the buffers of the graph's outputs."""
+    for node in lowering.graph.nodes:
+        if node.inputs and node not in lowering.buffers and not lowering.defer(node):
+            with lowering.making(node):
+                lower_op = LOWERINGS.get(type(node.op))
+                lowering.buffers[node] = lower_op(lowering, node, node.op) if lower_op else lowering.buffer(node)
+    return {key: lowering.buffer(node) for key, node in lowering.graph.outputs.items()}

@@ -1,0 +1,94 @@
+"""A flat list of kernel calls over one arena, and its form for native code."""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate
+
+import numpy as np
+
+from ovenbird.backends.cpu.buffers import Buffer, Storage
+from ovenbird.backends.cpu.codegen.compiler import Compiler, Routine
+from ovenbird.backends.cpu.kernels.kernel import Kernel
+from ovenbird.backends.cpu.threads import walking
+from ovenbird.backends.cpu.threads.pool import POOL
+from ovenbird.base.host import reserve
+from ovenbird.base.options import MOST_THREADS
+
+Argument = Buffer | Routine | int
+_ALIGNMENT = 128
+
+
+@dataclass(frozen=True)
+class Step:
+    label: str
+    kernel: Kernel
+    arguments: Sequence[Argument] = field(repr=False)
+
+
+class Plan:
+    """Steps with their code loaded and their addresses fixed. Every storage must have its memory by now."""
+
+    def __init__(self, steps: Sequence[Step], compiler: Compiler, threads: int) -> None:
+        self._steps, self._threads = steps, threads
+
+        def word(argument: Argument) -> int:
+            if isinstance(argument, Buffer):
+                return argument.address
+            return compiler.address(argument) if isinstance(argument, Routine) else argument
+
+        self._arguments = np.array([word(each) for step in steps for each in step.arguments], np.int64)
+        scratch_bytes = _aligned(max((step.kernel.scratch_bytes for step in steps), default=0))
+        self._scratch = reserve(scratch_bytes * MOST_THREADS)  # a worker that is late from a wider plan may join in
+        words = [len(steps), threads, self._scratch.ctypes.data, scratch_bytes, 0]
+        starts = accumulate((8 * len(step.arguments) for step in steps), initial=self._arguments.ctypes.data)
+        for step, start in zip(steps, starts, strict=False):
+            words += (compiler.address(step.kernel), start, 0)
+        self._words = np.array(words, np.int64)
+        self._address = self._words.ctypes.data
+
+    def run(self, batch_address: int) -> None:
+        POOL.run(self._address, batch_address, self._threads)
+
+    def run_timed(self, batch_address: int, seconds: defaultdict[str, float]) -> None:
+        """Run, and add each step's time to that of its label."""
+        ticks = self._words[walking.PLAN_HEADER_WORDS + walking.STEP_TICKS :: walking.STEP_WORDS]
+        ticks[:], self._words[walking.PLAN_TIMED] = 0, 1
+        started = time.perf_counter()
+        self.run(batch_address)
+        tick = (time.perf_counter() - started) / max(ticks.sum(), 1)
+        self._words[walking.PLAN_TIMED] = 0
+        for step, count in zip(self._steps, ticks.tolist(), strict=True):
+            seconds[step.label] += count * float(tick)
+
+
+def allocate(steps: Sequence[Step], results: Iterable[Buffer]) -> None:
+    """Give every storage that lacks memory a place in one arena. Those whose lives do not overlap may share it."""
+    first_use: dict[Storage, int] = {}
+    last_use: dict[Storage, int] = {}
+    for index, arguments in enumerate([*(step.arguments for step in steps), results]):
+        for argument in arguments:
+            if isinstance(argument, Buffer) and argument.storage.memory is None:
+                first_use.setdefault(argument.storage, index)
+                last_use[argument.storage] = index
+
+    offsets: dict[Storage, int] = {}
+    alive: list[Storage] = []
+    for storage, born in first_use.items():
+        alive = sorted((other for other in alive if last_use[other] >= born), key=offsets.__getitem__)
+        offset = 0
+        for other in alive:
+            if offset + storage.size <= offsets[other]:
+                break
+            offset = _aligned(offsets[other] + other.size)
+        offsets[storage] = offset
+        alive.append(storage)
+
+    arena = reserve(max((offset + storage.size for storage, offset in offsets.items()), default=0), huge_pages=True)
+    for storage, offset in offsets.items():
+        storage.memory = arena[offset : offset + storage.size]
+
+
+def _aligned(size: int) -> int:
+    return -(-size // _ALIGNMENT) * _ALIGNMENT

@@ -1,0 +1,70 @@
+"""Freshly compiled products are checked against the reference backend before a model relies on them."""
+
+import logging
+import math
+from collections.abc import Callable, Sequence
+from contextlib import closing
+
+import numpy as np
+from gguf import GGML_QUANT_SIZES
+
+from ovenbird import graph as g
+from ovenbird.backends.batch import Batch, Span
+from ovenbird.backends.cache import CacheLayout
+from ovenbird.backends.cpu.codegen.compiler import Compiler
+from ovenbird.backends.cpu.lowering.context import constant_matrix
+from ovenbird.backends.cpu.weights.store import encoding_of
+from ovenbird.backends.program import Limits, Program
+from ovenbird.backends.reference.program import ReferenceProgram
+from ovenbird.base.disk_cache import cache_key
+from ovenbird.base.options import Options
+from ovenbird.formats.tensor import Tensor, TensorType
+
+log = logging.getLogger(__name__)
+
+MakeProgram = Callable[[g.Graph, Options, CacheLayout, Limits, Compiler], Program]
+_ROWS, _COLUMNS, _TOKENS = 70, 512, 23  # 23 tokens take a tile of every size
+_TOLERANCE = 0.03
+
+
+def first_sound(compilers: Sequence[Compiler], graph: g.Graph, make_program: MakeProgram) -> Compiler:
+    """The first compiler whose products are right for the graph's types of weight. The last is taken on trust."""
+    kinds = {encoding_of(tensor): tensor.type for tensor in map(constant_matrix, graph.nodes) if tensor}
+    for compiler, fallback in zip(compilers, compilers[1:], strict=False):
+        wrong = [kind.name for kind in kinds.values() if not _is_sound(compiler, kind, make_program)]
+        if not wrong:
+            return compiler
+        log.warning("the %s kernels for %s are wrong here; using %s", compiler.isa.name, wrong, fallback.isa.name)
+    return compilers[-1]
+
+
+def _is_sound(compiler: Compiler, kind: TensorType, make_program: MakeProgram) -> bool:
+    key = cache_key(compiler.key, "self-check", kind.name)
+    return compiler.disk.remember("kernels", key, lambda: bytes([_agrees(compiler, kind, make_program)])) == b"\1"
+
+
+def _agrees(compiler: Compiler, kind: TensorType, make_program: MakeProgram) -> bool:
+    random = np.random.default_rng(0)
+    weight = g.weight(random_tensor(kind, (_ROWS, _COLUMNS), random))
+    graph = g.Graph({"y": g.mul_mat(weight, g.input("x", (g.Axis.TOKENS, _COLUMNS)))})
+    layout, limits = CacheLayout((), ()), Limits(_TOKENS, 1, _TOKENS)
+    with closing(make_program(graph, Options(threads=1, map_weights=False), layout, limits, compiler)) as program:
+        for tokens in (1, _TOKENS):
+            batch = Batch([Span([0] * tokens, 0, ())])
+            inputs = {"x": random.standard_normal((tokens, _COLUMNS), np.float32)}
+            actual, expected = (
+                each.run(batch, inputs)["y"] for each in (program, ReferenceProgram(graph, layout, limits))
+            )
+            if not np.linalg.norm(actual - expected) <= _TOLERANCE * np.linalg.norm(expected):
+                return False
+    return True
+
+
+def random_tensor(kind: TensorType, shape: tuple[int, ...], random: np.random.Generator) -> Tensor:
+    """Random bytes, kept to the blocks whose values are of an ordinary size."""
+    values, size = GGML_QUANT_SIZES[kind]
+    blocks = random.integers(0, 256, (4096, size), np.uint8)
+    with np.errstate(all="ignore"):
+        largest = np.abs(Tensor("", kind, (len(blocks), values), blocks.ravel()).to_array()).max(axis=1)
+    chosen = random.choice(blocks[(largest > 0.1) & (largest < 10)], math.prod(shape) // values)
+    return Tensor("random", kind, shape, chosen.ravel())

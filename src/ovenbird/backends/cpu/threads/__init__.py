@@ -1,0 +1,1 @@
+"""The process's one pool of threads, and the native code with which they share a plan."""

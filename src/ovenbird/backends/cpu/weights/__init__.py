@@ -1,0 +1,1 @@
+"""How each type of weight is read from its file and laid out in memory."""

@@ -1,0 +1,133 @@
+"""One description per quant type: its block's struct, its integers and its scales."""
+
+from ovenbird.backends.cpu.codegen.control import select
+from ovenbird.backends.cpu.codegen.values import F32, I8, I16, I32, Value
+from ovenbird.backends.cpu.weights.blocks import BFLOAT16, FLOAT16, FLOAT32, Block, Encoding, Field, Quant, Scaling
+
+_D, _M = Field("d", I16), Field("m", I16)
+
+
+def _integers(name: str, size: int) -> Field:
+    return Field(name, I32, size // 4, recoded=True)
+
+
+def _bytes(block: Block, column: int) -> Value:
+    return block("q", column // 4)
+
+
+def _nibbles(block: Block, column: int) -> Value:
+    """Each run has its first half in the low nibbles of 16 bytes, and its second half in the high ones."""
+    return block.bits("q", column // 32 * 16 + column % 16, column % 32 // 16 * 4, 4)
+
+
+def _five_bits(block: Block, column: int) -> Value:
+    """Bit i of `high` is column i's fifth. The product moves four adjacent bits into four bytes."""
+    return _nibbles(block, column) | ((block("high") >> column & 15) * 0x00204081 & 0x01010101) << 4
+
+
+def _scale(block: Block, group: int) -> Scaling:
+    return block.half("d"), None
+
+
+def _scale_and_base(block: Block, group: int) -> Scaling:
+    return block.half("d"), -block.half("m")
+
+
+def _k_two_bits(block: Block, column: int, name: str = "q", to: int = 0) -> Value:
+    return block.bits(name, column // 128 * 32 + column % 32, column % 128 // 32 * 2, 2, to)
+
+
+def _k_top_bit(block: Block, column: int, to: int) -> Value:
+    return block.bits("high", column % 32, column // 32, 1, to)
+
+
+def _k_nibbles(block: Block, column: int) -> Value:
+    return block.bits("q", column // 64 * 32 + column % 32, column % 64 // 32 * 4, 4)
+
+
+def _q6_k_quad(block: Block, column: int) -> Value:
+    low = block.bits("q", column // 128 * 64 + column % 64, column % 128 // 64 * 4, 4)
+    return low | _k_two_bits(block, column, "high", 4)
+
+
+def _q2_k_scaling(block: Block, group: int) -> Scaling:
+    scale, minimum = (block.bits_of_byte("scales", group, shift, 4).to(F32) for shift in (0, 4))
+    return block.half("d") * scale, block.half("m") * minimum
+
+
+def _q3_k_scaling(block: Block, group: int) -> Scaling:
+    low = block.bits_of_byte("scales", group % 8, group // 8 * 4, 4)
+    high = block.bits_of_byte("scales", 8 + group % 4, group // 4 * 2, 2)
+    return block.half("d") * ((low | high << 4) - 32).to(F32), None
+
+
+def _q4_k_scaling(block: Block, group: int) -> Scaling:
+    """Six bits each. The last four groups' are a nibble of the third word under the top bits of the first two."""
+
+    def six_bits(word: int) -> Value:
+        four = block.bits("scales", 4 * word, 0, 6)
+        if group >= 4:
+            four = block.bits("scales", 8, 4 * word, 4) | block.bits("scales", 4 * word, 6, 2, to=4)
+        return (four >> group % 4 * 8 & 255).to(F32)
+
+    return block.half("d") * six_bits(0), block.half("m") * six_bits(1)
+
+
+def _q6_k_scaling(block: Block, group: int) -> Scaling:
+    return block.half("d") * block("scales", group).to(I32).to(F32), None
+
+
+def _iq4_xs_scaling(block: Block, group: int) -> Scaling:
+    scale = block("low") >> 4 * group & 15 | (block("high").to(I32) >> 2 * group & 3) << 4
+    return block.half("d") * (scale - 32).to(F32), None
+
+
+def _mxfp4_scaling(block: Block, group: int) -> Scaling:
+    """2 ** (e - 128): half the format's scale, as the table holds doubled values."""
+    exponent = block("e").to(I32, signed=False)
+    return select(exponent < 2, exponent + 1 << 21, exponent - 1 << 23).view(F32), None
+
+
+_IQ4_TABLE = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+_FP4_TABLE = tuple(12 + sign * doubled for sign in (1, -1) for doubled in (0, 1, 2, 3, 4, 6, 8, 12))
+_K_SCALES = Field("scales", I32, 3)
+
+# What the other types widen to, without loss.
+WIDENED = Quant(
+    "widened", 32, (Field("scales", F32, 2), _integers("q", 32)), 8, _bytes,
+    lambda block, group: (block("scales", group), None), group=16,
+)  # fmt: skip
+
+_ENCODINGS: tuple[Encoding, ...] = (
+    FLOAT32,
+    FLOAT16,
+    BFLOAT16,
+    Quant("Q8_0", 32, (_D, _integers("q", 32)), 8, _bytes, _scale),
+    Quant("Q4_0", 32, (_D, _integers("q", 16)), 4, _nibbles, _scale, offset=8),
+    Quant("Q4_1", 32, (_D, _M, _integers("q", 16)), 4, _nibbles, _scale_and_base),
+    Quant("Q5_0", 32, (_D, _integers("high", 4), _integers("q", 16)), 5, _five_bits, _scale, offset=16),
+    Quant("Q5_1", 32, (_D, _M, _integers("high", 4), _integers("q", 16)), 5, _five_bits, _scale_and_base),
+    Quant("IQ4_NL", 32, (_D, _integers("q", 16)), 4, _nibbles, _scale, table=_IQ4_TABLE),
+    Quant("MXFP4", 32, (Field("e", I8), _integers("q", 16)), 4, _nibbles, _mxfp4_scaling, offset=12, table=_FP4_TABLE),
+    Quant("Q2_K", 256, (Field("scales", I32, 4), _integers("q", 64), _D, _M), 2, _k_two_bits, _q2_k_scaling, group=16),
+    Quant(
+        "Q3_K", 256, (_integers("high", 32), _integers("q", 64), _K_SCALES, _D), 3,
+        lambda block, column: _k_two_bits(block, column) | _k_top_bit(block, column, 2),
+        _q3_k_scaling, group=16, offset=4,
+    ),
+    Quant("Q4_K", 256, (_D, _M, _K_SCALES, _integers("q", 128)), 4, _k_nibbles, _q4_k_scaling),
+    Quant(
+        "Q5_K", 256, (_D, _M, _K_SCALES, _integers("high", 32), _integers("q", 128)), 5,
+        lambda block, column: _k_nibbles(block, column) | _k_top_bit(block, column, 4), _q4_k_scaling,
+    ),
+    Quant(
+        "Q6_K", 256, (_integers("q", 128), _integers("high", 64), Field("scales", I8, 16), _D), 6,
+        _q6_k_quad, _q6_k_scaling, group=16, offset=32,
+    ),
+    Quant(
+        "IQ4_XS", 256, (_D, Field("high", I16), Field("low", I32), _integers("q", 128)), 4,
+        _nibbles, _iq4_xs_scaling, table=_IQ4_TABLE,
+    ),
+)  # fmt: skip
+
+ENCODINGS = {encoding.name: encoding for encoding in _ENCODINGS}

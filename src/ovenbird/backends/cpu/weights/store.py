@@ -1,0 +1,156 @@
+"""The matrices of a graph, packed once for the product routines."""
+
+import logging
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import BinaryIO
+
+import numpy as np
+
+from ovenbird.backends.batch import Batch
+from ovenbird.backends.cpu.buffers import Buffer
+from ovenbird.backends.cpu.codegen.compiler import Compiler, Routine
+from ovenbird.backends.cpu.kernels.batch_words import encode_batch
+from ovenbird.backends.cpu.kernels.float_product import FloatProduct
+from ovenbird.backends.cpu.kernels.packing import Pack
+from ovenbird.backends.cpu.kernels.quant_product import QuantProduct
+from ovenbird.backends.cpu.kernels.strips import PLANES
+from ovenbird.backends.cpu.plan import Plan, Step
+from ovenbird.backends.cpu.weights.blocks import Encoding, Quant
+from ovenbird.backends.cpu.weights.quants import ENCODINGS, WIDENED
+from ovenbird.base.disk_cache import cache_key
+from ovenbird.base.host import free_memory, reserve
+from ovenbird.formats.quants import split_blocks
+from ovenbird.formats.tensor import Tensor
+
+log = logging.getLogger(__name__)
+
+_PIECE_BYTES = 8 << 20  # packed and released at a time, so that no large tensor is ever in memory twice
+_PLANE_SKEW = 320  # keeps a strip's panels out of the same sets of the cache
+
+
+@dataclass(frozen=True)
+class Packing:
+    """Where the strips of a matrix, or of a stack of experts, lie in its memory."""
+
+    encoding: Encoding
+    rows: int
+    columns: int
+    lanes: int
+    experts: int = 1
+
+    @property
+    def routine(self) -> Routine:
+        return QuantProduct(self.encoding) if isinstance(self.encoding, Quant) else FloatProduct(self.encoding)
+
+    @property
+    def strip_rows(self) -> int:
+        return PLANES * self.lanes
+
+    @property
+    def strips(self) -> int:
+        return math.ceil(self.rows / self.strip_rows)
+
+    @property
+    def blocks(self) -> int:
+        return self.columns // self.encoding.values
+
+    @property
+    def panel_bytes(self) -> int:
+        return self.blocks * self.encoding.size * self.lanes
+
+    @property
+    def plane_stride(self) -> int:
+        return math.ceil(self.experts * self.strips * self.panel_bytes / 64) * 64 + _PLANE_SKEW
+
+    @property
+    def size(self) -> int:
+        return PLANES * self.plane_stride
+
+
+PackedMatrix = tuple[Packing, Buffer]
+
+
+def encoding_of(tensor: Tensor) -> Encoding:
+    return ENCODINGS.get(tensor.type.name, WIDENED)
+
+
+def encoded_rows(tensor: Tensor) -> np.ndarray:
+    """The tensor's rows as bytes in `encoding_of(tensor)`: the file's own, unless the type has no kernel."""
+    if encoding_of(tensor) is not WIDENED:
+        return tensor.data.reshape(tensor.rows, -1)
+    rows = np.empty((tensor.rows, tensor.shape[-1] // WIDENED.values, WIDENED.size), np.uint8)
+    step = max(1, _PIECE_BYTES // tensor.shape[-1])
+    for start in range(0, tensor.rows, step):
+        integers, scales, _ = split_blocks(tensor.slice_rows(start, start + step), WIDENED.group)
+        parts = [part.reshape(len(part), rows.shape[1], -1).view(np.uint8) for part in (scales, integers)]
+        rows[start : start + step] = np.concatenate(parts, axis=2)
+    return rows.reshape(tensor.rows, -1)
+
+
+class WeightStore:
+    """Packed weights are private memory in huge pages, which is fastest, or a mapped file in the disk cache.
+
+    Processes share the file, and the system can drop its pages, so that a model larger than memory still runs.
+    """
+
+    def __init__(self, compiler: Compiler, threads: int, mapped: bool | None) -> None:
+        self._compiler, self._threads, self._mapped = compiler, threads, mapped
+        self.matrices: Mapping[Tensor, PackedMatrix] = {}
+
+    def keep(self, tensors: Iterable[Tensor]) -> None:
+        """Make `matrices` hold just these, packing those that are new."""
+        wanted = dict.fromkeys(tensors)
+        packings = {tensor: self._packing(tensor) for tensor in wanted if tensor not in self.matrices}
+        kept = {tensor: matrix for tensor, matrix in self.matrices.items() if tensor in wanted}
+        size = sum(packing.size for packing in packings.values())
+        mapped = size > 0.8 * free_memory() if self._mapped is None else self._mapped
+        if (memory := self._map(packings, size) if mapped and size else None) is None:
+            memory = reserve(size, huge_pages=True)
+            self._pack_all(packings, memory)
+        parts = _split(packings, memory)
+        self.matrices = kept | {tensor: (packings[tensor], Buffer.over(part)) for tensor, part in parts.items()}
+
+    def _packing(self, tensor: Tensor) -> Packing:
+        *experts, rows, columns = tensor.shape
+        return Packing(encoding_of(tensor), rows, columns, self._compiler.isa.lanes, math.prod(experts))
+
+    def _map(self, packings: Mapping[Tensor, Packing], size: int) -> np.ndarray | None:
+        def write(file: BinaryIO) -> None:
+            # Through the file, not a map of it, so that a full disk is an error and not a signal.
+            for tensor, packing in packings.items():
+                memory = reserve(packing.size)
+                self._pack(tensor, packing, memory)
+                file.write(memory.data)
+
+        disk = self._compiler.disk
+        key = cache_key(self._compiler.key, [(tensor.digest, packing) for tensor, packing in packings.items()])
+        if (memory := disk.load("weights", key)) is None and disk.store("weights", key, write):
+            log.info("packed %.0f MB of weights into %s", size / 1e6, disk.folder)
+            memory = disk.load("weights", key)
+        return memory
+
+    def _pack_all(self, packings: Mapping[Tensor, Packing], memory: np.ndarray) -> None:
+        for tensor, part in _split(packings, memory).items():
+            self._pack(tensor, packings[tensor], part)
+
+    def _pack(self, tensor: Tensor, packing: Packing, memory: np.ndarray) -> None:
+        no_batch = encode_batch(Batch(), 0, self._threads)
+        piece_rows = max(1, _PIECE_BYTES // (PLANES * packing.panel_bytes)) * packing.strip_rows
+        for expert in range(packing.experts):
+            for start in range(0, packing.rows, piece_rows):
+                first = expert * packing.rows
+                piece = tensor.slice_rows(first + start, first + min(start + piece_rows, packing.rows))
+                source = encoded_rows(piece)
+                target = memory[(expert * packing.strips + start // packing.strip_rows) * packing.panel_bytes :]
+                arguments = (source.ctypes.data, source.shape[1], len(source), packing.blocks)
+                step = Step("pack", Pack(packing.encoding), (*arguments, target.ctypes.data, packing.plane_stride))
+                Plan([step], self._compiler, self._threads).run(no_batch.buffer_info()[0])
+                piece.release()
+
+
+def _split(packings: Mapping[Tensor, Packing], memory: np.ndarray) -> dict[Tensor, np.ndarray]:
+    ends = list(accumulate(packing.size for packing in packings.values()))
+    return dict(zip(packings, np.split(memory, ends), strict=False))
