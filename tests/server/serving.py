@@ -21,9 +21,8 @@ from ovenbird.server.config import Access
 from tests.support import fixture_path
 
 TINY = str(fixture_path("models/llama/model.gguf"))
-DEVICE = "reference"
 TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
-TINY_OPTIONS = {"chat_template": TEMPLATE, "threads": 1, "context_length": 2048, "device": DEVICE}
+TINY_OPTIONS = {"chat_template": TEMPLATE, "threads": 1, "context_length": 2048}
 TINY_ARGUMENTS = [TINY, *(f"--{name.replace('_', '-')}={value}" for name, value in TINY_OPTIONS.items())]
 WEATHER = {
     "name": "weather",

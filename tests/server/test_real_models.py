@@ -6,7 +6,7 @@ import numpy as np
 import openai
 import pytest
 
-from tests.server.serving import DEVICE, WEATHER, in_process
+from tests.server.serving import WEATHER, in_process
 from tests.speech.sounds import JFK, encoded, samples_of, words
 from tests.support import SMOLLM, fixture_path
 
@@ -18,7 +18,7 @@ QUESTION = "What is the capital of France?"
 
 @pytest.fixture(scope="module")
 def server():
-    with in_process(SMOLLM, "--embedding-model", MINILM, "--speech-model", WHISPER, "--device", DEVICE) as server:
+    with in_process(SMOLLM, "--embedding-model", MINILM, "--speech-model", WHISPER) as server:
         yield server
 
 

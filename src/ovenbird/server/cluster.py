@@ -1,5 +1,6 @@
 """Serving from a Ray cluster: joining or starting one, and leaving it."""
 
+import logging
 import os
 import signal
 import threading
@@ -17,6 +18,7 @@ _APPLICATION = "ovenbird"
 _QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_SERVE_LOG_TO_STDERR": "0"}
 # Despite its name, this holds on Linux too: bind to loopback, and do not look for a route to the internet.
 _LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+_LOGGING = {"logging_level": "warning", "log_to_driver": False}
 
 
 def serve(
@@ -29,8 +31,9 @@ def serve(
 
     from ovenbird.server.deployment import build_application
 
+    logging.getLogger("ray.serve").disabled = True  # It announces each step, and a URL before that is ready.
     if address:
-        ray.init(address, logging_level="warning")
+        ray.init(address, **_LOGGING)
     else:
         threads = models.options.get("threads") or max(1, usable_cores() // replicas)
         models = replace(models, options={**models.options, "threads": threads})
@@ -59,4 +62,4 @@ def _start_private_cluster(cores: int) -> None:
     # Even with the dashboard and the usage statistics off, Ray starts a process for them, which asks the metadata
     # services of three clouds where it is. Serve does not need that process, and no option leaves it out.
     with mock.patch("ray._private.node.Node.start_api_server"):
-        ray.init("local", num_cpus=cores, include_dashboard=False, logging_level="warning")
+        ray.init("local", num_cpus=cores, include_dashboard=False, **_LOGGING)

@@ -4,7 +4,10 @@ import asyncio
 from collections.abc import AsyncIterator
 from typing import Any
 
+import ray
 from ray import serve
+from ray._common.network_utils import build_address
+from ray._common.tls_utils import add_port_to_grpc_server
 from ray.exceptions import RayError
 from ray.serve.config import RequestRouterConfig
 from ray.serve.exceptions import RayServeException
@@ -52,6 +55,7 @@ class Replica:
     """Runs the routes, and sends their ASGI messages back as a stream."""
 
     def __init__(self, models: Models) -> None:
+        _listen_on_the_nodes_address_only()
         catalog = Catalog(models)
         metrics = Metrics(catalog)
         self._app = metrics.counting(create_app(catalog, metrics))
@@ -77,6 +81,7 @@ class Gateway:
     """Ray's own proxy picks a replica before it has read the body, so it cannot route by prefix."""
 
     def __init__(self, replicas: Any, access: Access) -> None:
+        _listen_on_the_nodes_address_only()
         self._replicas, self._access = replicas, access
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
@@ -109,3 +114,9 @@ class Gateway:
             await send({"type": "http.response.body", "body": server_sent_event(failure.body())})
         finally:
             messages.cancel()
+
+
+def _listen_on_the_nodes_address_only() -> None:
+    """After a deployment's constructor, Serve opens a gRPC port on every interface, even in a cluster on loopback."""
+    address = build_address(ray.util.get_node_ip_address(), 0)
+    serve._private.replica.add_port_to_grpc_server = lambda server, _: add_port_to_grpc_server(server, address)
