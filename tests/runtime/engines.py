@@ -5,7 +5,7 @@ import random
 from ovenbird import Engine
 from tests.support import fixture_path
 
-DEVICE = "reference"
+DEVICE = "cpu"
 KINDS = ("llama", "gemma3", "qwen35", "mamba2")  # full attention, windows, hybrid, recurrent
 ADAPTER = fixture_path("lora/adapter.gguf")
 TEMPLATE = (

@@ -16,7 +16,7 @@ FILTERS = [
     {"temperature": 1.0, "top_p": 0.9, "min_p": 0.05},
     {"temperature": 1.5, "top_k": 20, "top_p": 0.7, "min_p": 0.02},
 ]
-LOGITS = (np.random.default_rng(0).standard_normal(3001) * 3.5).astype(np.float32)
+LOGITS = (np.random.default_rng(0).standard_normal(5001) * 3.5).astype(np.float32)
 
 
 def by_sorting(logits, temperature, top_k=0, top_p=1.0, min_p=0.0):
@@ -65,7 +65,7 @@ def test_neighbouring_seeds_and_positions_are_unrelated():
     assert all(abs(count - 225) < 65 for count in cells.values()) and len(cells) == 16
 
 
-@pytest.mark.parametrize(("size", "count"), [(10, 3), (10, 50), (3001, 1), (3001, 40), (3001, 700)])
+@pytest.mark.parametrize(("size", "count"), [(10, 3), (10, 50), (5001, 1), (5001, 40), (5001, 700)])
 def test_largest_agrees_with_a_sort(size, count):
     logits = LOGITS[:size].round(1)  # with ties
     logits[::3] = -np.inf

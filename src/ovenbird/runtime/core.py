@@ -110,6 +110,7 @@ class Core:
             settings=settings,
             vocabulary=model.vocabulary,
             reader=ReplyReader(model.vocabulary, layout, stop, prompt=prompt, earlier=earlier),
+            has_stops=bool(stop),
             penalties=penalties,
             constraint=self._constraint(layout, settings, earlier) if conversation.constraints else None,
             speculation=self._speculation(settings),

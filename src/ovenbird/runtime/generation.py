@@ -33,6 +33,7 @@ class Request:
     settings: Settings
     vocabulary: Vocabulary
     reader: ReplyReader
+    has_stops: bool
     penalties: Penalties | None
     constraint: "Constraint | None"
     speculation: Speculation | None
@@ -57,6 +58,7 @@ class Generation(Job):
         self._reason: FinishReason | None = None
         self._logprobs: list[Logprob] | None = None if request.settings.logprobs is None else []
         self._end_ids = () if request.settings.ignore_eos else request.vocabulary.end_ids
+        self._unread: list[int] = []
         self._deltas: list[Delta] = []
         self._sent = 0  # tokens that are in chunks
         self._prompt_computed = self._prompt_reached = 0
@@ -104,6 +106,7 @@ class Generation(Job):
         if speculation:
             self._drop_guess()
             speculation.close()
+        self._read()
         self._deltas.append(reader.finish())
         reason = "tool_calls" if self._reason == "stop" and reader.tool_calls else self._reason or "cancelled"
         cached = max(0, self._prompt_reached - self._prompt_computed)
@@ -147,12 +150,18 @@ class Generation(Job):
         self.wanted += 1
         if token in self._end_ids:
             return "stop"
-        delta = request.reader.push(token)
-        if self.streaming:
-            self._deltas.append(delta)
+        self._unread.append(token)
+        if self.streaming or request.has_stops:  # otherwise all are read at the end, when the caches are warm
+            self._read()
         if request.reader.stopped or (request.constraint and request.constraint.done):
             return "stop"
         return "length" if len(self.tokens) == request.room else None
+
+    def _read(self) -> None:
+        deltas = list(map(self.request.reader.push, self._unread))
+        self._unread.clear()
+        if self.streaming:
+            self._deltas += deltas
 
     def _drop_guess(self) -> None:
         """Leave in the sequence only what was really sampled, with the last token still to compute."""

@@ -144,7 +144,7 @@ class Runner:
         if not (work := scheduler.plan()):
             return False
         batch = Batch([span for _, span in work])
-        outputs = list({job.output for job, _ in work})
+        outputs = sorted({job.output for job, _ in work})
         started = time.perf_counter()
         try:
             results = self._unlocked(self.program.run, batch, self._inputs(work), outputs)

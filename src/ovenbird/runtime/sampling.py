@@ -1,8 +1,14 @@
-"""From a row of logits to a token."""
+"""From a row of logits to a token.
+
+A step of the model leaves the processor's caches cold, where each different NumPy routine costs about ten microseconds.
+So this code uses few of them, and plain Python for short lists.
+"""
 
 import math
+from bisect import bisect_right
 from collections import deque
 from collections.abc import Iterable, Sequence
+from itertools import accumulate
 
 import numpy as np
 
@@ -11,8 +17,9 @@ from ovenbird.runtime.settings import Settings
 
 REPEAT_WINDOW = 64
 _GREEDY_BELOW = 1e-6
-_BLOCK = 512
-_LOWEST = np.finfo(np.float32).min
+_COLUMNS = 1024
+_BLOCK = 256
+_LOWEST = float(np.finfo(np.float32).min)
 _WORD = (1 << 64) - 1
 
 
@@ -29,11 +36,13 @@ def uniform(seed: int, position: int, attempt: int = 0) -> float:
 
 def largest(logits: np.ndarray, count: int) -> np.ndarray:
     """The ids of the `count` largest finite logits, largest first."""
-    bounds = logits
-    if count * 4 <= _BLOCK <= len(logits) // 4:  # the count-th largest column maximum is a cheap bound from below
-        bounds = logits[: len(logits) // _BLOCK * _BLOCK].reshape(-1, _BLOCK).max(axis=0)
-    count = min(count, len(bounds))
-    ids = (logits >= max(np.partition(bounds, -count)[-count], _LOWEST)).nonzero()[0]
+    if count * 4 <= _COLUMNS <= len(logits) // 4:  # the count-th largest column maximum is a cheap bound from below
+        bounds = np.maximum.reduce(logits[: len(logits) // _COLUMNS * _COLUMNS].reshape(-1, _COLUMNS))
+    else:
+        bounds = logits.copy()
+    rank = max(0, len(bounds) - count)
+    bounds.partition(rank)
+    ids = (logits >= max(bounds.item(rank), _LOWEST)).nonzero()[0]
     return ids[(-logits[ids]).argsort(kind="stable")[:count]]
 
 
@@ -45,7 +54,7 @@ def log_normaliser(logits: np.ndarray) -> float:
 def draw(logits: np.ndarray, settings: Settings, position: int) -> int:
     """Temperature, then top-k, top-p and min-p, then the draw that belongs to the seed and `position`."""
     best = int(logits.argmax())
-    peak = float(logits[best])
+    peak = logits.item(best)
     if peak == -math.inf:
         raise OptionError("logit_bias forbids every token that may come next")
     if not math.isfinite(peak):
@@ -62,44 +71,42 @@ def draw(logits: np.ndarray, settings: Settings, position: int) -> int:
     weights = (logits if ids is None else logits[ids]) - peak
     weights *= 1 / temperature
     np.exp(weights, out=weights)
-    index = _draw_from_nucleus(weights, top_p, min_p, settings.seed or 0, position)
-    return index if ids is None else int(ids[index])
 
-
-def _draw_from_nucleus(weights: np.ndarray, top_p: float, min_p: float, seed: int, position: int) -> int:
-    """Top-p with no sort. A token is in the nucleus if those heavier than it weigh less than the nucleus.
-
-    So draw, and test. A failure rules out every token that is no heavier, and the next draw is among the rest: the
-    nucleus is always among them, in its own proportions, and a second failure is rare.
-    """
-    nucleus = top_p * float(weights.sum()) if top_p < 1 else math.inf
-    if min_p:
-        weights *= weights >= min_p
-    attempt = 0
+    # Top-p and min-p need no sort: draw, then see if the token passes. If it does not, neither does any that is no
+    # heavier, so the next draw is among the rest, where those that pass still have their own proportions.
+    sums = _running_sums(weights)
+    nucleus, attempt = top_p * sums[-1], 0
     while True:
-        index = _pick(weights, uniform(seed, position, attempt))
-        if top_p == 1 or weights[index] == 1:
-            return index
-        weights *= weights > weights[index]
-        if weights.sum() < nucleus:
-            return index
-        attempt += 1
+        index = _pick(weights, sums, uniform(settings.seed or 0, position, attempt))
+        weight, token = weights.item(index), index if ids is None else ids.item(index)
+        if weight == 1 or (weight >= min_p and top_p == 1):
+            return token
+        heavier = (weights > weight).nonzero()[0]
+        weights = weights[heavier]
+        sums = _running_sums(weights)
+        if weight >= min_p and sums[-1] < nucleus:
+            return token
+        ids, attempt = heavier if ids is None else ids[heavier], attempt + 1
 
 
-def _pick(weights: np.ndarray, share: float) -> int:
-    """The index at which the running sum passes `share` of the total. A long row is summed in blocks first."""
-    if len(weights) > 4 * _BLOCK:
-        block, share = _locate(np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK)), share)
-        return block * _BLOCK + _locate(weights[block * _BLOCK : (block + 1) * _BLOCK], share)[0]
-    return _locate(weights, share)[0]
+def _running_sums(weights: np.ndarray) -> list[float]:
+    """From 0: of the weights, or of blocks of them if they are many."""
+    if len(weights) > _BLOCK:
+        weights = np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK))
+    return list(accumulate(weights.tolist(), initial=0.0))
 
 
-def _locate(weights: np.ndarray, share: float) -> tuple[int, float]:
-    """Also returns how far into that entry's weight the point lies."""
-    sums = np.add.accumulate(weights, dtype=np.float64)
-    point = min(share, 1 - 1e-12) * float(sums[-1])
-    index = int(sums.searchsorted(point, "right"))
-    return index, max(0.0, 1 - (float(sums[index]) - point) / float(weights[index]))
+def _pick(weights: np.ndarray, sums: list[float], share: float) -> int:
+    """The index at which the running sum passes `share` of the total."""
+    point = min(share, 1 - 1e-12) * sums[-1]
+    index = bisect_right(sums, point) - 1
+    if len(weights) <= _BLOCK:
+        return index
+    block, share = (
+        weights[index * _BLOCK : (index + 1) * _BLOCK],
+        (point - sums[index]) / (sums[index + 1] - sums[index]),
+    )
+    return index * _BLOCK + _pick(block, _running_sums(block), share)
 
 
 class Penalties:
