@@ -17,7 +17,8 @@ pytestmark = pytest.mark.peers
 # Characters as old as this are classed alike by every Unicode table in play.
 OLD = [chr(code) for code in range(1, 0x2FFFF) if unicodedata.ucd_3_2_0.category(chr(code)) not in ("Cn", "Cs", "Co")]
 PIECES = [
-    *"abcXYZ0123456789.,!?-_/()<[$+=^~|`'\" \t\r\n\v\x1c\x85\xa0\u2003\u2028\u3000\u0301\u200c\u200d\u2581éÉßЖж²٣你好のカ한ह्…，。🦙",
+    *"abcXYZ0123456789.,!?-_/()<[$+=^~|`'\" \t\r\n\v\x1c\x85\xa0\u2003\u2028\u3000",
+    *"\u0301\u200c\u200d\u2581éÉßЖж²٣你好のカ한ह्…，。🦙",
     *("'s", "'LL", "'ve", "  ", "     ", "\n\n", "\r\n", " the", "Hello", "12345", "<s>", "<|endoftext|>", "<|end|>"),
 ]
 

@@ -49,24 +49,32 @@ def read(tokens, *arguments, **keywords):
     return reader
 
 
-@pytest.mark.parametrize(
-    ("syntax", "reply", "text", "calls"),
-    [
-        (HERMES, f'Wait.\n<tool_call>\n{{"name": "weather", "arguments": {ARGUMENTS}}}\n</tool_call>\n<tool_call>{{"name": "now"}}</tool_call>\n', "Wait.", [OSLO, NOW]),
-        (HERMES, f'<tool_call>{{"arguments": {ARGUMENTS}, "name": "weather"}}</tool_call>\nDone', "Done", [OSLO]),
-        (HERMES, '<tool_call>{"name": "now", "arguments": "{}"}', "", [NOW]),
-        (HERMES, '<tool_call>{"name": "now", "arguments": {}\n</tool_call>', "", [NOW]),
-        (HERMES, "Write <tool_call> and {then} <tool_ ", "Write <tool_call> and {then} <tool_ ", []),
-        (HERMES, '<tool_call>{"name": 5}</tool_call>', '<tool_call>{"name": 5}</tool_call>', []),
-        (QWEN35, 'Wait.\n\n<tool_call>\n<function=weather>\n<parameter=city>\nO"s}\nlo <b>\n</parameter>\n<parameter=days>\n3\n</parameter>\n</function>\n</tool_call>\n<tool_call>\n<function=now>\n</function>\n</tool_call>', "Wait.", [OSLO, NOW]),
-        (LLAMA3, f'{{"name": "weather", "parameters": {ARGUMENTS}}}; {{"name": "now", "parameters": {{}}}}', "", [OSLO, NOW]),
-        (LLAMA3, '<|python_tag|>{"type": "function", "name": "now", "parameters": {}}', "", [NOW]),
-        (LLAMA3, ' {"name": "Ada", "parameters": {}}', ' {"name": "Ada", "parameters": {}}', []),
-        (MISTRAL_LIST, f'[TOOL_CALLS] [{{"name": "weather", "arguments": {ARGUMENTS}, "id": "abcdefghi"}}, {{"name": "now", "arguments": {{}}}}]', "", [OSLO, NOW]),
-        (MISTRAL, f"Wait.[TOOL_CALLS]weather[CALL_ID]abcdefghi[ARGS]{ARGUMENTS}[TOOL_CALLS]now[ARGS]{{}}", "Wait.", [OSLO, NOW]),
-    ],
-    ids=lambda value: getattr(value, "name", ""),
-)  # fmt: skip
+WEATHER_JSON = f'{{"name": "weather", "arguments": {ARGUMENTS}'
+WEATHER_TAGS = '<parameter=city>\nO"s}\nlo <b>\n</parameter>\n<parameter=days>\n3\n</parameter>\n'
+NOW_TAGS = "<tool_call>\n<function=now>\n</function>\n</tool_call>"
+CASES = [
+    (HERMES, f'So.\n<tool_call>\n{WEATHER_JSON}}}\n</tool_call>\n<tool_call>{{"name": "now"}}\n', "So.", [OSLO, NOW]),
+    (HERMES, f'<tool_call>{{"arguments": {ARGUMENTS}, "name": "weather"}}</tool_call>\nDone', "Done", [OSLO]),
+    (HERMES, '<tool_call>{"name": "now", "arguments": "{}"}', "", [NOW]),
+    (HERMES, '<tool_call>{"name": "now", "arguments": {}\n</tool_call>', "", [NOW]),
+    (HERMES, "Write <tool_call> and {then} <tool_ ", "Write <tool_call> and {then} <tool_ ", []),
+    (HERMES, '<tool_call>{"name": 5}</tool_call>', '<tool_call>{"name": 5}</tool_call>', []),
+    (QWEN35, f"<tool_call>\n<function=weather>\n{WEATHER_TAGS}</function>\n</tool_call>\n{NOW_TAGS}", "", [OSLO, NOW]),
+    (QWEN35, f"So.\n\n{NOW_TAGS}", "So.", [NOW]),
+    (
+        LLAMA3,
+        f'{{"name": "weather", "parameters": {ARGUMENTS}}}; {{"name": "now", "parameters": {{}}}}',
+        "",
+        [OSLO, NOW],
+    ),
+    (LLAMA3, '<|python_tag|>{"type": "function", "name": "now", "parameters": {}}', "", [NOW]),
+    (LLAMA3, ' {"name": "Ada", "parameters": {}}', ' {"name": "Ada", "parameters": {}}', []),
+    (MISTRAL_LIST, f'[TOOL_CALLS] [{WEATHER_JSON}, "id": "abcdefghi"}}, {{"name": "now"}}]', "", [OSLO, NOW]),
+    (MISTRAL, f"So.[TOOL_CALLS]weather[CALL_ID]a1[ARGS]{ARGUMENTS}[TOOL_CALLS]now[ARGS]{{}}", "So.", [OSLO, NOW]),
+]
+
+
+@pytest.mark.parametrize(("syntax", "reply", "text", "calls"), CASES, ids=lambda value: getattr(value, "name", ""))
 def test_calls(syntax, reply, text, calls):
     reply = "<think>\nPerhaps <tool_call>?\n</think>\n\n" + reply
     whole = parse(calling(syntax), [reply])

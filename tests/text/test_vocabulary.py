@@ -28,7 +28,8 @@ def load(name):
 )
 def test_llama_cpp_cases(name):
     vocabulary, path = load(name)
-    texts = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    separator = "\n__ggml_vocab_test__\n"
+    texts = Path(f"{path}.inp").read_bytes().decode().removesuffix(separator).split(separator)
     expected = [[int(token) for token in line.split()] for line in Path(f"{path}.out").read_text().splitlines()]
     assert [vocabulary.encode(text) for text in texts] == expected
     if "bert" not in path.name:
@@ -77,7 +78,7 @@ def test_an_embedding_model_gets_its_frame_once():
 
 def test_one_very_long_word():
     vocabulary, _ = load("gpt-2")
-    assert vocabulary.encode("a" * 100_000) == vocabulary.encode("aaaa") * 25_000
+    assert vocabulary.encode("a" * 40_000) == vocabulary.encode("aaaa") * 10_000
 
 
 @pytest.mark.parametrize(

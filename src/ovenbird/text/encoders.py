@@ -1,41 +1,44 @@
 """Plain text to token ids, for each kind of vocabulary.
 
-The merging is done here because the `tokenizers` library needs several times as long, and as much memory, to take in
-a large list of merges as a dictionary does, and a prompt is encoded far faster than any model can read it.
+The merging is done here because the `tokenizers` library needs half a second and over 100 MB to take in a large list
+of merges, at every start, while a prompt is encoded far faster than any model can read it either way.
 """
 
 import heapq
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import lru_cache
+from collections.abc import Callable, Iterable, Mapping
+from functools import cache, lru_cache
 from itertools import chain
 
 import numpy as np
 
 from ovenbird.text.pretokenizers import PreTokenizer
 from ovenbird.text.spelling import SPACE_MARK, byte_token, spell_bytes
+from ovenbird.text.string_index import StringIndex
 
 Encoder = Callable[[str], Iterable[int]]
+Find = Callable[[str], int | None]  # the token of a spelling
 Rank = Callable[[str, str], float | None]  # of two neighbours: the lowest are joined first, and None never
 
+_BEFORE_SPACE = re.compile(f"{SPACE_MARK}(?<=([^\0]){SPACE_MARK})")
 _REMEMBERED_WORDS = 1 << 14
 _LONGEST_REMEMBERED = 64
 
 
-def rank_by_merges(merges: Sequence[str]) -> Rank:
-    ranks = dict(zip(reversed(list(merges)), range(len(merges), 0, -1), strict=True))  # of equal merges, the first
-    return lambda left, right: ranks.get(f"{left} {right}")
+def rank_by_merges(merges: StringIndex) -> Rank:
+    return lambda left, right: merges.find(f"{left} {right}")
 
 
-def rank_by_scores(ids: Mapping[str, int], scores: np.ndarray) -> Rank:
+def rank_by_scores(find: Find, scores: np.ndarray) -> Rank:
     ranks = (-scores.astype(np.float64)).data
-    return lambda left, right: None if (token := ids.get(left + right)) is None else ranks[token]
+    return lambda left, right: None if (token := find(left + right)) is None else ranks[token]
 
 
 def merge(word: str, rank: Rank) -> list[str]:
     """Start from single characters and keep joining the best pair of neighbours, the leftmost of equals."""
     parts = [*word, ""]  # each at the offset of its first character; one that was absorbed is empty
     before = list(range(-1, len(word)))
+    rank = cache(rank) if len(word) > _LONGEST_REMEMBERED else rank  # long words are mostly runs of one character
     pairs: list[tuple[float, int, int]] = []
 
     def offer(left: int, right: int) -> None:
@@ -54,22 +57,24 @@ def merge(word: str, rank: Rank) -> list[str]:
     return [part for part in parts if part]
 
 
-def byte_level_encoder(ids: Mapping[str, int], rank: Rank, pre: PreTokenizer) -> Encoder:
+def byte_level_encoder(find: Find, rank: Rank, pre: PreTokenizer) -> Encoder:
     def encode_word(word: str) -> list[int]:
         spelled = spell_bytes(word.encode())
-        if pre.whole_words and spelled in ids:
-            return [ids[spelled]]
-        # A few vocabularies lack some rare bytes; their own tokenizers skip them too.
-        pieces = (piece for part in merge(spelled, rank) for piece in ([part] if part in ids else part))
-        return [ids[piece] for piece in pieces if piece in ids]
+        if pre.whole_words and (token := find(spelled)) is not None:
+            return [token]
+        parts = ((part, find(part)) for part in merge(spelled, rank))
+        tokens = chain.from_iterable(map(find, part) if token is None else [token] for part, token in parts)
+        return [token for token in tokens if token is not None]  # some vocabularies lack, and skip, a few rare bytes
 
     return _word_by_word(pre.split, encode_word)
 
 
-def character_encoder(ids: Mapping[str, int], rank: Rank, unknown: int | None, pre: PreTokenizer | None) -> Encoder:
+def character_encoder(
+    find: Find, rank: Rank, pre: PreTokenizer | None, spellings: StringIndex, unknown: int | None
+) -> Encoder:
     """SentencePiece and its relatives: merges of characters, and byte tokens for a character that has no token."""
     # Merges may cross spaces, but not after a character that precedes a space in no token, so the text is cut there.
-    bridges = set(re.findall(f"{SPACE_MARK}(?<=([^\0]){SPACE_MARK})", "\0".join(ids)))
+    bridges = set(_BEFORE_SPACE.findall(spellings.data.decode(errors="replace")))
     boundary = re.compile(f"(?<=[^\0{re.escape(''.join(bridges))}])(?={SPACE_MARK})")
 
     def split(text: str) -> Iterable[str]:
@@ -77,16 +82,14 @@ def character_encoder(ids: Mapping[str, int], rank: Rank, unknown: int | None, p
         return (word for line in lines for word in boundary.split(line.replace(" ", SPACE_MARK)))
 
     def encode_part(part: str) -> list[int]:
-        if part in ids:
-            return [ids[part]]
-        try:
-            return [ids[byte_token(byte)] for byte in part.encode()]
-        except KeyError:
-            return [] if unknown is None else [unknown]
+        if (token := find(part)) is not None:
+            return [token]
+        tokens = [token for byte in part.encode() if (token := find(byte_token(byte))) is not None]
+        return tokens if len(tokens) == len(part.encode()) or unknown is None else [unknown]
 
     def encode_word(word: str) -> list[int]:
-        if pre and pre.add_bos and word.startswith("\n") and word in ids:  # Gemma 4 takes a run of newlines whole
-            return [ids[word]]
+        if pre and pre.whole_newlines and word.startswith("\n") and (token := find(word)) is not None:
+            return [token]
         return [token for part in merge(word, rank) for token in encode_part(part)]
 
     return _word_by_word(split, encode_word)

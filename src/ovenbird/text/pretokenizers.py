@@ -1,9 +1,12 @@
 """How each family of BPE vocabularies cuts text into words, by the name in `tokenizer.ggml.pre`."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
+
+_PIECE = 1 << 14
 
 
 @dataclass(frozen=True)
@@ -14,10 +17,17 @@ class PreTokenizer:
     whole_words: bool = False  # a word that is a token is taken as it is, whatever the merges say
     add_bos: bool = False  # for files that do not say
     byte_level: bool = True  # otherwise tokens are spelled in characters, with U+2581 for a space
+    whole_newlines: bool = False  # like `whole_words`, for runs of newlines
     prepare: Callable[[str], str] = str
+    seam: str = "(?<=[a-z])(?= [a-z])"  # where the text can be cut first without changing its words
 
-    def split(self, text: str) -> list[str]:
-        return [word for word, _ in self._splitter.pre_tokenize_str(self.prepare(text))]
+    def split(self, text: str) -> Iterator[str]:
+        """A long text goes piece by piece, as the library takes a hundred bytes for each, and holds the GIL."""
+        text, start, seam = self.prepare(text), 0, re.compile(self.seam)
+        while start < len(text):
+            end = found.start() if (found := seam.search(text, start + _PIECE)) else len(text)
+            yield from (word for word, _ in self._splitter.pre_tokenize_str(text[start:end]))
+            start = end
 
     @cached_property
     def _splitter(self) -> Any:
@@ -75,7 +85,7 @@ def _drop_joiners(text: str) -> str:
 _GPT4 = _cut(_words(number=_THREE_DIGITS))
 _GPT4O = _cut(_cased_words(_THREE_DIGITS, f"(?:{_CONTRACTION})?"))
 _TEKKEN = _cut(_cased_words(_DIGIT), whole_words=True, add_bos=True)
-_LINES = _cut(r"\n+", byte_level=False)
+_LINES = _cut(r"\n+", byte_level=False, seam=r"(?<=\n)(?!\n)")
 _HALVING_SPACES = "".join(rf"\s{{{1 << power}}}(?!\S)|" for power in range(9, 1, -1)) + r"\s{1,2}(?!\S)|\s"
 
 # Conversion writes the first name of a row.
@@ -110,8 +120,8 @@ FAMILIES: dict[str, PreTokenizer] = {
         r"[\r\n]", rf"\s?{_DEEPSEEK_LETTERS}+", rf"\s?{_DEEPSEEK_SYMBOLS}+", r"(?<!\s)\s+\z", _DEEPSEEK_SCRIPTS, _DIGITS
     ),
     "deepseek-v3 hunyuan-dense joyai-llm hy_v4": _cut(_THREE_DIGITS, _HAN_AND_KANA, _DEEPSEEK3_WORDS),
-    "zonos3": _cut(r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]{2,}[\r\n/]*| +(?!\S)"),
-    "gemma4 granite-embed-multi-311m": replace(_LINES, add_bos=True),
+    "zonos3": _cut(r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]{2,}[\r\n/]*| +(?!\S)", seam="(?<=[a-z])(?=[0-9])"),
+    "gemma4 granite-embed-multi-311m": replace(_LINES, add_bos=True, whole_newlines=True),
     "sarvam-moe domyn-small": _LINES,
 }
 PRE_TOKENIZERS = {name: family for names, family in FAMILIES.items() for name in names.split()}

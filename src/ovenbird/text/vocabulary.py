@@ -3,7 +3,7 @@
 import logging
 import operator
 import unicodedata
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -11,11 +11,13 @@ import numpy as np
 from gguf import TokenType
 
 from ovenbird.base.errors import InputError
+from ovenbird.formats.gguf_header import Strings
 from ovenbird.models.fields import Fields
 from ovenbird.text import encoders
 from ovenbird.text.pretokenizers import PRE_TOKENIZERS, PreTokenizer
 from ovenbird.text.special_tokens import ENDINGS, FALSE_ENDINGS, INFILL_MARKERS, TokenFinder
 from ovenbird.text.spelling import BYTE_TOKEN, SPACE_MARK, read_bytes
+from ovenbird.text.string_index import StringIndex
 
 log = logging.getLogger(__name__)
 
@@ -46,8 +48,8 @@ class Vocabulary:
         self._kind = fields.choice("model", _USUAL_IDS)
         self._pre = self._read_pre_tokenizer()
         self._byte_level = self._pre is not None and self._pre.byte_level
-        self.spellings = list(self._strings("tokens"))
-        self._ids = dict(zip(self.spellings, range(len(self.spellings)), strict=True))
+        self.spellings = self._strings("tokens", least=1)
+        self.find = self.spellings.find
         self._bytes: dict[int, bytes] = {}
 
         self.bos, self.eos = self._named_id("bos"), self._named_id("eos")
@@ -74,9 +76,6 @@ class Vocabulary:
 
     def __len__(self) -> int:
         return len(self.spellings)
-
-    def find(self, spelling: str) -> int | None:
-        return self._ids.get(spelling)
 
     def is_control(self, token: int) -> bool:
         return token in self.control_ids
@@ -113,8 +112,7 @@ class Vocabulary:
 
     def frame(self, ids: list[int]) -> list[int]:
         """The ids between the opening and closing tokens that an embedding model expects."""
-        closed = self._closing is None or ids[-1:] == [self._closing]
-        return self.with_bos(ids if closed or self._closing is None else [*ids, self._closing])
+        return self.with_bos(ids if self._closing is None or ids[-1:] == [self._closing] else [*ids, self._closing])
 
     def token_bytes(self, token: int) -> bytes:
         """Empty for the padding at the end of a vocabulary, and for the rows of a model that lie beyond it."""
@@ -124,7 +122,7 @@ class Vocabulary:
 
     def spell_out(self, token: int) -> bytes:
         """`token_bytes` without the cache, for those who go through every token."""
-        if not 0 <= token < len(self.spellings) or token in self._unused_ids:
+        if not 0 <= token < len(self) or token in self._unused_ids:
             return b""
         spelling = self.spellings[token]
         if token in self.control_ids or token in self.added_ids:
@@ -165,24 +163,28 @@ class Vocabulary:
 
     @cached_property
     def _encoder(self) -> encoders.Encoder:
-        fields, unknown = self._fields, self._named_id("unknown")
-        ids = dict(self._ids)
-        for token in self.control_ids:  # no merging of plain text may arrive at one
-            ids.pop(self.spellings[token], None)
+        fields, spellings, unknown = self._fields, self.spellings, self._named_id("unknown")
+        control_ids = self.control_ids
+
+        def find(spelling: str) -> int | None:
+            """No merging of plain text may arrive at a control token."""
+            token = spellings.find(spelling)
+            return None if token in control_ids else token
+
         if self._kind == "bert":
             if unknown is None:
                 raise fields.damaged("the WordPiece vocabulary has no token for unknown words")
+            ids = {name: token for token, name in enumerate(spellings) if token == unknown or token not in control_ids}
             lowercase = fields.flag("normalizer.lowercase", True)
             strip_accents = fields.flag("normalizer.strip_accents", lowercase)
-            name = self.spellings[unknown]
-            return encoders.wordpiece_encoder({**ids, name: unknown}, name, lowercase, strip_accents)
+            return encoders.wordpiece_encoder(ids, spellings[unknown], lowercase, strip_accents)
         if self._pre and ("merges" in fields or "scores" not in fields):
             rank = encoders.rank_by_merges(self._strings("merges", least=0))
         else:
-            rank = encoders.rank_by_scores(ids, self._per_token("scores", 0))
+            rank = encoders.rank_by_scores(find, self._per_token("scores", 0))
         if self._pre and self._byte_level:
-            return encoders.byte_level_encoder(ids, rank, self._pre)
-        return encoders.character_encoder(ids, rank, unknown, self._pre)
+            return encoders.byte_level_encoder(find, rank, self._pre)
+        return encoders.character_encoder(find, rank, self._pre, spellings, unknown)
 
     def _classify_tokens(self) -> None:
         types = self._per_token("token_type", TokenType.NORMAL)
@@ -191,9 +193,9 @@ class Vocabulary:
             return set(np.flatnonzero(np.isin(types, kinds)).tolist())
 
         def spelled(spellings: Iterable[str]) -> set[int]:
-            return {self._ids[spelling] for spelling in spellings if spelling in self._ids}
+            return {token for token in map(self.find, spellings) if token is not None}
 
-        endings = spelled(ENDINGS) - spelled(ending for sign, ending in FALSE_ENDINGS if sign in self._ids)
+        endings = spelled(ENDINGS) - spelled(ending for sign, ending in FALSE_ENDINGS if spelled([sign]))
         named = (self._named_id(name) for name in ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep"))
         self.end_ids = frozenset(endings.union(self._id_list("eos_token_ids"), (t for t in named if t is not None)))
         self.control_ids = frozenset(of_type(*_CONTROL_TYPES) | endings | spelled(INFILL_MARKERS))
@@ -225,11 +227,12 @@ class Vocabulary:
         token = self._fields.count(f"{name}_token_id", _USUAL_IDS[self._kind].get(name, -1), least=-1, most=1 << 32)
         return token if 0 <= token < len(self) else None
 
-    def _strings(self, key: str, least: int = 1) -> Sequence[str]:
-        value = self._fields.values.get(KEY_PREFIX + key, "")
-        if not self._fields.is_list(key) or len(value) < least or (len(value) and not isinstance(value[0], str)):
+    def _strings(self, key: str, least: int) -> StringIndex:
+        value: Any = self._fields.values.get(KEY_PREFIX + key)
+        is_plain = isinstance(value, list | tuple) and all(isinstance(string, str) for string in value)
+        if not (is_plain or isinstance(value, Strings)) or len(value) < least:
             raise self._fields.damaged(f"the field {KEY_PREFIX}{key} is missing or is not a list of strings")
-        return value
+        return StringIndex(value)
 
     def _numbers(self, key: str, kinds: str) -> np.ndarray:
         value = self._fields.values.get(KEY_PREFIX + key, ())
