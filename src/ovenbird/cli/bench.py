@@ -53,9 +53,8 @@ def bench(
                 report[phase]["profile_seconds"] = ops | {_OUTSIDE: seconds - sum(ops.values())}
     if checked.device.lower() in ("cpu", "openvino", "openvino:cpu"):
         from ovenbird.backends.cpu.limits import measure_machine
-        from ovenbird.loading.model import load_model
 
-        _add_shares(report, load_model(model, checked).graph, *measure_machine(checked.thread_count))
+        _add_shares(report, engine.graph, *measure_machine(checked.thread_count, checked))
     (show_json if as_json else _show_report)(report)
 
 
