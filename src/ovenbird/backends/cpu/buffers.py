@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 
@@ -72,10 +73,11 @@ class Buffer:
 
     def _common_stride(self, first: int, end: int, default: int) -> int | None:
         """The stride of the given axes taken as one, if they can be."""
-        axes = [(n, stride) for n, stride in zip(self.shape[first:end], self.strides[first:end], strict=True) if n != 1]
-        if any(outer != stride * length for (_, outer), (length, stride) in zip(axes, axes[1:], strict=False)):  # type: ignore[operator]
-            return None
-        return axes[-1][1] if axes else default
+        axes = [axis for axis in range(first, end) if self.shape[axis] != 1]
+        for outer, inner in pairwise(axes):
+            if self.strides[outer] != self.strides[inner] * math.prod(fixed_lengths(self.shape[inner : inner + 1])):
+                return None
+        return self.strides[axes[-1]] if axes else default
 
 
 def fixed_lengths(shape: Shape) -> tuple[int, ...]:

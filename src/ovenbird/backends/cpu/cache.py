@@ -6,7 +6,14 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from ovenbird.backends.cache import PAGE_TOKENS, CacheLayout, HostCache, page_rows
-from ovenbird.backends.cpu.kernels.pages import LARGEST_SCALE, SCALE_GROUP, SCALE_STEP, SMALLEST_SCALE, PageLayout
+from ovenbird.backends.cpu.kernels.pages import (
+    LARGEST_SCALE,
+    SCALE_GROUP,
+    SCALE_STEP,
+    SMALLEST_SCALE,
+    HeadLayout,
+    PageLayout,
+)
 from ovenbird.base.host import reserve
 from ovenbird.graph.ops import KVSlot, Slot
 
@@ -67,27 +74,27 @@ class CpuCache(HostCache):
 
     def _name_arrays(self, slot: Slot, memory: np.ndarray) -> None:
         """Enter views with the canonical axes in `pages`."""
-        count = len(memory)
         if not isinstance(slot, KVSlot):
-            self.pages[slot.key] = memory.view(np.float32).reshape(count, *slot.shape)
+            self.pages[slot.key] = memory.view(np.float32).reshape(len(memory), *slot.shape)
             return
         layout = self.page_layout(slot)
-        halves = np.split(memory, [slot.heads * layout.keys.bytes], axis=1)
-        for name, head, half in zip(("keys", "values"), (layout.keys, layout.values), halves, strict=True):
-            stored, scales = np.split(
-                half.reshape(count, slot.heads, -1), [PAGE_TOKENS * head.size * head.value_bytes], 2
-            )
-            parts = (
-                {"": stored.view(np.int8), _SCALES: scales.view(np.float16)}
-                if self.quantised
-                else {"": stored.view(np.float16)}
-            )
-            for suffix, part in parts.items():
-                if head.transposed:
-                    view = part.reshape(count, slot.heads, -1, PAGE_TOKENS).transpose(0, 3, 1, 2)
-                else:
-                    view = part.reshape(count, slot.heads, PAGE_TOKENS, -1).transpose(0, 2, 1, 3)
-                self.pages[f"{slot.key}.{name}{suffix}"] = view
+        keys, values = np.split(memory, [slot.heads * layout.keys.bytes], axis=1)
+        for name, head, half in (
+            (f"{slot.key}.keys", layout.keys, keys),
+            (f"{slot.key}.values", layout.values, values),
+        ):
+            heads = half.reshape(len(memory), slot.heads, -1)
+            stored, scales = np.split(heads, [PAGE_TOKENS * head.size * head.value_bytes], axis=2)
+            self.pages[name] = _by_token(stored.view(np.int8 if self.quantised else np.float16), head)
+            if self.quantised:
+                self.pages[name + _SCALES] = _by_token(scales.view(np.float16), head)
+
+
+def _by_token(heads: np.ndarray, layout: HeadLayout) -> np.ndarray:
+    """[page, head, values] as [page, token, head, column]."""
+    if layout.transposed:
+        return heads.reshape(*heads.shape[:2], -1, PAGE_TOKENS).transpose(0, 3, 1, 2)
+    return heads.reshape(*heads.shape[:2], PAGE_TOKENS, -1).transpose(0, 2, 1, 3)
 
 
 def _quantise(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

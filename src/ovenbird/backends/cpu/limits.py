@@ -2,12 +2,13 @@
 
 import time
 from dataclasses import dataclass
+from functools import partial
 
 from ovenbird.backends.batch import Batch
 from ovenbird.backends.cpu.codegen.compiler import Compiler
 from ovenbird.backends.cpu.codegen.control import Variable, loop
 from ovenbird.backends.cpu.codegen.maths import isa
-from ovenbird.backends.cpu.codegen.values import I8, I32, constant
+from ovenbird.backends.cpu.codegen.values import I8, I32, Pointer, Value, constant
 from ovenbird.backends.cpu.isa.choice import candidates
 from ovenbird.backends.cpu.kernels.batch_words import encode_batch
 from ovenbird.backends.cpu.kernels.kernel import Call, Kernel
@@ -52,12 +53,15 @@ class _Multiply(Kernel):
         call.chunk_of(call.integer())
         lanes, words = isa().lanes, call.scratch.view(I32)
         tokens = [words + 512 + token * _QUADS for token in range(isa().token_tiles[0])]
+        panels = [partial(_quad, words + panel * _QUADS * lanes) for panel in range(2)]
         with loop(0, _TILES) as tile:
-            sums = isa().dots(
-                lambda panel, quad: (words + (2 * quad + panel) * lanes).load(lanes), 2, tokens, range(_QUADS), 15
-            )
+            sums = isa().dots(panels, tokens, range(_QUADS), 15)
             for cell, total in enumerate(total for row in sums for total in row):
                 (words + tile % 2 * 1024 + cell * lanes).store(total)  # feeds the next tile, so none can be skipped
+
+
+def _quad(panel: Pointer, index: int) -> Value:
+    return (panel + index * isa().lanes).load(isa().lanes)
 
 
 def measure_machine(threads: int, options: Options | None = None) -> tuple[float, float]:

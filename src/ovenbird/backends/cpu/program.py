@@ -62,7 +62,7 @@ class CpuProgram:
         self.cache: Cache = self._memory
         self._compiler, self._threads, self._groups = compiler, options.thread_count, len(layout.groups)
         self._weights = WeightStore(compiler, self._threads, options.map_weights)
-        self._batch_fields = {field: array("i", bytes(4 * limits.tokens)) for field in get_args(ops.BatchField)}
+        self._batch_fields = {field: np.zeros(limits.tokens, "i").data for field in get_args(ops.BatchField)}
         self._seconds: defaultdict[str, float] | None = None
         self._passes = passes(options)
         self._open = True

@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Callable, Sequence
 from contextlib import closing
+from itertools import pairwise
 
 import numpy as np
 from gguf import GGML_QUANT_SIZES
@@ -30,7 +31,7 @@ _TOLERANCE = 0.03
 def first_sound(compilers: Sequence[Compiler], graph: g.Graph, make_program: MakeProgram) -> Compiler:
     """The first compiler whose products are right for the graph's types of weight. The last is taken on trust."""
     kinds = {encoding_of(tensor): tensor.type for tensor in map(constant_matrix, graph.nodes) if tensor}
-    for compiler, fallback in zip(compilers, compilers[1:], strict=False):
+    for compiler, fallback in pairwise(compilers):
         wrong = [kind.name for kind in kinds.values() if not _is_sound(compiler, kind, make_program)]
         if not wrong:
             return compiler

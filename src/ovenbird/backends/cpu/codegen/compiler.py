@@ -5,6 +5,7 @@ import logging
 import os
 import threading
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
@@ -22,7 +23,7 @@ from ovenbird.base.disk_cache import DiskCache, cache_key
 log = logging.getLogger(__name__)
 
 
-class Routine:
+class Routine(ABC):
     """A native function, as a frozen dataclass whose `repr` tells it from every other.
 
     `signature` has the element type of each pointer that it takes, and `int` for each 64-bit integer.
@@ -30,6 +31,7 @@ class Routine:
 
     signature: ClassVar[Sequence[Type]]
 
+    @abstractmethod
     def define(self, *arguments: Any) -> None:
         """Emit the body."""
 

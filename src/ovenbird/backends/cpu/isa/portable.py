@@ -22,6 +22,9 @@ from ovenbird.backends.cpu.codegen.values import (
     vector,
 )
 
+# From a quad's number to a vector in which each 32-bit lane holds four adjacent weights of one row.
+Panel = Callable[[int], Value]
+
 
 @dataclass(frozen=True)
 class Isa:
@@ -36,16 +39,14 @@ class Isa:
         """The processor name and features to compile for: the architecture's baseline."""
         return "", ""
 
-    def dots(
-        self, quad: Callable[[int, int], Value], panels: int, tokens: Sequence[Pointer], quads: range, largest: int
-    ) -> list[list[Value]]:
+    def dots(self, panels: Sequence[Panel], tokens: Sequence[Pointer], quads: range, largest: int) -> list[list[Value]]:
         """The exact sums [token][panel] of weights times int8 activations, over the given quads of columns.
 
-        Each 32-bit lane of `quad(panel, index)` holds four adjacent weights of one row, none above `largest`.
+        No weight is above `largest`.
         """
-        sums = [[constant(0, I32, self.lanes)] * panels for _ in tokens]
+        sums = [[constant(0, I32, self.lanes)] * len(panels) for _ in tokens]
         for index in quads:
-            weights = [quad(panel, index) for panel in range(panels)]
+            weights = [panel(index) for panel in panels]
             for row, x in zip(sums, tokens, strict=True):
                 four = self.quad_at(x, index)
                 row[:] = [self.add_products(total, each, four) for total, each in zip(row, weights, strict=True)]

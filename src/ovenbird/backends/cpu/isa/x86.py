@@ -1,11 +1,11 @@
 """AVX2, and the two forms of VNNI."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
 from ovenbird.backends.cpu.codegen.values import I8, I16, I32, Pointer, Value, call, constant, type_of, vector
-from ovenbird.backends.cpu.isa.portable import ModernIsa
+from ovenbird.backends.cpu.isa.portable import ModernIsa, Panel
 
 _LARGEST_PAIR = 128  # of two adjacent activations' sum: see kernels/activations.py
 
@@ -14,7 +14,7 @@ _LARGEST_PAIR = 128  # of two adjacent activations' sum: see kernels/activations
 class X86(ModernIsa):
     features = frozenset({"avx2", "fma", "f16c"})
     lanes = 8
-    float_tiles = (3, 2, 1)
+    float_tiles: ClassVar[tuple[int, ...]] = (3, 2, 1)
     token_tiles = (6, 4, 2, 1)
     register = "x"
     byte_shuffle: ClassVar[str] = "llvm.x86.avx2.pshuf.b"
@@ -31,22 +31,20 @@ class X86(ModernIsa):
 class Avx2(X86):
     name = "avx2"
 
-    def dots(
-        self, quad: Callable[[int, int], Value], panels: int, tokens: Sequence[Pointer], quads: range, largest: int
-    ) -> list[list[Value]]:
+    def dots(self, panels: Sequence[Panel], tokens: Sequence[Pointer], quads: range, largest: int) -> list[list[Value]]:
         # Sums stay in 16 bits where they cannot overflow, which saves one instruction in three.
         narrow = len(quads) * largest * _LARGEST_PAIR < 2**15
         sums: dict[tuple[int, int], Value] = {}
         for index in quads:
-            weights = [quad(panel, index).view(I8) for panel in range(panels)]
+            weights = [panel(index).view(I8) for panel in panels]
             for token, x in enumerate(tokens):
                 four = self.quad_at(x, index).view(I8)
-                for panel in range(panels):
+                for panel in range(len(panels)):
                     pairs = call("llvm.x86.avx2.pmadd.ub.sw", type_of(I16, 16), weights[panel], four)
                     term = pairs if narrow else _add_pairs(pairs)
                     sums[token, panel] = self.pin(sums[token, panel] + term if index > quads.start else term)
         return [
-            [_add_pairs(sums[token, panel]) if narrow else sums[token, panel] for panel in range(panels)]
+            [_add_pairs(sums[token, panel]) if narrow else sums[token, panel] for panel in range(len(panels))]
             for token in range(len(tokens))
         ]
 

@@ -15,7 +15,7 @@ from ovenbird.backends.cpu.codegen.control import Variable, loop, pieces
 from ovenbird.backends.cpu.codegen.maths import exp, fold_lanes, isa, maximum, sqrt
 from ovenbird.backends.cpu.codegen.values import F32, I8, Index, Pointer, Value, constant
 from ovenbird.backends.cpu.kernels.activations import BLOCK_BYTES, ActivationBlock, block_stride
-from ovenbird.backends.cpu.kernels.kernel import WIDTH, Call, Extent, Kernel
+from ovenbird.backends.cpu.kernels.kernel import WIDTH, Call, Extent, Kernel, Rows
 from ovenbird.backends.cpu.weights.blocks import RUN
 from ovenbird.graph import ops
 
@@ -78,9 +78,9 @@ class FusedRows(Kernel):
             if self.target == "summed":
                 target[row] = self._reduce(read)
             elif self.target == "quantised":
-                stride = block_stride(call.length(self.extent))
+                blocks = Rows(target.view(I8) + row * BLOCK_BYTES, block_stride(call.length(self.extent)))
                 with loop(0, self.columns // RUN) as block:
-                    ActivationBlock(target.view(I8) + block * stride + row * BLOCK_BYTES).store(read(block * RUN, RUN))
+                    ActivationBlock(blocks.at(block)).store(read(block * RUN, RUN))
             else:
                 first, stride = self._row_of(target, self.target, row), self.target.strides[-1]
                 for column, lanes in pieces(self.columns, WIDTH):

@@ -1,8 +1,9 @@
 """What every kernel is: a job in independent chunks, with its arguments in an array of 64-bit words."""
 
+from abc import abstractmethod
 from collections.abc import Iterator
 from itertools import count
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ovenbird.backends.cpu.codegen.compiler import Routine
 from ovenbird.backends.cpu.codegen.control import return_early
@@ -76,8 +77,9 @@ class Kernel(Routine):
         """What it needs of each thread's own memory."""
         return 0
 
-    def define(self, *arguments: Pointer | Value) -> None:
-        self.run(Call(*arguments))  # type: ignore[arg-type]
+    def define(self, *arguments: Any) -> None:
+        self.run(Call(*arguments))
 
+    @abstractmethod
     def run(self, call: Call) -> None:
         """Emit the body."""

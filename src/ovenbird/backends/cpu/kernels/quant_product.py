@@ -1,21 +1,21 @@
 """A strip of quantised weights by quantised activations."""
 
-from collections.abc import Callable
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from ovenbird.backends.cpu.codegen.control import loop, tiles, when
 from ovenbird.backends.cpu.codegen.maths import fma, isa
 from ovenbird.backends.cpu.codegen.values import F32, I32, Index, Pointer, Value, constant
-from ovenbird.backends.cpu.kernels import strips
+from ovenbird.backends.cpu.isa.portable import Panel
 from ovenbird.backends.cpu.kernels.activations import BLOCK_BYTES, ActivationBlock
-from ovenbird.backends.cpu.kernels.strips import LINE, PLANES, TOKEN_GROUP, Product, Strip
+from ovenbird.backends.cpu.kernels.strips import LINE, PLANES, READ_AHEAD, TOKEN_GROUP, Product, Strip
 from ovenbird.backends.cpu.weights.bit_fields import QUADS
 from ovenbird.backends.cpu.weights.blocks import RUN, PackedBlock, Quant
 
 _MOST_GROUPS = 16
 _PAIR = 2
 # In vectors: a run's unpacked quads, a block's scales and minimums, and the sums.
-_QUADS_AT, _SCALES_AT, _TOTALS_AT = 0, PLANES * QUADS, PLANES * (QUADS + 2 * _MOST_GROUPS)
+_QUADS_AT, _SCALES_AT, _TOTALS_AT = 0, _PAIR * QUADS, _PAIR * QUADS + PLANES * 2 * _MOST_GROUPS
 SCRATCH_BYTES = (_TOTALS_AT + PLANES * TOKEN_GROUP) * LINE
 
 
@@ -55,26 +55,22 @@ class _Emitter:
         self._unpack_scales(block)
         with loop(0, self.runs) as run:
             x = self.strip.x + (block * self.runs + run) * self.strip.x_stride
-            readers = [self._quad_reader(block, plane, run) for plane in range(PLANES)]
             for first in range(0, PLANES, _PAIR):
-                self._tile(lambda panel, index, at=first: readers[at + panel](index), first, run, x, 0, 1)
+                self._tile(
+                    [self._quad_reader(block, first + panel, run) for panel in range(_PAIR)], first, run, x, 0, 1
+                )
 
     def _many_tokens(self, block: Value) -> None:
         """Arithmetic is the limit: unpack each run once, and pass all the tokens over it."""
         strip = self.strip
         self._unpack_scales(block)
         with loop(0, self.runs) as run, loop(0, PLANES, _PAIR) as first:
-            for panel in range(_PAIR):
-                read = self._quad_reader(block, first + panel, run)
-                for index in range(QUADS):
-                    self._unpacked(panel, index).store(read(index))
+            panels = [self._unpack(self._quad_reader(block, first + panel, run), panel) for panel in range(_PAIR)]
             x = strip.x + (block * self.runs + run) * strip.x_stride
             for token, size in tiles(0, strip.tokens, isa().token_tiles):
-                self._tile(lambda *place: self._unpacked(*place).load(self.lanes), first, run, x, token, size)
+                self._tile(panels, first, run, x, token, size)
 
-    def _tile(
-        self, quad: Callable[[int, int], Value], plane: Index, run: Value, x: Pointer, token: Index, size: int
-    ) -> None:
+    def _tile(self, panels: Sequence[Panel], plane: Index, run: Value, x: Pointer, token: Index, size: int) -> None:
         """Add one run of a pair of panels to the totals of `size` tokens."""
         quant, lanes = self.quant, self.lanes
         blocks = [ActivationBlock(x + (token + row) * BLOCK_BYTES) for row in range(size)]
@@ -83,7 +79,7 @@ class _Emitter:
         for start in range(0, RUN, quant.group):
             columns, group = range(start, start + quant.group), run * (RUN // quant.group) + start // quant.group
             quads = range(columns.start // 4, columns.stop // 4)
-            dots = isa().dots(quad, _PAIR, [block.integers for block in blocks], quads, quant.largest or 255)
+            dots = isa().dots(panels, [block.integers for block in blocks], quads, quant.largest or 255)
             for row, panel in cells:
                 scaling = self._scaling(plane + panel, group)
                 dot, x_sum = dots[row][panel].to(F32), blocks[row].sum(columns)
@@ -95,7 +91,8 @@ class _Emitter:
             total.store(fma(sums[row, panel], blocks[row].scale, total.load(lanes)))
 
     def _unpack_scales(self, block: Value) -> None:
-        for plane, _ in tiles(0, PLANES, [1]) if self.runs > 1 else enumerate(range(PLANES)):
+        """Into the scratch memory, so that the loop over a block's runs need not be unrolled."""
+        for plane in _planes(unrolled=self.runs == 1):
             packed = PackedBlock(self.quant, self._address(block, plane))
             scalings = [self.quant.scaling(packed, group) for group in range(self.quant.values // self.quant.group)]
             for group, (scale, minimum) in enumerate(scalings):
@@ -104,11 +101,11 @@ class _Emitter:
                     self.has_minimum = True
                     (self._scaling(plane, group) + self.lanes).store(minimum)
 
-    def _quad_reader(self, block: Value, plane: Index, run: Value) -> Callable[[int], Value]:
+    def _quad_reader(self, block: Value, plane: Index, run: Value) -> Panel:
         quant, address = self.quant, self._address(block, plane)
         run_bytes = quant.size * self.lanes // self.runs
         for line in range(0, run_bytes, LINE):
-            (address + run * run_bytes + line + strips.READ_AHEAD).prefetch()
+            (address + run * run_bytes + line + READ_AHEAD).prefetch()
         decode = PackedBlock(quant, address).quad_reader(run)
 
         def read(index: int) -> Value:
@@ -117,17 +114,28 @@ class _Emitter:
 
         return read
 
+    def _unpack(self, read: Panel, panel: int) -> Panel:
+        places = [self._vector(_QUADS_AT + index * _PAIR + panel).view(I32) for index in range(QUADS)]
+        for index, place in enumerate(places):
+            place.store(read(index))
+        return lambda index: places[index].load(self.lanes)
+
     def _address(self, block: Value, plane: Index) -> Pointer:
         return self.strip.panel(plane) + block * (self.quant.size * self.lanes)
 
     def _vector(self, index: Index) -> Pointer:
         return self.strip.scratch + index * self.lanes
 
-    def _unpacked(self, panel: int, index: int) -> Pointer:
-        return self._vector(_QUADS_AT + index * _PAIR + panel).view(I32)
-
     def _scaling(self, plane: Index, group: Index) -> Pointer:
         return self._vector(_SCALES_AT + (group * PLANES + plane) * 2)
 
     def _total(self, token: Index, plane: Index) -> Pointer:
         return self._vector(_TOTALS_AT + token * PLANES + plane)
+
+
+def _planes(*, unrolled: bool) -> Iterator[Index]:
+    if unrolled:
+        yield from range(PLANES)
+    else:
+        with loop(0, PLANES) as plane:
+            yield plane

@@ -4,6 +4,7 @@ Every kernel's first arguments are the states as rows of bytes and the result; t
 """
 
 import math
+from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -76,8 +77,9 @@ class _MatrixRecurrence(Kernel):
             with loop(0, self.depth) as row:
                 (stored.at(row) + column).store(state.at(row).load(lanes))
 
+    @abstractmethod
     def _step(self, state: Rows, inputs: Sequence[Pointer], head: Value, column: Index, lanes: int) -> Value:
-        raise AssertionError("each recurrence has its own rule")
+        """Advance some columns of one head's state by a token, and return their results."""
 
     def _update(self, state: Rows, decay: Value, key: Pointer, news: Value, query: Pointer) -> Value:
         """state = state * decay + outer(key, news); returns query @ state."""

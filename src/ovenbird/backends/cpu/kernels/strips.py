@@ -5,6 +5,7 @@ separate planes of memory, because a core reads several streams faster than one.
 column in one order, however many tokens share the call.
 """
 
+from abc import abstractmethod
 from typing import NamedTuple
 
 from ovenbird.backends.cpu.codegen.compiler import Routine
@@ -13,7 +14,7 @@ from ovenbird.backends.cpu.codegen.values import F32, I8, Index, Pointer, Value
 PLANES = 4
 TOKEN_GROUP = 96  # the most tokens in a call: their sums stay in the first-level cache
 LINE = 64
-READ_AHEAD = 1024
+READ_AHEAD = 256  # bytes; further ahead, it gets in the way of the processor's own prefetching
 
 
 class Strip(NamedTuple):
@@ -39,5 +40,6 @@ class Product(Routine):
     def define(self, *arguments: Pointer | Value) -> None:
         self.multiply(Strip._make(arguments))
 
+    @abstractmethod
     def multiply(self, strip: Strip) -> None:
         """Emit the body."""

@@ -43,7 +43,7 @@ _YIELDS = 4000  # a few milliseconds without a plan, after which a worker goes t
 class Lead(Routine):
     signature = (I64, I64, int)
 
-    def define(self, pool: Pointer, plan: Pointer, batch: Value) -> None:  # type: ignore[override]
+    def define(self, pool: Pointer, plan: Pointer, batch: Value) -> None:
         threads = plan[PLAN_THREADS]
         pool[_BATCH], pool[_SCRATCH], pool[_SCRATCH_BYTES] = batch, plan[PLAN_SCRATCH], plan[PLAN_SCRATCH_BYTES]
         store_release(pool + _THREADS, threads)
@@ -69,7 +69,7 @@ class Follow(Routine):
 
     signature = (I64, int)
 
-    def define(self, pool: Pointer, thread: Value) -> None:  # type: ignore[override]
+    def define(self, pool: Pointer, thread: Value) -> None:
         waited = Variable(0)
         with repeat() as serving:
             with when(load_acquire(_range_of(pool, thread) + _LEFT) > 0):

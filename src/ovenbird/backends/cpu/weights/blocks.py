@@ -1,5 +1,6 @@
 """The vocabulary in which quant types are described, and the two places where a block can be read."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cache, cached_property, partial
@@ -63,7 +64,7 @@ class Quant:
         return (*(each for each in self.fields if not each.recoded), words)
 
 
-class Block:
+class Block(ABC):
     """The same block of several rows, one row in each lane."""
 
     def __init__(self, fields: Sequence[Field]) -> None:
@@ -89,8 +90,8 @@ class Block:
         offset, element = self._places[name]
         return offset + index * bits_of(element) // 8, element
 
-    def _load(self, offset: int, element: Type) -> Value:
-        raise AssertionError("a subclass knows where the rows are")
+    @abstractmethod
+    def _load(self, offset: int, element: Type) -> Value: ...
 
 
 class FileBlock(Block):
