@@ -53,10 +53,15 @@ _FLOAT16_PASSES = (CONVOLUTION, BOUNDED_SOFTPLUS, CENTRED_NORM)
 
 PLUGINS = {
     # Left alone, the plugin keeps K/V in 8 bits, computes in bfloat16 where it can, and pins its threads to the same
-    # cores as every other process does.
+    # cores as every other process does. Its generator of fused kernels crashes on a static model with an adapter.
     "CPU": Device(
         "CPU",
-        properties={"KV_CACHE_PRECISION": "f16", "INFERENCE_PRECISION_HINT": "f32", "ENABLE_CPU_PINNING": False},
+        properties={
+            "KV_CACHE_PRECISION": "f16",
+            "INFERENCE_PRECISION_HINT": "f32",
+            "ENABLE_CPU_PINNING": False,
+            "SNIPPETS_MODE": "DISABLE",
+        },
         repacks=True,
     ),
     # The factor scales activations down around each matrix product, whose sums would overflow float16.

@@ -1,0 +1,82 @@
+import gguf
+import numpy as np
+import psutil
+import pytest
+
+from ovenbird import graph as g
+from ovenbird import run_graph
+from ovenbird.backends.batch import Batch, Span
+from ovenbird.formats.quants import FORMATS
+from ovenbird.formats.tensor import Tensor, TensorType, row_bytes
+from tests.backends.openvino.programs import kernels, program_of
+from tests.support import relative_error
+
+COLUMNS = 512
+
+
+def random_tensor(kind, *rows):
+    """Random bytes are valid blocks of any type, once those with wild scales are left out."""
+    random, (block_values, block_bytes) = np.random.default_rng(kind), gguf.GGML_QUANT_SIZES[kind]
+    count = np.prod(rows) * COLUMNS // block_values
+    blocks = random.integers(0, 256, (16 * count, block_bytes), np.uint8)
+    with np.errstate(all="ignore"):
+        sizes = np.abs(gguf.quants.dequantize(blocks, kind)).max(1)
+    return Tensor(kind.name, kind, (*rows, COLUMNS), blocks[(sizes > 1e-4) & (sizes < 1e3)][:count].ravel())
+
+
+def product_types(program, kind):
+    return [types[1] for name, types in kernels(program) if name == kind]
+
+
+@pytest.mark.parametrize("kind", FORMATS, ids=lambda kind: kind.name)
+def test_every_block_type_stays_exact_and_compressed(kind):
+    matrix, experts = random_tensor(kind, 19), random_tensor(kind, 3, 16)
+    x, ids = g.input("x", (g.Axis.TOKENS, COLUMNS)), g.input("ids", (g.Axis.TOKENS, 2), "int32")
+    table = g.weight(matrix)
+    outputs = {
+        "rows": g.get_rows(table, g.tokens()),
+        "product": g.mul_mat(table, x),
+        "experts": g.mul_mat_id(g.weight(experts), g.reshape(x, (g.Axis.TOKENS, 1, COLUMNS)), ids),
+    }
+    inputs = {"x": np.random.default_rng(0).standard_normal((3, COLUMNS), np.float32), "ids": [[2, 0], [0, 2], [2, 2]]}
+    # Where the processor has VNNI, the plugin would round the activations.
+    program = program_of(g.Graph(outputs), device_properties={"DYNAMIC_QUANTIZATION_GROUP_SIZE": "0"})
+    actual = program.run(Batch([Span([18, 0, 7], 0, [])]), inputs)
+    for key, expected in run_graph(outputs, inputs, tokens=[18, 0, 7], device="reference").items():
+        assert relative_error(actual[key], expected) < 2e-6, key
+    narrow = FORMATS[kind].high - FORMATS[kind].low < 16
+    types = product_types(program, "FullyConnected") + product_types(program, "GatherMatmul")
+    assert len(types) == 2 and set(types) <= ({"i4", "u4"} if narrow else {"i8", "u8"})
+
+
+@pytest.mark.parametrize("encoding", ["f16", "bf16"])
+def test_sixteen_bit_matrices_are_not_widened(encoding):
+    product = g.mul_mat(g.constant(np.ones((16, 64)), encoding), g.input("x", (g.Axis.TOKENS, 64)))
+    assert product_types(program_of(g.Graph({"y": product})), "FullyConnected") == [encoding]
+
+
+def test_a_block_of_equal_values_which_has_a_minimum_and_no_scale():
+    values = np.random.default_rng(0).standard_normal((4, 64), np.float32)
+    values[1, :32], values[2] = 1.5, 0
+    table = g.constant(values, "q4_1")
+    rows = run_graph({"rows": g.get_rows(table, g.tokens())}, tokens=range(4), device="openvino")["rows"]
+    np.testing.assert_allclose(rows, table.op.tensor.to_array(), atol=1e-6)
+    assert (rows[1, :32] == 1.5).all()
+
+
+@pytest.mark.parametrize("encoding", ["q8_0", "f16"])
+def test_no_length_of_step_makes_a_second_copy_of_a_matrix(encoding, tmp_path):
+    kind, rows = TensorType[encoding.upper()], 1 << 16
+    few = Tensor.from_array("", np.random.default_rng(0).standard_normal((64, COLUMNS)), kind)
+    matrix = g.weight(Tensor("", kind, (rows, COLUMNS), np.tile(few.data, rows // 64)))
+    product = g.mul_mat(matrix, g.get_rows(matrix, g.tokens()))
+    program = program_of(g.Graph({"y": product}), cache_dir=tmp_path)
+
+    def private_memory_after(count):
+        result = program.run(Batch([Span([5] * count, 0, [])]))["y"]
+        assert relative_error(result[-1], np.tile(few.to_array() @ few.to_array()[5], rows // 64)) < 0.01
+        memory = psutil.Process().memory_info()
+        return memory.rss - getattr(memory, "shared", 0)
+
+    before = private_memory_after(1)
+    assert private_memory_after(8) - before < rows * row_bytes(kind, COLUMNS) / 2
