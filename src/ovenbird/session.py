@@ -164,7 +164,7 @@ class Session:
                 raise StateError("the session is closed")
             conversation, job = self._progress
             if job:
-                if not (job.done or job.cancelled):
+                if not (job.reply or job.cancelled):  # the last chunk can reach its reader just before `done` is set
                     raise BusyError("the session is busy with a reply; wait for it, cancel it, or use a clone")
                 if not job.done:
                     self._core.runner.wait(lambda: job.done)

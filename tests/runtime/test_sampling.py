@@ -32,7 +32,7 @@ def by_sorting(logits, temperature, top_k=0, top_p=1.0, min_p=0.0):
 @pytest.mark.parametrize("filters", FILTERS, ids=str)
 def test_draws_follow_the_filtered_distribution(filters):
     draws, settings = 3000, Settings(seed=7, **filters)
-    counts = np.bincount([draw(LOGITS, settings, position) for position in range(draws)], minlength=len(LOGITS))
+    counts = np.bincount([draw(LOGITS.copy(), settings, position) for position in range(draws)], minlength=len(LOGITS))
     expected = by_sorting(LOGITS, **filters) * draws
     assert not counts[expected == 0].any()
     assert np.all(np.abs(counts - expected) <= 4.5 * np.sqrt(expected) + 3)

@@ -52,7 +52,7 @@ class Sessions(RuleBasedStateMachine):
         for position, entry in enumerate(reply.logprobs, before):
             row = logits[position - 1]
             assert abs(entry.logprob - (float(row[entry.token]) - log_normaliser(row))) <= self.tolerance
-            assert self.tolerance or entry.token == draw(row, tracked.session.settings, position)
+            assert self.tolerance or entry.token == draw(row.copy(), tracked.session.settings, position)
 
     @initialize()
     def begin(self):

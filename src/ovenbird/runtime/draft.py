@@ -63,7 +63,7 @@ class Drafter:
             if span.outputs:
                 logits = rows[0, : model.size]
                 job.wanted += 1
-                sequence.tokens.append(draw(logits, self._settings, job.wanted))
+                sequence.tokens.append(draw(logits.copy(), self._settings, job.wanted))
                 if logits[sequence.tokens[-1]] - log_normaliser(logits) < _LEAST_CONFIDENCE:
                     break
         return sequence.tokens[len(tokens) :]

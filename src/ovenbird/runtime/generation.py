@@ -129,8 +129,9 @@ class Generation(Job):
     def _sample(self, logits: np.ndarray) -> int:
         request, started = self.request, time.perf_counter()
         scores = request.penalties.adjusted(logits) if request.penalties else logits
+        if scores is logits and (self._logprobs is not None or not logits.flags.writeable):
+            scores = logits.copy()
         if request.constraint:
-            scores = scores.copy() if scores is logits else scores
             request.constraint.mask(scores)
         token = draw(scores, request.settings, self.wanted + 1)
         if request.constraint:

@@ -1,6 +1,7 @@
 """Holding back Ctrl-C while page tables are half updated."""
 
-import _signal  # type: ignore[import-not-found]  # `signal` wraps it in enum look-ups that cost more than a decode step's Python
+# `signal` is this module plus enum look-ups, which would be paid for at every token.
+import _signal  # type: ignore[import-not-found]
 import threading
 from typing import Any
 

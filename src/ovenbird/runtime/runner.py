@@ -141,15 +141,15 @@ class Runner:
         if len(scheduler.jobs) <= MOST_SPECULATING:
             for job in [job for job in scheduler.jobs if job.speculates]:
                 self._speculate(job)
-        if not (work := scheduler.plan()):
-            return False
-        batch = Batch([span for _, span in work])
-        outputs = sorted({job.output for job, _ in work})
-        started = time.perf_counter()
+        work: Work = []
         try:
+            if not (work := scheduler.plan()):
+                return False
+            batch, outputs = Batch([span for _, span in work]), sorted({job.output for job, _ in work})
+            started = time.perf_counter()
             results = self._unlocked(self.program.run, batch, self._inputs(work), outputs)
         except BaseException as error:
-            for job, _ in work:
+            for job in [job for job, _ in work] or [*scheduler.admitted()]:
                 job.sequence.truncate(0)  # its pages may be half written
                 self._end(job, error)
             if not isinstance(error, Exception):

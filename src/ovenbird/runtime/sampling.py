@@ -52,7 +52,10 @@ def log_normaliser(logits: np.ndarray) -> float:
 
 
 def draw(logits: np.ndarray, settings: Settings, position: int) -> int:
-    """Temperature, then top-k, top-p and min-p, then the draw that belongs to the seed and `position`."""
+    """Temperature, then top-k, top-p and min-p, then the draw that belongs to the seed and `position`.
+
+    It works in `logits`, which it spoils: a fresh row of this size would cost more than the arithmetic.
+    """
     best = int(logits.argmax())
     peak = logits.item(best)
     if peak == -math.inf:
@@ -68,7 +71,8 @@ def draw(logits: np.ndarray, settings: Settings, position: int) -> int:
         ids = largest(logits, settings.top_k)
     elif min_p and top_p == 1:
         ids = (logits >= peak + temperature * math.log(min_p)).nonzero()[0]
-    weights = (logits if ids is None else logits[ids]) - peak
+    weights = logits if ids is None else logits[ids]
+    weights -= peak
     weights *= 1 / temperature
     np.exp(weights, out=weights)
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from ovenbird.backends.cache import Group
 from ovenbird.runtime.core import Core
-from ovenbird.runtime.pages import PagePool
+from ovenbird.runtime.pages import PagePool, Pages
 from ovenbird.runtime.records import RecordReader, RecordWriter
 from ovenbird.runtime.sequence import Sequence
 
@@ -58,13 +58,27 @@ def read_cache(core: Core, sequence: Sequence, described: Mapping[str, Any], rea
             with runner.locked():
                 sequence.truncate(0)
             break
-        for index, group, rows in _blocks(sequence.pages.pools, start, stop):
-            arrays = _read_block(reader, group, len(rows))
-            with runner.exclusive() as program:
-                program.cache.write(index, sequence.pages.tables[index], rows.start, arrays)
+        _import_blocks(core, sequence.pages, stop, reader)
         sequence.pages.length, sequence.imported = stop, True
     while reader.read(_LARGEST_FOREIGN_RECORD):
         pass
+
+
+def _import_blocks(core: Core, pages: Pages, stop: int, reader: RecordReader) -> None:
+    """One block is read and checked while another thread copies the one before it into its pages."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    def store(index: int, start: int, arrays: dict[str, np.ndarray]) -> None:
+        with core.runner.exclusive() as program:
+            program.cache.write(index, pages.tables[index], start, arrays)
+
+    with ThreadPoolExecutor(1, "ovenbird-load") as helper:
+        stored = helper.submit(lambda: None)
+        for index, group, rows in _blocks(pages.pools, pages.length, stop):
+            arrays = _read_block(reader, group, len(rows))
+            stored.result()
+            stored = helper.submit(store, index, rows.start, arrays)
+        stored.result()
 
 
 def _layout(core: Core) -> dict[str, Any]:
