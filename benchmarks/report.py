@@ -57,7 +57,7 @@ def cells(result: Result) -> tuple[str, ...]:
 
     def median(values: list[float]) -> str:
         value = statistics.median(values)
-        return f"{value:,.{0 if value >= 1000 else 1 if value >= 20 else 2}f} {result.unit}"
+        return f"{value:,.{0 if value >= 1000 else 1 if value >= 20 else 2}f} {result.unit}".rstrip()
 
     spread = f" ({figure(min(result.figures))} to {figure(max(result.figures))})" if len(result.figures) > 1 else ""
     bounds = (("at least", result.at_least), ("at most", result.at_most))
