@@ -1,4 +1,4 @@
-"""Prefill and decode of a LiteRT bundle, against Google's own runtime. docs/mediapipe.md says how to export the file."""
+"""Prefill and decode of a LiteRT bundle, against Google's own runtime."""
 
 import sys
 import tempfile
@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import litert_lm
 
 from benchmarks import generation
-from benchmarks.harness import Result, Setup, alternate
+from benchmarks.harness import Result, Setup, alternate, seconds
 from ovenbird import Engine
 
 FILE = "smollm2-135m-int8.litertlm"
@@ -28,7 +28,7 @@ def run(setup: Setup) -> Iterator[Result]:
         # The peer takes only text, adds a start token and cannot ignore its stops. A count never reaches one.
         counting = engine.tokenizer.encode(", ".join(map(str, range(generation.PROMPT_TOKENS))))
         prompt = engine.tokenizer.decode(counting[: generation.PROMPT_TOKENS - 1])
-        sides = (lambda: generation.our_round(engine), lambda: peer_round(peer, prompt))
+        sides = (lambda: our_round(engine), lambda: peer_round(peer, prompt))
         alternate(1, *sides)
         ours, theirs = alternate(setup.rounds, *sides)
     for phase, work in enumerate(["bundle prefill", "bundle decode"]):
@@ -36,8 +36,17 @@ def run(setup: Setup) -> Iterator[Result]:
         yield Result(work, FILE, "tok/s", *speeds, peer_name="litert-lm-api", at_least=0.95)
 
 
+def our_round(engine: Engine) -> tuple[float, float]:
+    """Decodes greedily, as the peer does."""
+    prefill, session = generation.our_prefill(engine)
+    with session:
+        decoding = seconds(lambda: session.predict(max_tokens=generation.REPLY_TOKENS, temperature=0))
+        assert len(session.tokens) == generation.PROMPT_TOKENS + 1 + generation.REPLY_TOKENS
+    return prefill, generation.REPLY_TOKENS / decoding
+
+
 def peer_round(peer: litert_lm.Engine, prompt: str) -> tuple[float, float]:
-    """Greedy and by its own clock, which stops a prefill one step before the first token. All that favours it."""
+    """By its own clock, which favours it: a prefill ends one step before the first token."""
     greedy = litert_lm.SamplerConfig(top_k=1)
     limit = generation.REPLY_TOKENS
     with peer.create_session(apply_prompt_template=False, sampler_config=greedy, max_output_tokens=limit) as session:

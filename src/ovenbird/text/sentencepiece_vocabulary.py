@@ -40,7 +40,7 @@ class SentencePieceModel:
         types = np.array([piece.type for piece in self.proto.pieces], np.int32)  # numbered as in GGUF
         types[types == TokenType.USER_DEFINED] = TokenType.NORMAL
         types[[looks_like_control(spelling) for spelling in self.spellings]] = TokenType.CONTROL
-        fields = {"model": "llama", "tokens": self.spellings, "token_type": types}
+        fields: dict[str, Any] = {"model": "llama", "tokens": self.spellings, "token_type": types}
         fields["add_space_prefix"] = self.proto.normalizer_spec.add_dummy_prefix and not self.byte_mapped
         return {KEY_PREFIX + key: value for key, value in fields.items()}
 
@@ -51,8 +51,9 @@ class SentencePieceModel:
         if not self.proto.denormalizer_spec.precompiled_charsmap:
             return None
         rules = ModelProto(normalizer_spec=self.proto.denormalizer_spec).SerializeToString()
-        untouched = dict.fromkeys(("add_dummy_prefix", "escape_whitespaces", "remove_extra_whitespaces"), False)
-        return SentencePieceNormalizer(model_proto=rules, **untouched)
+        return SentencePieceNormalizer(
+            model_proto=rules, add_dummy_prefix=False, escape_whitespaces=False, remove_extra_whitespaces=False
+        )
 
 
 class SentencePieceVocabulary(Vocabulary):
@@ -86,6 +87,7 @@ class SentencePieceVocabulary(Vocabulary):
             if self._model.byte_mapped:
                 return spaced.encode(spell_bytes(text.encode()))
             # The space that `Vocabulary` puts first is the library's to add, or it might trim it away.
-            return spaced.encode(text[1:]) if self.adds_space and text[0] == " " != text else unspaced.encode(text)
+            has_space = self.adds_space and text.startswith(" ") and text != " "
+            return spaced.encode(text[1:]) if has_space else unspaced.encode(text)
 
         return encode

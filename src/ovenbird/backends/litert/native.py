@@ -55,10 +55,13 @@ class NativeGraph:
                 self._state[name] = model.create_input_buffer_by_name(key, name)
             inputs = {n: self._state.get(n) or model.create_input_buffer_by_name(key, n) for n in names["inputs"]}
             outputs = {n: self._state.get(n) or model.create_output_buffer_by_name(key, n) for n in names["outputs"]}
-            call = Call(partial(model.run_by_name, key, inputs, outputs), _views(inputs), _views(outputs))
+            run = partial(model.run_by_index, model.get_signature_index(key), [*inputs.values()], [*outputs.values()])
+            call = Call(run, _views(inputs), _views(outputs))
         _silence_farewell()
+        # A stray NaN in the cache would pass through the mask. Pages that are zero already stay unwritten, so they
+        # take no memory, and attention, which reads every row in every step, finds them in the processor's cache.
         for array in call.inputs.values():
-            array.fill(0)  # a stray NaN in the cache would pass through the mask
+            array[array != 0] = 0
         return call
 
 
@@ -72,7 +75,7 @@ def _views(buffers: Mapping[str, TensorBuffer]) -> dict[str, np.ndarray]:
             raise RuntimeError(f"the buffer of {name} is not in host memory")
         size = math.prod(details["shape"]) * np.dtype(details["dtype"]).itemsize
         memory = (ctypes.c_byte * size).from_address(address.value or 0)
-        memory.owner = buffer  # type: ignore[attr-defined]
+        memory.owner = buffer
         views[name] = np.frombuffer(memory, details["dtype"]).reshape(details["shape"])
     return views
 

@@ -15,7 +15,7 @@ from ovenbird.formats.litert.tflite import FlatModel
 # Every call reads all the weights, which takes about as long as computing this many more tokens.
 _CALL_COST = 6
 # What a mask holds for a position that is seen, and for one that is not: low, but with room to add a score.
-_MASK_VALUES = {"bool": (True, False), "float32": (0.0, -2.4e38), "float16": (0.0, -45824.0)}
+_MASK_VALUES = {np.bool_: (True, False), np.float32: (0.0, -2.4e38), np.float16: (0.0, -45824.0)}
 
 
 def plan(count: int, room: int, lengths: Sequence[int]) -> list[int]:
@@ -37,30 +37,32 @@ class Stage:
 
     def __init__(self, step: Step, call: Call, embedders: Mapping[str, Call]) -> None:
         self.key, self.length, self.call = step.key, step.length, call
-        self._embedders = embedders
+        self._embedders = [(embedder, call.inputs[name]) for name, embedder in embedders.items()]
+        self._tokens, self._positions, self._masks = (
+            [call.inputs[name] for name in names if name in call.inputs] for names in (TOKENS, POSITIONS, MASK)
+        )
 
     def run(self, tokens: Sequence[int], position: int) -> None:
         """Padding writes rows after the last token's, where nothing looks before they are written again."""
-        padded = np.zeros(self.length, np.int32)
-        padded[: len(tokens)] = tokens
-        positions = np.arange(position, position + self.length)
-        for name, array in self.call.inputs.items():
-            if name in TOKENS:
-                array.flat = padded
-            elif name in POSITIONS:
-                array.flat = positions
-            elif name in MASK:
-                seen, unseen = _MASK_VALUES[array.dtype.name]
-                array[0, 0] = np.where(np.arange(array.shape[-1]) <= positions[:, None], seen, unseen)
-            elif name in self._embedders:
-                _embed(self._embedders[name], padded, array)
+        padded = [*tokens, *[0] * (self.length - len(tokens))]
+        positions = range(position, position + self.length)
+        for array in self._tokens:
+            array.flat[:] = padded
+        for array in self._positions:
+            array.flat[:] = positions
+        for mask in self._masks:
+            seen, unseen = _MASK_VALUES[mask.dtype.type]
+            for row, last in enumerate(positions):
+                mask[0, 0, row, : last + 1], mask[0, 0, row, last + 1 :] = seen, unseen
+        for embedder, target in self._embedders:
+            _embed(embedder, np.array(padded), target)
         self.call.run()
 
 
 def _embed(embedder: Call, tokens: np.ndarray, target: np.ndarray) -> None:
     [ids], [result] = embedder.inputs.values(), embedder.outputs.values()
     for some, rows in zip(tokens.reshape(-1, ids.size), target.reshape(-1, result.size), strict=True):
-        ids.flat = some
+        ids.flat[:] = some
         embedder.run()
         rows[:] = result.ravel()
 

@@ -1,22 +1,31 @@
 """A graph's first run happens in a process of its own, since LiteRT can crash on a damaged one."""
 
+import json
+import logging
 import os
 import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from ovenbird.backends.litert.native import NativeGraph
 from ovenbird.base.errors import ModelError
 from ovenbird.formats.litert.sections import Section
 
 
-def try_out(section: Section, keys: Sequence[str], packed: Path | None, threads: int) -> None:
-    """Compile the graph, leave its packed weights in `packed`, and run each of these signatures once."""
-    command = [sys.executable, "-P", "-m", __name__, str(packed or ""), str(threads), *keys]
+def try_out(section: Section, keys: Sequence[str], threads: int, files: Sequence[Path] = ()) -> None:
+    """Compile the graph and run each of these signatures once.
+
+    `files` are a copy of the graph, and the place for its packed weights. Without them the graph is piped.
+    """
+    request = json.dumps({"keys": keys, "threads": threads, "files": [str(file) for file in files]})
+    command = [sys.executable, "-P", "-m", __name__, request]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
     try:
-        result = subprocess.run(command, input=section.verified(), capture_output=True, env=environment)
-    except (OSError, ValueError) as error:
+        result = subprocess.run(
+            command, input=b"" if files else section.verified(), capture_output=True, env=environment
+        )
+    except OSError as error:
         raise ModelError(f"{section.file.path}: cannot start a process to check its graph ({error})") from error
     if result.returncode:
         complaints = [line for line in result.stderr.decode(errors="replace").splitlines() if line.startswith("ERROR")]
@@ -27,14 +36,11 @@ def try_out(section: Section, keys: Sequence[str], packed: Path | None, threads:
         )
 
 
-def _run(packed: str, threads: str, *keys: str) -> None:
-    import logging
-
-    from ovenbird.backends.litert.native import NativeGraph
-
+def _run(keys: Sequence[str], threads: int, files: Sequence[str]) -> None:
     logging.basicConfig(level=logging.DEBUG, format="%(message)s")  # LiteRT's own lines, for the parent to quote
     try:
-        graph = NativeGraph(sys.stdin.buffer.read(), Path(packed) if packed else None, int(threads))
+        source, packed = (Path(files[0]), Path(files[1])) if files else (sys.stdin.buffer.read(), None)
+        graph = NativeGraph(source, packed, threads)
         for key in keys:
             graph.bind(key).run()
     except (RuntimeError, TypeError, ValueError) as error:
@@ -42,4 +48,4 @@ def _run(packed: str, threads: str, *keys: str) -> None:
 
 
 if __name__ == "__main__":
-    _run(*sys.argv[1:])
+    _run(**json.loads(sys.argv[1]))
