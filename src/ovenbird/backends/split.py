@@ -49,7 +49,7 @@ def _is_free(node: Node) -> bool:
 
 def cut(graph: Graph, stages: Mapping[Node, int]) -> dict[int, Graph]:
     """The fragment of each stage. A value that crosses between two is an output of one and an input of the other."""
-    keys = {node: f"%{number}" for number, node in enumerate(graph.nodes)}
+    keys = {node: f"split %{number}" for number, node in enumerate(graph.nodes)}
     copies: dict[int, dict[Node, Node]] = {stage: {} for stage in sorted(set(stages.values()))}
     outputs: dict[int, dict[str, Node]] = {stage: {} for stage in copies}
 
@@ -70,6 +70,7 @@ def cut(graph: Graph, stages: Mapping[Node, int]) -> dict[int, Graph]:
 @dataclass
 class _Fragment:
     graph: Graph
+    backend: str
     program: Program
     groups: list[int]  # the whole layout's number for each of its own groups
 
@@ -88,16 +89,16 @@ class SplitProgram:
     def recompile(self, graph: Graph) -> None:
         """A fragment with slots is known by them, and keeps its program and so its part of the cache."""
         stages = self._placement.stages(graph)
-        earlier = {frozenset(f.graph.slots): f.program for f in self._fragments if f.graph.slots}
+        earlier = {(f.backend, frozenset(f.graph.slots)): f.program for f in self._fragments if f.graph.slots}
         fragments = []
         for stage, part in cut(graph, stages).items():
             name, compile_part = self._backends[stage % 2]
             log.info("%s runs %s", name, _summary([node for node in stages if stages[node] == stage]))
             layout = self.cache.layout.restricted_to(part.slots)
-            if program := earlier.pop(frozenset(part.slots), None):
+            if program := earlier.pop((name, frozenset(part.slots)), None):
                 program.recompile(part)
             groups = [self.cache.layout.group_of(group.slots[0]) for group in layout.groups]
-            fragments.append(_Fragment(part, program or compile_part(part, layout), groups))
+            fragments.append(_Fragment(part, name, program or compile_part(part, layout), groups))
         for fragment in self._fragments:
             if not any(fragment.program is kept.program for kept in fragments):
                 fragment.program.close()
@@ -105,14 +106,13 @@ class SplitProgram:
         self._graph, self._guard = graph, Guard(graph, self.cache.layout, self.limits)
 
     def run(self, batch: Batch, inputs: Arrays | None = None, outputs: Sequence[str] | None = None) -> Arrays:
-        given = self._guard.check(batch, inputs)  # before any fragment has moved its cache on
+        known = dict(self._guard.check(batch, inputs))  # before any fragment has moved its cache on
         results: dict[str, np.ndarray] = {}
         for fragment in self._fragments:
             spans = [span._replace(tables=[span.tables[group] for group in fragment.groups]) for span in batch.spans]
-            known = {**given, **{key: array for key, array in results.items() if key not in self._graph.outputs}}
-            results |= fragment.program.run(
-                Batch(spans), {key: known[key] for key in fragment.graph.inputs.keys() & known}
-            )
+            own = {key: known[key] for key in fragment.graph.inputs if key in known}  # a held one may be absent
+            for key, array in fragment.program.run(Batch(spans), own).items():
+                (results if key in self._graph.outputs else known)[key] = array
         return {key: results[key] for key in outputs or self._graph.outputs}
 
     def profile(self, enabled: bool) -> Mapping[str, float]:

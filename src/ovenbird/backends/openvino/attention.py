@@ -1,4 +1,4 @@
-"""Attention in its four lowerings: uncached, and one for each place where earlier keys and values may be kept."""
+"""Attention: by the paged kernel, by the fused one over variables, or spelt out where neither can do it."""
 
 from ovenbird.backends.openvino import paged, ports
 from ovenbird.backends.openvino.api import (

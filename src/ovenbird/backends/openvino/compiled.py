@@ -47,13 +47,17 @@ def obtain(graph: Graph, form: Form, device: Device, disk: DiskCache) -> Compile
     with _shared_lock:
         compiled = _shared.setdefault(key, Compiled())
     with compiled.compiling:
-        if compiled.model is None:
-            # A blob with paged attention does not import, so for that form the cache has the translated weights.
-            importable = form.keeping != Keeping.PAGES
-            if not (importable and _import(compiled, device, disk, key)):
-                _compile(compiled, graph, form, device, None if importable else disk)
-                if importable:
-                    _export(compiled, device, disk, key)
+        if compiled.model is not None:
+            log.info("sharing the model on openvino:%s with another engine", device.name)
+        elif form.keeping == Keeping.PAGES:  # its blob would not import, so the cache has its translated weights
+            _compile(compiled, graph, form, device, disk)
+        elif _import(compiled, device, disk, key):
+            log.info("loaded the model for openvino:%s from the cache", device.name)
+        else:
+            _compile(compiled, graph, form, device, None)
+            _export(compiled, device, disk, key)
+            if device.repacks and not form.tokens:  # it has yet to repack, and a mapped source can be let go then
+                _import(compiled, device, disk, key)
     return compiled
 
 
@@ -75,7 +79,6 @@ def _import(compiled: Compiled, device: Device, disk: DiskCache, key: str) -> bo
         log.warning("openvino:%s refuses its cached model, which will be compiled again: %s", device.name, error)
         return False
     compiled.release_source = lambda: release_pages(blob)
-    log.info("loaded the model for openvino:%s from the cache", device.name)
     return True
 
 

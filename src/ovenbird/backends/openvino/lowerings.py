@@ -27,8 +27,8 @@ from ovenbird.graph import Axis, DType, Node, ops
 def _round_f16(x: Value) -> Value:
     """The plugins drop a pair of casts, so round by hand: to a multiple of the spacing at the value's exponent."""
     size = opset.absolute(x)
-    exponent = opset.floor(opset.log(opset.clamp(size, 2.0**-14, 2.0**15)) * floats(np.log2(np.e)))
-    spacing = gather(floats(2.0 ** np.arange(-25, 6)), opset.convert(exponent + floats(15), "i32"))
+    exponent = opset.floor(opset.log(opset.clamp(size, 1.5 * 2.0**-14, 1.5 * 2.0**15)) * floats(np.log2(np.e)))
+    spacing = gather(floats(2.0 ** np.arange(-24, 6)), opset.convert(exponent + floats(14), "i32"))
     rounded = opset.round(x / spacing, "half_to_even") * spacing
     return opset.select(opset.less(size, floats(65520)), rounded, x * floats(np.inf))
 

@@ -13,7 +13,7 @@ from ovenbird.backends.openvino.devices import Device
 from ovenbird.backends.openvino.translation import Translation
 from ovenbird.graph import Graph, ops
 
-_HEAD_SIZE_STEP = 16
+_HEAD_SIZE_STEP = 16  # the kernels are written for whole vectors
 
 
 def can_page(graph: Graph) -> bool:

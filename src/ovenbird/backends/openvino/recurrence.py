@@ -27,7 +27,7 @@ from ovenbird.graph import Node, ops
 
 BLOCK = 64
 _ROWS, _COLUMNS = np.indices((BLOCK, BLOCK))
-# A block is a stack of these: the triangle with its diagonal, the one without, and the identity. Then come the lower
+# Masks on [t, s]: the triangle with its diagonal, the one without, and the identity. Then come the lower
 # left corners that join runs of 1, 2, 4... tokens into runs twice as long.
 _PATTERNS = [_ROWS >= _COLUMNS, _ROWS > _COLUMNS, _ROWS == _COLUMNS] + [
     (_ROWS > _COLUMNS) & ((_ROWS ^ _COLUMNS) >> level == 1) for level in range(BLOCK.bit_length() - 1)

@@ -60,8 +60,8 @@ class Runner(ABC):
         wanted = {key: self._graph.outputs[key].dynamic_axis for key in outputs or self._graph.outputs}
         steps = list(self._steps(batch))
         pieces: dict[str, list[np.ndarray]] = {key: [] for key in wanted}
+        axes = {key: node.dynamic_axis for key, node in self._graph.inputs.items()}
         for step, rows in steps:
-            axes = {key: node.dynamic_axis for key, node in self._graph.inputs.items()}
             own = {key: array[rows[axis]] if (axis := axes[key]) else array for key, array in self._inputs.items()}
             results = dict(zip(self._graph.outputs, self._step(step, own), strict=False))
             for key, axis in wanted.items():
@@ -118,9 +118,7 @@ class Runner(ABC):
         """The masks of one K/V group. `past` has the position of each earlier row that the model will see."""
         queries = feeds["positions"]
         new = np.arange(span.start, span.start + len(queries))
-        keys = np.concatenate(
-            [np.where(past < span.start, past, ports.UNUSED), np.where(new < span.stop, new, ports.UNUSED)]
-        )
+        keys = np.where(np.append(past < span.start, new < span.stop), np.append(past, new), ports.UNUSED)
         return ports.masks({True} if window else self._mask_kinds, window, queries, keys)
 
 
