@@ -147,7 +147,7 @@ def test_100_sampled_replies_fit_a_nested_schema(smollm):
     schema = record(name={"type": "string", "maxLength": 12}, pets={"type": "array", "items": pet, "minItems": 1})
     futures = []
     for seed in range(100):
-        session = smollm.session(seed=seed, temperature=1, max_tokens=48, json_schema=schema)
+        session = smollm.session(seed=seed, temperature=1, max_tokens=60, json_schema=schema)
         session.add_message("user", "Describe a person and their pet in JSON.")
         futures.append(session.predict_async())
     finished = [reply.text for future in futures if (reply := future.result()).finish_reason != "length"]

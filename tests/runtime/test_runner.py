@@ -116,7 +116,9 @@ def test_a_slow_or_raising_callback_harms_no_other_session(engine):
     assert [chunk.done for chunk in seen] == [False] * 11 + [True]
 
 
-def test_ctrl_c_ends_the_caller_s_reply_and_no_other(engine):
+def test_ctrl_c_ends_the_caller_s_reply_and_no_other(engine, request):
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     session, other = started(engine, prompt(5), max_tokens=400), started(engine, prompt(6)).stream()
     steps = record_steps(engine, lambda: len(steps) == 3 and signal.raise_signal(signal.SIGINT))
     with pytest.raises(KeyboardInterrupt):

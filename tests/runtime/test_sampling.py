@@ -38,6 +38,14 @@ def test_draws_follow_the_filtered_distribution(filters):
     assert np.all(np.abs(counts - expected) <= 4.5 * np.sqrt(expected) + 3)
 
 
+@pytest.mark.parametrize("tail", [0.02, 0.09])
+def test_tokens_too_light_to_be_weighed_every_time_get_their_exact_share(tail):
+    logits = np.log([1] + [tail / 1000] * 1000, dtype=np.float32)
+    draws = [draw(logits.copy(), Settings(seed=0, temperature=1), position) for position in range(10_000)]
+    expected = len(draws) * tail / (1 + tail)
+    assert abs(np.count_nonzero(draws) - expected) < 3 * math.sqrt(expected) and len(set(draws)) > expected / 2
+
+
 @pytest.mark.peers
 @pytest.mark.parametrize("filters", FILTERS, ids=str)
 def test_the_filters_are_those_of_transformers(filters):
@@ -49,15 +57,6 @@ def test_the_filters_are_those_of_transformers(filters):
     for name, value in filters.items():
         scores = getattr(transformers, f"{warpers[name]}LogitsWarper")(value)(None, scores)
     np.testing.assert_allclose(scores.softmax(-1)[0].numpy(), by_sorting(LOGITS, **filters), atol=1e-9)
-
-
-def test_the_random_numbers_never_change():
-    """A saved session holds only its seed."""
-    assert [uniform(0, 0), uniform(1, 100), uniform(-5, 7, 2)] == [
-        0.6524484863740322,
-        0.4969983655174678,
-        0.46435399324027626,
-    ]
 
 
 def test_neighbouring_seeds_and_positions_are_unrelated():

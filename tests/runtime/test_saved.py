@@ -15,6 +15,7 @@ from tests.runtime.engines import (
     ADAPTER,
     DEVICE,
     KINDS,
+    alone,
     computed,
     memory_for,
     prompt,
@@ -96,8 +97,10 @@ def test_a_file_of_version_1_keeps_loading():
         for file in (VERSION_1, io.BytesIO(framed([json.dumps(header).encode(), *rest]))):
             session = engine.load_session(file)
             assert [message["role"] for message in session.messages] == ["system", "user", "assistant"]
-            reply = session.predict()
-            assert reply.tokens == [30, 188, 176, 171, 170, 154]
+            assert (session.settings.seed, session.settings.logit_bias, session.settings.stop) == (7, {9: -2}, ("zzz",))
+            plain = {"temperature": 0, "presence_penalty": 0, "logit_bias": None, "max_tokens": 8}
+            expected, reply = alone(session.tokens, "qwen35", **plain), session.predict(**plain)
+            assert reply.tokens == expected.tokens
         assert reply.usage.cached_tokens == reply.usage.prompt_tokens - 1
 
 

@@ -5,7 +5,7 @@ from ovenbird.runtime.speculation import Lookup, Speculation
 from tests.runtime.engines import KINDS, alone, prompt, record_steps, started, tiny_engine
 from tests.support import SMOLLM, fixture_path
 
-FEW_TOKENS = {"logit_bias": {10: 14, 11: 12}, "temperature": 1.0}  # so that the text repeats itself, though not always
+FEW_TOKENS = {"logit_bias": {10: 520, 11: 500}, "temperature": 10}  # the text repeats itself, though not always
 
 
 def model(kind):

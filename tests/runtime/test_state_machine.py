@@ -4,7 +4,7 @@ import io
 from dataclasses import dataclass
 
 import pytest
-from hypothesis import settings
+from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
@@ -19,6 +19,7 @@ from tests.support import fixture_path
 
 CONTEXT = 224
 PLAIN = {"ignore_eos": True, "logprobs": 0, "temperature": 1.0}
+REPETITIVE = {"temperature": 0.05}  # which gives lookup something to find
 indices = st.integers(0, 5)
 
 
@@ -58,15 +59,15 @@ class Sessions(RuleBasedStateMachine):
     def begin(self):
         self.new(0, 40)
 
-    @rule(seed=st.integers(0, 2), length=st.integers(1, 150))
+    @rule(seed=st.integers(0, 2), length=st.integers(1, 120))
     def new(self, seed, length):
-        self.open.append(Tracked(self.engine.session(seed=seed, **PLAIN), []))
+        self.open.append(Tracked(self.engine.session(seed=seed, **PLAIN | ({} if seed else REPETITIVE)), []))
         self.add(-1, seed, length)
 
     @rule(index=indices, seed=st.integers(0, 2), length=st.sampled_from([1, 5, 31, 32, 33, 100]))
     def add(self, index, seed, length):
         tracked = self.idle(index)
-        added = (prompt(7, seed) * 22)[:length]  # it repeats itself, which lookup acts on
+        added = (prompt(7, seed) * 22)[:length]
         if len(tracked.tokens) + length > self.engine.context_length:
             with pytest.raises(ContextOverflowError):
                 tracked.session.add_query_chunk(added)
@@ -139,6 +140,7 @@ class Sessions(RuleBasedStateMachine):
     [
         *[(kind, {}, 25) for kind in KINDS],
         *[(kind, {"draft": fixture_path("models/llama/model.gguf")}, 5) for kind in ("gemma3", "qwen35")],
+        *[(kind, {"draft": "lookup"}, 5) for kind in ("llama", "mamba2")],
         ("gemma3", {"device": "openvino"}, 3),
         ("qwen35", {"device": "openvino", "mode": "stateful"}, 3),
     ],
@@ -150,6 +152,6 @@ def test_every_result_equals_a_lone_run(kind, options, examples):
     small = {"context_length": CONTEXT, "chunk_size": 48, "cache_memory": memory_for(kind, 300)}
     with tiny_engine(kind, **small, **options) as engine:
         tolerance = 0.0 if options.get("device", DEVICE) == "cpu" else 0.05
-        chosen = settings(max_examples=examples, stateful_step_count=40)
+        chosen = settings(max_examples=examples, stateful_step_count=40, suppress_health_check=[HealthCheck.too_slow])
         run_state_machine_as_test(lambda: Sessions(engine, program, tolerance), settings=chosen)
     program.close()

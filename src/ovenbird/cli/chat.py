@@ -1,6 +1,7 @@
 """`ovenbird chat`."""
 
 import logging
+import random
 import signal
 import sys
 from collections.abc import Callable, Iterator
@@ -64,6 +65,7 @@ def _check_resumed(session: "Session", file: Path, system: str | None, settings:
 class _Chat:
     def __init__(self, engine: "Engine", session: "Session", file: Path | None, settings: dict[str, Any]) -> None:
         self._engine, self._session, self._file, self._settings = engine, session, file, settings
+        self._is_seeded = "seed" in settings
         self._commands: dict[str, Callable[[], None]] = {
             "/undo": self._undo,
             "/clear": self._clear,
@@ -108,14 +110,18 @@ class _Chat:
 
     def _undo(self) -> None:
         self._session.undo()
-        note("[your last message and its reply are gone]")
-        self._save()
+        self._went_back("[your last message and its reply are gone]")
 
     def _clear(self) -> None:
         system = [message for message in self._session.messages[:1] if message["role"] == "system"]
         self._session.rewind(0)
         self._session.add_messages(system)
-        note("[the conversation is empty]")
+        self._went_back("[the conversation is empty]")
+
+    def _went_back(self, notice: str) -> None:
+        if not self._is_seeded:  # or the same question would get the same answer again
+            self._settings["seed"] = random.getrandbits(63)
+        note(notice)
         self._save()
 
     def _show_history(self, last: int = 0) -> None:

@@ -7,7 +7,7 @@ So this code uses few of them, and plain Python for short lists.
 import math
 from bisect import bisect_right
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate
 
 import numpy as np
@@ -17,16 +17,18 @@ from ovenbird.runtime.settings import Settings
 
 REPEAT_WINDOW = 64
 _GREEDY_BELOW = 1e-6
+_TAIL = 0.1
 _COLUMNS = 1024
 _BLOCK = 256
 _LOWEST = float(np.finfo(np.float32).min)
+_MOST_ATTEMPTS = 1 << 16  # each rules out half of the weight, on average
 _WORD = (1 << 64) - 1
 
 
 def uniform(seed: int, position: int, attempt: int = 0) -> float:
     """A number in [0, 1) that depends on its arguments alone: SplitMix64's mixer, applied after each."""
     state = 0
-    for part in (seed, position << 16 | attempt):
+    for part in (seed, position * _MOST_ATTEMPTS + attempt):
         state = (state + part + 0x9E3779B97F4A7C15) & _WORD
         state = (state ^ state >> 30) * 0xBF58476D1CE4E5B9 & _WORD
         state = (state ^ state >> 27) * 0x94D049BB133111EB & _WORD
@@ -66,31 +68,69 @@ def draw(logits: np.ndarray, settings: Settings, position: int) -> int:
     if temperature < _GREEDY_BELOW or top_p == 0:
         return best
 
+    chances = (uniform(settings.seed or 0, position, attempt) for attempt in range(_MOST_ATTEMPTS))
     ids = None
     if 0 < settings.top_k < len(logits):
         ids = largest(logits, settings.top_k)
-    elif min_p and top_p == 1:
-        ids = (logits >= peak + temperature * math.log(min_p)).nonzero()[0]
-    weights = logits if ids is None else logits[ids]
-    weights -= peak
-    weights *= 1 / temperature
-    np.exp(weights, out=weights)
+    elif top_p == 1 and not min_p:
+        return _draw_from_all(logits, peak, temperature, chances)
+    elif top_p == 1:
+        ids = _at_least(min_p, logits, peak, temperature)
+    weights = _weigh(logits if ids is None else logits[ids], peak, temperature)
+    return _draw_from_nucleus(weights, ids, top_p, min_p, chances)
 
-    # Top-p and min-p need no sort: draw, then see if the token passes. If it does not, neither does any that is no
-    # heavier, so the next draw is among the rest, where those that pass still have their own proportions.
+
+def _draw_from_all(logits: np.ndarray, peak: float, temperature: float, chances: Iterator[float]) -> int:
+    """An exact draw that seldom weighs the tail: the tokens so light that together they are under `_TAIL`.
+
+    The tail is given that much room. Only a draw that lands there finds out how much of it is real, and if it has
+    missed, it is made again over all tokens.
+    """
+    head = _at_least(_TAIL / len(logits), logits, peak, temperature)
+    weights = _weigh(logits[head], peak, temperature)
     sums = _running_sums(weights)
-    nucleus, attempt = top_p * sums[-1], 0
+    past_head = next(chances) * (sums[-1] + _TAIL) - sums[-1]
+    if past_head < 0:
+        return head.item(_pick(weights, sums, 1 + past_head / sums[-1]))
+    tail = _weigh(logits, peak, temperature)
+    tail[head] = 0
+    if past_head >= (sums := _running_sums(tail))[-1]:
+        tail[head] = weights
+        sums = _running_sums(tail)
+    return _pick(tail, sums, next(chances))
+
+
+def _draw_from_nucleus(
+    weights: np.ndarray, ids: np.ndarray | None, top_p: float, min_p: float, chances: Iterator[float]
+) -> int:
+    """Top-p and min-p with no sort: draw, then see if the token passes.
+
+    If it does not, neither does any that is no heavier. So the next draw is among the rest, where those that pass
+    still have their own proportions.
+    """
+    sums = _running_sums(weights)
+    nucleus = top_p * sums[-1]
     while True:
-        index = _pick(weights, sums, uniform(settings.seed or 0, position, attempt))
+        index = _pick(weights, sums, next(chances))
         weight, token = weights.item(index), index if ids is None else ids.item(index)
         if weight == 1 or (weight >= min_p and top_p == 1):
             return token
         heavier = (weights > weight).nonzero()[0]
-        weights = weights[heavier]
+        weights, ids = weights[heavier], heavier if ids is None else ids[heavier]
         sums = _running_sums(weights)
         if weight >= min_p and sums[-1] < nucleus:
             return token
-        ids, attempt = heavier if ids is None else ids[heavier], attempt + 1
+
+
+def _at_least(weight: float, logits: np.ndarray, peak: float, temperature: float) -> np.ndarray:
+    return (logits >= peak + temperature * math.log(weight)).nonzero()[0]
+
+
+def _weigh(logits: np.ndarray, peak: float, temperature: float) -> np.ndarray:
+    """In place. The likeliest token weighs 1."""
+    logits -= peak
+    logits *= 1 / temperature
+    return np.exp(logits, out=logits)
 
 
 def _running_sums(weights: np.ndarray) -> list[float]:
@@ -102,7 +142,7 @@ def _running_sums(weights: np.ndarray) -> list[float]:
 
 def _pick(weights: np.ndarray, sums: list[float], share: float) -> int:
     """The index at which the running sum passes `share` of the total."""
-    point = min(share, 1 - 1e-12) * sums[-1]
+    point = min(max(share, 0), 1 - 1e-12) * sums[-1]
     index = bisect_right(sums, point) - 1
     if len(weights) <= _BLOCK:
         return index
