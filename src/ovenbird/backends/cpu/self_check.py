@@ -35,7 +35,9 @@ def first_sound(compilers: Sequence[Compiler], graph: g.Graph, make_program: Mak
         wrong = [kind.name for kind in kinds.values() if not _is_sound(compiler, kind, make_program)]
         if not wrong:
             return compiler
-        log.warning("the %s kernels for %s are wrong here; using %s", compiler.isa.name, wrong, fallback.isa.name)
+        log.warning(
+            "the %s kernels for %s are wrong here; using %s", compiler.isa.name, ", ".join(wrong), fallback.isa.name
+        )
     return compilers[-1]
 
 

@@ -1,0 +1,49 @@
+# Every target sets up what it needs in a virtual environment inside this folder.
+PYTHON ?= python3
+PROMPT ?= What is the capital of France?
+RACES ?= speed
+BIN = .venv/bin
+PEERS_BIN = .venv-peers/bin
+
+.PHONY: run test lint test-peers test-arm bench
+
+run: .venv/base
+	@$(BIN)/ovenbird run HuggingFaceTB/SmolLM2-135M-Instruct "$$PROMPT" --quantize q8_0 --temperature 0
+
+test: .venv/test
+	$(BIN)/pytest -q -n 2
+
+lint: .venv/test
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# These two need a C++ compiler, for llama-cpp-python; the page's tests need `chromium` on the PATH.
+test-peers: .venv-peers/all
+	$(PEERS_BIN)/pytest -q -m peers
+
+bench: .venv-peers/all
+	$(PEERS_BIN)/python -m benchmarks $(RACES)
+
+# Needs Debian's apt-get and qemu-user.
+test-arm:
+	tests/backends/cpu/under_qemu.sh .venv-arm
+
+export PROMPT
+
+.venv/base: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install -q "pip>=25.1"
+	$(BIN)/python -m pip install -q -e .
+	touch $@
+
+.venv/test: .venv/base
+	$(BIN)/python -m pip install -q -e ".[audio,litert,server]" --group test
+	touch $@
+
+.venv-peers/all: pyproject.toml
+	$(PYTHON) -m venv .venv-peers
+	$(PEERS_BIN)/python -m pip install -q "pip>=25.1"
+	$(PEERS_BIN)/python -m pip install -q -e ".[audio,litert,ray]" --group test --group peers
+	touch $@

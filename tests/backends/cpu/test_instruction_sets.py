@@ -1,0 +1,78 @@
+import logging
+from dataclasses import dataclass
+
+import llvmlite.binding as llvm
+import pytest
+
+from ovenbird import DeviceError
+from ovenbird.backends.cpu.codegen.compiler import build_module
+from ovenbird.backends.cpu.isa import choice
+from ovenbird.backends.cpu.isa.arm import NeonDotprod
+from ovenbird.backends.cpu.isa.portable import Isa
+from ovenbird.backends.cpu.isa.x86 import Avx2, Avx512Vnni, AvxVnni
+from ovenbird.backends.cpu.kernels.quant_product import QuantProduct
+from ovenbird.backends.cpu.weights.quants import ENCODINGS
+from tests.backends.test_ops import assert_matches_reference
+
+# Between them: signed, table and offset weights, float16 both ways, fused multiply-add and every tile size.
+SAMPLE = ["weights-Q8_0", "weights-Q6_K", "weights-IQ4_NL", "float_products", "activations", "attention-odd-sizes"]
+
+
+@dataclass(frozen=True)
+class SixteenLanes(Isa):
+    """AVX-512's shapes with portable arithmetic, so that its layouts and tiles are tested on any processor."""
+
+    name = "sixteen-lanes"
+    lanes, float_tiles, token_tiles = Avx512Vnni.lanes, Avx512Vnni.float_tiles, Avx512Vnni.token_tiles
+
+
+@dataclass(frozen=True)
+class Broken(Isa):
+    name = "broken"
+
+    def add_products(self, total, weights, x):
+        return total
+
+
+@pytest.mark.parametrize("name", SAMPLE)
+def test_the_portable_kernels_match_reference(name, monkeypatch):
+    monkeypatch.setenv("OVENBIRD_ISA", "portable")
+    assert_matches_reference(name, "cpu")
+
+
+@pytest.mark.parametrize("name", ["weights-Q8_0", "float_products", "attention-odd-sizes"])
+def test_sixteen_lanes_match_reference(name, monkeypatch):
+    monkeypatch.setattr(choice, "FASTEST_FIRST", [SixteenLanes()])
+    assert_matches_reference(name, "cpu")
+
+
+@pytest.mark.parametrize(
+    ("isa", "triple", "processor", "wanted"),
+    [
+        (Avx2(), "x86_64-pc-windows-msvc", "haswell", ["vpmaddubsw", "vpshufb", "vcvtph2ps"]),
+        (AvxVnni(), "x86_64-unknown-linux-gnu", "alderlake", ["{vex}\tvpdpbusd\t%ymm", "vpshufb"]),
+        (Avx512Vnni(), "x86_64-unknown-linux-gnu", "cascadelake", ["vpdpbusd\t%zmm", "vpshufb\t%zmm"]),
+        (NeonDotprod(), "arm64-apple-macosx", "apple-m1", ["sdot", "tbl", "fcvtl", "fmla"]),
+    ],
+    ids=lambda value: getattr(value, "name", ""),
+)
+def test_the_assembly_has_the_intended_instructions(isa, triple, processor, wanted):
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    llvm.initialize_native_asmparser()
+    machine = llvm.Target.from_triple(triple).create_target_machine(*isa.processor(processor, ""), opt=3)
+    assembly = machine.emit_assembly(build_module(QuantProduct(ENCODINGS["IQ4_NL"]), "product", isa, machine))
+    assert [instruction for instruction in wanted if instruction not in assembly] == []
+
+
+def test_wrong_kernels_are_caught_and_the_next_instruction_set_is_used(monkeypatch, caplog):
+    monkeypatch.setattr(choice, "FASTEST_FIRST", [Broken(), Isa()])
+    with caplog.at_level(logging.WARNING):
+        assert_matches_reference("weights-Q8_0", "cpu")
+    assert "the broken kernels for Q8_0 are wrong here; using portable" in caplog.text
+
+
+def test_an_instruction_set_that_the_processor_lacks_is_refused(monkeypatch):
+    monkeypatch.setenv("OVENBIRD_ISA", "abacus")
+    with pytest.raises(DeviceError, match=r"runs only .*portable"):
+        choice.candidates()
