@@ -6,7 +6,7 @@ import pytest
 from ovenbird import Engine
 from ovenbird.loading.convert import convert_checkpoint
 from ovenbird.loading.sources import locate
-from tests.support import SMOLLM, relative_error
+from tests.support import DEVICES, SMOLLM, relative_error
 
 pytestmark = pytest.mark.peers
 
@@ -27,7 +27,7 @@ def test_greedy_text_and_logits(model):
     with torch.no_grad():
         continued = theirs.generate(ids, max_new_tokens=32, do_sample=False)
         logits = theirs(continued).logits[0].numpy()
-    with Engine(model) as engine:
+    with Engine(model, threads=1) as engine:
         session = engine.session(temperature=0, max_tokens=32)
         session.add_query_chunk(prompt)
         assert session.predict().text == tokenizer.decode(continued[0, ids.shape[1] :], skip_special_tokens=True)
@@ -46,9 +46,9 @@ def minilm_embeddings():
     return torch.nn.functional.normalize(torch.stack(means)).numpy()
 
 
-@pytest.mark.parametrize("device", ["reference", "cpu", "openvino"])
+@pytest.mark.parametrize("device", DEVICES)
 def test_minilm_embeddings(device, minilm_embeddings):
-    with Engine(MINILM, device=device) as engine:
+    with Engine(MINILM, device=device, threads=1) as engine:
         ours = engine.embed(TEXTS)
     assert np.linalg.norm(ours, axis=1) == pytest.approx(1, abs=1e-5)
     assert (ours * minilm_embeddings).sum(axis=1).min() > 0.999
