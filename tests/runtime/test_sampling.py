@@ -38,14 +38,6 @@ def test_draws_follow_the_filtered_distribution(filters):
     assert np.all(np.abs(counts - expected) <= 4.5 * np.sqrt(expected) + 3)
 
 
-@pytest.mark.parametrize("tail", [0.02, 0.09])
-def test_tokens_too_light_to_be_weighed_every_time_get_their_exact_share(tail):
-    logits = np.log([1] + [tail / 1000] * 1000, dtype=np.float32)
-    draws = [draw(logits.copy(), Settings(seed=0, temperature=1), position) for position in range(10_000)]
-    expected = len(draws) * tail / (1 + tail)
-    assert abs(np.count_nonzero(draws) - expected) < 3 * math.sqrt(expected) and len(set(draws)) > expected / 2
-
-
 @pytest.mark.peers
 @pytest.mark.parametrize("filters", FILTERS, ids=str)
 def test_the_filters_are_those_of_transformers(filters):

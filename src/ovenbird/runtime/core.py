@@ -3,7 +3,7 @@
 import logging
 import os
 import time
-from collections.abc import Sequence as Many
+from collections.abc import Collection
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -14,6 +14,7 @@ from ovenbird.base.options import Options
 from ovenbird.loading.model import load_model
 from ovenbird.runtime.adapters import Adapters, Lease
 from ovenbird.runtime.conversation import Conversation
+from ovenbird.runtime.draft import Drafter, DraftModel
 from ovenbird.runtime.editor import Editor
 from ovenbird.runtime.generation import Request
 from ovenbird.runtime.job import Job
@@ -29,14 +30,13 @@ from ovenbird.text.template import ChatTemplate
 
 if TYPE_CHECKING:
     from ovenbird.runtime.constraints import Constraint, ConstraintCompiler
-    from ovenbird.runtime.draft import DraftModel
 
 log = logging.getLogger(__name__)
 
 Name = str | os.PathLike[str]
 
 _LONGEST_ENCODED = 8192
-_DRAFT_SHARE = 4  # a draft model takes one part in this many of `cache_memory`
+_DRAFT_SHARE = 0.25  # of `cache_memory`
 
 
 class Core:
@@ -52,11 +52,8 @@ class Core:
         if draft is not None:
             self.check_generates()
         if draft is not None and not self._lookup:
-            from ovenbird.runtime import draft as drafting
-
-            share = options.cache_memory and max(1, options.cache_memory // _DRAFT_SHARE)
-            self._draft = drafting.DraftModel(draft, model, replace(options, cache_memory=share))
-            options = replace(options, cache_memory=share and options.cache_memory and options.cache_memory - share)
+            self._draft = DraftModel(draft, model, _with_share(options, _DRAFT_SHARE))
+            options = _with_share(options, 1 - _DRAFT_SHARE)
         if not model.causal and options.chunk_size is None:
             options = replace(options, chunk_size=min(model.context_length, _LONGEST_ENCODED))
         program = model.compile(options)
@@ -118,16 +115,15 @@ class Core:
             started=started,
         )
 
-    def complete(self, jobs: Many[Job]) -> None:
+    def complete(self, jobs: Collection[Job]) -> None:
         """Run jobs whose sequences serve nothing else."""
         try:
             with self.runner.locked():
                 for job in jobs:
                     self.runner.submit(job)
-            for job in jobs:
-                self.runner.wait(lambda job=job: job.done)  # type: ignore[misc]
-                if job.error:
-                    raise job.error
+            self.runner.wait(lambda: all(job.done for job in jobs))
+            if error := next((job.error for job in jobs if job.error), None):
+                raise error
         finally:
             for job in jobs:
                 self.runner.retire(job.sequence)
@@ -146,12 +142,16 @@ class Core:
 
     def _constraint(self, layout: ReplyFormat, settings: Settings, earlier: list[int]) -> "Constraint | None":
         given = {"json_schema": settings.json_schema, "regex": settings.regex, "grammar": settings.grammar}
-        constraint = self._constraints.compile(layout, **given)
-        for token in earlier if constraint else ():
-            constraint.accept(token)
+        if constraint := self._constraints.compile(layout, **given):
+            for token in earlier:
+                constraint.accept(token)
         return constraint
 
     def _speculation(self, settings: Settings) -> Speculation | None:
         if self._draft:
-            return Speculation(self._draft.drafter(settings))
+            return Speculation(Drafter(self._draft, settings))
         return Speculation(Lookup()) if self._lookup else None
+
+
+def _with_share(options: Options, share: float) -> Options:
+    return replace(options, cache_memory=options.cache_memory and max(1, int(options.cache_memory * share)))

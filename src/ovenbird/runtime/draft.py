@@ -34,9 +34,6 @@ class DraftModel:
         self.program = model.compile(options)
         self.store = Store(self.program.cache, self.program.limits)
 
-    def drafter(self, settings: Settings) -> "Drafter":
-        return Drafter(self, settings)
-
 
 class Drafter:
     """One reply's sequence in the draft model. It draws with the reply's seed, which makes agreement likelier."""

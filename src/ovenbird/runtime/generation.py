@@ -14,7 +14,7 @@ from ovenbird.runtime.sampling import Penalties, draw, largest, log_normaliser
 from ovenbird.runtime.sequence import Sequence
 from ovenbird.runtime.settings import Settings
 from ovenbird.runtime.speculation import Speculation
-from ovenbird.text.reply import Delta, ReplyReader
+from ovenbird.text.reply import Delta, ReplyReader, ToolCallDelta
 from ovenbird.text.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
@@ -172,7 +172,7 @@ class Generation(Job):
 
     def _chunk(self) -> Chunk:
         text = reasoning = ""
-        calls = []
+        calls: list[ToolCallDelta] = []
         for delta in self._deltas:
             text += delta.text
             reasoning += delta.reasoning

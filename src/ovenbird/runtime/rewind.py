@@ -62,7 +62,7 @@ def _count_begun(messages: tuple[Message, ...], begin: Callable[[int], int], len
 def _cut_reply(editor: Editor, conversation: Conversation, message: Message, start: int) -> Message:
     """What the tokens from `start` leave of an assistant's message. A call that is cut is no call."""
     reader = editor.read(conversation, start, [], conversation.tokens[start:])
-    cut = {"role": "assistant", "content": _kept(message["content"], reader.text)}
+    cut: Message = {"role": "assistant", "content": _kept(message["content"], reader.text)}
     if reasoning := _kept(message.get("reasoning_content", ""), reader.reasoning):
         cut["reasoning_content"] = reasoning
     pairs = zip(message.get("tool_calls", ()), reader.tool_calls, strict=False)

@@ -17,7 +17,6 @@ from ovenbird.runtime.settings import Settings
 
 REPEAT_WINDOW = 64
 _GREEDY_BELOW = 1e-6
-_TAIL = 0.1
 _COLUMNS = 1024
 _BLOCK = 256
 _LOWEST = float(np.finfo(np.float32).min)
@@ -68,36 +67,16 @@ def draw(logits: np.ndarray, settings: Settings, position: int) -> int:
     if temperature < _GREEDY_BELOW or top_p == 0:
         return best
 
-    chances = (uniform(settings.seed or 0, position, attempt) for attempt in range(_MOST_ATTEMPTS))
     ids = None
     if 0 < settings.top_k < len(logits):
         ids = largest(logits, settings.top_k)
-    elif top_p == 1 and not min_p:
-        return _draw_from_all(logits, peak, temperature, chances)
-    elif top_p == 1:
-        ids = _at_least(min_p, logits, peak, temperature)
-    weights = _weigh(logits if ids is None else logits[ids], peak, temperature)
-    return _draw_from_nucleus(weights, ids, top_p, min_p, chances)
-
-
-def _draw_from_all(logits: np.ndarray, peak: float, temperature: float, chances: Iterator[float]) -> int:
-    """An exact draw that seldom weighs the tail: the tokens so light that together they are under `_TAIL`.
-
-    The tail is given that much room. Only a draw that lands there finds out how much of it is real, and if it has
-    missed, it is made again over all tokens.
-    """
-    head = _at_least(_TAIL / len(logits), logits, peak, temperature)
-    weights = _weigh(logits[head], peak, temperature)
-    sums = _running_sums(weights)
-    past_head = next(chances) * (sums[-1] + _TAIL) - sums[-1]
-    if past_head < 0:
-        return head.item(_pick(weights, sums, 1 + past_head / sums[-1]))
-    tail = _weigh(logits, peak, temperature)
-    tail[head] = 0
-    if past_head >= (sums := _running_sums(tail))[-1]:
-        tail[head] = weights
-        sums = _running_sums(tail)
-    return _pick(tail, sums, next(chances))
+    elif min_p and top_p == 1:
+        ids = (logits >= peak + temperature * math.log(min_p)).nonzero()[0]
+    weights = logits if ids is None else logits[ids]
+    weights -= peak
+    weights *= 1 / temperature
+    chances = (uniform(settings.seed or 0, position, attempt) for attempt in range(_MOST_ATTEMPTS))
+    return _draw_from_nucleus(np.exp(weights, out=weights), ids, top_p, min_p, chances)
 
 
 def _draw_from_nucleus(
@@ -122,17 +101,6 @@ def _draw_from_nucleus(
             return token
 
 
-def _at_least(weight: float, logits: np.ndarray, peak: float, temperature: float) -> np.ndarray:
-    return (logits >= peak + temperature * math.log(weight)).nonzero()[0]
-
-
-def _weigh(logits: np.ndarray, peak: float, temperature: float) -> np.ndarray:
-    """In place. The likeliest token weighs 1."""
-    logits -= peak
-    logits *= 1 / temperature
-    return np.exp(logits, out=logits)
-
-
 def _running_sums(weights: np.ndarray) -> list[float]:
     """From 0: of the weights, or of blocks of them if they are many."""
     if len(weights) > _BLOCK:
@@ -142,7 +110,7 @@ def _running_sums(weights: np.ndarray) -> list[float]:
 
 def _pick(weights: np.ndarray, sums: list[float], share: float) -> int:
     """The index at which the running sum passes `share` of the total."""
-    point = min(max(share, 0), 1 - 1e-12) * sums[-1]
+    point = min(share, 1 - 1e-12) * sums[-1]
     index = bisect_right(sums, point) - 1
     if len(weights) <= _BLOCK:
         return index

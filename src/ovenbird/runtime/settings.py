@@ -32,7 +32,7 @@ def _whole(low: int, high: int) -> Check:
 
 def _number(low: float, high: float) -> Check:
     def check(value: Any) -> float:
-        if isinstance(value, bool) or not isinstance(value, Real) or not (value >= low and value <= high):  # type: ignore[operator]
+        if isinstance(value, bool) or not isinstance(value, Real) or not low <= value <= high:  # type: ignore[operator]
             raise ValueError(f"a number from {low:g} to {high:g}")
         return float(value)
 
@@ -142,4 +142,5 @@ class Settings:
         for name in PER_SESSION:
             if name in changes:
                 raise OptionError(f"{name} lasts for a whole session; give it to Engine.session()")
-        return self.updated({name: value for name, value in changes.items() if name != "seed" or value is not None})
+        updated = self.updated(changes)
+        return replace(updated, seed=self.seed) if updated.seed is None else updated

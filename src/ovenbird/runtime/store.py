@@ -1,13 +1,14 @@
 """Every sequence that holds pages. Together they are the prefix cache, and the order in which pages are given up."""
 
 from collections.abc import Container, Iterable
-from itertools import chain
+from itertools import chain, islice
 
 from ovenbird.backends.cache import NULL_PAGE, PAGE_TOKENS, Cache
 from ovenbird.backends.program import Limits
 from ovenbird.runtime.pages import PagePool
 from ovenbird.runtime.sequence import Adaptation, Sequence, common_prefix
 
+MOST_LENDING = 320  # open sequences, latest first: a full batch and as many idle ones as closed ones
 MOST_CLOSED = 64  # memory is taken as pages are first written, so this keeps a busy server's from creeping up
 
 
@@ -49,7 +50,7 @@ class Store:
     def reuse_prefix(self, sequence: Sequence, most: int) -> None:
         """Let `sequence` share the longest prefix, of up to `most` tokens, that another has computed."""
         tokens, best, best_donor, longest = sequence.tokens, sequence.pages.length, None, 0
-        for donor in (*self._open, *self._closed):
+        for donor in chain(islice(reversed(self._open), MOST_LENDING), reversed(self._closed)):
             can_be_longer = best < min(most, donor.pages.length) and donor.tokens[best] == tokens[best]
             if can_be_longer and donor.adaptation == sequence.adaptation and not donor.imported:
                 common = min(common_prefix(donor.tokens, tokens), donor.pages.length, most)
@@ -65,7 +66,7 @@ class Store:
     def prepare(self, sequence: Sequence, stop: int, next_position: int, running: Container[Sequence]) -> bool:
         """`Pages.prepare`, evicting as needed. It can fail only while a save or a load holds pages."""
         while not sequence.pages.prepare(stop, self._copy, next_position):
-            if victim := next((s for s in (*self._closed, *self._open) if s not in running), None):
+            if victim := next((s for s in chain(self._closed, self._open) if s not in running), None):
                 self.discard(victim)
             elif victim := next((s for s in (*self._open, sequence) if s.snapshots), None):
                 victim.drop_snapshots()

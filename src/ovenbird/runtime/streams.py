@@ -82,7 +82,12 @@ def _wake(waiting: "list[asyncio.Future[None]]") -> None:
     while waiting:
         news = waiting.pop()
         with suppress(RuntimeError):  # its loop has closed
-            news.get_loop().call_soon_threadsafe(lambda news: news.done() or news.set_result(None), news)
+            news.get_loop().call_soon_threadsafe(_resolve, news)
+
+
+def _resolve(news: "asyncio.Future[None]") -> None:
+    if not news.done():  # its task may have been cancelled
+        news.set_result(None)
 
 
 def follow_in_background(
