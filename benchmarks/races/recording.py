@@ -1,4 +1,4 @@
-"""Ten minutes of speech against one, each in a process of its own: the time, and the peak memory as Linux reports it."""
+"""Ten minutes of speech against one, each in its own process: the time, and the peak memory as Linux reports it."""
 
 import subprocess
 import sys

@@ -21,11 +21,11 @@ def invoke(*arguments, stdin=None):
 
 
 def test_json_from_standard_input():
-    flags = ("--quantize", "q8_0", "--format", "json", "--language", "de", "--translate")
+    flags = ("--quantize", "q8_0", "--format", "json", "--language", "German")
     result = invoke("transcribe", TINY, "-", *flags, stdin=GERMAN.read_bytes())
     transcript = json.loads(result.stdout)
     assert (result.exit_code, transcript["language"]) == (0, "de")
-    assert "good morning" in words(transcript["segments"][0]["text"])
+    assert "guten morgen" in words(transcript["segments"][0]["text"])
 
 
 def test_the_suffix_chooses_the_format_and_progress_stays_out_of_it(toy, tmp_path):

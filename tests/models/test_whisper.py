@@ -17,6 +17,7 @@ from tests.speech.sounds import TINY, samples_of
 from tests.speech.toy import BINS, POSITIONS, write_toy
 from tests.support import fixture_path, relative_error
 
+BASE = "openai/whisper-base"
 MEL = np.random.default_rng(0).standard_normal((BINS, 2 * POSITIONS), np.float32)
 TOKENS = [257, 258, 358, 400, 7, 99, 1000]
 
@@ -78,23 +79,22 @@ def test_128_mel_bins_and_unequal_halves_match_transformers(toy):
 
 
 @cache
-def by_transformers(name):
+def by_transformers(name, recording="jfk.flac", task="transcribe"):
     import torch
     from transformers import WhisperForConditionalGeneration, WhisperProcessor
 
     processor, model = WhisperProcessor.from_pretrained(name), WhisperForConditionalGeneration.from_pretrained(name)
-    samples = samples_of(fixture_path("audio/jfk.flac"))
+    samples = samples_of(fixture_path(f"audio/{recording}"))
     with torch.no_grad():
         encoded = model.model.encoder(processor(samples, sampling_rate=SAMPLE_RATE, return_tensors="pt").input_features)
-        tokens = model.generate(
-            encoder_outputs=encoded, language="en", return_timestamps=True, force_unique_generate_call=True
-        )
-    return samples, encoded.last_hidden_state[0].numpy(), processor.decode(tokens[0], skip_special_tokens=True).strip()
+        greedy = {"task": task, "return_timestamps": True, "force_unique_generate_call": True}
+        [tokens] = model.generate(encoder_outputs=encoded, **greedy)
+    return samples, encoded.last_hidden_state[0].numpy(), processor.decode(tokens, skip_special_tokens=True).strip()
 
 
 @pytest.mark.peers
 @pytest.mark.parametrize("device", ["cpu", "openvino"])
-@pytest.mark.parametrize("name", [TINY, "openai/whisper-base"])
+@pytest.mark.parametrize("name", [TINY, BASE])
 def test_real_models_match_transformers(name, device):
     samples, hidden, text = by_transformers(name)
     model = built(name)
@@ -105,3 +105,12 @@ def test_real_models_match_transformers(name, device):
     assert error < 0.005
     with Transcriber(name, device=device) as transcriber:
         assert transcriber.transcribe(fixture_path("audio/jfk.flac")).text == text
+
+
+@pytest.mark.peers
+def test_a_translation_matches_transformers():
+    samples, _, text = by_transformers(BASE, "german.ogg", "translate")
+    with Transcriber(BASE) as transcriber:
+        transcript = transcriber.transcribe(samples, translate=True)
+    assert (transcript.language, transcript.text) == ("de", text)
+    assert text.startswith("Good morning")

@@ -60,6 +60,15 @@ def test_a_file_that_is_cut_short_is_named_before_any_work(kind, share, tmp_path
         pass
 
 
+def test_a_cut_mp3_that_states_no_length_gets_a_warning(caplog):
+    content = encoded(noise(6, 0.1), "mp3")
+    headerless = content[content.index(b"\xff\xf3", content.index(b"Info") + 150) :]
+    samples_of(io.BytesIO(headerless))
+    assert not caplog.text
+    samples_of(io.BytesIO(headerless[:-1001]))
+    assert "seems to be cut short" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("content", "cause"),
     [(b"", "is empty"), (b"Minutes of the meeting\n" * 99, "is not audio"), (None, "No such file")],

@@ -6,10 +6,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ovenbird.speech.decoding import Decoder, Task, keep_timestamp_grammar
-from ovenbird.speech.seeking import Phrase, settle, split_phrases
+from ovenbird.speech.audio import open_recording
+from ovenbird.speech.decoding import Decoder, Reading, Task, keep_timestamp_grammar
+from ovenbird.speech.seeking import Phrase, settle, split_phrases, windows
 from ovenbird.speech.tokens import Tokens, whisper_cpp_metadata
 from ovenbird.text.vocabulary import Vocabulary
+from tests.speech.sounds import noise
 from tests.speech.toy import VOCABULARY
 
 BYTES = [bytes([byte]) for byte in range(256)]
@@ -123,3 +125,15 @@ def test_phrases_after_the_sound_has_ended_are_dropped():
 def test_where_the_next_window_starts(ends, closed, interrupted, kept, done):
     phrases = [Phrase(0, end * SECOND, [], closed) for end in ends]
     assert settle(phrases, 30 * SECOND, interrupted=interrupted) == (phrases[:kept], done * SECOND)
+
+
+@pytest.mark.parametrize(("seconds", "logprob", "kept"), [(20, -0.9, False), (20, -0.3, True), (35, -0.9, True)])
+def test_sound_that_the_model_passed_over_needs_sure_words_but_new_sound_does_not(seconds, logprob, kept):
+    time = np.arange(seconds * SECOND) / SECOND
+    bursts = noise(seconds, 0.1) * (time % 0.5 < 0.25) * ((time < 20) | (time > 31))
+    scripts = [([at(0), *b"One", at(10)], -0.3), ([at(0), *b"Two", at(seconds - 10)], logprob)]
+    readings = (Reading(tokens, True, "en", 0.0, average, 1.0, 0.1) for tokens, average in scripts)
+    with open_recording(bursts) as recording:
+        found = windows(recording, SimpleNamespace(frames=3000, mel_bins=80), TOKENS, lambda mel: next(readings))
+        texts = [TOKENS.text(phrase.tokens) for window in found for phrase in window.phrases]
+    assert texts == ["One", "Two"][: 1 + kept]

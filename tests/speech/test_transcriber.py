@@ -7,8 +7,10 @@ import numpy as np
 import pytest
 
 from ovenbird import InputError, ModelError, OptionError, StateError, Transcriber
+from ovenbird.base.options import Options
 from ovenbird.formats.checkpoint import read_json
 from ovenbird.loading.sources import locate
+from ovenbird.speech.loading import open_whisper
 from ovenbird.speech.mel import SAMPLE_RATE
 from ovenbird.speech.tokens import Tokens, whisper_cpp_metadata
 from ovenbird.text.tokenizer_files import metadata_from_folder
@@ -42,7 +44,7 @@ def test_a_stereo_file_at_44_khz(tiny):
 
 
 def test_silence_around_speech_adds_no_words(tiny, jfk):
-    transcript = tiny.transcribe(np.pad(jfk, (25 * SAMPLE_RATE, 40 * SAMPLE_RATE)) + noise(76, 0.003))
+    transcript = tiny.transcribe(np.concatenate([noise(25, 0), jfk, noise(40, 0.003)]))
     assert words(transcript.text) == JFK
     assert transcript.segments[0].start == pytest.approx(25, abs=0.5)
     assert transcript.segments[-1].end == pytest.approx(36, abs=1)
@@ -83,12 +85,10 @@ def test_a_long_recording_reports_segments_and_progress_as_it_goes(tiny):
     assert reports[-1] == (transcript.duration, transcript.duration)
 
 
-def test_detection_and_translation(tiny):
-    german = fixture_path("audio/german.ogg")
-    spoken, translated = tiny.transcribe(german), tiny.transcribe(german, language="German", translate=True)
-    assert spoken.language == translated.language == "de"
-    assert "guten morgen" in words(spoken.text)
-    assert "good morning" in words(translated.text)
+def test_the_language_is_detected_unless_it_is_given(tiny):
+    transcript = tiny.transcribe(fixture_path("audio/german.ogg"))
+    assert (transcript.language, words(transcript.text)[:12]) == ("de", "guten morgen")
+    assert tiny.transcribe(noise(1, 0), language="pt-BR").language == "pt"
 
 
 def test_a_prompt_sets_the_spelling(tiny):
@@ -138,21 +138,22 @@ def test_a_callback_can_abandon_the_work_and_closing_ends_it(toy):
     with Transcriber(toy, device="reference") as transcriber:
         expected = transcriber.transcribe(BEEP)
         with pytest.raises(ZeroDivisionError):
-            transcriber.transcribe(np.tile(BEEP, 9), progress=lambda done, total: 1 / 0)
+            transcriber.transcribe(np.tile(BEEP, 5), progress=lambda done, total: 1 / 0)
         assert transcriber.transcribe(BEEP) == expected
         with pytest.raises(StateError, match="closed"):
-            transcriber.transcribe(np.tile(BEEP, 9), progress=lambda done, total: transcriber.close())
+            transcriber.transcribe(np.tile(BEEP, 5), progress=lambda done, total: transcriber.close())
 
 
 def test_quantised_weights_are_cached_and_a_cache_that_fails_changes_nothing(toy, tmp_path):
     def result(cache_dir):
-        with Transcriber(toy, device="reference", quantize="q4_0", cache_dir=cache_dir) as transcriber:
-            return transcriber.transcribe(BEEP)
+        tensors = open_whisper(locate(toy), Options(quantize="q4_0", cache_dir=cache_dir)).tensors
+        return {name: (tensor.type.name, tensor.data.tobytes()) for name, tensor in tensors.items()}
 
     cold = result(tmp_path)
     [entry] = tmp_path.glob("whisper/*")
     made = entry.stat().st_ino
-    assert cold.segments
+    names = ("encoder.blocks.1.mlp.2", "decoder.token_embedding", "encoder.conv1", "decoder.ln")
+    assert [cold[f"{name}.weight"][0] for name in names] == ["Q4_0", "Q8_0", "F32", "F32"]
     assert (result(tmp_path), entry.stat().st_ino) == (cold, made)
     assert result(entry / "not a folder") == cold
 

@@ -18,7 +18,8 @@ TOKEN_TABLE = "decoder.token_embedding.weight"
 
 _EPSILON = 1e-5
 _TAPS = 3
-_MOST_POSITIONS = 4096
+_MOST_POSITIONS = 2048
+_MOST_HEADS = 64
 _MOST_MEL_BINS = 256
 _WITHOUT_BIAS = (".key.weight", TOKEN_TABLE, "decoder.proj.weight")
 
@@ -153,7 +154,7 @@ def _network(model: Reader, name: str, x: Node) -> Node:
 
 
 def _head_size(model: Reader, key: str) -> int:
-    size, left = divmod(model.width, model.count(key))
+    size, left = divmod(model.width, model.count(key, most=_MOST_HEADS))
     if left:
         raise model.damaged(f"whisper.{key} does not divide the width of {model.width}")
     return size

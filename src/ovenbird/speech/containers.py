@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections import deque
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from itertools import chain, groupby
@@ -26,6 +27,7 @@ _RATES = range(1000, 3_072_001)
 _TOLERANCE_SECONDS = 0.25  # codecs pad both ends
 _UNKNOWN_RIFF_SIZE = 0x7FFF0000  # a program that writes to a pipe claims about 2 or 4 GB
 _RIFF_SLACK = 64  # some writers count the header twice
+_FRAMES_COMPARED = 16
 _OGG_HEADER = 27
 _LONGEST_OGG_PAGE = _OGG_HEADER + 255 + 255 * 255
 
@@ -39,7 +41,14 @@ def measure(file: BinaryIO, name: str) -> float:
         raise InputError(f"{name} is cut short: it ends before its header says; copy or download it again")
     with _open(file, name) as (container, stream):
         tick = float(stream.time_base or 0)
-        seconds = tick * sum(packet.duration or 0 for packet in container.demux(stream))
+        ticks, last_sizes = 0, deque[int](maxlen=_FRAMES_COMPARED)
+        for packet in container.demux(stream):
+            if packet.size:
+                ticks += packet.duration or 0
+                last_sizes.append(packet.size)
+        seconds = tick * ticks
+        if container.format.name == "mp3" and not stream.start_time and _ends_inside_a_frame(*last_sizes):
+            log.warning("%s seems to be cut short after %.1f s, as a recorded stream may be", name, seconds)
         declared = tick * (stream.duration or 0) if _declares_length(container, stream) else 0
     if seconds < declared - _TOLERANCE_SECONDS:
         raise InputError(f"{name} is cut short: it has {seconds:.1f} s of {declared:.1f} s; copy or download it again")
@@ -99,6 +108,11 @@ def _declares_length(container: InputContainer, stream: av.AudioStream) -> bool:
     """Otherwise FFmpeg guesses it from the bit rate. An MP3 whose header has the length also has a start time."""
     kind = container.format.name.partition(",")[0]
     return kind in ("flac", "mov", "aiff") or (kind == "mp3" and bool(stream.start_time))
+
+
+def _ends_inside_a_frame(*sizes: int) -> bool:
+    """At a constant bit rate, the frames of an MP3 differ by one byte at most."""
+    return len(sizes) == _FRAMES_COMPARED and max(sizes) - 1 <= min(sizes[:-1]) and sizes[-1] < max(sizes) - 1
 
 
 def _is_cut_wav(file: BinaryIO, size: int) -> bool:

@@ -39,7 +39,7 @@ def open_whisper(source: Source, options: Options) -> ModelFile:
             file = _open_checkpoint(path, Fields(path / "config.json", config), cache)
         case _:
             raise ModelError(
-                f"{source.name} ({path}) is not a Whisper speech model; transcribe with one such as openai/whisper-base or a "
+                f"{path} is not a Whisper speech model; transcribe with one such as openai/whisper-base or a "
                 "ggml-*.bin file, and give a language model to `ovenbird run` or ovenbird.Engine"
             )
     return _quantized(file, kind, cache, reporter(f"Quantising {source.name}")) if kind else file

@@ -41,13 +41,13 @@ def windows(
 ) -> Iterator[Window]:
     """`read` decodes one log-mel spectrogram."""
     size = model.frames * HOP
-    leftover = False  # the last window had this sound in full, and the model stopped before it
+    finished_at = 0  # the model has heard the sound up to this sample, and said that it had no more words for it
     while len(ahead := recording.peek(size + 1)):
         samples, is_last = ahead[:size], len(ahead) <= size
         power = mel_power(samples, model.frames, model.mel_bins)
         lively = lively_frames(power[:, : len(samples) // HOP]) * HOP
         if not len(lively):
-            window, leftover = Window(recording.position, len(samples)), False
+            window = Window(recording.position, len(samples))
         elif lively[0] > _SECOND:  # the model starts its first phrase within a second, wherever the speech is
             window = Window(recording.position, int(lively[0]))
         else:
@@ -56,10 +56,11 @@ def windows(
                 heard, interrupted = int(lively[-1]), False
                 power[:, heard // HOP :] = 0
             reading = read(log_mel(power))
-            is_speech = reading.is_clearly_speech if leftover and not interrupted else reading.is_speech
+            is_speech = reading.is_speech if recording.position + heard > finished_at else reading.is_clearly_speech
             phrases = split_phrases(reading.tokens, tokens, heard) if is_speech else []
             phrases, done = settle(phrases, heard, interrupted=interrupted)
-            leftover = done < heard and not interrupted and _is_complete(reading, tokens)
+            if not interrupted and _is_complete(reading, tokens):
+                finished_at = recording.position + len(samples)
             window = Window(recording.position, done if done < heard else len(samples), reading, tuple(phrases))
         recording.advance(window.length)
         yield window
