@@ -96,7 +96,7 @@ def test_options_that_a_bundle_cannot_honour(options, error, message):
         Engine(TASK, **options)
 
 
-@pytest.mark.parametrize("module", ["flatbuffers", "ai_edge_litert.compiled_model"])
+@pytest.mark.parametrize("module", ["flatbuffers", "ai_edge_litert"])
 def test_a_missing_extra(module, monkeypatch):
     monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(ModelError, match=r"pip install 'ovenbird\[litert\]'"):

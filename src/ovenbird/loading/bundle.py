@@ -50,7 +50,7 @@ def describe_bundle(path: Path) -> dict[str, Any]:
 
 
 def _read(path: Path, cache: DiskCache | None = None) -> "Bundle":
-    _need_extra(path, "flatbuffers", "google.protobuf")
+    _need_extra(path, "flatbuffers")
     from ovenbird.formats.litert.bundle import read_bundle
 
     return read_bundle(MappedFile(path, cache))
@@ -76,7 +76,7 @@ def _with_own_graph(name: str, bundle: "Bundle", graphs: "Graphs", vocabulary: V
             )
         if options.cache_type != "f16":
             raise OptionError(f"the graph in {path} fixes the type of its cache; leave cache_type out")
-        _need_extra(path, "ai_edge_litert.compiled_model")
+        _need_extra(path, "ai_edge_litert")
         from ovenbird.backends.litert.program import compile_decoder
 
         return compile_decoder(decoder, options, context)
@@ -94,9 +94,8 @@ def _with_own_graph(name: str, bundle: "Bundle", graphs: "Graphs", vocabulary: V
     )
 
 
-def _need_extra(path: Path, *modules: str) -> None:
+def _need_extra(path: Path, module: str) -> None:
     try:
-        for module in modules:
-            importlib.import_module(module)
+        importlib.import_module(module)
     except ImportError as error:
         raise ModelError(f"{path} needs the litert extra ({error}); run `pip install 'ovenbird[litert]'`") from error

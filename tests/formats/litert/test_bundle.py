@@ -138,6 +138,6 @@ def test_fuzzed_files_load_or_are_refused(tmp_path_factory, which, seed):
     with suppress(OvenbirdError):
         assert describe_bundle(path)["file_bytes"] == len(content)
     with suppress(OvenbirdError):
-        vocabulary = load_model(path, Options(cache_dir=path)).vocabulary
+        vocabulary = load_model(path, Options(cache_dir=path)).vocabulary  # not a folder, so nothing is kept
         assert isinstance(vocabulary.decode(vocabulary.encode("We planted é")), str)
     path.unlink()
