@@ -15,19 +15,21 @@ ADVICE = "give another as chat_template"
 T = TypeVar("T")
 
 _ENDLESS = 1 << 60
+_REWRITES = 16
 _MOST_BITS = 4096
 _LONGEST_FORMAT = 4096
 _WIDE_FIELD = re.compile(r"%[^a-zA-Z%]*(\d{4}|\*)|%\(|\{[^{}]*:[^{}]*(\d{4}|\{)")
 _CONTAINERS = (list, tuple, set, KeysView, ValuesView, ItemsView)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Budget:
     """`characters` limits each value that the template makes, and its output."""
 
     seconds: float
     deadline: float  # in this thread's CPU time, so that a busy machine fails no honest template
     characters: int
+    written: int = 0
 
     @classmethod
     def starting_now(cls, variables: dict[str, Any]) -> "Budget":
@@ -43,6 +45,12 @@ class Budget:
 
     def checked(self, value: T) -> T:
         self.allow(size_of(value, self.characters))
+        return value
+
+    def write(self, value: T) -> T:
+        """Count output as it is made: blocks and macros hold theirs until they end, and then write it again."""
+        self.written += size_of(value, self.characters)
+        self.allow(self.written // _REWRITES)
         return value
 
     def collected(self, items: Iterable[T], extra: int = 0) -> list[T]:

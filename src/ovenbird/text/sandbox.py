@@ -78,6 +78,11 @@ def _paced(_: Context, items: Iterable[Any]) -> Iterator[Any]:
         yield item
 
 
+@jinja2.pass_context
+def _written(_: Context, value: Any) -> Any:
+    return _budget.get().write(value)
+
+
 def _concat(pieces: Iterable[str]) -> str:
     return "".join(_budget.get().collected(pieces))
 
@@ -155,7 +160,9 @@ class _Environment(ImmutableSandboxedEnvironment):
 
     def __init__(self) -> None:
         extensions = [loopcontrols, _GenerationTag]
-        super().__init__(trim_blocks=True, lstrip_blocks=True, optimized=False, extensions=extensions)
+        super().__init__(
+            trim_blocks=True, lstrip_blocks=True, optimized=False, extensions=extensions, finalize=_written
+        )
         filters = {name: run for name, run in self.filters.items() if name not in _BARRED_FILTERS} | {"tojson": _tojson}
         self.filters = {name: _metered(name, run) for name, run in filters.items()}
         self.filters |= {"_paced": _paced, "_checked": _checked}
