@@ -1,0 +1,33 @@
+"""Print one JSON record for each text file in a folder: python examples/extract.py letters/"""
+
+import argparse
+import json
+from pathlib import Path
+
+from ovenbird import Engine
+
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "topic": {"type": "string", "maxLength": 40},
+        "places": {"type": "array", "items": {"type": "string", "maxLength": 30}, "maxItems": 3},
+        "mood": {"enum": ["happy", "neutral", "unhappy"]},
+    },
+    "required": ["topic", "places", "mood"],
+    "additionalProperties": False,
+}
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("folder", type=Path)
+parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+arguments = parser.parse_args()
+
+with Engine(arguments.model) as engine:
+    replies = {}
+    for path in sorted(arguments.folder.glob("*.txt")):
+        session = engine.session(json_schema=SCHEMA, temperature=0)
+        session.add_message("system", "Give the document's topic, the places that it names and its mood, as JSON.")
+        session.add_message("user", path.read_text("utf-8-sig"))
+        replies[path.name] = session.predict_async()  # returns at once, so the documents share batches
+    for name, reply in replies.items():
+        print(json.dumps({"file": name, **json.loads(reply.result().text)}))

@@ -1,0 +1,53 @@
+import json
+import re
+import subprocess
+import sys
+
+import pytest
+
+from tests.support import ROOT, SMOLLM
+
+
+def run(example, *arguments):
+    command = [sys.executable, ROOT / "examples" / example, *arguments]
+    return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+
+
+@pytest.fixture
+def letters(tmp_path):
+    folder = tmp_path / "lettres reçues"
+    folder.mkdir()
+    (folder / "parcel.txt").write_bytes(b"\xef\xbb\xbfDear shop,\r\n\r\nMy parcel was sent to Lyon by mistake.\r\n")
+    (folder / "trip.txt").write_text("We had a lovely holiday.\n\nOur hotel in Oslo served fish for breakfast.\n")
+    return folder
+
+
+def test_extract(letters):
+    records = [json.loads(line) for line in run("extract.py", letters, "--model", SMOLLM).splitlines()]
+    assert [record["file"] for record in records] == ["parcel.txt", "trip.txt"]
+    assert all(record.keys() == {"file", "topic", "places", "mood"} for record in records)
+
+
+def test_ask(letters):
+    printed = run("ask.py", letters, "Where was the parcel sent?", "What did the hotel serve?", "--model", SMOLLM)
+    (first, _), (second, reused) = re.findall(r"from (\S+); (\d+) tokens", printed)
+    assert (first, second) == ("parcel.txt", "trip.txt")
+    assert int(reused) > 15
+    assert "Lyon" in printed
+
+
+def test_branch():
+    printed = run("branch.py", "--model", SMOLLM)
+    assert "Paris" in printed
+    assert [int(shared) > 40 for shared in re.findall(r"\((\d+) of", printed)] == [True, True]
+
+
+def test_call_tool():
+    arguments, result = re.match(r"multiply\((.*)\) = (\d+)", run("call_tool.py", "--model", SMOLLM)).groups()
+    factors = json.loads(arguments)
+    assert factors["a"] * factors["b"] == int(result)
+
+
+def test_small_graph():
+    errors = re.findall(r"(\S+) from reference", run("small_graph.py"))
+    assert [float(error) < 0.02 for error in errors] == [True, True]
