@@ -90,3 +90,15 @@ def test_opening_and_closing_leaks_neither_memory_nor_threads():
 
     (memory, threads), (memory_after, threads_after) = cycle(10), cycle(100)
     assert memory_after - memory < 8 << 20 and threads_after <= threads + 1
+
+
+def test_a_long_context_takes_memory_only_as_it_is_used():
+    def growth(context_length):
+        before = psutil.Process().memory_info().rss
+        with tiny_engine(context_length=context_length) as engine:
+            started(engine, prompt(5)).predict()
+            assert engine.context_length == context_length
+            return psutil.Process().memory_info().rss - before
+
+    growth(512)
+    assert growth(131_072) < 16 << 20  # its keys and values would take 64 MiB

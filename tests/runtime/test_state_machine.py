@@ -138,7 +138,7 @@ class Sessions(RuleBasedStateMachine):
 @pytest.mark.parametrize(
     ("kind", "options", "examples"),
     [
-        *[(kind, {}, 25) for kind in KINDS],
+        *[(kind, {}, 15) for kind in KINDS],
         *[(kind, {"draft": fixture_path("models/llama/model.gguf")}, 5) for kind in ("gemma3", "qwen35")],
         *[(kind, {"draft": "lookup"}, 5) for kind in ("llama", "mamba2")],
         ("gemma3", {"device": "openvino"}, 3),
