@@ -39,7 +39,9 @@ def graph(
     from ovenbird.graph import to_dot, to_text
     from ovenbird.graph.rewrite import rewrite
 
-    chosen = Options(**({"device": "openvino"} if form == "ir" else {}) | options)
+    if form == "ir":
+        options.setdefault("device", "openvino")
+    chosen = Options(**options)
     if form == "ir" and not (output and output.suffix == ".xml" and chosen.backend == "openvino"):
         raise OptionError("--format ir needs --output FILE.xml, and takes OpenVINO devices only")
     loaded, shown = _load(model, chosen)
@@ -82,12 +84,12 @@ def trace(
 
     loaded, whole = _load(model, Options(**options))
     computed = {f"%{number}": node for number, node in enumerate(whole.nodes) if node.inputs}
-    picked = {}
+    picked = set()
     for pattern in tensor or ["?*"]:
         labels = {key: (key, node.op.name, node.name) if tensor else (node.name,) for key, node in computed.items()}
         if not (found := [key for key in computed if any(fnmatchcase(label, pattern) for label in labels[key])]):
             raise OptionError(f"--tensor {pattern!r} matches nothing; `ovenbird graph --no-passes` lists the nodes")
-        picked |= dict.fromkeys(found)
+        picked.update(found)
     nodes = {key: node for key, node in computed.items() if key in picked}
     values = run_graph(nodes, tokens=_tokens(loaded, prompt), **options)
     rows = []
