@@ -2,10 +2,11 @@
 PYTHON ?= python3
 PROMPT ?= What is the capital of France?
 RACES ?= speed
+PARSERS ?= gguf_files whisper_files bundles sessions tool_calls
 BIN = .venv/bin
 PEERS_BIN = .venv-peers/bin
 
-.PHONY: run test lint test-peers test-arm bench
+.PHONY: run test lint test-peers test-arm fuzz bench
 
 run: .venv/base
 	@$(BIN)/ovenbird run HuggingFaceTB/SmolLM2-135M-Instruct "$$PROMPT" --quantize q8_0 --temperature 0
@@ -29,6 +30,10 @@ bench: .venv-peers/all
 # Needs Debian's apt-get and qemu-user.
 test-arm:
 	tests/backends/cpu/under_qemu.sh .venv-arm
+
+fuzz: .venv/test
+	$(BIN)/python -m pip install -q --group fuzz
+	for target in $(PARSERS); do $(BIN)/python -m tests.fuzz $$target || exit; done
 
 export PROMPT
 

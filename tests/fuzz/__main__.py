@@ -1,0 +1,109 @@
+"""Fuzzes one target with atheris: only an OvenbirdError may come out, with no hang or huge allocation.
+
+A target's `run(choices, folder, device)` makes an input, uses it, and yields the name of each stage that it reaches.
+Every input is tried on the reference device, and a sample of those that are "loaded" on the cpu device too.
+"""
+
+import argparse
+import importlib
+import logging
+import os
+import random
+import resource
+import shutil
+import signal
+import sys
+import tempfile
+import traceback
+import warnings
+from collections import Counter
+from pathlib import Path
+
+import atheris
+
+ROOT = Path(__file__).parents[2]
+MOST_RESIDENT_MB, MOST_MAPPED_BYTES = 2048, 16 << 30
+MOST_SECONDS_AN_INPUT = 30  # of CPU time, with the compilation of its kernels
+CPU_DEVICE_SHARE = 0.3  # of the time: each new shape compiles kernels
+
+
+class Hang(BaseException):
+    pass
+
+
+def cpu_seconds():
+    return sum(os.times()[:4])  # LiteRT's trial runs are child processes
+
+
+class Campaign:
+    def __init__(self, name, seconds):
+        self.target, self.seconds = importlib.import_module(f"tests.fuzz.{name}"), seconds
+        self.scratch = Path(tempfile.mkdtemp())
+        self.counts, self.spent, self.findings = Counter(), Counter(), set()
+
+    def __call__(self, data):
+        self.counts["inputs"] += 1
+        if "loaded" in self.attempt(data, "reference") and self.spent["cpu"] <= CPU_DEVICE_SHARE * self.spent.total():
+            self.attempt(data, "cpu")
+        if self.spent.total() >= self.seconds:
+            self.end()
+
+    def attempt(self, data, device):
+        """The stages that the input reaches. An unexpected error is reported once for each line that raises one."""
+        from ovenbird import OvenbirdError
+        from tests.fuzz.choices import Choices
+
+        started, stages = cpu_seconds(), set()
+        signal.setitimer(signal.ITIMER_PROF, MOST_SECONDS_AN_INPUT)
+        try:
+            stages.update(self.target.run(Choices(data), self.scratch, device))
+        except OvenbirdError:
+            pass
+        except (Exception, Hang) as error:
+            where = traceback.extract_tb(error.__traceback__)[-1]
+            if (finding := (type(error), where.filename, where.lineno)) not in self.findings:
+                self.findings.add(finding)
+                print(f"FINDING on {device}, --replay {data.hex()}\n{traceback.format_exc()}", flush=True)
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        self.spent[device] += cpu_seconds() - started
+        self.counts.update(f"{stage} on {device}" for stage in stages)
+        return stages
+
+    def end(self):
+        print(f"{self.spent.total():.0f} s of CPU, {len(self.findings)} findings, {dict(self.counts)}", flush=True)
+        shutil.rmtree(self.scratch)
+        os._exit(bool(self.findings))  # libFuzzer has no other way out
+
+
+def _hang(*_):
+    raise Hang
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("target", help="a module in tests/fuzz, such as gguf_files")
+    parser.add_argument("--seconds", type=float, default=300, help="of CPU time")
+    parser.add_argument("--replay", type=bytes.fromhex, help="try only this input, on both devices")
+    given = parser.parse_args()
+    os.environ.setdefault("OVENBIRD_CACHE_DIR", str(ROOT / ".test_cache"))
+    logging.disable()
+    warnings.simplefilter("ignore")
+    signal.signal(signal.SIGPROF, _hang)
+    resource.setrlimit(resource.RLIMIT_AS, (MOST_MAPPED_BYTES, MOST_MAPPED_BYTES))
+    corpus = ROOT / ".fuzz_cache" / given.target
+    if given.replay is not None:
+        campaign = Campaign(given.target, 0)
+        for device in ("reference", "cpu"):
+            campaign.attempt(given.replay, device)
+        campaign.end()
+    corpus.mkdir(parents=True, exist_ok=True)
+    for seed in range(200):
+        (corpus / f"seed-{seed}").write_bytes(random.Random(seed).randbytes(64))
+    flags = ["-max_len=64", "-len_control=0", f"-rss_limit_mb={MOST_RESIDENT_MB}", f"-artifact_prefix={corpus}-"]
+    with atheris.instrument_imports(include=["ovenbird"]):  # it stays open for the modules imported on first use
+        campaign = Campaign(given.target, given.seconds)
+        atheris.Setup([sys.argv[0], str(corpus), *flags], campaign)
+        atheris.Fuzz()
+
+
+main()
