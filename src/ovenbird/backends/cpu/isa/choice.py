@@ -2,6 +2,8 @@
 
 import os
 
+from numpy._core._multiarray_umath import __cpu_features__
+
 from ovenbird.backends.cpu.codegen.compiler import host
 from ovenbird.backends.cpu.isa.arm import NeonDotprod
 from ovenbird.backends.cpu.isa.portable import Isa
@@ -13,9 +15,9 @@ FASTEST_FIRST = (Avx512Vnni(), AvxVnni(), Avx2(), NeonDotprod(), Isa())
 
 def candidates() -> list[Isa]:
     """Those that the host has, fastest first. OVENBIRD_ISA names the one to start from."""
-    _, processor, features = host()
+    _, _, features = host()
     present = {feature[1:] for feature in features.split(",") if feature.startswith("+")}
-    if processor.startswith("apple-"):  # all have it, and macOS lists no features
+    if __cpu_features__.get("ASIMDDP"):  # LLVM does not report Arm's dot product, and NumPy knows on every system
         present |= NeonDotprod.features
     usable = [isa for isa in FASTEST_FIRST if isa.features <= present]
     names = [isa.name for isa in usable]

@@ -6,8 +6,8 @@ from ovenbird.backends.cpu.codegen.control import loop, pieces
 from ovenbird.backends.cpu.codegen.maths import ceil_div, clamp, isa, minimum
 from ovenbird.backends.cpu.codegen.values import F32, I8, I32, I64, Pointer, vector
 from ovenbird.backends.cpu.kernels.kernel import WIDTH, Call, Extent, Kernel
-from ovenbird.backends.cpu.kernels.strips import PLANES
-from ovenbird.backends.cpu.weights.blocks import Encoding, FileBlock, Float, PackedBlock, Quant
+from ovenbird.backends.cpu.kernels.strips import LINE, PLANES
+from ovenbird.backends.cpu.weights.blocks import Block, Encoding, Float, PackedBlock, Quant
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,10 @@ class Pack(Kernel):
 
     encoding: Encoding
 
+    @property
+    def scratch_bytes(self) -> int:
+        return self.encoding.size * LINE
+
     def run(self, call: Call) -> None:
         encoding, lanes = self.encoding, isa().lanes
         source, rows, blocks, planes = call.rows(I8), call.integer(), call.integer(), call.rows(I8)
@@ -29,9 +33,19 @@ class Pack(Kernel):
                 sources = [first + block * encoding.size for first in firsts]
                 target = planes.at(plane) + (strip * blocks + block) * (encoding.size * lanes)
                 if isinstance(encoding, Quant):
-                    PackedBlock(encoding, target).fill_from(FileBlock(encoding, sources))
+                    _pack_block(encoding, sources, target, call.scratch.view(I8))
                 else:
                     target.view(encoding.element).store(vector([at.view(encoding.element).load() for at in sources]))
+
+
+def _pack_block(quant: Quant, sources: list[Pointer], target: Pointer, scratch: Pointer) -> None:
+    rows = [Block(quant.fields, source, 1) for source in sources]
+    packed, interleaved = PackedBlock(quant, target), Block(quant.fields, scratch, len(rows))
+    for field in quant.fields:
+        with loop(0, field.count) as index:
+            elements = vector([row.at(field.name, index).load() for row in rows])
+            (interleaved if field.recoded else packed).at(field.name, index).store(elements)
+    packed.recode(interleaved)
 
 
 @dataclass(frozen=True)
@@ -56,7 +70,7 @@ class GetRows(Kernel):
 
 
 def _dequantise(quant: Quant, source: Pointer, target: Pointer) -> None:
-    block = FileBlock(quant, [source])
+    block = Block(quant.fields, source, 1)
     for group, start in enumerate(range(0, quant.values, quant.group)):
         quads = [quant.quad(block, column)[0] for column in range(start, start + quant.group, 4)]
         scale, base = quant.scaling(block, group)

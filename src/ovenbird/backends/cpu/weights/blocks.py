@@ -1,13 +1,12 @@
-"""The vocabulary in which quant types are described, and the two places where a block can be read."""
+"""The vocabulary in which quant types are described, and the layout of their blocks in memory."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cache, cached_property, partial
+from functools import cache, partial
 from itertools import accumulate
 
 from ovenbird.backends.cpu.codegen.maths import isa
-from ovenbird.backends.cpu.codegen.values import F32, I16, I32, Pointer, Type, Value, bits_of, vector
+from ovenbird.backends.cpu.codegen.values import F32, I16, I32, Index, Pointer, Type, Value, bits_of
 from ovenbird.backends.cpu.weights import bit_fields
 
 RUN = 32  # the weights that meet one block of activations
@@ -58,22 +57,25 @@ class Quant:
         """Bytes in a block, in the file and in memory alike."""
         return sum(each.size for each in self.fields)
 
-    @cached_property
-    def packed_fields(self) -> tuple[Field, ...]:
-        words = Field("words", I32, self.values // RUN * self.bits)
-        return (*(each for each in self.fields if not each.recoded), words)
 
+class Block:
+    """The same block of `lanes` rows, interleaved element by element, so that one load reads an element of each.
 
-class Block(ABC):
-    """The same block of several rows, one row in each lane."""
+    With one lane, that is a block as the file has it.
+    """
 
-    def __init__(self, fields: Sequence[Field]) -> None:
-        offsets = accumulate((each.size for each in fields), initial=0)
+    def __init__(self, fields: Sequence[Field], address: Pointer, lanes: int) -> None:
+        offsets = accumulate((each.size * lanes for each in fields), initial=0)
         self._places = {each.name: (offset, each.element) for each, offset in zip(fields, offsets, strict=False)}
+        self._address, self._lanes = address, lanes
 
-    def __call__(self, name: str, index: int = 0) -> Value:
+    def at(self, name: str, index: Index = 0) -> Pointer:
+        offset, element = self._places[name]
+        return (self._address + offset).view(element) + index * self._lanes
+
+    def __call__(self, name: str, index: Index = 0) -> Value:
         """One element of a field."""
-        return self._load(*self._place(name, index))
+        return self.at(name, index).load(self._lanes)
 
     def half(self, name: str) -> Value:
         return isa().from_half(self(name))
@@ -86,53 +88,26 @@ class Block(ABC):
         """`width` bits at `shift` of one byte of a field of words."""
         return self(name, byte // 4) >> byte % 4 * 8 + shift & (1 << width) - 1
 
-    def _place(self, name: str, index: int) -> tuple[int, Type]:
-        offset, element = self._places[name]
-        return offset + index * bits_of(element) // 8, element
-
-    @abstractmethod
-    def _load(self, offset: int, element: Type) -> Value: ...
-
-
-class FileBlock(Block):
-    """Blocks as the file has them, each at its own address."""
-
-    def __init__(self, quant: Quant, rows: Sequence[Pointer]) -> None:
-        super().__init__(quant.fields)
-        self._rows = rows
-
-    def _load(self, offset: int, element: Type) -> Value:
-        return vector([(row + offset).view(element).load() for row in self._rows])
-
 
 class PackedBlock(Block):
-    """Blocks interleaved element by element, so that one load reads an element of every row."""
+    """A block as products read it: its integers are recoded into `bit_fields`, the same way for every type."""
 
     def __init__(self, quant: Quant, address: Pointer) -> None:
-        super().__init__(quant.packed_fields)
-        self._quant, self._address = quant, address
+        words = Field("words", I32, quant.values // RUN * quant.bits)
+        super().__init__([*(each for each in quant.fields if not each.recoded), words], address, isa().lanes)
+        self._quant = quant
 
     def quad_reader(self, run: Value) -> Callable[[int], Value]:
         """A function from a quad's number in the run to its integers. Each word is loaded when first needed."""
-        bits, lanes = self._quant.bits, isa().lanes
-        words = self._pointer(*self._place("words", 0)) + run * (bits * lanes)
-        return partial(bit_fields.decode, cache(lambda word: (words + word * lanes).load(lanes)), bits)
+        bits = self._quant.bits
+        return partial(bit_fields.decode, cache(lambda word: self("words", run * bits + word)), bits)
 
-    def fill_from(self, source: Block) -> None:
+    def recode(self, source: Block) -> None:
         quant = self._quant
-        for kept in quant.packed_fields[:-1]:
-            for index in range(kept.count):
-                self._pointer(*self._place(kept.name, index)).store(source(kept.name, index))
         for run in range(quant.values // RUN):
             quads = [quant.quad(source, column) for column in range(run * RUN, (run + 1) * RUN, 4)]
             for word, value in enumerate(bit_fields.encode(quads, quant.bits), run * quant.bits):
-                self._pointer(*self._place("words", word)).store(value)
-
-    def _pointer(self, offset: int, element: Type) -> Pointer:
-        return (self._address + offset * isa().lanes).view(element)
-
-    def _load(self, offset: int, element: Type) -> Value:
-        return self._pointer(offset, element).load(isa().lanes)
+                self.at("words", word).store(value)
 
 
 @dataclass(frozen=True, eq=False)
