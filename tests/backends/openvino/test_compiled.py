@@ -18,6 +18,7 @@ from tests.backends.openvino.programs import feed, graph_of, program_of
 from tests.support import expected_logits, fixture_path, relative_error
 
 TOKENS = list(range(40))
+UNSHARED = {"DYNAMIC_QUANTIZATION_GROUP_SIZE": "128"}  # no other test's engine has this model compiled
 KINDS = {"dynamic": "openvino-weights", "static": "openvino-model", "stateful": "openvino-model"}
 
 
@@ -57,7 +58,7 @@ def test_threads_that_ask_at_once_share_one_compilation_which_goes_with_its_last
 
     def open_and_run(length):
         together.wait()
-        program = program_of(graph, cache_dir=tmp_path)
+        program = program_of(graph, cache_dir=tmp_path, device_properties=UNSHARED)
         rows = [feed(program, tokens[at : at + length], at) for at in range(0, len(tokens), length)]
         assert relative_error(np.concatenate(rows), expected) < 0.002
         return program
@@ -83,7 +84,7 @@ def test_an_engine_runs_while_another_compiles(monkeypatch, tmp_path):
 
     monkeypatch.setattr(compiled, "translate", stalled)
     with ThreadPoolExecutor(2) as pool:
-        other = pool.submit(program_of, graph_of("granite"), cache_dir=tmp_path)
+        other = pool.submit(program_of, graph_of("granite"), cache_dir=tmp_path, device_properties=UNSHARED)
         try:
             assert compiling.wait(300)
             pool.submit(lambda: [feed(p, TOKENS) for p in (running, program_of(graph_of("llama")))]).result(300)

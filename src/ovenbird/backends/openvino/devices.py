@@ -81,6 +81,7 @@ PLUGINS = {
         modes=("static",),
         properties={
             "NPU_USE_NPUW": "YES",
+            "NPU_COMPILER_TYPE": "DRIVER",  # llama.cpp reports faster prefill with it, and hangs without it
             "NPU_COMPILER_DYNAMIC_QUANTIZATION": "YES",
             "NPUW_DEVICES": "NPU",
             "NPUW_FOLD": "YES",
