@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from tests.server.serving import TINY_ARGUMENTS, in_process
+from tests.server.serving import PATIENCE, TINY_ARGUMENTS, in_process
 from tests.speech.sounds import TINY as WHISPER
 
 
@@ -13,6 +13,7 @@ def test_no_generated_request_is_a_server_error(tmp_path):
     with in_process(*TINY_ARGUMENTS, "--context-length=64", "--speech-model", WHISPER) as server:
         command = [sys.executable, "-m", "schemathesis.cli", "run", f"{server.url}/openapi.json"]
         command += ["--checks=not_a_server_error", "--phases=coverage,fuzzing", "--max-examples=25", "--seed=1"]
+        command += ["--suppress-health-check=too_slow", f"--request-timeout={PATIENCE}"]
         result = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, check=False)
         assert result.returncode == 0, result.stdout + result.stderr
         for route in ("chat/completions", "completions", "responses", "embeddings"):

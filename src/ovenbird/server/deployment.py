@@ -22,7 +22,7 @@ from ovenbird.server.errors import ApiError
 from ovenbird.server.guards import guard
 from ovenbird.server.metrics import Metrics
 from ovenbird.server.routing import prefix_key
-from ovenbird.server.wire import error_response, server_sent_event
+from ovenbird.server.wire import ends_response, error_response, server_sent_event
 
 _ROUTER = "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter"
 _RELAYED = ("type", "http_version", "method", "scheme", "path", "query_string", "headers")
@@ -105,7 +105,7 @@ class Gateway:
                     await send(start)
                 is_streaming = True
                 await send(message)
-                if not message.get("more_body"):
+                if ends_response(message):
                     return None
         except (RayError, RayServeException):
             failure = ApiError("the replica that had this request has failed; send it again", status=503)

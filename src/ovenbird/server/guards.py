@@ -12,7 +12,7 @@ from ovenbird.server import limits
 from ovenbird.server.config import Access, is_loopback
 from ovenbird.server.errors import ApiError
 from ovenbird.server.protocol import FORM_ENDPOINTS
-from ovenbird.server.wire import error_response
+from ovenbird.server.wire import ends_response, error_response
 
 
 def guard(app: ASGIApp, access: Access) -> ASGIApp:
@@ -28,7 +28,7 @@ class _Admission:
 
     def __init__(self, app: ASGIApp, access: Access) -> None:
         self._app, self._access = app, access
-        self._open_requests = 0
+        self._tickets: set[object] = set()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":  # There are no WebSocket routes, so this turns those away.
@@ -38,15 +38,23 @@ class _Admission:
             self._check_site(headers.get("host", ""), headers.get("origin"))
             if is_work or not _is_public(scope["path"]):
                 self._check_key(headers.get("authorization", ""))
-            if is_work and self._open_requests >= self._access.max_requests:
+            if is_work and len(self._tickets) >= self._access.max_requests:
                 raise ApiError("the queue is full; try again shortly", status=429, code="rate_limit_exceeded")
         except ApiError as error:
             return await error_response(error)(scope, receive, send)
-        self._open_requests += is_work
+        ticket = object()
+
+        async def leaving_at_the_end(message: Message) -> None:
+            if ends_response(message):  # Any later, and the client's next request could find its own place taken.
+                self._tickets.discard(ticket)
+            await send(message)
+
+        if is_work:
+            self._tickets.add(ticket)
         try:
-            await self._app(scope, receive, send)
+            await self._app(scope, receive, leaving_at_the_end)
         finally:
-            self._open_requests -= is_work
+            self._tickets.discard(ticket)
 
     def _check_site(self, host: str, origin: str | None) -> None:
         """Any web page can send to a loopback port, by its address or through a DNS name that points there."""
@@ -78,7 +86,7 @@ class _Connection:
 
         async def noting_the_end(message: Message) -> None:
             nonlocal answered
-            answered = message["type"] == "http.response.body" and not message.get("more_body")
+            answered = ends_response(message)
             await send(message)
 
         async def answer() -> None:

@@ -10,3 +10,5 @@ CHOICES = 64  # `n` times the number of prompts
 STOP_STRINGS = 64
 TOP_LOGPROBS = 20
 EMBEDDING_INPUTS = 2048
+TOKENIZE_CHARACTERS = 4_000_000
+CHARACTERS_PER_TOKEN = 64  # Text has about four.

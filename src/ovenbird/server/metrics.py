@@ -1,5 +1,6 @@
 """What /metrics reports."""
 
+import logging
 import time
 from collections.abc import Iterator
 
@@ -12,7 +13,9 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from ovenbird import Reply
 from ovenbird.server.catalog import Catalog
 from ovenbird.server.protocol import FORM_ENDPOINTS, JSON_ENDPOINTS
+from ovenbird.server.wire import ends_response
 
+_log = logging.getLogger(__name__)
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
 _HUNG_UP = 499  # nginx's status for a client that left before the end
 _GAUGES = {
@@ -60,7 +63,7 @@ class Metrics(Collector):
             yield gauge
 
     def counting(self, app: ASGIApp) -> ASGIApp:
-        """`app`, with its requests for work counted and timed."""
+        """`app`, with its requests for work counted, timed and logged."""
 
         async def counted(scope: Scope, receive: Receive, send: Send) -> None:
             route = scope.get("path")
@@ -72,15 +75,17 @@ class Metrics(Collector):
                 nonlocal announced, status
                 if message["type"] == "http.response.start":
                     announced = message["status"]
-                elif not message.get("more_body"):
+                elif ends_response(message):
                     status = announced
                 await send(message)
 
             try:
                 await app(scope, receive, noting_status)
             finally:
+                seconds = time.perf_counter() - start
                 self._requests.labels(route, status).inc()
-                self._durations.labels(route).observe(time.perf_counter() - start)
+                self._durations.labels(route).observe(seconds)
+                _log.info("%s %d %.3f s", route, status, seconds)
 
         return counted
 

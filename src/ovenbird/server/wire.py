@@ -4,7 +4,7 @@ import json
 from contextlib import aclosing
 
 from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from ovenbird.server.catalog import Catalog
 from ovenbird.server.errors import ApiError
@@ -35,6 +35,10 @@ async def respond(request: Request, catalog: Catalog) -> Response:
         return _EventStream(first, answer)
     await answer.aclose()
     return Response(first["text"], media_type=request.plain_type) if request.plain_type else json_response(first)
+
+
+def ends_response(message: Message) -> bool:
+    return message["type"] == "http.response.body" and not message.get("more_body")
 
 
 def server_sent_event(event: Json) -> bytes:

@@ -86,14 +86,16 @@ class ResponseFormat(NamedSchema):
 
 class ChatRequest(ChoicesRequest, ConversationRequest):
     INPUT, ID_PREFIX, OBJECT, STREAMED_OBJECT = "messages", "chatcmpl-", "chat.completion", "chat.completion.chunk"
-    NEUTRAL: ClassVar = {"modalities": ["text"], "verbosity": "medium"}
+    NEUTRAL: ClassVar = {**ChoicesRequest.NEUTRAL, "modalities": ["text"], "verbosity": "medium"}
     RENAMED: ClassVar = {
         "max_tokens": "max_completion_tokens",
         "json_schema": "response_format",
         "template_options": "chat_template_kwargs",
     }
 
-    messages: List[Message] = Field(min_length=1, max_length=limits.MESSAGES)
+    messages: List[Message] = Field(
+        min_length=1, max_length=limits.MESSAGES, examples=[[{"role": "user", "content": "Hello"}]]
+    )
     max_completion_tokens: int | None = Field(None, ge=1)
     max_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
@@ -107,7 +109,7 @@ class ChatRequest(ChoicesRequest, ConversationRequest):
             message.model_dump(exclude={"content"}, exclude_none=True) | {"content": text_of(message.content)}
             for message in self.messages
         ]
-        return [lambda session: session.add_messages(messages)]
+        return [tuple(messages)]
 
     def settings(self) -> Json:
         if self.top_logprobs and not self.logprobs:

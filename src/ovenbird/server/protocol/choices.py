@@ -10,7 +10,6 @@ from pydantic import Field
 from ovenbird import Chunk, Engine, Reply
 from ovenbird.server import limits
 from ovenbird.server.catalog import Catalog
-from ovenbird.server.errors import ApiError
 from ovenbird.server.protocol.generation import GenerationRequest, Prompt
 from ovenbird.server.protocol.request import Answer, Json, Shape, new_id
 
@@ -49,8 +48,6 @@ class ChoicesRequest(GenerationRequest):
     async def answer(self, catalog: Catalog) -> Answer:
         served, prompts = catalog.find(self.model, "chat"), self.prompts()
         count = len(prompts) * self.n
-        if count > limits.CHOICES:
-            raise ApiError(f"{count:,} choices are over the limit of {limits.CHOICES}", param=self.INPUT)
         kind = self.STREAMED_OBJECT if self.stream else self.OBJECT
         head: Json = {"id": new_id(self.ID_PREFIX), "object": kind, "created": int(time.time()), "model": served.name}
         if self.stream_options.include_usage:

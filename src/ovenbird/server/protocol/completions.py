@@ -1,12 +1,11 @@
 """/v1/completions"""
 
-from collections.abc import Iterator
-from functools import partial
+from collections.abc import Iterator, Sequence
 from typing import ClassVar
 
 from pydantic import Field
 
-from ovenbird import Chunk, Engine, Reply, Session
+from ovenbird import Chunk, Engine, Reply
 from ovenbird.server import limits
 from ovenbird.server.errors import ApiError
 from ovenbird.server.protocol.choices import ChoicesRequest
@@ -16,16 +15,18 @@ from ovenbird.server.protocol.request import Json, Texts, listed
 
 class CompletionRequest(ChoicesRequest):
     INPUT, ID_PREFIX, OBJECT, STREAMED_OBJECT = "prompt", "cmpl-", "text_completion", "text_completion"
-    NEUTRAL: ClassVar = {"best_of": 1, "suffix": ""}
+    NEUTRAL: ClassVar = {**ChoicesRequest.NEUTRAL, "best_of": 1, "suffix": ""}
 
-    prompt: Texts
+    prompt: Texts = Field(examples=["Once upon a time"])
     max_tokens: int = Field(16, ge=0)
     logprobs: int | None = Field(None, ge=0, le=limits.TOP_LOGPROBS)
     echo: bool = False
 
-    def prompts(self) -> list[Prompt]:
-        """Whoever sends a raw prompt applies the template, so the spelling of a control token means that token."""
-        return [partial(_add, prompt) for prompt in listed(self.prompt)]
+    def prompts(self) -> Sequence[Prompt]:
+        prompts = listed(self.prompt)
+        if len(prompts) * self.n > limits.CHOICES:
+            raise ApiError(f"{len(prompts) * self.n:,} choices are over the limit of {limits.CHOICES}", param="prompt")
+        return prompts
 
     def settings(self) -> Json:
         if self.echo and self.logprobs is not None:
@@ -37,12 +38,6 @@ class CompletionRequest(ChoicesRequest):
     def choice(self, engine: Engine, index: int) -> "_TextChoice":
         prompt = listed(self.prompt)[index // self.n]
         return _TextChoice(prompt if isinstance(prompt, str) else engine.tokenizer.decode(prompt), self.echo)
-
-
-def _add(prompt: str | list[int], session: Session) -> None:
-    session.add_query_chunk(prompt, parse_special=True)
-    if not session.tokens:
-        raise ApiError("it is empty, so there is nothing to continue", param="prompt")
 
 
 class _TextChoice:

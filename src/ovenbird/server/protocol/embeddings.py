@@ -4,12 +4,13 @@ import base64
 from typing import Literal
 
 import numpy as np
+from pydantic import Field
 
 from ovenbird import ContextOverflowError, Engine
 from ovenbird.server import limits
 from ovenbird.server.catalog import Catalog
 from ovenbird.server.errors import ApiError
-from ovenbird.server.protocol.request import Answer, Request, Texts, listed
+from ovenbird.server.protocol.request import Answer, Request, Texts, check_may_fit, listed
 
 _TEXTS_PER_CALL = 16  # Between calls, the work of a client that has left can be dropped.
 
@@ -17,7 +18,7 @@ _TEXTS_PER_CALL = 16  # Between calls, the work of a client that has left can be
 class EmbeddingRequest(Request):
     INPUT = "input"
 
-    input: Texts
+    input: Texts = Field(examples=["A sentence."])
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = None
 
@@ -56,6 +57,7 @@ def _tokenize(engine: Engine, texts: list[str | list[int]]) -> list[list[int]]:
     for index, text in enumerate(texts):
         if not text:
             raise ApiError(f"text {index} is empty", param="input")
+        check_may_fit(len(text), engine, f"text {index}")
         tokens.append(engine.embedding_tokens(text) if isinstance(text, str) else text)
         if len(tokens[-1]) > engine.context_length:
             sizes = f"has {len(tokens[-1]):,} tokens, and the context holds {engine.context_length:,}"

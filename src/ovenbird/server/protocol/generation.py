@@ -4,17 +4,17 @@ import asyncio
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import ExitStack, asynccontextmanager
 from functools import partial
-from typing import Annotated, ClassVar
+from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
 
-from ovenbird import Chunk, Engine, Logprob, Reply, Session
+from ovenbird import Chunk, Engine, InputError, Logprob, Reply, Session
 from ovenbird.server import limits
 from ovenbird.server.catalog import Catalog, Served
 from ovenbird.server.errors import ApiError
-from ovenbird.server.protocol.request import Json, List, Request
+from ovenbird.server.protocol.request import Json, List, Request, check_may_fit
 
-Prompt = Callable[[Session], object]  # puts the input into a new session
+Prompt = str | list[int] | tuple[Json, ...]  # raw text, token ids or messages
 Chunks = AsyncIterator[tuple[int, Chunk]]
 
 _SEEDS = 1 << 64
@@ -48,6 +48,7 @@ class GenerationRequest(Sampling):
         *("metadata", "store", "service_tier", "safety_identifier", "prediction", "cache_prompt"),
         *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
     }
+    NEUTRAL: ClassVar[Mapping[str, Any]] = {"grammar": "", "regex": "", "stop": ""}
     RENAMED: ClassVar[Mapping[str, str]] = {}
 
     stream: bool = False
@@ -67,7 +68,7 @@ class GenerationRequest(Sampling):
         def start(prompt: Prompt, choice: int) -> AsyncIterator[Chunk]:
             seed = {"seed": (settings["seed"] + choice) % _SEEDS} if "seed" in settings else {}
             session = sessions.enter_context(served.runner.session(**settings | seed))
-            prompt(session)
+            _add(prompt, session, served.runner)
             return session.astream()
 
         # Rendering, tokenising and compiling a grammar are too slow for the event loop.
@@ -88,6 +89,19 @@ class GenerationRequest(Sampling):
                 sessions.close()
             else:  # A thread cannot be cancelled, so its sessions are closed as soon as it returns.
                 starting.add_done_callback(lambda _: sessions.close())
+
+
+def _add(prompt: Prompt, session: Session, engine: Engine) -> None:
+    if isinstance(prompt, tuple):
+        if session.settings.overflow == "error":
+            check_may_fit(sum(len(message["content"]) for message in prompt), engine, "the conversation")
+        session.add_messages(prompt)
+        return
+    check_may_fit(len(prompt), engine, "the prompt")
+    # Whoever sends a raw prompt has applied the template, so the spelling of a control token means that token.
+    session.add_query_chunk(prompt, parse_special=True)
+    if not session.tokens:
+        raise InputError("it is empty, so there is nothing to continue")
 
 
 _Queue = asyncio.Queue[tuple[int, Chunk | Exception]]

@@ -10,7 +10,8 @@ from typing import Annotated, Any, ClassVar, Self, TypeVar
 import pydantic_core
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from ovenbird.base.errors import ContextOverflowError, InputError, ModelError, OptionError, TemplateError
+from ovenbird import ContextOverflowError, Engine, InputError, ModelError, OptionError, TemplateError
+from ovenbird.server import limits
 from ovenbird.server.catalog import Catalog
 from ovenbird.server.errors import ApiError
 
@@ -50,6 +51,11 @@ class Request(Shape):
             for name, value in body.items()
             if value is not None and value != cls.NEUTRAL.get(name) and name not in cls.HARMLESS
         }
+        known = cls.model_fields
+        for name in fields:  # pydantic would list every one of a million unknown fields
+            if name not in known:
+                message = "this server cannot honour that field; leave it out"
+                raise ApiError(message, param=name[:200], code="unsupported_parameter")
         try:
             return cls.model_validate(fields)
         except ValidationError as error:
@@ -98,21 +104,29 @@ def listed(texts: Any) -> list[str | list[int]]:
     return [texts] if isinstance(texts, str) or isinstance(texts[0], int) else texts
 
 
+def check_may_fit(characters: int, engine: Engine, what: str) -> None:
+    """Refuse a hopeless text at once: tokenising megabytes, only to count them, takes seconds and gigabytes."""
+    if characters > engine.context_length * limits.CHARACTERS_PER_TOKEN:
+        sizes = f"has {characters:,} characters, and the context holds {engine.context_length:,} tokens"
+        raise ContextOverflowError(f"{what} {sizes}; shorten it")
+
+
 def new_id(prefix: str) -> str:
     return prefix + secrets.token_hex(12)
 
 
 def _explain(error: ValidationError, body: Json) -> ApiError:
-    """A union fails once per member. The member that got deepest into the body is the one the client meant."""
+    """A union fails once per member. The client meant the one that got deepest, and whose `type` is not at fault."""
     failures = [(_path(failure, body), failure) for failure in error.errors(include_url=False)]
+    other_types = {failure["loc"][:-1] for path, failure in failures if path[-1:] == ["type"]}
     field = failures[0][0][:1]
-    path = max((path for path, _ in failures if path[:1] == field), key=len)
-    found = [failure for other, failure in failures if other == path]
+    path, _ = max(
+        (pair for pair in failures if pair[0][:1] == field),
+        key=lambda pair: (len(pair[0]), pair[1]["loc"][:-1] not in other_types),
+    )
     param = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in path)[1:200]
-    if found[0]["type"] == "extra_forbidden":
-        return ApiError("this server cannot honour that field; leave it out", param=param, code="unsupported_parameter")
-    causes = dict.fromkeys(failure["msg"].removeprefix("Value error, ") for failure in found)
-    return ApiError(", or: ".join(causes), param=param or None)
+    causes = dict.fromkeys(failure["msg"].removeprefix("Value error, ") for at, failure in failures if at == path)
+    return ApiError(" or ".join(causes).replace(" or Input should be ", " or "), param=param or None)
 
 
 def _path(failure: pydantic_core.ErrorDetails, body: Json) -> list[str | int]:

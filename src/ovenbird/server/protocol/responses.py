@@ -82,14 +82,14 @@ class Reasoning(Shape):
 class ResponseRequest(ConversationRequest):
     INPUT = "input"
     HARMLESS = ConversationRequest.HARMLESS - {"metadata"} | {"stream_options", "max_tool_calls", "client_metadata"}
-    NEUTRAL: ClassVar = {"background": False}
+    NEUTRAL: ClassVar = {**ConversationRequest.NEUTRAL, "background": False}
     RENAMED: ClassVar = {
         "max_tokens": "max_output_tokens",
         "json_schema": "text",
         "template_options": "chat_template_kwargs",
     }
 
-    input: str | Annotated[List[Item], Field(min_length=1, max_length=limits.MESSAGES)]
+    input: str | Annotated[List[Item], Field(min_length=1, max_length=limits.MESSAGES)] = Field(examples=["Hello"])
     instructions: str | None = None
     max_output_tokens: int | None = Field(None, ge=1)
     include: List[str] = Field([])
@@ -103,8 +103,7 @@ class ResponseRequest(ConversationRequest):
     async def answer(self, catalog: Catalog) -> Answer:
         served, messages = catalog.find(self.model, "chat"), self.messages()
         writer = ResponseWriter(self._described(served.name))
-        prompts = [lambda session: session.add_messages(messages)]
-        async with self.generating(catalog, served, prompts, self._settings()) as chunks:
+        async with self.generating(catalog, served, [tuple(messages)], self._settings()) as chunks:
             events = writer.events(chunk async for _, chunk in chunks)
             try:
                 async for event in events:

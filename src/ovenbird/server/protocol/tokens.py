@@ -1,5 +1,8 @@
 """/tokenize and /detokenize, with llama-server's fields."""
 
+from pydantic import Field
+
+from ovenbird.server import limits
 from ovenbird.server.catalog import Catalog
 from ovenbird.server.protocol.request import Answer, Request, TokenIds
 
@@ -7,7 +10,7 @@ from ovenbird.server.protocol.request import Answer, Request, TokenIds
 class TokenizeRequest(Request):
     INPUT = "content"
 
-    content: str
+    content: str = Field(max_length=limits.TOKENIZE_CHARACTERS)
     add_special: bool = False
     parse_special: bool = True
     with_pieces: bool = False
@@ -18,7 +21,10 @@ class TokenizeRequest(Request):
 
         def tokenize() -> list[object]:
             ids = tokenizer.encode(self.content, add_bos=self.add_special, parse_special=self.parse_special)
-            return [{"id": token, "piece": tokenizer.decode([token])} for token in ids] if self.with_pieces else ids
+            if not self.with_pieces:
+                return ids
+            pieces = {token: {"id": token, "piece": tokenizer.decode([token])} for token in set(ids)}
+            return [pieces[token] for token in ids]
 
         with self.naming_fields():
             tokens = await served.run(tokenize)
