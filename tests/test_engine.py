@@ -6,6 +6,7 @@ import psutil
 import pytest
 
 from ovenbird import ContextOverflowError, Engine, InputError, ModelError, OptionError
+from tests.loading.test_convert import Checkpoint
 from tests.runtime.engines import DEVICE, prompt, record_steps, started, tiny_engine
 from tests.support import expected_logits, relative_error
 
@@ -51,6 +52,20 @@ def test_an_encoder_embeds_in_batches_and_writes_no_text():
             engine.embed(["short", "long " * 600])
         with pytest.raises(ModelError, match="embed"):
             engine.session()
+
+
+def test_a_causal_model_without_logits_embeds_and_writes_no_text(tmp_path):
+    checkpoint = Checkpoint(tmp_path)
+    checkpoint.change_weights(lambda weights: weights | {"lm_head.weight": None})
+    checkpoint.write("1_Pooling/config.json", {"pooling_mode_lasttoken": True})
+    checkpoint.write("modules.json", [{"path": "1_Pooling", "type": "sentence_transformers.models.Pooling"}])
+    with Engine(checkpoint.folder, device="reference", cache_dir=tmp_path) as engine:
+        assert not engine.can_generate and engine.embed(["We planted"]).shape == (1, engine.width)
+        for use in (engine.session, lambda: engine.logits([1])):
+            with pytest.raises(ModelError, match=r"Engine\.embed"):
+                use()
+    with pytest.raises(OptionError, match="draft"):
+        tiny_engine(device="reference", cache_dir=tmp_path, draft=checkpoint.folder)
 
 
 @pytest.mark.peers

@@ -52,7 +52,7 @@ class Engine:
         self.context_length: int = core.context
         self.vocabulary_size: int = core.model.vocabulary_size
         self.width: int = core.model.width
-        self.can_generate: bool = core.model.causal
+        self.can_generate: bool = core.model.can_generate
         self.graph: Graph | None = core.model.graph
         self.defaults: Settings = core.defaults
         self.startup: Startup = core.startup
@@ -97,11 +97,7 @@ class Engine:
             raise ModelError(f"{self.name} gives logits only, so it cannot embed; use a GGUF file or a checkpoint")
         if isinstance(texts, str) or not isinstance(texts, Iterable):
             raise InputError("embed takes a list of texts; put a single one in a list")
-        inputs = [self.embedding_tokens(t) if isinstance(t, str) else model.vocabulary.check_ids(t) for t in texts]
-        for index, ids in enumerate(inputs):
-            core.editor.check_length(len(ids), f"text {index}")
-            if not ids:
-                raise InputError(f"text {index} is empty, and {self.name} has no vector for that")
+        inputs = [self._embeddable(text, f"text {index}") for index, text in enumerate(texts)]
         vectors = np.empty((len(inputs), self.width), np.float32)
         for first in range(0, len(inputs), _TEXTS_AT_ONCE):
             jobs = [self._pooling(ids) for ids in inputs[first : first + _TEXTS_AT_ONCE]]
@@ -133,6 +129,16 @@ class Engine:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _embeddable(self, text: str | Iterable[int], what: str) -> list[int]:
+        if isinstance(text, str):
+            self._core.editor.check_not_huge(text, what)
+            text = self.embedding_tokens(text)
+        ids = self._core.model.vocabulary.check_ids(text)
+        self._core.editor.check_length(len(ids), what)
+        if not ids:
+            raise InputError(f"{what} is empty, and {self.name} has no vector for that")
+        return ids
 
     def _pooling(self, ids: list[int]) -> Readout:
         model, sequence = self._core.model, self._core.new_sequence()

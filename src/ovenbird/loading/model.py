@@ -52,6 +52,11 @@ class Model:
     defaults: Mapping[str, float] = field(default_factory=dict)
     stop: tuple[str, ...] = ()
 
+    @property
+    def can_generate(self) -> bool:
+        """A causal model that was made for embeddings may have no logits."""
+        return self.causal and (self.graph is None or "logits" in self.graph.outputs)
+
 
 def load_model(model: str | os.PathLike[str], options: Options) -> Model:
     """Find, fetch and convert as needed, and build the graph. No weight is read."""

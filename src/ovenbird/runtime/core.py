@@ -80,8 +80,8 @@ class Core:
         return limits.context, "context_length"
 
     def check_generates(self) -> None:
-        if not self.model.causal:
-            raise ModelError(f"{self.model.name} is an encoder, which writes no text; use Engine.embed")
+        if not self.model.can_generate:
+            raise ModelError(f"{self.model.name} is an embedding model, which writes no text; use Engine.embed")
 
     def lease(self, settings: Settings) -> Lease | None:
         self.runner.check_open()

@@ -26,7 +26,7 @@ class DraftModel:
         options = replace(options, quantize=quantize, offload_layers=None)
         model = load_model(name, replace(options, context_length=None))
         pairs = zip(model.vocabulary.spellings, target.vocabulary.spellings, strict=False)  # padding may differ
-        if not model.causal or any(ours != theirs for ours, theirs in pairs):
+        if not model.can_generate or any(ours != theirs for ours, theirs in pairs):
             raise OptionError(
                 f"draft: {model.name} does not have the vocabulary of {target.name}; choose one that does"
             )
