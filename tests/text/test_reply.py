@@ -95,6 +95,12 @@ def test_arguments_arrive_before_the_call_ends(syntax):
         json.loads(parser.tool_calls[0].arguments)
 
 
+@pytest.mark.parametrize("arguments", ['{"a": "\\ud800"}', '"\\ud800"', '{"a": NaN}', '{"a": 1e999}'])
+def test_arguments_that_cannot_be_sent_as_json_stay_text(arguments):
+    reply = f'<tool_call>{{"arguments": {arguments}, "name": "now"}}</tool_call>'
+    assert parse(calling(HERMES), [reply]) == (reply, "", ())
+
+
 def test_without_parallel_calls_there_is_one():
     assert len(parse(calling(LLAMA3, parallel_tool_calls=False), [LLAMA3.write(*NOW) * 2])[2]) == 1
 

@@ -41,13 +41,15 @@ def _dump(value: Any) -> str:
 
 
 def _read_value(scanner: Scanner) -> Reading[Any]:
-    """None if it is not JSON."""
+    """None if it is not JSON, or cannot be written as JSON again, like NaN or half a surrogate pair."""
     pieces: list[str] = []
     yield from scanner.json_value(pieces.append)
     try:
-        return json.loads("".join(pieces))
+        value = json.loads("".join(pieces))
+        json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
     except (ValueError, RecursionError):
         return None
+    return value
 
 
 def _read_json_call(scanner: Scanner, sink: CallSink, is_name: Callable[[str], Any]) -> Reading[bool]:
