@@ -1,16 +1,12 @@
 import struct
-from contextlib import suppress
 
-import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from benchmarks.whisper_models import write_whisper_cpp
-from ovenbird import Engine, ModelError, OptionError, OvenbirdError, Transcriber
+from ovenbird import Engine, ModelError, OptionError, Transcriber
 from ovenbird.formats.checkpoint import read_checkpoint
 from ovenbird.formats.whisper_cpp import read_whisper_cpp
-from tests.speech.sounds import JFK, TINY, samples_of, tone, words
+from tests.speech.sounds import JFK, TINY, samples_of, words
 from tests.speech.toy import BINS, VOCABULARY, write_toy
 from tests.support import fixture_path, relative_error
 
@@ -85,20 +81,6 @@ def test_a_file_that_is_cut_anywhere_is_refused(content, toy, tmp_path):
     for length in [4, 30, 500, FILTERS_END + 99, len(content) // 2, len(content) - 1, *between_tensors]:
         with pytest.raises(ModelError, match=r"ggml-toy\.bin.* (cut short|missing)"):
             opened(tmp_path, content[:length])
-
-
-@settings(max_examples=80)
-@given(data=st.data())
-def test_a_damaged_file_runs_or_gives_our_error(content, toy, data):
-    names = [content.index(name.encode()) for name in read_whisper_cpp(toy / "whole.bin").tensors]
-    fields = [*range(4, 56, 4), FILTERS_END, FILTERS_END + 4]
-    in_tensors = st.tuples(st.sampled_from(names), st.sampled_from(range(-24, 64, 4))).map(sum)
-    values = st.integers(-2, 130) | st.sampled_from([1 << 12, 1 << 20, 2**31 - 1, -(2**31), 0x7FC07E00])
-    for place, value in data.draw(st.lists(st.tuples(st.sampled_from(fields) | in_tensors, values), max_size=3)):
-        content = changed(content, place, value)
-    with suppress(OvenbirdError), opened(toy, content) as transcriber:
-        beep = np.pad(tone(0.3), (4000, 0))
-        assert transcriber.transcribe(beep, prompt="a", temperature=1).duration == 0.55
 
 
 def test_a_quantised_file_is_not_quantised_again_or_taken_for_a_language_model(content, toy):

@@ -13,6 +13,10 @@ class Choices:
     def __init__(self, data):
         self._data = io.BytesIO(data)
 
+    @property
+    def used(self):
+        return self._data.getvalue()[: self._data.tell()]
+
     def below(self, limit):
         return int.from_bytes(self._data.read(math.ceil((limit - 1).bit_length() / 8)), "little") % limit
 
@@ -33,7 +37,9 @@ class Choices:
             case 0:
                 return content[:place]
             case 1 | 2 | 3 | 4 | 5 | 6:
-                patch = bytes((byte + self.pick((1, -1, 2, -2, 4, -4, 128))) % 256 for byte in content[place : place + 1])
+                patch = bytes(
+                    (byte + self.pick((1, -1, 2, -2, 4, -4, 128))) % 256 for byte in content[place : place + 1]
+                )
             case 7 | 8 | 9 | 10 | 11:
                 patch = self.pick(EDGES).to_bytes(4, "little")[: self.pick((4, 1))]
             case _:

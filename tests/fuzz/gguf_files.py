@@ -52,7 +52,9 @@ def _value(choices, old):
     """A type and its encoding. An array that is there keeps its length, and changes in a few places."""
     if isinstance(old, np.ndarray) and choices.below(4):
         values, is_float = old.astype("<f4" if old.dtype.kind == "f" else "<i4"), old.dtype.kind == "f"
-        values[choices.below(len(old)) :: choices.pick((1000, 1, 2))] = choices.pick(FLOATS if is_float else range(-1, 9))
+        values[choices.below(len(old)) :: choices.pick((1000, 1, 2))] = choices.pick(
+            FLOATS if is_float else range(-1, 9)
+        )
         return ARRAY, array(FLOAT32 if is_float else INT32, len(values), values.tobytes())
     if hasattr(old, "encoded") and len(old) and choices.below(4):
         strings = list(old)[: choices.pick((None, None, None, -1, 1))] or [""]

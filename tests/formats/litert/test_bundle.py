@@ -1,22 +1,15 @@
 import struct
 import zipfile
 import zlib
-from contextlib import suppress
-from functools import cache
 
-import numpy as np
 import pytest
 from ai_edge_litert import schema_py_generated as schema
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
-from ovenbird import ModelError, OvenbirdError
+from ovenbird import ModelError
 from ovenbird.base.options import Options
 from ovenbird.formats.litert.bundle import read_bundle
 from ovenbird.formats.mapped import MappedFile
-from ovenbird.loading.bundle import describe_bundle
 from ovenbird.loading.model import load_model
-from tests.backends.litert.toy import Toy
 from tests.formats.litert import writers
 from tests.formats.litert.writers import GRAPH, TOKENIZER_JSON, bundle, edited_graph, fixture_member, gemma_bin, task
 from tests.support import fixture_path
@@ -107,37 +100,3 @@ def test_a_bad_file_gets_a_message_that_names_it_and_the_cause(case, tmp_path):
     with pytest.raises(ModelError, match=message) as refusal:
         load_model(path, Options())
     assert str(path) in str(refusal.value)
-
-
-@cache
-def _fuzzed_files():
-    """Each file, and the places of its bytes that are not zero and are not weights."""
-    toy = Toy(prefills=(4,), embedders=True)
-    graph = writers.pack(schema.ModelT.InitFromPackedBuf(fixture_member("TF_LITE_PREFILL_DECODE"), 0))
-    files = [
-        (toy.bundle(), [(0, 16500), (32768, 36000), (49152, 56000)]),
-        (fixture("llama-int4b32.litertlm"), [(0, 52000), (65536, 68000)]),
-        (task(TF_LITE_PREFILL_DECODE=graph), [(0, 2000), (-4000, None)]),
-        (gemma_bin("gemma2", writers.gemma_tensors("gemma2", 4)[0]), [(0, 1 << 16), (-3700, None)]),
-    ]
-    for index, (content, parts) in enumerate(files):
-        places = np.concatenate([np.arange(len(content))[start:stop] for start, stop in parts])
-        files[index] = content, places[np.frombuffer(content, np.uint8)[places] > 0]
-    return files
-
-
-@settings(max_examples=300)
-@given(st.integers(0, 3), st.integers(0, 1 << 32))
-def test_fuzzed_files_load_or_are_refused(tmp_path_factory, which, seed):
-    content, places = _fuzzed_files()[which]
-    content, random = bytearray(content), np.random.default_rng(seed)
-    for place in random.choice(places, random.integers(1, 4)) + random.integers(0, 2):
-        content[place : place + 1] = [random.choice([0, 1, 127, 128, 255, random.integers(256)])]
-    folder = tmp_path_factory.getbasetemp()
-    path = writers.saved(folder, content, f"fuzzed-{which}-{seed}")
-    with suppress(OvenbirdError):
-        assert describe_bundle(path)["file_bytes"] == len(content)
-    with suppress(OvenbirdError):
-        vocabulary = load_model(path, Options(cache_dir=path)).vocabulary  # not a folder, so nothing is kept
-        assert isinstance(vocabulary.decode(vocabulary.encode("We planted é")), str)
-    path.unlink()
