@@ -72,6 +72,7 @@ class Session:
         vocabulary = self._core.model.vocabulary
         with self._idle() as old:
             if isinstance(text_or_ids, str):
+                self._core.editor.check_not_huge(text_or_ids)
                 is_first = not (old.tokens or old.messages)
                 continues = not is_first and old.tokens != [vocabulary.bos]
                 ids = vocabulary.encode(text_or_ids, add_bos=is_first, parse_special=parse_special, continues=continues)

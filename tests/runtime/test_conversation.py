@@ -174,3 +174,30 @@ def test_drop_oldest_drops_whole_turns_after_the_system_message_and_says_so(capl
         with pytest.raises(ContextOverflowError):
             session.add_message("user", "x" * 200)
         assert contents(session) == ["Be brief.", *kept]
+
+
+@pytest.mark.parametrize("text", ["We planted trees. " * 100_000, "ab" * 1_000_000], ids=["prose", "one word"])
+def test_a_huge_text_is_refused_from_its_start(text, monkeypatch):
+    huge, short = {"role": "user", "content": text}, {"role": "user", "content": "Hello"}
+    with tiny_engine() as engine:
+        vocabulary, lengths = engine._core.model.vocabulary, []
+        encode = vocabulary.encode_where
+        monkeypatch.setattr(
+            vocabulary, "encode_where", lambda text, *rest: lengths.append(len(text)) or encode(text, *rest)
+        )
+        for add in (
+            lambda: engine.session().add_query_chunk(text),
+            lambda: engine.chat([huge, short]),
+            lambda: engine.chat([short, huge], overflow="drop_oldest"),
+            lambda: engine.embed([text]),
+        ):
+            lengths.clear()
+            with pytest.raises(ContextOverflowError, match=r"about \d{6,7} tokens .* 512"):
+                add()
+            assert sum(lengths) < 100_000
+
+
+def test_a_huge_turn_can_still_be_dropped():
+    messages = [{"role": "user", "content": text} for text in ("We planted trees. " * 4000, "Hello")]
+    with tiny_engine() as engine:
+        assert engine.chat(messages, overflow="drop_oldest", max_tokens=1).dropped_messages == 1

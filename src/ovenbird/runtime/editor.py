@@ -13,9 +13,12 @@ from ovenbird.text.messages import Message, check_message
 from ovenbird.text.reply import ReplyReader
 from ovenbird.text.reply_format import PLAIN, ReplyFormat
 from ovenbird.text.template import ChatTemplate
-from ovenbird.text.vocabulary import Vocabulary
+from ovenbird.text.vocabulary import Vocabulary, check_text
 
 log = logging.getLogger(__name__)
+
+_PIECE_CHARACTERS = 1 << 14
+_CLEAR_EXCESS = 1 << 13  # tokens: more than cutting the longest text into pieces can add to its count
 
 
 class Editor:
@@ -39,7 +42,11 @@ class Editor:
     def add_messages(self, old: Conversation, added: Sequence[Mapping[str, Any]], settings: Settings) -> Conversation:
         if not added:
             return old
-        return self._fit(self._with(old, (*old.all_messages, *map(check_message, added)), settings), settings)
+        checked = [check_message(message) for message in added]
+        kept = checked[max(_turn_starts(checked), default=0) :] if settings.overflow == "drop_oldest" else checked
+        # A template may leave out an assistant's reasoning.
+        self.check_not_huge("".join(message["content"] for message in kept if message["role"] != "assistant"))
+        return self._fit(self._with(old, (*old.all_messages, *checked), settings), settings)
 
     def undo(self, old: Conversation, settings: Settings) -> Conversation:
         if not (starts := _turn_starts(old.messages)):
@@ -60,10 +67,18 @@ class Editor:
 
     def check_length(self, length: int, what: str = "the input") -> None:
         if length > self._context:
-            raise ContextOverflowError(
-                f"{what} needs {length} tokens and the context holds {self._context}; "
-                f"shorten it or raise {self._limited_by}"
-            )
+            raise self._overflow(f"{what} needs {length} tokens")
+
+    def check_not_huge(self, text: str, what: str = "the input") -> None:
+        """Refuse a text that is far too long from its start alone, as encoding all of it would take seconds."""
+        most, count = self._context + _CLEAR_EXCESS, 0
+        if len(text) <= 4 * most:
+            return
+        check_text(text)
+        for stop in range(_PIECE_CHARACTERS, len(text), _PIECE_CHARACTERS):
+            count += len(self.vocabulary.encode(text[stop - _PIECE_CHARACTERS : stop], parse_special=True))
+            if count > most:
+                raise self._overflow(f"{what} needs about {count * len(text) // stop} tokens")
 
     def reply_format(self, conversation: Conversation, start: int) -> ReplyFormat:
         """How to read an assistant's turn that begins at `start`. Raw text is never parsed."""
@@ -79,6 +94,11 @@ class Editor:
             reader.push(token)
         reader.finish()
         return reader
+
+    def _overflow(self, need: str) -> ContextOverflowError:
+        return ContextOverflowError(
+            f"{need} and the context holds {self._context}; shorten it or raise {self._limited_by}"
+        )
 
     def _with(self, old: Conversation, messages: tuple[Message, ...], settings: Settings) -> Conversation:
         """With other messages, and no open turn. Templates may refuse a conversation that has no question yet."""
