@@ -54,7 +54,9 @@ def test_a_full_disk_is_one_warning_and_keeps_the_earlier_entry(tmp_path, caplog
 
 def test_a_folder_that_cannot_be_made_still_gives_the_content(tmp_path):
     (tmp_path / "file").touch()
-    assert DiskCache(tmp_path / "file" / "cache").remember("kind", "key", lambda: b"content") == b"content"
+    cache = DiskCache(tmp_path / "file" / "cache")
+    assert cache.remember("kind", "key", lambda: b"content") == b"content"
+    assert cache.obtain("kind", "key", lambda file: file.write(b"content")).tobytes() == b"content"
 
 
 def test_racing_writers_leave_one_whole_entry(tmp_path):

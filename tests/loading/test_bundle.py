@@ -96,10 +96,18 @@ def test_options_that_a_bundle_cannot_honour(options, error, message):
         Engine(TASK, **options)
 
 
-@pytest.mark.parametrize("module", ["flatbuffers", "ai_edge_litert"])
-def test_a_missing_extra(module, monkeypatch):
+@pytest.mark.parametrize(
+    ("module", "importers"),
+    [
+        ("flatbuffers", ["formats.litert.bundle", "formats.litert.flat"]),
+        ("ai_edge_litert", ["backends.litert.program", "backends.litert.stages", "backends.litert.native"]),
+    ],
+)
+def test_a_missing_extra(module, importers, monkeypatch):
+    for name in importers:
+        monkeypatch.delitem(sys.modules, f"ovenbird.{name}", raising=False)
     monkeypatch.setitem(sys.modules, module, None)
-    with pytest.raises(ModelError, match=r"pip install 'ovenbird\[litert\]'"):
+    with pytest.raises(ModelError, match=r'litert extra.*pip install "\.\[litert\]"'):
         Engine(TASK)
 
 

@@ -55,7 +55,8 @@ def test_a_mistyped_path_is_not_sent_to_the_hub(text):
 
 class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
-        self.wfile.write(self.do_HEAD())
+        body = self.do_HEAD()
+        self.wfile.write(body[: len(body) // 2] if self.path.endswith(self.server.cut) else body)
 
     def do_HEAD(self):
         path = self.path.partition("?")[0]
@@ -97,7 +98,7 @@ def hub(tmp_path):
         "gated/model": checkpoint,
     }
     server.repositories["owner/gguf"]["llama-Q8_0.gguf"] = b"unwanted"
-    server.requests, server.python = [], python
+    server.requests, server.cut, server.python = [], (), python
     threading.Thread(target=server.serve_forever, args=(0.01,)).start()
     yield server
     server.shutdown()
@@ -127,6 +128,18 @@ def test_an_interrupted_download_is_completed(hub, tmp_path):
     (last,) = tmp_path.glob("hub/*/snapshots/*/F16/*-00003-of-00003.gguf")
     last.unlink()
     assert hub.python("-m", "ovenbird", "inspect", "owner/gguf:F16").returncode == 0
+
+
+def test_a_connection_that_is_cut_leaves_no_half_file_in_use(hub, tmp_path):
+    impatient = "import time; time.sleep = lambda _: None; import ovenbird.cli; ovenbird.cli.main()"
+    hub.cut = ("model.safetensors",)
+    cut = hub.python("-c", impatient, "inspect", "owner/checkpoint")
+    assert (cut.returncode, cut.stdout) == (1, "")
+    assert cut.stderr.splitlines()[-1].startswith("error: cannot download owner/checkpoint")
+    hub.cut = ()
+    assert hub.python("-m", "ovenbird", "inspect", "owner/checkpoint").returncode == 0
+    (weights,) = tmp_path.glob("hub/*/snapshots/*/model.safetensors")
+    assert weights.read_bytes() == hub.repositories["owner/checkpoint"]["model.safetensors"]
 
 
 @pytest.mark.parametrize(

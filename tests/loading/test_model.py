@@ -176,7 +176,7 @@ def test_what_ollama_lacks_or_would_run_differently_is_explained(ollama, options
     ollama("registry.ollama.ai/library/cut/latest").write_text('{"layers": [')
     ollama("registry.ollama.ai/library/odd/latest").write_text('{"layers": [{"mediaType": "", "digest": "../x"}]}')
     messages = {"absent:1b": "ollama pull absent:1b", "tuned": "as `lora`", "remote:cloud": "no GGUF"}
-    for name, message in (messages | {"cut": "cannot read", "odd": "damaged", "../x": "not a model's name"}).items():
+    for name, message in (messages | {"cut": "not valid JSON", "odd": "damaged", "../x": "not a model's name"}).items():
         with pytest.raises(ModelError, match=message):
             load_model(f"ollama:{name}", options)
 

@@ -16,7 +16,6 @@ from ovenbird.text.template import template_source
 from ovenbird.text.tokenizer_files import (
     metadata_from_folder,
     metadata_from_json,
-    metadata_from_sentencepiece,
     metadata_from_token_bytes,
 )
 from ovenbird.text.vocabulary import Vocabulary
@@ -116,8 +115,9 @@ def test_sentencepiece_model_equals_the_library(tmp_path):
     assert [vocabulary.encode(text) for text in TEXTS + PROSE] == library.encode(TEXTS + PROSE)
     assert vocabulary.is_control(vocabulary.find("<start_of_turn>"))
     assert (vocabulary.add_bos, vocabulary.end_ids) == (True, {2, 400})
-    with pytest.raises(ModelError, match="x: the SentencePiece model cannot be read"):
-        metadata_from_sentencepiece(model.getvalue()[:1001], "x")
+    (tmp_path / "tokenizer.model").write_bytes(model.getvalue()[:1001])
+    with pytest.raises(ModelError, match=r"tokenizer\.model cannot be read"):
+        metadata_from_folder(tmp_path)
 
 
 @pytest.mark.parametrize("kind", ["llama", "gemma4"])

@@ -1,6 +1,7 @@
 """One disk cache for machine code, compiled models and whatever else can be made again."""
 
 import hashlib
+import io
 import logging
 import os
 import time
@@ -25,6 +26,11 @@ _CHECKSUM_BYTES = 4
 def cache_key(*parts: object) -> str:
     """A file name that changes whenever the `repr` of any part does."""
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:40]
+
+
+def in_memory(write: Callable[[BinaryIO], object]) -> np.ndarray:
+    write(memory := io.BytesIO())
+    return np.frombuffer(memory.getbuffer(), np.uint8)
 
 
 @dataclass(frozen=True)
@@ -86,6 +92,13 @@ class DiskCache:
         content = make()
         self.store(kind, key, lambda file: file.write(content))
         return content
+
+    def obtain(self, kind: str, key: str, write: Callable[[BinaryIO], object]) -> np.ndarray:
+        """A large entry's bytes, written if they are not there yet: mapped, or in memory if they cannot be kept."""
+        content = self.load(kind, key)
+        if content is None and self.store(kind, key, write):
+            content = self.load(kind, key)
+        return in_memory(write) if content is None else content
 
     def entries(self) -> list[Entry]:
         """Every entry, least recently used first. Other files in the folder are not ours to touch."""

@@ -18,14 +18,12 @@ if TYPE_CHECKING:
 def pull(model: ModelArgument, *, options: dict[str, Any]) -> None:
     """Download or update a model, ready for use offline."""
     from ovenbird.base.options import Options
-    from ovenbird.loading.hub import is_whisper_checkpoint
     from ovenbird.loading.model import open_file
-    from ovenbird.loading.sources import kind_of, locate
+    from ovenbird.loading.sources import is_whisper, kind_of, locate
 
     checked = Options(**options)
     source = locate(model, refresh=True)
-    kind = kind_of(source.path)
-    if kind == "gguf" or (kind == "checkpoint" and not is_whisper_checkpoint(source.path)):
+    if kind_of(source.path) != "bundle" and not is_whisper(source.path):
         open_file(source, checked)
     elif checked.quantize is not None:
         raise OptionError(

@@ -33,6 +33,10 @@ def read_json(path: Path, kind: type = dict) -> Any:
     return value
 
 
+def is_whisper_checkpoint(folder: Path) -> bool:
+    return read_json(folder / "config.json").get("model_type") == "whisper"
+
+
 def weight_files(folder: Path) -> list[str]:
     """The names of the files that hold the weights, whether or not they are there."""
     if (folder / WEIGHTS).exists() or not (folder / INDEX).exists():

@@ -2,7 +2,6 @@
 
 import hashlib
 import re
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,7 +12,7 @@ from ovenbird.base.errors import ModelError
 from ovenbird.formats.gguf_header import MAGIC, Placement, parse_header
 from ovenbird.formats.mapped import MappedFile
 from ovenbird.formats.model_file import ModelFile
-from ovenbird.formats.tensor import Tensor
+from ovenbird.formats.tensor import Tensor, identity_within
 
 SHARD_NAME = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})\.gguf")
 MOST_SHARDS = 1024
@@ -51,15 +50,11 @@ def read_gguf(path: str | Path, cache: DiskCache | None = None) -> ModelFile:
             if place.name in tensors:
                 raise ModelError(f"{file.path}: tensor {place.name!r} appears twice: the file is damaged")
             data = content[place.start : place.stop]
-            tensors[place.name] = Tensor(place.name, place.type, place.shape, data, _identity(digest, place.name))
+            tensors[place.name] = Tensor(place.name, place.type, place.shape, data, identity_within(digest, place.name))
     first = shards[0]
     if count > 1 and (expected := first.number("split.tensors.count", len(tensors))) != len(tensors):
         raise ModelError(f"{first.file.path}: the shards hold {len(tensors)} of {expected} tensors; fetch them again")
     return ModelFile(first.file.path, first.metadata, tensors, digest)
-
-
-def _identity(digest: Callable[[], str], name: str) -> Callable[[], str]:
-    return lambda: f"{digest()}/{name}"
 
 
 def _open(path: Path, cache: DiskCache | None) -> _Shard:

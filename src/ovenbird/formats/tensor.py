@@ -11,12 +11,17 @@ import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as TensorType
 
-__all__ = ["Tensor", "TensorType", "row_bytes"]
+__all__ = ["Tensor", "TensorType", "identity_within", "row_bytes"]
 
 
 def row_bytes(kind: TensorType, columns: int) -> int:
     block_values, block_bytes = gguf.GGML_QUANT_SIZES[kind]
     return columns // block_values * block_bytes
+
+
+def identity_within(file_digest: Callable[[], str], name: str) -> Callable[[], str]:
+    """The `identity` of a file's tensor."""
+    return lambda: f"{file_digest()}/{name}"
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,6 +1,5 @@
 """A `.litertlm`, `.task` or weights-only `.bin` as a model. What needs the `litert` extra is imported on first use."""
 
-import importlib
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -8,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from ovenbird.backends.program import Program
 from ovenbird.base.disk_cache import DiskCache
 from ovenbird.base.errors import DeviceError, ModelError, OptionError
+from ovenbird.base.extras import needing_extra
 from ovenbird.base.options import Options
 from ovenbird.formats.mapped import MappedFile
 from ovenbird.loading.model import Model, model_from_file, sampling_defaults
@@ -50,8 +50,8 @@ def describe_bundle(path: Path) -> dict[str, Any]:
 
 
 def _read(path: Path, cache: DiskCache | None = None) -> "Bundle":
-    _need_extra(path, "flatbuffers")
-    from ovenbird.formats.litert.bundle import read_bundle
+    with needing_extra("litert", path, ModelError):
+        from ovenbird.formats.litert.bundle import read_bundle
 
     return read_bundle(MappedFile(path, cache))
 
@@ -76,8 +76,8 @@ def _with_own_graph(name: str, bundle: "Bundle", graphs: "Graphs", vocabulary: V
             )
         if options.cache_type != "f16":
             raise OptionError(f"the graph in {path} fixes the type of its cache; leave cache_type out")
-        _need_extra(path, "ai_edge_litert")
-        from ovenbird.backends.litert.program import compile_decoder
+        with needing_extra("litert", path, ModelError):
+            from ovenbird.backends.litert.program import compile_decoder
 
         return compile_decoder(decoder, options, context)
 
@@ -92,10 +92,3 @@ def _with_own_graph(name: str, bundle: "Bundle", graphs: "Graphs", vocabulary: V
         digest=lambda: bundle.file.digest,
         compile=compile_bundle,
     )
-
-
-def _need_extra(path: Path, module: str) -> None:
-    try:
-        importlib.import_module(module)
-    except ImportError as error:
-        raise ModelError(f"{path} needs the litert extra ({error}); run `pip install 'ovenbird[litert]'`") from error

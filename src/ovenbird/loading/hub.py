@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ovenbird.base.errors import ModelError
-from ovenbird.formats.checkpoint import INDEX, WEIGHTS, read_json, weight_files
+from ovenbird.formats.checkpoint import INDEX, WEIGHTS, is_whisper_checkpoint, weight_files
 from ovenbird.formats.gguf import SHARD_NAME
 from ovenbird.loading.progress import reporter
 
@@ -139,10 +139,6 @@ def _download(reference: Reference) -> Path:
     return folder
 
 
-def is_whisper_checkpoint(folder: Path) -> bool:
-    return read_json(folder / "config.json").get("model_type") == "whisper"
-
-
 def _download_file(reference: Reference, file: str) -> Path:
     from huggingface_hub import hf_hub_download
     from tqdm import tqdm
@@ -153,6 +149,7 @@ def _download_file(reference: Reference, file: str) -> Path:
         """Passes huggingface_hub's progress on, and draws nothing."""
 
         def __init__(self, *arguments: Any, **options: Any) -> None:
+            options.pop("name", None)  # some releases of the client pass it, and tqdm refuses it
             super().__init__(*arguments, **options | {"file": io.StringIO(), "disable": False})
             bars.append(self)
 

@@ -1,6 +1,5 @@
 """Models in Ollama's local store, which are GGUF files under other names."""
 
-import json
 import logging
 import os
 import re
@@ -8,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ovenbird.base.errors import ModelError
+from ovenbird.formats.checkpoint import read_json
 
 log = logging.getLogger(__name__)
 
@@ -18,7 +18,6 @@ _NAME = re.compile(rf"(?P<name>{_PART}(?:/{_PART}){{0,2}})(?::(?P<tag>{_PART}))?
 _DIGEST = re.compile(r"sha256:[0-9a-f]{64}")
 _DEFAULT_HOME = ("registry.ollama.ai", "library")
 _LAYER = "application/vnd.ollama.image."
-_LARGEST_JSON = 4 << 20
 
 
 def find(reference: str) -> tuple[Path, dict[str, Any]]:
@@ -45,7 +44,7 @@ def _stores() -> list[Path]:
 
 def _read_manifest(reference: str, store: Path, manifest: Path) -> tuple[Path, dict[str, Any]]:
     blobs: dict[str, Path] = {}
-    layers = _read_object(manifest).get("layers") or []
+    layers = read_json(manifest).get("layers") or []
     for layer in layers if isinstance(layers, list) else [None]:
         match layer:
             case {"mediaType": str(kind), "digest": str(digest)} if _DIGEST.fullmatch(digest):
@@ -58,15 +57,4 @@ def _read_manifest(reference: str, store: Path, manifest: Path) -> tuple[Path, d
         raise ModelError(f"{reference} adds an adapter; open {blobs['model']} and give {blobs['adapter']} as `lora`")
     if "system" in blobs:
         log.warning("%s has a system prompt for Ollama, which is not applied; it is in %s", reference, blobs["system"])
-    return blobs["model"], _read_object(blobs["params"]) if "params" in blobs else {}
-
-
-def _read_object(path: Path) -> dict[str, Any]:
-    try:
-        with path.open("rb") as file:
-            value = json.loads(file.read(_LARGEST_JSON))
-    except (OSError, ValueError, RecursionError) as error:
-        raise ModelError(f"cannot read {path} ({error}); pull the model again") from error
-    if not isinstance(value, dict):
-        raise ModelError(f"{path} does not hold a JSON object; pull the model again")
-    return value
+    return blobs["model"], read_json(blobs["params"]) if "params" in blobs else {}

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from ovenbird.base.errors import ModelError
+from ovenbird.formats.checkpoint import is_whisper_checkpoint
 from ovenbird.formats.gguf import SHARD_NAME
 from ovenbird.formats.gguf_header import MAGIC
 from ovenbird.formats.mapped import MappedFile
@@ -69,6 +70,11 @@ def kind_of(path: Path) -> Kind:
     if file.data[8:9] == b"{" or path.name == "config.json":
         raise ModelError(f"{path} is one part of a checkpoint; name the folder that has it and config.json")
     return "gguf"  # its reader says what is wrong with the file
+
+
+def is_whisper(path: Path) -> bool:
+    kind = kind_of(path)
+    return kind == "whisper" or (kind == "checkpoint" and is_whisper_checkpoint(path))
 
 
 def _local(path: Path) -> Source:

@@ -12,6 +12,7 @@ from typing import BinaryIO
 import numpy as np
 
 from ovenbird.base.errors import InputError
+from ovenbird.base.extras import needing_extra
 from ovenbird.speech.mel import SAMPLE_RATE
 
 Audio = str | os.PathLike[str] | BinaryIO | np.ndarray
@@ -51,10 +52,8 @@ def open_recording(audio: Audio) -> Iterator[Recording]:
     if isinstance(audio, np.ndarray):
         yield _from_samples(audio)
         return
-    try:
+    with needing_extra("audio", "reading audio files", InputError):
         from ovenbird.speech import containers
-    except ImportError as error:
-        raise InputError(f"reading audio files needs PyAV ({error}); run pip install 'ovenbird[audio]'") from error
     with ExitStack() as stack:
         name = _name_of(audio)
         try:

@@ -1,6 +1,5 @@
 """A Whisper checkpoint or whisper.cpp file as one `ModelFile`, with its tokenizer, quantised on request."""
 
-import io
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from itertools import accumulate
@@ -17,7 +16,7 @@ from ovenbird.formats.checkpoint import read_checkpoint, read_json, weight_files
 from ovenbird.formats.mapped import MappedFile
 from ovenbird.formats.model_file import ModelFile
 from ovenbird.formats.quants import FLOAT_TYPES
-from ovenbird.formats.tensor import Tensor, TensorType, row_bytes
+from ovenbird.formats.tensor import Tensor, TensorType, identity_within, row_bytes
 from ovenbird.formats.whisper_cpp import read_whisper_cpp
 from ovenbird.loading.convert_output import chosen_type
 from ovenbird.loading.progress import reporter
@@ -62,7 +61,7 @@ def _open_checkpoint(folder: Path, config: Fields, cache: DiskCache) -> ModelFil
     for tensor in stored.values():
         name = whisper.checkpoint_tensor_name(tensor.name)
         shape = (*tensor.shape, 1) if ".conv" in name and name.endswith(".bias") else tensor.shape  # as whisper.cpp's
-        tensors[name] = replace(tensor, name=name, shape=shape, identity=_identity(digest, name))
+        tensors[name] = replace(tensor, name=name, shape=shape, identity=identity_within(digest, name))
     return ModelFile(folder, metadata | metadata_from_folder(folder), tensors, digest)
 
 
@@ -79,14 +78,9 @@ def _quantized(file: ModelFile, kind: TensorType, cache: DiskCache, report: Call
     def write(target: BinaryIO) -> None:
         _write(kinds, target, lambda done: report(done, ends[-1]))
 
-    content = cache.load("whisper", key)
-    if content is None and cache.store("whisper", key, write):
-        content = cache.load("whisper", key)
-    if content is None:  # the cache is full or read-only
-        write(memory := io.BytesIO())
-        content = np.frombuffer(memory.getbuffer(), np.uint8)
+    content = cache.obtain("whisper", key, write)
     matrices = {
-        tensor.name: replace(tensor, type=chosen, data=data, identity=_identity(lambda: key, tensor.name))
+        tensor.name: replace(tensor, type=chosen, data=data, identity=identity_within(lambda: key, tensor.name))
         for (tensor, chosen), data in zip(kinds.items(), np.split(np.asarray(content), ends[:-1]), strict=True)
     }
     return replace(file, tensors={**file.tensors, **matrices}, digest=lambda: key)
@@ -107,7 +101,3 @@ def _write(kinds: Mapping[Tensor, TensorType], target: BinaryIO, report: Callabl
             target.write(Tensor.from_array(tensor.name, rows, kind).data.data)
         tensor.release()
         report(target.tell())
-
-
-def _identity(digest: Callable[[], str], name: str) -> Callable[[], str]:
-    return lambda: f"{digest()}/{name}"

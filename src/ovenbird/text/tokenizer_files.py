@@ -60,11 +60,6 @@ def metadata_from_folder(folder: Path, size: int | None = None) -> dict[str, Any
         return table.metadata() | _read_templates(folder, config)
 
 
-def metadata_from_sentencepiece(data: bytes, source: object) -> dict[str, Any]:
-    with _blame(f"{source}: the SentencePiece model"):
-        return table_from_sentencepiece(data, source).metadata()
-
-
 def metadata_from_json(data: bytes | str, source: object) -> dict[str, Any]:
     """From the content of a tokenizer.json."""
     with _blame(f"{source}: tokenizer.json"):

@@ -1,6 +1,5 @@
 """MediaPipe's weights-only `.bin`, under the keys and tensor names that a Gemma GGUF has."""
 
-import io
 import logging
 import math
 from collections.abc import Iterator, Mapping
@@ -163,12 +162,7 @@ class GemmaWeights:
                 target.writelines(matrix.blocks())
 
         entry = cache_key(_BLOCKS_VERSION, self.file.digest)
-        content = cache.load("blocks", entry)
-        if content is None and cache.store("blocks", entry, write):
-            content = cache.load("blocks", entry)
-        if content is None:
-            write(memory := io.BytesIO())
-            content = np.frombuffer(memory.getbuffer(), np.uint8)
+        content = cache.obtain("blocks", entry, write)
         tensors = {}
         for key, matrix in matrices.items():
             data, content = np.split(content, [matrix.shape[0] * row_bytes(matrix.kind, matrix.shape[1])])
