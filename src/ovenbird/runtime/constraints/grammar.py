@@ -39,7 +39,7 @@ class Grammar:
 
     def schema(self, schema: Any, origin: str, *, one_line: bool = False) -> str:
         try:
-            schema = json.loads(schema) if isinstance(schema, str) else schema
+            schema = json.loads(schema.removeprefix("\ufeff")) if isinstance(schema, str) else schema
         except (ValueError, RecursionError) as error:
             raise OptionError(f"{origin} is not valid JSON: {error}") from None
         if not isinstance(schema, dict) and schema is not True:
