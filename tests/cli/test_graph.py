@@ -43,7 +43,9 @@ def test_trace_shows_checksums_of_what_it_saves(tmp_path):
 
 
 @pytest.mark.parametrize("device", DEVICES[1:])
-@pytest.mark.parametrize("model", ["quants/Q4_K.gguf", "models/mixtral/model.gguf"])
+@pytest.mark.parametrize(
+    "model", ["quants/Q4_K.gguf", pytest.param("models/mixtral/model.gguf", marks=pytest.mark.peers)]
+)
 def test_compare_passes_a_sound_backend(model, device):
     assert "agrees with reference" in invoke("compare", fixture_path(model), "--device", device, "--threads", 1).stdout
 

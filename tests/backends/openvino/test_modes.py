@@ -21,9 +21,9 @@ CHUNK = 24
 # Between them: full, windowed, soft-capped and shared attention, experts, and the three recurrent ops.
 USUAL = {
     "dynamic": ("llama", "gemma2", "gemma4", "mamba2", "qwen35moe"),
-    "static": ("gemma2", "mixtral", "qwen35"),
+    "static": ("gemma2", "mixtral"),
     "stateful": ("gemma2", "gemma4", "mamba2"),
-    "split": ("gemma4", "qwen35"),
+    "split": ("gemma4",),
 }
 MATRIX = [
     pytest.param(model, mode, marks=() if model in usual else pytest.mark.peers)
@@ -121,7 +121,7 @@ def life_of_sessions(engine, prompt):
     return [r.tokens for r in replies], [entry.logprob for r in replies for entry in r.logprobs]
 
 
-@pytest.mark.parametrize("model", ["gemma3", "lfm2"])
+@pytest.mark.parametrize("model", [pytest.param("gemma3", marks=pytest.mark.peers), "lfm2"])
 @pytest.mark.parametrize(
     "options", [*({"mode": mode} for mode in MODES), {"mode": "stateful", "offload_layers": 1}], ids=str
 )

@@ -1,6 +1,5 @@
 """OpenVINO itself, imported without its telemetry, and shorthand for its ops."""
 
-import importlib
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -13,21 +12,23 @@ from numpy.typing import ArrayLike
 from ovenbird.base.errors import DeviceError
 
 Value = Any  # an OpenVINO node or one of its outputs
-_TELEMETRY = "openvino_telemetry"
 
 
-def _import_quietly() -> Any:
-    """`import openvino` loads a model converter that reports its use, unless it finds no telemetry package."""
-    if _TELEMETRY in sys.modules:
-        return importlib.import_module("openvino")
-    sys.modules[_TELEMETRY] = None  # type: ignore[assignment]
+@contextmanager
+def _hidden(package: str) -> Iterator[None]:
+    """Within the block the package cannot be imported, unless the program has loaded it already."""
+    sys.modules.setdefault(package, None)  # type: ignore[arg-type]
     try:
-        return importlib.import_module("openvino")
+        yield
     finally:
-        del sys.modules[_TELEMETRY]
+        if sys.modules[package] is None:
+            del sys.modules[package]
 
 
-ov = _import_quietly()
+# OpenVINO loads a model converter that reports its use, unless it finds no telemetry package.
+with _hidden("openvino_telemetry"):
+    import openvino as ov
+
 opset = ov.opset15
 
 

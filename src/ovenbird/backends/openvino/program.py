@@ -1,6 +1,5 @@
 """Choosing the device, the mode and what runs where."""
 
-import importlib
 import logging
 from dataclasses import replace
 from pathlib import Path
@@ -44,8 +43,10 @@ def compile_graph(graph: Graph, options: Options, layout: CacheLayout, limits: L
         return runner if isinstance(runner, DynamicProgram) else ContiguousProgram(runner, layout)
 
     def on_cpu(part: Graph, layout: CacheLayout) -> Program:
+        from ovenbird.backends.cpu import program as cpu  # only a split graph pays for loading LLVM
+
         plain = replace(options, device="cpu", mode=None, offload_layers=None, requantize=None, device_properties={})
-        return importlib.import_module("ovenbird.backends.cpu.program").compile_graph(part, plain, layout, limits)
+        return cpu.compile_graph(part, plain, layout, limits)
 
     label = f"openvino:{device.name}"
     log.info("%s runs in the %s mode", label, device.mode)
