@@ -20,7 +20,21 @@ SETTINGS = (
 CALL = {"id": "a", "type": "function", "function": {"name": "now", "arguments": "{}"}}
 VALUES = (
     *(None, True, False, -1, 1 << 64, 10**400, *range(48), *EDGES, *FLOATS),
-    *("", "a", "\0", "\ud800", "user", "assistant", "tool", "system", "required", "(", "root ::= root", str(ADAPTER)),
+    *(
+        "",
+        "a",
+        "\0",
+        "\ud800",
+        "a" * 5000,
+        "user",
+        "assistant",
+        "tool",
+        "system",
+        "required",
+        "(",
+        "root ::= root",
+        str(ADAPTER),
+    ),
     *([], [1], ["a"], [[]], [CALL], TOOLS, {}, {"a": 1}, {"9": 1e300}, {"999": 1}, {"$ref": "#"}, {"messages": 1}),
 )
 _engine = cache(lambda kind, device: tiny_engine(kind, device=device))

@@ -194,6 +194,16 @@ def test_other_weights_and_other_adapters_are_refused(engine, example, tmp_path)
     assert engine.load_session(io.BytesIO(data), lora=tmp_path / "moved").predict() == session.predict()
 
 
+@pytest.mark.parametrize("path", ["a\0b", "\ud800", "a" * 5000], ids=["null", "surrogate", "long"])
+def test_an_adapter_at_an_impossible_path_is_refused(example, path):
+    engine, data = example
+    encoded, *rest = records(data)
+    header = json.loads(encoded)
+    header["settings"]["lora"] = path
+    with pytest.raises(StateError, match=r"lora must be a path|needs its adapter"):
+        engine.load_session(io.BytesIO(framed([json.dumps(header).encode(), *rest])))
+
+
 def test_a_file_too_long_for_the_context_is_refused(engine):
     with tiny_engine(context_length=64) as small, pytest.raises(ContextOverflowError, match=r"65 .* 64"):
         small.load_session(io.BytesIO(saved(started(engine, prompt(65)))))

@@ -66,7 +66,7 @@ def load_adapter(path: str | os.PathLike[str], model: Model) -> Adapter:
         raise ModelError(
             f"{model.name} carries its own graph, to which {path} cannot be added; use a GGUF of the model"
         )
-    if path.is_dir():
+    if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises for a name that is too long)
         changes = _read_peft(path, model.file)
     elif path.name in (_PEFT_CONFIG, _PEFT_WEIGHTS) and not MappedFile(path).starts_with(MAGIC):
         changes = _read_peft(path.parent, model.file)

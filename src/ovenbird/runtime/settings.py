@@ -7,6 +7,7 @@ import json
 import math
 import os
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from numbers import Integral, Real
 from typing import Any
@@ -71,9 +72,10 @@ def _biases(value: Any) -> dict[int, float]:
 
 
 def _path(value: Any) -> str:
-    if not isinstance(value, str | os.PathLike):
-        raise ValueError("a path")
-    return os.fsdecode(value)
+    with suppress(TypeError, UnicodeError):
+        if not isinstance(value, bytes) and b"\0" not in os.fsencode(value):
+            return os.fsdecode(value)
+    raise ValueError("a path")
 
 
 def _overflow(value: Any) -> str:
