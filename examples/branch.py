@@ -16,6 +16,5 @@ with Engine(parser.parse_args().model) as engine:
         with trunk.clone() as branch:
             branch.add_message("user", question)
             reply = branch.predict()
-            print(
-                f"\n> {question}\n{reply.text}\n({reply.usage.cached_tokens} of {reply.usage.prompt_tokens} tokens shared)"
-            )
+            print(f"\n> {question}\n{reply.text}")
+            print(f"({reply.usage.cached_tokens} of {reply.usage.prompt_tokens} tokens were shared)")
