@@ -184,6 +184,10 @@ def test_the_clients_parse_helper(server):
     assert isinstance(answer.choices[0].message.parsed, Verdict)
 
 
+def test_a_whole_number_may_have_a_point(server):
+    assert server.chat(max_tokens=3.0, temperature=0.0).usage.completion_tokens == 3
+
+
 def test_json_object_begins_an_object(server):
     assert server.chat(response_format={"type": "json_object"}).choices[0].message.content.lstrip().startswith("{")
 

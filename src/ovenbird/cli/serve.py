@@ -82,4 +82,4 @@ def _needing_extra(extra: str) -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
-        raise OptionError(f"this needs the package {error.name}; run pip install 'ovenbird[{extra}]'") from error
+        raise OptionError(f"{error.name} is missing; in Ovenbird's folder, run pip install '.[{extra}]'") from error

@@ -47,7 +47,7 @@ class Request(Shape):
         if not isinstance(body, dict):
             raise ApiError("the body must be a JSON object")
         fields = {
-            name: value
+            name: int(value) if isinstance(value, float) and value.is_integer() else value  # pandas writes 4 as 4.0
             for name, value in body.items()
             if value is not None and value != cls.NEUTRAL.get(name) and name not in cls.HARMLESS
         }
@@ -96,7 +96,7 @@ def parse_json(data: bytes | str) -> Any:
     try:
         return pydantic_core.from_json(data, allow_inf_nan=False)
     except ValueError as error:
-        raise ApiError(f"not valid JSON: {error}") from None
+        raise ApiError(f"not valid JSON: {error}".replace("at line 1 column", "at column")) from None
 
 
 def listed(texts: Any) -> list[str | list[int]]:
