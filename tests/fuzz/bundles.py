@@ -1,4 +1,4 @@
-"""`.litertlm`, `.task` and weights-only `.bin` files, with edits everywhere but in the weights."""
+"""`.litertlm`, `.task` and weights-only `.bin` files, with edits to their settings or to any byte but the weights."""
 
 from contextlib import suppress
 from functools import cache
@@ -8,13 +8,22 @@ from ai_edge_litert import schema_py_generated as schema
 
 from ovenbird import OvenbirdError
 from ovenbird.base.options import Options
+from ovenbird.formats.litert.messages import message_class
 from ovenbird.loading.bundle import describe_bundle
 from ovenbird.loading.model import load_model
 from tests.backends.litert.toy import Toy
 from tests.formats.litert import writers
-from tests.formats.litert.writers import fixture_member, gemma_bin, task
+from tests.formats.litert.writers import fixture_member, gemma_bin, proto, task
+from tests.fuzz.choices import EDGES, FLOATS
 from tests.fuzz.running import use_model, written
 from tests.support import fixture_path
+
+TEXTS = ("", "a", "We planted", "<s>", "</s>", "<unk>", "\0", "🦙", "{{", "{{ messages }}", "'\\")
+
+
+@cache
+def _int4(name):
+    return writers.gemma_tensors(name, 4)[0]
 
 
 @cache
@@ -26,7 +35,7 @@ def _seeds():
         (toy.bundle(), [(0, 16500), (32768, 36000), (49152, 56000)]),
         (fixture_path("litert/llama-int4b32.litertlm").read_bytes(), [(0, 52000), (65536, 68000)]),
         (task(TF_LITE_PREFILL_DECODE=graph), [(0, 2000), (-4000, None)]),
-        (gemma_bin("gemma2", writers.gemma_tensors("gemma2", 4)[0]), [(0, 1 << 16), (-3700, None)]),
+        (gemma_bin("gemma2", _int4("gemma2")), [(0, 1 << 16), (-3700, None)]),
     ]
     for index, (content, parts) in enumerate(files):
         places = np.concatenate([np.arange(len(content))[start:stop] for start, stop in parts])
@@ -34,11 +43,44 @@ def _seeds():
     return files
 
 
-def run(choices, folder, device):
-    content, places = choices.pick(_seeds())
+def _set_any_field(choices, message):
+    field = choices.pick(message.DESCRIPTOR.fields)
+    held = getattr(message, field.name)
+    if field.message_type:
+        _set_any_field(choices, held.add() if hasattr(held, "add") else held)
+        return
+    value = choices.pick({field.TYPE_STRING: TEXTS, field.TYPE_FLOAT: FLOATS}.get(field.type, (-1, *EDGES[:-1])))
+    if hasattr(held, "append"):
+        held.append(value)
+    else:
+        setattr(message, field.name, value)
+
+
+def _message(choices, name):
+    message = message_class(name)()
     for _ in choices.times(3):
+        _set_any_field(choices, message)
+    return message.SerializeToString()
+
+
+def _bundle(choices):
+    """Protobuf merges messages that follow one another, so a few fields can be added to a whole one."""
+    match choices.below(8):
+        case 0:
+            return task(METADATA=_message(choices, choices.pick(("LlmMetadata", "LlmParameters"))))
+        case 1 | 2:
+            name = choices.pick(("gemma", "gemma2", "gemma3"))
+            part = choices.pick(("Transformer", "LlmParameters"))
+            added = _message(choices, part)
+            return gemma_bin(name, _int4(name), added=proto((1, added)) if part == "Transformer" else added)
+    content, places = choices.pick(_seeds())
+    for _ in choices.times(2):
         content = choices.patched(content, places)
-    path = written(folder / "bundle", content)
+    return content
+
+
+def run(choices, folder, device):
+    path = written(folder / "bundle", content := _bundle(choices))
     with suppress(OvenbirdError):
         assert describe_bundle(path)["file_bytes"] == len(content)
     vocabulary = load_model(path, Options(cache_dir=folder)).vocabulary

@@ -1,11 +1,13 @@
 """Saved sessions, with edits to the header's values and to the records, and then the right checksums."""
 
+import copy
+import dataclasses
 import io
 import json
 from contextlib import suppress
 from functools import cache
 
-from ovenbird import OvenbirdError
+from ovenbird import OvenbirdError, Settings
 from tests.fuzz.choices import EDGES, FLOATS
 from tests.runtime.engines import ADAPTER, KINDS, tiny_engine
 from tests.runtime.test_saved import framed, places, records, saved
@@ -35,7 +37,7 @@ VALUES = (
         "root ::= root",
         str(ADAPTER),
     ),
-    *([], [1], ["a"], [[]], [CALL], TOOLS, {}, {"a": 1}, {"9": 1e300}, {"999": 1}, {"$ref": "#"}, {"messages": 1}),
+    *([], [1], ["a"], [[]], [CALL], TOOLS, {}, {"a": 1}, {"9": -(10**400)}, {"999": 1}, {"$ref": "#"}, {"messages": 1}),
 )
 _engine = cache(lambda kind, device: tiny_engine(kind, device=device))
 
@@ -51,13 +53,13 @@ def _seed(kind, index):
 
 
 def _forge(choices, header):
-    holder, key = choices.pick(list(places(header)))
+    (holder, key), value = choices.pick(list(places(header))), copy.deepcopy(choices.pick(VALUES))
     if choices.below(10) == 9:
         del holder[key]
     elif isinstance(holder[key], dict) and choices.below(2):
-        holder[key][choices.pick(list(header.get("settings") or "a"))] = choices.pick(VALUES)
+        holder[key][choices.pick(dataclasses.fields(Settings)).name] = value
     else:
-        holder[key] = json.loads(json.dumps(choices.pick(VALUES)))
+        holder[key] = value
 
 
 def run(choices, folder, device):

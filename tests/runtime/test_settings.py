@@ -14,6 +14,7 @@ from tests.runtime.engines import started
         *[("temperature", value) for value in (-0.1, math.nan, math.inf, "hot")],
         *[("logit_bias", value) for value in ([1], {"x": 1}, {-1: 1}, {1: math.nan}, {1: math.inf}, {288: 1})],
         *[("stop", value) for value in ("", [""], [1], 5, ["x"] * 1000)],
+        ("logit_bias", {1: -(10**400)}),
         ("top_k", -1),
         ("top_p", 1.1),
         ("min_p", 2),

@@ -67,7 +67,7 @@ def _biases(value: Any) -> dict[int, float]:
     token, bias = _whole(0, 1 << 31), _number(-math.inf, _LARGE)
     try:
         return {token(int(key) if isinstance(key, str) else key): bias(amount) for key, amount in value.items()}
-    except (AttributeError, ValueError):
+    except (AttributeError, ValueError, OverflowError):
         raise ValueError("a mapping from token ids to numbers") from None
 
 

@@ -152,11 +152,11 @@ def gemma_tensors(name, bits=32):
     return stored, exact
 
 
-def gemma_bin(name, tensors=None, *, model_type=None, backend=b"cpu", settings=()):
+def gemma_bin(name, tensors=None, *, model_type=None, backend=b"cpu", settings=(), added=b""):
     usual_type, own = _GEMMAS[name]
     transformer = proto((3, 128), (4, 64), (5, 32), (6, 4), (9, 2), (11, proto((1, 1), (2, 1))), *own, *settings)
     entries = {
-        "odml.infra.proto.LlmParameters": proto((1, transformer), (2, 288), (4, 1), (5, "</s>")),
+        "odml.infra.proto.LlmParameters": proto((1, transformer), (2, 288), (4, 1), (5, "</s>")) + added,
         "spm_vocab_model": fixture_member("TOKENIZER_MODEL"),
         "backend": backend,
     }
