@@ -1,4 +1,5 @@
 import io
+import struct
 import tracemalloc
 import wave
 from contextlib import suppress
@@ -16,7 +17,7 @@ from tests.speech.sounds import CODECS, encoded, noise, samples_of, tone
 
 
 def assert_is_the_tone(samples, seconds):
-    assert len(samples) / SAMPLE_RATE == pytest.approx(seconds, abs=0.06)
+    assert len(samples) / SAMPLE_RATE == pytest.approx(seconds, abs=0.072)  # one MP3 frame at 8 kHz
     middle = samples[SAMPLE_RATE // 2 :][:SAMPLE_RATE]
     assert np.abs(np.fft.rfft(middle)).argmax() == 440
     assert middle.std() == pytest.approx(0.5 / np.sqrt(2), rel=0.1)
@@ -143,3 +144,13 @@ def test_damaged_files_give_samples_or_an_input_error(content, changes):
         damaged[place % len(damaged)] = value
     with suppress(InputError):
         assert np.isfinite(samples_of(io.BytesIO(damaged))).all()
+
+
+def test_tags_that_are_not_utf_8_do_no_harm():
+    with wave.open(plain := io.BytesIO(), "wb") as writer:
+        writer.setparams((1, 2, SAMPLE_RATE, 0, "NONE", ""))
+        writer.writeframes(bytes(2 * SAMPLE_RATE))
+    title = b"INFOINAM" + struct.pack("<I", 6) + "Cafés\0".encode("latin-1")
+    chunks = plain.getvalue()[8:] + b"LIST" + struct.pack("<I", len(title)) + title
+    with open_recording(io.BytesIO(b"RIFF" + struct.pack("<I", len(chunks)) + chunks)) as recording:
+        assert len(recording.peek(2 * SAMPLE_RATE)) == SAMPLE_RATE

@@ -7,7 +7,7 @@ from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from itertools import chain, groupby
 from types import SimpleNamespace
-from typing import BinaryIO, cast
+from typing import Any, BinaryIO, cast
 
 import av
 import numpy as np
@@ -23,6 +23,8 @@ _OPTIONS = {
     "format_whitelist": "wav,w64,flac,mp3,ogg,mov,matroska,aac,aiff,caf,au,amr,asf,wv,avi,mpeg,mpegts",
     "protocol_whitelist": "none",
 }
+# Before version 19, which drops this option, PyAV refuses a file whose tags are not UTF-8.
+_ANY_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if int(av.__version__.partition(".")[0]) < 19 else {}
 _RATES = range(1000, 3_072_001)
 _TOLERANCE_SECONDS = 0.25  # codecs pad both ends
 _UNKNOWN_RIFF_SIZE = 0x7FFF0000  # a program that writes to a pipe claims about 2 or 4 GB
@@ -76,7 +78,7 @@ def _open(file: BinaryIO, name: str) -> Iterator[tuple[InputContainer, av.AudioS
     file.seek(0)
     nameless = cast(BinaryIO, SimpleNamespace(read=file.read, seek=file.seek, tell=file.tell))  # the content decides
     try:
-        with av.open(nameless, "r", container_options=_OPTIONS, metadata_errors="replace") as container:
+        with av.open(nameless, "r", container_options=_OPTIONS, **_ANY_TAGS) as container:
             streams = [stream for stream in container.streams.audio if stream.codec_context]
             if not streams:
                 raise InputError(f"{name} has no sound track that can be decoded; use WAV, FLAC, MP3, Ogg or M4A")
