@@ -20,7 +20,7 @@ from ai_edge_litert.compiled_model import CompiledModel, CpuOptions, Environment
 
 log = logging.getLogger(__name__)
 
-_LITERT_LINE = re.compile(rb"(VERBOSE|INFO|WARNING|ERROR): ")
+_LITERT_LINE = re.compile("(VERBOSE|INFO|WARNING|ERROR): |└ ".encode())  # the corner starts an error's cause
 _STDERR = 2
 _stderr_lock = threading.Lock()
 
