@@ -4,14 +4,13 @@ A block type becomes (integers - zero point) * scale, a pattern that the plugins
 Unpacking to it is the slow part of a translation, so the result is an entry of the disk cache, mapped from there.
 """
 
-import io
 from dataclasses import dataclass
 from typing import BinaryIO
 
 import numpy as np
 
 from ovenbird.backends.openvino.api import Value, opset, ov, reshape, shared_tensor
-from ovenbird.base.disk_cache import DiskCache, cache_key
+from ovenbird.base.disk_cache import DiskCache, cache_key, in_memory
 from ovenbird.formats.quants import FORMATS, split_blocks
 from ovenbird.formats.tensor import Tensor, TensorType
 from ovenbird.graph import Graph, Node, ops
@@ -123,16 +122,10 @@ class Weights:
             tensor.release()
 
     def _load(self, disk: DiskCache | None) -> np.ndarray:
-        if disk:
-            key = cache_key(_LAYOUT_VERSION, [(t.digest, t.type, p.section_bytes) for t, p in self._packings.items()])
-            packed = disk.load(_KIND, key)
-            if packed is None and disk.store(_KIND, key, self._write):
-                packed = disk.load(_KIND, key)
-            if packed is not None:
-                return packed
-        memory = io.BytesIO()
-        self._write(memory)
-        return np.frombuffer(memory.getbuffer(), np.uint8)
+        if disk is None:
+            return in_memory(self._write)
+        key = cache_key(_LAYOUT_VERSION, [(t.digest, t.type, p.section_bytes) for t, p in self._packings.items()])
+        return disk.obtain(_KIND, key, self._write)
 
     def _write(self, file: BinaryIO) -> None:
         for packing in self._packings.values():
