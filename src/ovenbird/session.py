@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
@@ -113,7 +114,7 @@ class Session:
         """`predict`, returning at once. If `callback` raises, the reply is cancelled and the future has the error."""
         if callback is not None and not callable(callback):
             raise InputError(f"callback must be a function that takes a Chunk, not {callback!r:.80}")
-        return self._start(settings, lambda *parts: follow_in_background(*parts, callback), streaming=bool(callback))
+        return self._start(settings, partial(follow_in_background, callback=callback), streaming=bool(callback))
 
     def cancel(self) -> None:
         """End the reply in progress, if there is one, within a step. Any thread may call this."""
