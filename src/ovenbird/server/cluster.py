@@ -4,6 +4,7 @@ import logging
 import os
 import signal
 import threading
+import time
 from collections.abc import Callable
 from dataclasses import replace
 from unittest import mock
@@ -14,6 +15,7 @@ from ovenbird.server.config import Access, Models
 from ovenbird.server.standalone import bind
 
 _APPLICATION = "ovenbird"
+_STOPPING_SECONDS = 10
 # Ray reads these as it is imported, and its processes inherit them.
 _QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_SERVE_LOG_TO_STDERR": "0"}
 # Despite its name, this holds on Linux too: bind to loopback, and do not look for a route to the internet.
@@ -44,16 +46,36 @@ def serve(
         ray.serve.start("HeadOnly", {"host": access.host, "port": access.port})
         try:
             ray.serve.run(build_application(models, access, replicas), name=_APPLICATION)
-        except RuntimeError as error:  # It holds a replica's whole traceback, which ends with the cause.
-            raise DeviceError(f"the replicas did not start: {str(error).strip().splitlines()[-1]}") from error
+        except RuntimeError as error:
+            raise DeviceError(f"the replicas did not start: {_cause_of(error)}") from error
         stopping = threading.Event()
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: stopping.set())
         on_ready(access.url)
         stopping.wait()
     finally:
-        ray.serve.delete(_APPLICATION)
+        _drain(access.drain_seconds)
         ray.shutdown()
+
+
+def _cause_of(error: RuntimeError) -> str:
+    """A deployment's status holds its constructor's traceback, which ends with the cause."""
+    import ray.serve
+
+    application = ray.serve.status().applications.get(_APPLICATION)
+    reports = [one.message for one in application.deployments.values()] if application else []
+    report = next((report for report in reports if "Traceback" in report), str(error))
+    return report.strip().splitlines()[-1]
+
+
+def _drain(seconds: int) -> None:
+    """Serve's own wait for a deletion gives up after a minute, however long the replicas were allowed."""
+    import ray.serve
+
+    ray.serve.delete(_APPLICATION, _blocking=False)
+    deadline = time.monotonic() + seconds + _STOPPING_SECONDS
+    while _APPLICATION in ray.serve.status().applications and time.monotonic() < deadline:
+        time.sleep(0.2)
 
 
 def _start_private_cluster(cores: int) -> None:
