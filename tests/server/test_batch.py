@@ -1,4 +1,5 @@
 import json
+import resource
 import subprocess
 import sys
 
@@ -149,3 +150,19 @@ def test_the_command_resumes_after_a_kill_and_needs_no_web_framework(tmp_path, t
     assert target.read_text().startswith(survived)
     assert [result["custom_id"] for result in records(target)] == list(range(100))
     assert finished.stderr.endswith(f"{target}: 100 answered\n")
+
+
+def test_a_full_disk_names_the_output_and_loses_no_answer(run, target):
+    def fill_the_disk(done, total):
+        if done == 1:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (target.stat().st_size + 10, limits[1]))
+
+    lines, limits = [line("a"), line("b")], resource.getrlimit(resource.RLIMIT_FSIZE)
+    try:
+        with pytest.raises(InputError, match=r"cannot write .*out\.jsonl"):
+            run(lines, fill_the_disk)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    kept = target.read_text().splitlines()[0]
+    assert [result["custom_id"] for result in run(lines)] == ["a", "b"]
+    assert target.read_text().startswith(kept)

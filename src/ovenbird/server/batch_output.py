@@ -30,7 +30,6 @@ class BatchOutput:
             if path.exists():
                 with atomic_path(path) as partial, partial.open("wb") as kept:
                     kept.writelines(self._valid_lines(input_ids))
-            self._file = self._resources.enter_context(path.open("ab"))
             self._resources = self._resources.pop_all()
 
     def __enter__(self) -> Self:
@@ -40,8 +39,11 @@ class BatchOutput:
         self._resources.close()
 
     def write(self, record: Json) -> None:
-        self._file.write(json.dumps(record).encode() + b"\n")
-        self._file.flush()
+        try:
+            with self._path.open("ab") as file:
+                file.write(json.dumps(record).encode() + b"\n")
+        except OSError as error:
+            raise InputError(f"cannot write {self._path}: {error.strerror}; the same command will resume") from error
         self._note(record)
 
     def _note(self, record: Json) -> None:
