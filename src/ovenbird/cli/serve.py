@@ -1,12 +1,11 @@
 """`ovenbird serve`"""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Annotated, Any
 
 import typer
 
 from ovenbird.base.errors import OptionError
+from ovenbird.base.extras import needing_extra
 from ovenbird.cli.flags import ENGINE, SETTINGS, Flag, ModelArgument, only, pairs, with_flags
 from ovenbird.cli.terminal import note
 from ovenbird.server.config import Access, Models, is_loopback
@@ -66,20 +65,12 @@ def serve(
         note(f"serving {url}/v1, with a chat page at {url}")
 
     if replicas or ray_address:
-        with _needing_extra("ray"):
+        with needing_extra("ray", "serving with replicas", OptionError):
             from ovenbird.server import cluster
 
             cluster.serve(models, access, announce, replicas=replicas or 1, address=ray_address)
     else:
-        with _needing_extra("server"):
+        with needing_extra("server", "ovenbird serve", OptionError):
             from ovenbird.server import standalone
 
             standalone.serve(models, access, announce)
-
-
-@contextmanager
-def _needing_extra(extra: str) -> Iterator[None]:
-    try:
-        yield
-    except ModuleNotFoundError as error:
-        raise OptionError(f"{error.name} is missing; in Ovenbird's folder, run pip install '.[{extra}]'") from error

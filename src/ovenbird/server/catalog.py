@@ -10,8 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, Self, TypeVar
 
 from ovenbird import Engine, OptionError, Reply, Transcriber
-from ovenbird.loading.hub import is_whisper_checkpoint
-from ovenbird.loading.sources import kind_of, locate
+from ovenbird.loading.sources import is_whisper, locate
 from ovenbird.server.config import Models
 from ovenbird.server.errors import ApiError
 
@@ -81,7 +80,7 @@ class Catalog:
 
     def _open(self, models: Models) -> None:
         shared = _pick(models.options, _SHARED_OPTIONS)
-        if _is_whisper(models.model):
+        if is_whisper(locate(models.model).path):
             if unusable := [*set(models.options) - set(_SPEECH_OPTIONS), *models.defaults, *models.adapter]:
                 raise OptionError(f"{unusable[0]} does not apply to the speech model {models.model}; leave it out")
             self._add_transcriber(models.model, models.alias, models.options)
@@ -114,12 +113,6 @@ class Catalog:
         if served.settings:  # A bad default or adapter should stop the server now, not fail every request.
             served.runner.session(**served.settings).close()
         self.served[served.name] = served
-
-
-def _is_whisper(model: str) -> bool:
-    path = locate(model).path
-    kind = kind_of(path)
-    return kind == "whisper" or (kind == "checkpoint" and is_whisper_checkpoint(path))
 
 
 def _pick(options: Mapping[str, Any], names: tuple[str, ...]) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from typing import Any
 
 from ovenbird.base.errors import OvenbirdError
 
-_log = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 
@@ -21,7 +21,7 @@ class ApiError(OvenbirdError):
         """What to tell the client. An unexpected error may hold private detail, so that goes to the log."""
         if isinstance(error, ApiError):
             return error
-        _log.error("a request failed", exc_info=error)
+        log.error("a request failed", exc_info=error)
         return cls("the server failed; its log has the cause", status=500)
 
     def body(self) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from ovenbird.server.catalog import Catalog
 from ovenbird.server.protocol import FORM_ENDPOINTS, JSON_ENDPOINTS
 from ovenbird.server.wire import ends_response
 
-_log = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
 _HUNG_UP = 499  # nginx's status for a client that left before the end
 _GAUGES = {
@@ -85,7 +85,7 @@ class Metrics(Collector):
                 seconds = time.perf_counter() - start
                 self._requests.labels(route, status).inc()
                 self._durations.labels(route).observe(seconds)
-                _log.info("%s %d %.3f s", route, status, seconds)
+                log.info("%s %d %.3f s", route, status, seconds)
 
         return counted
 
