@@ -6,7 +6,7 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from ovenbird import InputError
+from ovenbird import InputError, run_graph
 from ovenbird import graph as g
 from ovenbird.backends import compile_graph
 from ovenbird.backends.batch import Batch, Span
@@ -59,6 +59,12 @@ def test_a_held_input_lasts_until_it_is_given_again():
         for token, inputs in enumerate(runs):
             batch = Batch([Span([token], 0, ())])
             assert relative_error(program.run(batch, inputs)["out"], reference.run(batch, inputs)["out"]) < 1e-5
+
+
+def test_quantising_does_not_hide_a_nan():
+    x = np.where(np.eye(32), np.nan, values(32, 32))
+    product = g.mul_mat(constant(8, 32, encoding="q8_0"), g.input("x", (32, 32)))
+    assert np.isnan(run_graph({"y": product}, {"x": x})["y"]).all()
 
 
 def test_state_advances_when_its_output_is_not_wanted():

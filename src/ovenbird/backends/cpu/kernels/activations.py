@@ -7,7 +7,7 @@ Blocks are stored column by column, so that the same block of successive tokens 
 
 from ovenbird.backends.cpu.codegen.control import select
 from ovenbird.backends.cpu.codegen.maths import fold_lanes, maximum, round_to_int
-from ovenbird.backends.cpu.codegen.values import F32, I8, Pointer, Value
+from ovenbird.backends.cpu.codegen.values import F32, I8, I32, Pointer, Value
 from ovenbird.backends.cpu.weights.blocks import RUN
 
 _SUMMED = (range(RUN), range(RUN // 2), range(RUN // 2, RUN))
@@ -35,7 +35,9 @@ class ActivationBlock:
 
     def store(self, x: Value) -> None:
         pairs = x + x.pick(lane ^ 1 for lane in range(RUN))
-        scale = fold_lanes(maximum(abs(x), abs(pairs)), maximum) / 127.0  # rounding may add 1 to a pair
+        # As integers, magnitudes keep their order and NaN is the largest, so damage reaches the result.
+        largest = fold_lanes(maximum(abs(x).view(I32), abs(pairs).view(I32)), maximum).view(F32)
+        scale = largest / 127.0  # rounding may add 1 to a pair
         integers = round_to_int(x * select(scale > 1e-37, 1.0 / scale, 0.0))
         low, high = (fold_lanes(integers.pick(half)) for half in _SUMMED[1:])
         self.integers.store(integers.to(I8))
