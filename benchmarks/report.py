@@ -63,6 +63,7 @@ def cells(result: Result) -> tuple[str, ...]:
     bounds = (("at least", result.at_least), ("at most", result.at_most))
     unit = f" {result.unit}" if result.difference else "x"
     target = " and ".join(f"{words} {bound:g}{unit}" for words, bound in bounds if bound is not None)
+    too_few = len(result.ours) < 5 and result.unit != ""  # a figure with no unit, as perplexity, does not vary
     return (
         result.work,
         result.file,
@@ -70,7 +71,7 @@ def cells(result: Result) -> tuple[str, ...]:
         f"{result.peer_name}: {median(result.peer)}",
         f"**{figure(result.figure)}**{spread}",
         target and _verdict(target, result.met),
-        "; ".join(filter(None, [result.note, f"only {len(result.ours)} rounds" * (1 < len(result.ours) < 5)])),
+        "; ".join(filter(None, [result.note, f"{len(result.ours)} of 5 rounds" * too_few])),
     )
 
 
