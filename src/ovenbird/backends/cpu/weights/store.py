@@ -107,9 +107,7 @@ class WeightStore:
         kept = {tensor: matrix for tensor, matrix in self.matrices.items() if tensor in wanted}
         size = sum(packing.size for packing in packings.values())
         mapped = size > 0.8 * free_memory() if self._mapped is None else self._mapped
-        if (memory := self._map(packings, size) if mapped and size else None) is None:
-            memory = reserve(size, huge_pages=True)
-            self._pack_all(packings, memory)
+        memory = self._map(packings, size) if mapped and size else self._pack_privately(packings, size)
         parts = _split(packings, memory)
         self.matrices = kept | {tensor: (packings[tensor], Buffer.over(part)) for tensor, part in parts.items()}
 
@@ -117,24 +115,23 @@ class WeightStore:
         *experts, rows, columns = tensor.shape
         return Packing(encoding_of(tensor), rows, columns, self._compiler.isa.lanes, math.prod(experts))
 
-    def _map(self, packings: Mapping[Tensor, Packing], size: int) -> np.ndarray | None:
+    def _map(self, packings: Mapping[Tensor, Packing], size: int) -> np.ndarray:
         def write(file: BinaryIO) -> None:
             # Through the file, not a map of it, so that a full disk is an error and not a signal.
             for tensor, packing in packings.items():
                 memory = reserve(packing.size)
                 self._pack(tensor, packing, memory)
                 file.write(memory.data)
+            log.info("packed %.0f MB of weights", size / 1e6)
 
-        disk = self._compiler.disk
         key = cache_key(self._compiler.key, [(tensor.digest, packing) for tensor, packing in packings.items()])
-        if (memory := disk.load("weights", key)) is None and disk.store("weights", key, write):
-            log.info("packed %.0f MB of weights into %s", size / 1e6, disk.folder)
-            memory = disk.load("weights", key)
-        return memory
+        return self._compiler.disk.obtain("weights", key, write)
 
-    def _pack_all(self, packings: Mapping[Tensor, Packing], memory: np.ndarray) -> None:
+    def _pack_privately(self, packings: Mapping[Tensor, Packing], size: int) -> np.ndarray:
+        memory = reserve(size, huge_pages=True)
         for tensor, part in _split(packings, memory).items():
             self._pack(tensor, packings[tensor], part)
+        return memory
 
     def _pack(self, tensor: Tensor, packing: Packing, memory: np.ndarray) -> None:
         no_batch = encode_batch(Batch(), 0, self._threads)
