@@ -24,7 +24,8 @@ from ovenbird.formats.tensor import Tensor, TensorType
 log = logging.getLogger(__name__)
 
 MakeProgram = Callable[[g.Graph, Options, CacheLayout, Limits, Compiler], Program]
-_ROWS, _COLUMNS, _TOKENS = 70, 512, 23  # 23 tokens take a tile of every size
+_ROWS, _COLUMNS = 70, 512
+_TOKEN_COUNTS = (1, 2, 23)  # between them they take a tile of every size
 _TOLERANCE = 0.03
 
 
@@ -50,9 +51,9 @@ def _agrees(compiler: Compiler, kind: TensorType, make_program: MakeProgram) -> 
     random = np.random.default_rng(0)
     weight = g.weight(random_tensor(kind, (_ROWS, _COLUMNS), random))
     graph = g.Graph({"y": g.mul_mat(weight, g.input("x", (g.Axis.TOKENS, _COLUMNS)))})
-    layout, limits = CacheLayout((), ()), Limits(_TOKENS, 1, _TOKENS)
+    layout, limits = CacheLayout((), ()), Limits(max(_TOKEN_COUNTS), 1, max(_TOKEN_COUNTS))
     with closing(make_program(graph, Options(threads=1, map_weights=False), layout, limits, compiler)) as program:
-        for tokens in (1, _TOKENS):
+        for tokens in _TOKEN_COUNTS:
             batch = Batch([Span([0] * tokens, 0, ())])
             inputs = {"x": random.standard_normal((tokens, _COLUMNS), np.float32)}
             actual, expected = (
