@@ -11,7 +11,7 @@ from ovenbird.formats.whisper_cpp import MAGIC, SIZES
 from ovenbird.loading.sources import locate
 from ovenbird.speech.loading import open_whisper
 from ovenbird.speech.mel import filter_bank
-from ovenbird.text.vocabulary import Vocabulary
+from ovenbird.vocabulary.vocabulary import Vocabulary
 
 # A quantised file's type has the version of the block formats in its thousands.
 _FILE_TYPES = {"f16": 1, "q4_0": 2002, "q4_1": 2003, "q8_0": 2007, "q5_0": 2008, "q5_1": 2009}

@@ -6,8 +6,8 @@ import psutil
 import pytest
 
 from ovenbird import ContextOverflowError, Engine, InputError, ModelError, OptionError
+from tests.engines import DEVICE, prompt, record_steps, started, tiny_engine
 from tests.loading.test_convert import Checkpoint
-from tests.runtime.engines import DEVICE, prompt, record_steps, started, tiny_engine
 from tests.support import expected_logits, relative_error
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"

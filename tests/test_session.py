@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from ovenbird import ContextOverflowError, Engine, InputError
-from tests.runtime.engines import DEVICE, KINDS, alone, computed, prompt, record_steps, started, tiny_engine
+from tests.engines import DEVICE, KINDS, alone, computed, prompt, record_steps, started, tiny_engine
 from tests.support import SMOLLM
 
 OPENVINO = [{"device": "openvino", "mode": mode} for mode in ("dynamic", "static", "stateful")]

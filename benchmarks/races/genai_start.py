@@ -16,7 +16,7 @@ from benchmarks.models import HEADLINE
 from benchmarks.races.genai import PEER
 
 _LARGE_FILE = "1B-Q4_K_M"
-_MOST_GIGABYTES = 2.0
+_MAX_GIGABYTES = 2.0
 _OURS = """
 from ovenbird import Engine
 session = Engine(model, device="openvino", threads=int(threads), cache_dir=cache).session(ignore_eos=True)
@@ -70,4 +70,4 @@ def _race(setup: Setup, file: str, folder: Path) -> Iterator[Result]:
         yield Result("OpenVINO warm start to first token", file, "s", times, cold_times, "a cold start", at_most=0.75)
         work, larger = "OpenVINO memory after the first answer", list(map(max, sizes, cold_sizes))
         note = f"the larger of warm and cold; {PEER}: {max(peer_sizes):.2f} GB"
-        yield Result(work, file, "GB", larger, [_MOST_GIGABYTES] * len(larger), "the limit", at_most=1.0, note=note)
+        yield Result(work, file, "GB", larger, [_MAX_GIGABYTES] * len(larger), "the limit", at_most=1.0, note=note)

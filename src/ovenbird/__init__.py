@@ -20,12 +20,11 @@ from ovenbird.base.errors import (
 if TYPE_CHECKING:
     from ovenbird.backends.standalone import run_graph
     from ovenbird.engine import Engine
-    from ovenbird.runtime.results import Chunk, Logprob, Reply, Startup, Stats, Timings, Usage
-    from ovenbird.runtime.settings import Settings
+    from ovenbird.results import Chunk, Logprob, Reply, Startup, Stats, Timings, ToolCall, ToolCallDelta, Usage
     from ovenbird.session import Session
+    from ovenbird.settings import Settings
     from ovenbird.speech.transcriber import Transcriber
     from ovenbird.speech.transcript import Segment, Transcript
-    from ovenbird.text.reply import ToolCall, ToolCallDelta
     from ovenbird.tokenizer import Tokenizer
 
 __version__ = "0.1.0"
@@ -62,19 +61,19 @@ __all__ = [
 
 # Imported on first use, so that `ovenbird --help` pays for none of them.
 _HOMES = {
-    "Chunk": "ovenbird.runtime.results",
+    "Chunk": "ovenbird.results",
     "Engine": "ovenbird.engine",
-    "Logprob": "ovenbird.runtime.results",
-    "Reply": "ovenbird.runtime.results",
+    "Logprob": "ovenbird.results",
+    "Reply": "ovenbird.results",
     "Session": "ovenbird.session",
-    "Settings": "ovenbird.runtime.settings",
-    "Startup": "ovenbird.runtime.results",
-    "Stats": "ovenbird.runtime.results",
-    "Timings": "ovenbird.runtime.results",
+    "Settings": "ovenbird.settings",
+    "Startup": "ovenbird.results",
+    "Stats": "ovenbird.results",
+    "Timings": "ovenbird.results",
     "Tokenizer": "ovenbird.tokenizer",
-    "ToolCall": "ovenbird.text.reply",
-    "ToolCallDelta": "ovenbird.text.reply",
-    "Usage": "ovenbird.runtime.results",
+    "ToolCall": "ovenbird.results",
+    "ToolCallDelta": "ovenbird.results",
+    "Usage": "ovenbird.results",
     "Segment": "ovenbird.speech.transcript",
     "Transcriber": "ovenbird.speech.transcriber",
     "Transcript": "ovenbird.speech.transcript",

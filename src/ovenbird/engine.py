@@ -9,14 +9,14 @@ import numpy as np
 
 from ovenbird.base.errors import InputError, ModelError, OptionError
 from ovenbird.base.options import Options
+from ovenbird.chat.conversation import Conversation
 from ovenbird.graph import Graph
-from ovenbird.runtime import saved
-from ovenbird.runtime.conversation import Conversation
-from ovenbird.runtime.core import Core
+from ovenbird.results import Reply, Startup, Stats
 from ovenbird.runtime.job import Readout
-from ovenbird.runtime.results import Reply, Startup, Stats
-from ovenbird.runtime.settings import Settings
 from ovenbird.session import Session
+from ovenbird.sessions.core import Core
+from ovenbird.sessions.file import saved
+from ovenbird.settings import Settings
 from ovenbird.tokenizer import Tokenizer
 
 _TEXTS_AT_ONCE = 256

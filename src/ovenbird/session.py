@@ -13,14 +13,14 @@ from numbers import Integral
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from ovenbird.base.errors import BusyError, InputError, StateError
-from ovenbird.runtime import saved
-from ovenbird.runtime.conversation import Conversation
-from ovenbird.runtime.core import Core
-from ovenbird.runtime.generation import Generation
-from ovenbird.runtime.results import Chunk, Reply
-from ovenbird.runtime.rewind import rewind
-from ovenbird.runtime.settings import Settings
-from ovenbird.runtime.streams import AsyncStream, Stream, follow_in_background
+from ovenbird.chat.conversation import Conversation
+from ovenbird.chat.rewind import rewind
+from ovenbird.generation.generation import Generation
+from ovenbird.generation.streams import AsyncStream, Stream, follow_in_background
+from ovenbird.results import Chunk, Reply
+from ovenbird.sessions.core import Core
+from ovenbird.sessions.file import saved
+from ovenbird.settings import Settings
 
 if TYPE_CHECKING:
     from concurrent.futures import Future

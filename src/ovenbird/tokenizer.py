@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from ovenbird.base.errors import ModelError
 from ovenbird.formats.gguf import read_gguf
 from ovenbird.loading.sources import kind_of, locate
-from ovenbird.text.tokenizer_files import metadata_from_folder
-from ovenbird.text.vocabulary import Vocabulary
+from ovenbird.vocabulary.importers.tokenizer_files import metadata_from_folder
+from ovenbird.vocabulary.vocabulary import Vocabulary
 
 
 class Tokenizer:
@@ -24,7 +24,7 @@ class Tokenizer:
             return cls(Vocabulary.from_metadata(metadata_from_folder(path), path))
         kind = kind_of(path)
         if kind == "bundle":
-            from ovenbird.loading.bundle import load_vocabulary
+            from ovenbird.litert.model import load_vocabulary
 
             return cls(load_vocabulary(path))
         if kind == "whisper":

@@ -113,7 +113,7 @@ def row_ops():
 
 
 @case
-def float_products():
+def float_matmuls():
     x = per_token(53)
     outputs = {kind: g.mul_mat(constant(41, 53, encoding=kind), x) for kind in ("f32", "f16", "bf16")}
     return outputs | {

@@ -10,7 +10,7 @@ import pytest
 import ovenbird
 from ovenbird.base.options import Options
 from ovenbird.cli.flags import ENGINE, SETTINGS
-from ovenbird.runtime.settings import Settings
+from ovenbird.settings import Settings
 from tests.support import fixture_path
 
 MODEL = fixture_path("models/llama/model.gguf")

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.runtime.engines import DEVICE, TEMPLATE, tiny_engine
+from tests.engines import DEVICE, TEMPLATE, tiny_engine
 from tests.support import fixture_path
 
 CHAT = [sys.executable, "-m", "ovenbird", "chat", fixture_path("models/llama/model.gguf"), "--device", DEVICE]

@@ -23,9 +23,9 @@ import atheris
 
 ROOT = Path(__file__).parents[2]
 SOURCE = ROOT / "src"
-MOST_RESIDENT_MB, MOST_MAPPED_BYTES = 2048, 16 << 30
-MOST_SECONDS_AN_INPUT = 30  # of CPU time, with the compilation of its kernels
-MOST_CHOICES = 64
+MAX_RESIDENT_MB, MAX_MAPPED_BYTES = 2048, 16 << 30
+MAX_SECONDS_AN_INPUT = 30  # of CPU time, with the compilation of its kernels
+MAX_CHOICES = 64
 CPU_DEVICE_SHARE = 0.3  # of the time: each new shape compiles kernels
 
 
@@ -44,7 +44,7 @@ class Campaign:
         self.counts, self.spent, self.findings, self.tried = Counter(), Counter(), set(), set()
 
     def __call__(self, data):
-        data = data.ljust(MOST_CHOICES, b"\0")
+        data = data.ljust(MAX_CHOICES, b"\0")
         if any(data[:length] in self.tried for length in range(len(data) + 1)):
             return  # only bytes that the target never reads have changed
         self.counts["inputs"] += 1
@@ -62,7 +62,7 @@ class Campaign:
         from tests.fuzz.choices import Choices
 
         started, choices, stages = cpu_seconds(), Choices(data), set()
-        signal.setitimer(signal.ITIMER_PROF, MOST_SECONDS_AN_INPUT)
+        signal.setitimer(signal.ITIMER_PROF, MAX_SECONDS_AN_INPUT)
         try:
             stages.update(self.target.run(choices, self.scratch, device))
         except OvenbirdError:
@@ -101,7 +101,7 @@ def main():
     logging.disable()
     warnings.simplefilter("ignore")
     signal.signal(signal.SIGPROF, _hang)
-    resource.setrlimit(resource.RLIMIT_AS, (MOST_MAPPED_BYTES, MOST_MAPPED_BYTES))
+    resource.setrlimit(resource.RLIMIT_AS, (MAX_MAPPED_BYTES, MAX_MAPPED_BYTES))
     corpus = ROOT / ".fuzz_cache" / given.target
     if given.replay is not None:
         campaign = Campaign(given.target, 0)
@@ -110,8 +110,8 @@ def main():
         campaign.end()
     corpus.mkdir(parents=True, exist_ok=True)
     for seed in range(200):
-        (corpus / f"seed-{seed}").write_bytes(random.Random(seed).randbytes(MOST_CHOICES))
-    flags = [f"-max_len={MOST_CHOICES}", "-len_control=0", f"-rss_limit_mb={MOST_RESIDENT_MB}"]
+        (corpus / f"seed-{seed}").write_bytes(random.Random(seed).randbytes(MAX_CHOICES))
+    flags = [f"-max_len={MAX_CHOICES}", "-len_control=0", f"-rss_limit_mb={MAX_RESIDENT_MB}"]
     flags += [f"-artifact_prefix={corpus}-", "-report_slow_units=600", "-verbosity=0"]
     kernels = (path.relative_to(SOURCE).with_suffix("") for path in SOURCE.glob("ovenbird/backends/cpu/**/*.py"))
     unwatched = [".".join(path.parts) for path in kernels]  # watching them only slows compilation

@@ -8,14 +8,14 @@ from ai_edge_litert import schema_py_generated as schema
 
 from ovenbird import OvenbirdError
 from ovenbird.base.options import Options
-from ovenbird.formats.litert.messages import message_class
-from ovenbird.loading.bundle import describe_bundle
+from ovenbird.litert.formats.messages import message_class
+from ovenbird.litert.model import describe_bundle
 from ovenbird.loading.model import load_model
-from tests.backends.litert.toy import Toy
-from tests.formats.litert import writers
-from tests.formats.litert.writers import fixture_member, gemma_bin, proto, task
 from tests.fuzz.choices import EDGES, FLOATS
 from tests.fuzz.running import use_model, written
+from tests.litert.backend.toy import Toy
+from tests.litert.formats import writers
+from tests.litert.formats.writers import fixture_member, gemma_bin, proto, task
 from tests.support import fixture_path
 
 TEXTS = ("", "a", "We planted", "<s>", "</s>", "<unk>", "\0", "🦙", "{{", "{{ messages }}", "'\\")

@@ -8,10 +8,10 @@ from contextlib import suppress
 from functools import cache
 
 from ovenbird import OvenbirdError, Settings
+from tests.engines import ADAPTER, KINDS, tiny_engine
 from tests.fuzz.choices import EDGES, FLOATS
-from tests.runtime.engines import ADAPTER, KINDS, tiny_engine
-from tests.runtime.test_saved import framed, places, records, saved
-from tests.text.toys import TOOLS
+from tests.sessions.test_file import framed, places, records, saved
+from tests.vocabulary.toys import TOOLS
 
 SETTINGS = (
     {"stop": ["zzz"], "logit_bias": {9: -2}, "presence_penalty": 1, "logprobs": 2},

@@ -2,8 +2,8 @@
 
 import re
 
-from tests.text.test_reply import CASES, FRAGMENTS, calling, parse, read
-from tests.text.toys import TOY
+from tests.chat.test_reply import CASES, FRAGMENTS, calling, parse, read
+from tests.vocabulary.toys import TOY
 
 ODD = ("\\u", "\\ud800", '"\\ud800"', "NaN", "1e999", "9" * 5000, "[" * 1200, "true", "None", "\r\n", "\u2028", "🦙")
 JOINT = re.compile(r'[:,] |["{}>\]\n]')

@@ -12,7 +12,7 @@ from ovenbird.loading.sources import locate
 from ovenbird.models.whisper import build_whisper
 from ovenbird.speech.loading import open_whisper
 from ovenbird.speech.mel import SAMPLE_RATE, log_mel, mel_power
-from ovenbird.speech.network import Network
+from ovenbird.speech.programs import WhisperPrograms
 from tests.speech.sounds import TINY, samples_of
 from tests.speech.toy import BINS, POSITIONS, write_toy
 from tests.support import fixture_path, relative_error
@@ -33,12 +33,12 @@ def built(name):
 
 def toy_results(toy, **options):
     """The encoder's output, and the logits after a prefix and each later token, in a window that is not the first."""
-    with closing(Network(built(toy), Options(threads=1, **options))) as network:
-        hidden = network.encode(MEL, ["hidden"])["hidden"].copy()
-        network.listen(-MEL)
-        network.logits(TOKENS[::-1], 0)
-        network.listen(MEL)
-        logits = [network.logits(TOKENS[:3], 0), *(network.logits([t], i) for i, t in enumerate(TOKENS[3:], 3))]
+    with closing(WhisperPrograms(built(toy), Options(threads=1, **options))) as programs:
+        hidden = programs.run_encoder(MEL, ["hidden"])["hidden"].copy()
+        programs.encode(-MEL)
+        programs.logits(TOKENS[::-1], 0)
+        programs.encode(MEL)
+        logits = [programs.logits(TOKENS[:3], 0), *(programs.logits([t], i) for i, t in enumerate(TOKENS[3:], 3))]
     return hidden, np.array(logits)
 
 
@@ -98,9 +98,9 @@ def by_transformers(name, recording="jfk.flac", task="transcribe"):
 def test_real_models_match_transformers(name, device):
     samples, hidden, text = by_transformers(name)
     model = built(name)
-    with closing(Network(model, Options(device=device))) as network:
+    with closing(WhisperPrograms(model, Options(device=device))) as programs:
         mel = log_mel(mel_power(samples, model.frames, model.mel_bins))
-        error = relative_error(network.encode(mel, ["hidden"])["hidden"], hidden)
+        error = relative_error(programs.run_encoder(mel, ["hidden"])["hidden"], hidden)
     print(f"{name} on {device}: the encoder's error is {error:.1e}")
     assert error < 0.005
     with Transcriber(name, device=device) as transcriber:

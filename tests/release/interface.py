@@ -9,11 +9,11 @@ import ovenbird
 from ovenbird import graph
 from ovenbird.base.options import Options
 from ovenbird.cli.app import build_app
-from ovenbird.server.app import create_app
 from ovenbird.server.catalog import Catalog
 from ovenbird.server.config import Models
-from ovenbird.server.metrics import Metrics
-from ovenbird.server.protocol import FORM_ENDPOINTS, JSON_ENDPOINTS
+from ovenbird.server.http.app import create_app
+from ovenbird.server.http.metrics import Metrics
+from ovenbird.server.openai import FORM_ENDPOINTS, JSON_ENDPOINTS
 from tests.support import fixture_path
 
 MODEL = str(fixture_path("models/llama/model.gguf"))

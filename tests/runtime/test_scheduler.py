@@ -5,9 +5,9 @@ from itertools import pairwise
 import pytest
 
 from ovenbird import ContextOverflowError
+from ovenbird.runtime.prefix_cache import MAX_CLOSED
 from ovenbird.runtime.scheduler import PREFILL_BESIDE_DECODE, TURN_TOKENS
-from ovenbird.runtime.store import MOST_CLOSED
-from tests.runtime.engines import KINDS, alone, computed, memory_for, prompt, record_steps, started, tiny_engine
+from tests.engines import KINDS, alone, computed, memory_for, prompt, record_steps, started, tiny_engine
 
 
 def finish(streams):
@@ -56,10 +56,10 @@ def test_a_prefix_that_arrives_many_times_at_once_is_computed_once(kind):
 
 
 def test_closed_sessions_keep_a_bounded_cache(engine):
-    for first in range(3, MOST_CLOSED + 20):
+    for first in range(3, MAX_CLOSED + 20):
         with started(engine, [first, 5], max_tokens=1) as session:
             session.predict()
-    assert engine.stats().cached_pages == MOST_CLOSED
+    assert engine.stats().cached_pages == MAX_CLOSED
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from ovenbird.backends.cache import Group
 from ovenbird.graph.ops import KVSlot, StateSlot
 from ovenbird.runtime.pages import PagePool
-from ovenbird.runtime.sequence import MOST_SNAPSHOTS, Sequence, common_prefix
+from ovenbird.runtime.sequence import MAX_SNAPSHOTS, Sequence, common_prefix
 
 FULL, WINDOW, STATE = KVSlot("full", 1, 1, 1), KVSlot("window", 1, 1, 1, window=40), StateSlot("state", (1,))
 
@@ -56,7 +56,7 @@ def test_what_forgets_holds_bounded_pages_and_rolls_back_to_a_snapshot(slot):
     [pool] = sequence.pages.pools
     sequence.marks = {777}
     advance(sequence, 20_000)
-    assert pool.used <= (MOST_SNAPSHOTS + 1) * pool.group.pages_needed(20_000, 50)
+    assert pool.used <= (MAX_SNAPSHOTS + 1) * pool.group.pages_needed(20_000, 50)
     assert 19_000 < sequence.truncate(19_800) <= 19_800
     assert sequence.truncate(800) == 777
     assert sequence.truncate(100) == pool.used == 0

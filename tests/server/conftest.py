@@ -2,7 +2,7 @@ import threading
 
 import pytest
 
-from ovenbird.runtime import generation
+from ovenbird.generation import generation
 from ovenbird.server.catalog import Catalog
 from ovenbird.server.config import Models
 from tests.server.serving import PATIENCE, TINY, TINY_OPTIONS, in_thread, wait_until

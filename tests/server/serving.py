@@ -16,8 +16,8 @@ import httpx
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
-from ovenbird.server import standalone
 from ovenbird.server.config import Access
+from ovenbird.server.http import standalone
 from tests.support import fixture_path
 
 TINY = str(fixture_path("models/llama/model.gguf"))

@@ -7,7 +7,7 @@ import pytest
 
 from ovenbird import InputError
 from ovenbird.server import limits
-from ovenbird.server.batch import run_batch
+from ovenbird.server.batch.run import run_batch
 from tests.server.serving import HELLO, TINY_ARGUMENTS, wait_until
 
 

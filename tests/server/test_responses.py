@@ -3,7 +3,7 @@ import json
 import pydantic
 import pytest
 
-from ovenbird.server.protocol import ResponseRequest
+from ovenbird.server.openai import ResponseRequest
 from tests.server.serving import HELLO, TWO_CALLS, WEATHER
 
 TOOLS = [{"type": "function", **WEATHER}]

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from ovenbird.server.routing import prefix_key
+from ovenbird.server.cluster.routing import prefix_key
 
 SYSTEM = {"role": "system", "content": "Be brief."}
 

@@ -1,14 +1,14 @@
 import numpy as np
 import pytest
 
-from ovenbird.speech.activity import lively_frames
+from ovenbird.speech.activity import voice_activity
 from ovenbird.speech.mel import HOP, mel_power
 from tests.speech.sounds import noise, samples_of, tone
 from tests.support import fixture_path
 
 
 def lively_seconds(samples, bins=80):
-    return lively_frames(mel_power(samples, 3000, bins)[:, : len(samples) // HOP]) / 100
+    return voice_activity(mel_power(samples, 3000, bins)[:, : len(samples) // HOP]) / 100
 
 
 @pytest.mark.parametrize("bins", [80, 128])

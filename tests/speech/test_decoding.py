@@ -10,7 +10,7 @@ from ovenbird.speech.audio import open_recording
 from ovenbird.speech.decoding import Decoder, Reading, Task, keep_timestamp_grammar
 from ovenbird.speech.seeking import Phrase, settle, split_phrases, windows
 from ovenbird.speech.tokens import Tokens, whisper_cpp_metadata
-from ovenbird.text.vocabulary import Vocabulary
+from ovenbird.vocabulary.vocabulary import Vocabulary
 from tests.speech.sounds import noise
 from tests.speech.toy import VOCABULARY
 
@@ -27,7 +27,7 @@ def said(text):
     return [at(0), *text, at(9), TOKENS.end]
 
 
-class ScriptedNetwork:
+class ScriptedPrograms:
     """Each try at the window follows the next script, and is as sure of it as `margin` says."""
 
     model = SimpleNamespace(context=448)
@@ -36,7 +36,7 @@ class ScriptedNetwork:
         self._scripts, self._no_speech, self._margin = iter(scripts), no_speech, margin
         self.prefixes, self.windows = [], 0
 
-    def listen(self, mel):
+    def encode(self, mel):
         self.windows += 1
 
     def logits(self, tokens, start):
@@ -52,15 +52,15 @@ class ScriptedNetwork:
         return logits
 
 
-def read(network, language=None, translate=False, prompt=()):
-    return Decoder(network, TOKENS, "toy").read(np.zeros(0), Task(language, translate, prompt, 0.0))
+def read(programs, language=None, translate=False, prompt=()):
+    return Decoder(programs, TOKENS, "toy").read(np.zeros(0), Task(language, translate, prompt, 0.0))
 
 
 def test_the_prefix_has_the_prompt_the_language_and_the_task():
-    network = ScriptedNetwork(said(b"Ja"), said(b"Yes"))
-    assert read(network).language == "de"
-    assert read(network, "fr", translate=True, prompt=[7, 8]).language == "fr"
-    assert network.prefixes == [
+    programs = ScriptedPrograms(said(b"Ja"), said(b"Yes"))
+    assert read(programs).language == "de"
+    assert read(programs, "fr", translate=True, prompt=[7, 8]).language == "fr"
+    assert programs.prefixes == [
         [TOKENS.start, TOKENS.languages["de"], TOKENS.transcribe],
         [TOKENS.previous, 7, 8, TOKENS.start, TOKENS.languages["fr"], TOKENS.translate],
     ]
@@ -68,22 +68,22 @@ def test_the_prefix_has_the_prompt_the_language_and_the_task():
 
 @pytest.mark.parametrize("loop", [chain([at(0)], cycle(b"and so ")), said(b"no, " * 40)], ids=["endless", "ended"])
 def test_a_loop_is_tried_again_warmer_without_encoding_again(loop):
-    network = ScriptedNetwork(loop, said(b"And so on."))
-    reading = read(network)
-    assert (TOKENS.text(reading.tokens), reading.temperature, network.windows) == ("And so on.", 0.2, 1)
+    programs = ScriptedPrograms(loop, said(b"And so on."))
+    reading = read(programs)
+    assert (TOKENS.text(reading.tokens), reading.temperature, programs.windows) == ("And so on.", 0.2, 1)
 
 
 def test_a_sentence_that_is_really_said_three_times_is_no_loop():
-    reading = read(ScriptedNetwork(said(b" Please stand clear of the closing doors, this train is leaving." * 3)))
+    reading = read(ScriptedPrograms(said(b" Please stand clear of the closing doors, this train is leaving." * 3)))
     assert reading.temperature == 0
     assert reading.compression_ratio > 2.4
 
 
 def test_an_unsure_window_is_tried_at_every_temperature_unless_it_is_not_speech():
     for no_speech, tries in ((False, 6), (True, 1)):
-        network = ScriptedNetwork(*islice(cycle([said(b"Thank you.")]), 6), no_speech=no_speech, margin=3)
-        assert read(network).is_speech != no_speech
-        assert len(network.prefixes) == tries
+        programs = ScriptedPrograms(*islice(cycle([said(b"Thank you.")]), 6), no_speech=no_speech, margin=3)
+        assert read(programs).is_speech != no_speech
+        assert len(programs.prefixes) == tries
 
 
 @given(st.integers(0, 1 << 30))
@@ -91,7 +91,7 @@ def test_any_logits_give_phrases_in_order(seed):
     random, chosen = np.random.default_rng(seed), []
     while len(chosen) < 40 and TOKENS.end not in chosen:
         logits = 9 * random.standard_normal(VOCABULARY, np.float32)
-        logits[TOKENS.never_spoken] = -np.inf
+        logits[TOKENS.suppressed] = -np.inf
         keep_timestamp_grammar(logits, chosen, TOKENS)
         chosen.append(int(logits.argmax()))
     assert at(0) <= chosen[0] <= at(1)

@@ -13,8 +13,8 @@ from ovenbird.loading.sources import locate
 from ovenbird.speech.loading import open_whisper
 from ovenbird.speech.mel import SAMPLE_RATE
 from ovenbird.speech.tokens import Tokens, whisper_cpp_metadata
-from ovenbird.text.tokenizer_files import metadata_from_folder
-from ovenbird.text.vocabulary import Vocabulary
+from ovenbird.vocabulary.importers.tokenizer_files import metadata_from_folder
+from ovenbird.vocabulary.vocabulary import Vocabulary
 from tests.speech.sounds import JFK, TINY, noise, samples_of, tone, words
 from tests.speech.toy import write_toy
 from tests.support import fixture_path
@@ -109,7 +109,7 @@ def test_the_tokens_of_a_checkpoint_and_of_a_whisper_cpp_file_are_the_same():
         assert {f"<|{code}|>": token for code, token in tokens.languages.items()} == settings["lang_to_id"]
         assert {"transcribe": tokens.transcribe, "translate": tokens.translate} == settings["task_to_id"]
         special = range(tokens.start, settings["no_timestamps_token_id"] + 1)
-        assert set(tokens.never_spoken) == {*settings["suppress_tokens"], *special}
+        assert set(tokens.suppressed) == {*settings["suppress_tokens"], *special}
     prompt = " Dr. Øystein's 東京 notes <|endoftext|>"
     assert both[0].encode(prompt) == both[1].encode(prompt)
     assert max(both[0].encode(prompt)) < both[0].end

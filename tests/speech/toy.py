@@ -7,7 +7,7 @@ from safetensors.numpy import save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from ovenbird.speech.languages import LANGUAGES
-from ovenbird.text.spelling import spell_bytes
+from ovenbird.vocabulary.spelling import spell_bytes
 
 WIDTH, INNER, BINS, POSITIONS, CONTEXT = 64, 96, 128, 100, 32
 NAMED = [

@@ -18,7 +18,7 @@ _BACKENDS = {
     "openvino": "ovenbird.backends.openvino.program",
 }
 _DEFAULT_CHUNK = 512
-_MOST_SEQUENCES = 256
+_MAX_SEQUENCES = 256
 _Q8_0_SHARE = 34 / 64
 
 
@@ -30,7 +30,7 @@ def compile_graph(graph: Graph, options: Options, context: int) -> Program:
     chunk = options.chunk_size or _DEFAULT_CHUNK
     kv_share = _Q8_0_SHARE if options.cache_type == "q8_0" else 1.0
     layout = CacheLayout.plan(graph.slots, context=context, chunk=chunk, memory=options.cache_memory, kv_share=kv_share)
-    return backend.compile_graph(graph, options, layout, Limits(chunk, min(chunk, _MOST_SEQUENCES), context))
+    return backend.compile_graph(graph, options, layout, Limits(chunk, min(chunk, _MAX_SEQUENCES), context))
 
 
 def passes_for(options: Options) -> tuple[Pass, ...]:

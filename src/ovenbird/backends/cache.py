@@ -16,7 +16,7 @@ PAGE_TOKENS = 32
 NULL_PAGE = 0  # never handed out: it stands in tables for pages that a window has left behind
 _USUAL_CONTEXT = 8192
 _USUAL_STATES = 8
-_MOST_SEQUENCES = 1024
+_MAX_SEQUENCES = 1024
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ class CacheLayout:
         budget = (free_memory() // 2 if memory is None else memory) - sum(sizes)
         if budget < 0:
             raise OptionError(f"cache_memory must be at least {math.ceil(sum(sizes)):,} bytes for this model")
-        sequences = min(budget / (np.dot(sizes, usual) or 1), _MOST_SEQUENCES)
+        sequences = min(budget / (np.dot(sizes, usual) or 1), _MAX_SEQUENCES)
         return cls(groups, tuple(2 + int(sequences * pages) for pages in usual))
 
     def group_of(self, slot: Slot) -> int:

@@ -13,12 +13,12 @@ from ovenbird.base.errors import OptionError
 MODES = ("dynamic", "static", "stateful")
 CACHE_TYPES = ("f16", "q8_0")
 REQUANTIZE_SCHEMES = ("q4_128", "q4_row", "q8_row")
-MOST_THREADS = 256
+MAX_THREADS = 256
 _RANGES = {
     "offload_layers": (0, 1 << 16),
     "context_length": (1, 1 << 24),
     "cache_memory": (1, 1 << 50),
-    "threads": (1, MOST_THREADS),
+    "threads": (1, MAX_THREADS),
     "chunk_size": (1, 8192),
 }
 
@@ -73,4 +73,4 @@ class Options:
     def thread_count(self) -> int:
         from ovenbird.base.host import usable_cores
 
-        return self.threads or min(usable_cores(), MOST_THREADS)
+        return self.threads or min(usable_cores(), MAX_THREADS)

@@ -27,7 +27,7 @@ def batch(
     defaults: dict[str, Any],
 ) -> None:
     """Answer a file of requests in OpenAI's batch format."""
-    from ovenbird.server.batch import run_batch
+    from ovenbird.server.batch.run import run_batch
     from ovenbird.server.catalog import Catalog
 
     if not source.is_file():

@@ -39,9 +39,9 @@ def chat(
     options: dict[str, Any],
 ) -> None:
     """Talk with a model."""
-    from ovenbird.runtime.settings import PER_SESSION
+    from ovenbird.settings import PER_SESSION
 
-    logging.getLogger("ovenbird.runtime.editor").setLevel(logging.ERROR)  # dropped turns get a notice of our own
+    logging.getLogger("ovenbird.chat.editor").setLevel(logging.ERROR)  # dropped turns get a notice of our own
     with ovenbird.Engine(model, **options) as engine:
         if session and session.exists():
             current = engine.load_session(session, lora=settings.get("lora"))

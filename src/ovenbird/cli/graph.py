@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 _FLAGS = without(ENGINE, "chat_template", "draft")
 _PROMPT = "The quick brown fox jumps over the lazy dog."
-_MOST_TOKENS = 512  # every tensor that is read stays in memory
+_MAX_TOKENS = 512  # every tensor that is read stays in memory
 
 PromptArgument = Annotated[str, typer.Argument(metavar="[PROMPT]", help="Raw text to run the graph on.")]
 
@@ -144,7 +144,7 @@ def _load(name: str, options: "Options") -> tuple["Model", "Graph"]:
 
 
 def _tokens(model: "Model", prompt: str) -> list[int]:
-    tokens, most = model.vocabulary.encode(prompt, add_bos=True), min(_MOST_TOKENS, model.context_length)
+    tokens, most = model.vocabulary.encode(prompt, add_bos=True), min(_MAX_TOKENS, model.context_length)
     if not 0 < len(tokens) <= most:
         raise InputError(f"the prompt has {len(tokens)} tokens; give one of 1 to {most}")
     return tokens

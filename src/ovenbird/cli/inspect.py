@@ -13,7 +13,7 @@ from ovenbird.cli.terminal import readable_size, show, show_json, show_table
 if TYPE_CHECKING:
     from ovenbird.formats.model_file import ModelFile
 
-_LONGEST_LIST = 128  # enough for a value per layer
+_MAX_LIST_LENGTH = 128  # enough for a value per layer
 _SAMPLE = 8
 
 
@@ -26,7 +26,7 @@ def inspect(model: ModelArgument, as_json: JsonFlag = False, *, options: dict[st
 
     checked, source = Options(**options), locate(model)
     if kind_of(source.path) == "bundle":
-        from ovenbird.loading.bundle import describe_bundle
+        from ovenbird.litert.model import describe_bundle
 
         description = _plain(describe_bundle(source.path))
         (show_json if as_json else _show_values)(description)
@@ -81,7 +81,7 @@ def _plain(value: Any) -> Any:
 def _readable(value: Any) -> str:
     """One line, with no character that a terminal would act on. A vocabulary shows its length and its start."""
     if isinstance(value, list):
-        long = len(value) > _LONGEST_LIST
+        long = len(value) > _MAX_LIST_LENGTH
         items = ", ".join(map(_readable, value[:_SAMPLE] if long else value))
         return f"[{items}, ...] ({len(value):,} items)" if long else f"[{items}]"
     if isinstance(value, dict):

@@ -14,7 +14,7 @@ from ovenbird.cli.flags import ENGINE, SETTINGS, JsonFlag, ModelArgument, with_f
 from ovenbird.cli.terminal import note, read_text, show, show_json
 
 if TYPE_CHECKING:
-    from ovenbird.runtime.results import Chunk, Reply
+    from ovenbird.results import Chunk, Reply
 
 
 @with_flags(settings=SETTINGS, options=ENGINE)

@@ -66,11 +66,11 @@ def serve(
 
     if replicas or ray_address:
         with needing_extra("ray", "serving with replicas", OptionError):
-            from ovenbird.server import cluster
+            from ovenbird.server.cluster import serve as cluster
 
             cluster.serve(models, access, announce, replicas=replicas or 1, address=ray_address)
     else:
         with needing_extra("server", "ovenbird serve", OptionError):
-            from ovenbird.server import standalone
+            from ovenbird.server.http import standalone
 
             standalone.serve(models, access, announce)

@@ -15,7 +15,7 @@ from ovenbird.loading.progress import listening
 if TYPE_CHECKING:
     from rich.progress import Progress
 
-LONGEST_TEXT = 64 << 20
+MAX_TEXT_BYTES = 64 << 20
 
 
 def show(text: str = "", end: str = "\n") -> None:
@@ -53,13 +53,13 @@ def read_text(path: str | Path) -> str:
     label = "standard input" if str(path) == "-" else path
     try:
         with io.TextIOWrapper(sys.stdin.buffer if str(path) == "-" else Path(path).open("rb"), "utf-8-sig") as file:
-            text = file.read(LONGEST_TEXT + 1)
+            text = file.read(MAX_TEXT_BYTES + 1)
     except OSError as error:
         raise InputError(f"cannot read {label}: {error.strerror}") from error
     except UnicodeDecodeError as error:
         raise InputError(f"{label} is not UTF-8 text; save it as UTF-8") from error
-    if len(text) > LONGEST_TEXT:
-        raise InputError(f"{label} is longer than the limit of {LONGEST_TEXT:,} characters")
+    if len(text) > MAX_TEXT_BYTES:
+        raise InputError(f"{label} is longer than the limit of {MAX_TEXT_BYTES:,} characters")
     return text
 
 

@@ -12,7 +12,7 @@ from ovenbird.formats.tensor import Tensor, TensorType
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
-LONGEST_JSON = 64 << 20
+MAX_JSON_BYTES = 64 << 20
 
 _FLOAT_TYPES = {"F32": TensorType.F32, "F16": TensorType.F16, "BF16": TensorType.BF16}
 _BUFFER_TYPES = ("I64", "BOOL")  # position ids and masks, which older checkpoints saved beside their weights
@@ -22,8 +22,8 @@ _LENGTH_BYTES = 8
 def read_json(path: Path, kind: type = dict) -> Any:
     """The file's one value, which must be an object, or of another `kind`."""
     content = MappedFile(path).data
-    if len(content) > LONGEST_JSON:
-        raise ModelError(f"{path} has {len(content):,} bytes, and the limit is {LONGEST_JSON:,}")
+    if len(content) > MAX_JSON_BYTES:
+        raise ModelError(f"{path} has {len(content):,} bytes, and the limit is {MAX_JSON_BYTES:,}")
     try:
         value = json.loads(content[:])
     except (ValueError, RecursionError) as error:

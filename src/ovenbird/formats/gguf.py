@@ -15,7 +15,7 @@ from ovenbird.formats.model_file import ModelFile
 from ovenbird.formats.tensor import Tensor, identity_within
 
 SHARD_NAME = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})\.gguf")
-MOST_SHARDS = 1024
+MAX_SHARDS = 1024
 
 _GGML_MAGICS = (b"lmgg", b"fmgg", b"tjgg")
 
@@ -68,8 +68,8 @@ def _open(path: Path, cache: DiskCache | None) -> _Shard:
 
 def _gather(opened: _Shard, count: int, cache: DiskCache | None) -> list[_Shard]:
     path = opened.file.path
-    if count > MOST_SHARDS:
-        raise ModelError(f"{path}: split.count is {count:,}, and the limit is {MOST_SHARDS:,}")
+    if count > MAX_SHARDS:
+        raise ModelError(f"{path}: split.count is {count:,}, and the limit is {MAX_SHARDS:,}")
     name = SHARD_NAME.fullmatch(path.name) or SHARD_NAME.fullmatch((path := path.resolve()).name)
     if not name:
         raise ModelError(f"{path} is one of {count} shards, which must be named like NAME-00001-of-{count:05}.gguf")

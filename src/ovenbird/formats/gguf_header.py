@@ -15,16 +15,16 @@ from ovenbird.base.errors import ModelError
 from ovenbird.formats.tensor import TensorType, row_bytes
 
 MAGIC = b"GGUF"
-MOST_KEYS = 1 << 16
-MOST_TENSORS = 1 << 16
-MOST_ITEMS = 1 << 22  # strings in all arrays together; the largest vocabularies have a million, with their merges
-MOST_INNER_ARRAYS = 1 << 16
-DEEPEST_ARRAY = 8
-LONGEST_NAME = 1 << 10
-LONGEST_STRING = 64 << 20
+MAX_KEYS = 1 << 16
+MAX_TENSORS = 1 << 16
+MAX_ITEMS = 1 << 22  # strings in all arrays together; the largest vocabularies have a million, with their merges
+MAX_INNER_ARRAYS = 1 << 16
+MAX_ARRAY_DEPTH = 8
+MAX_NAME_BYTES = 1 << 10
+MAX_STRING_BYTES = 64 << 20
 
 _VERSIONS = (2, 3)
-_MOST_AXES = 4
+_MAX_AXES = 4
 _U32, _U64 = struct.Struct("<I"), struct.Struct("<Q")
 _NUMBERS = {
     GGUFValueType[name]: struct.Struct(f"<{code}")
@@ -87,9 +87,9 @@ def parse_header(path: Path, data: mmap.mmap) -> tuple[dict[str, Any], list[Plac
         cause = "says that the file is big-endian" if swapped else f"is {version}"
         cursor.fail(cause, "only little-endian files of versions 2 and 3 can be read")
     cursor.field = "the tensor count"
-    tensor_count = cursor.count(MOST_TENSORS)
+    tensor_count = cursor.count(MAX_TENSORS)
     cursor.field = "the metadata count"
-    metadata = _read_metadata(cursor, cursor.count(MOST_KEYS))
+    metadata = _read_metadata(cursor, cursor.count(MAX_KEYS))
 
     cursor.field = "general.alignment"
     alignment = metadata.get(cursor.field, GGUF_DEFAULT_ALIGNMENT)
@@ -107,7 +107,7 @@ class _Cursor:
 
     def __init__(self, path: Path, data: mmap.mmap) -> None:
         self._path, self._data = path, data
-        self._items_left, self._arrays_left = MOST_ITEMS, MOST_INNER_ARRAYS
+        self._items_left, self._arrays_left = MAX_ITEMS, MAX_INNER_ARRAYS
         self.position = len(MAGIC)
         self.field = "the version"
 
@@ -133,7 +133,7 @@ class _Cursor:
 
     def value(self, kind: int, depth: int = 0) -> Any:
         if kind == GGUFValueType.STRING:
-            return self.string(LONGEST_STRING)
+            return self.string(MAX_STRING_BYTES)
         if kind != GGUFValueType.ARRAY:
             return self.number(self._layout(kind))
         item_kind = self.number(_U32)
@@ -142,8 +142,8 @@ class _Cursor:
         if item_kind != GGUFValueType.ARRAY:
             layout = self._layout(item_kind)
             return np.frombuffer(self.take(self.number(_U64) * layout.size), layout.format)
-        if depth + 1 == DEEPEST_ARRAY:
-            self.fail(f"nests arrays more than {DEEPEST_ARRAY} deep")
+        if depth + 1 == MAX_ARRAY_DEPTH:
+            self.fail(f"nests arrays more than {MAX_ARRAY_DEPTH} deep")
         count = self.count(self._arrays_left)
         self._arrays_left -= count
         return [self.value(item_kind, depth + 1) for _ in range(count)]
@@ -169,7 +169,7 @@ def _read_metadata(cursor: _Cursor, count: int) -> dict[str, Any]:
     metadata: dict[str, Any] = {}
     for number in range(count):
         cursor.field = f"the name of metadata key {number}"
-        key = cursor.string(LONGEST_NAME)
+        key = cursor.string(MAX_NAME_BYTES)
         cursor.field = f"metadata key {key!r}"
         if key in metadata:
             cursor.fail("appears twice")
@@ -179,9 +179,9 @@ def _read_metadata(cursor: _Cursor, count: int) -> dict[str, Any]:
 
 def _read_placement(cursor: _Cursor, number: int, alignment: int) -> Placement:
     cursor.field = f"the name of tensor {number}"
-    name = cursor.string(LONGEST_NAME)
+    name = cursor.string(MAX_NAME_BYTES)
     cursor.field = f"tensor {name!r}"
-    axes = cursor.count(_MOST_AXES, _U32, "dimensions")
+    axes = cursor.count(_MAX_AXES, _U32, "dimensions")
     shape = tuple(reversed([cursor.number(_U64) for _ in range(axes)])) or (1,)
     kind, offset = cursor.number(_U32), cursor.number(_U64)
     if kind not in GGML_QUANT_SIZES:

@@ -33,9 +33,9 @@ _TYPES = {
 }
 _VERSION_FACTOR = 1000  # the header's file type is version * 1000 + type
 _QUANT_VERSION = 2
-_MOST_TOKENS = 1 << 18
-_MOST_TENSORS = 1 << 14
-_LONGEST_TEXT = 1024
+_MAX_TOKENS = 1 << 18
+_MAX_TENSORS = 1 << 14
+_MAX_TEXT_BYTES = 1024
 
 
 def is_whisper_cpp(path: Path) -> bool:
@@ -57,13 +57,13 @@ def read_whisper_cpp(path: Path, cache: DiskCache | None = None) -> ModelFile:
     filters = reader.number("number of mel filters", 1, 1 << 12) * reader.number("mel filter length", 1, 1 << 12)
     reader.take(4 * filters, "mel filters")
     metadata["whisper.tokens"] = [
-        bytes(reader.take(reader.number("token length", 0, _LONGEST_TEXT), "vocabulary"))
-        for _ in range(reader.number("number of tokens", 1, _MOST_TOKENS))
+        bytes(reader.take(reader.number("token length", 0, _MAX_TEXT_BYTES), "vocabulary"))
+        for _ in range(reader.number("number of tokens", 1, _MAX_TOKENS))
     ]
     tensors: dict[str, Tensor] = {}
     while reader.offset < len(reader.file.data):
         tensor = _read_tensor(reader, version)
-        if tensors.setdefault(tensor.name, tensor) is not tensor or len(tensors) > _MOST_TENSORS:
+        if tensors.setdefault(tensor.name, tensor) is not tensor or len(tensors) > _MAX_TENSORS:
             raise reader.damaged(f"the tensor {tensor.name!r} is one too many")
     return ModelFile(path, metadata, tensors, lambda: reader.file.digest)
 
@@ -91,7 +91,7 @@ class _Reader:
 
 def _read_tensor(reader: _Reader, version: int) -> Tensor:
     rank = reader.number("tensor rank", 1, 4)
-    name_length = reader.number("tensor name length", 1, _LONGEST_TEXT)
+    name_length = reader.number("tensor name length", 1, _MAX_TEXT_BYTES)
     type_number = reader.number("tensor type", 0, 255)
     shape = tuple(reversed([reader.number("tensor dimension", 1, 1 << 20) for _ in range(rank)]))
     name = str(reader.take(name_length, "tensor name"), "utf-8", "replace")

@@ -5,7 +5,7 @@ from ovenbird.graph.builder.arithmetic import add, div, mul, norm, rms_norm, sca
 from ovenbird.graph.builder.indexing import get_rows, take, top_k
 from ovenbird.graph.builder.layout import concat, narrow, permute, reshape, view, write
 from ovenbird.graph.builder.leaves import constant, input, named, output_rows, positions, tokens, weight
-from ovenbird.graph.builder.products import conv, im2col, mul_mat, mul_mat_id
+from ovenbird.graph.builder.matmul import conv, im2col, mul_mat, mul_mat_id
 from ovenbird.graph.builder.sequence import attention, gated_delta_net, rope, ssm_conv, ssm_scan
 from ovenbird.graph.dump import to_dot, to_text
 from ovenbird.graph.graph import Graph

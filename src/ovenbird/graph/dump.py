@@ -8,7 +8,7 @@ from ovenbird.graph import ops
 from ovenbird.graph.graph import Graph
 from ovenbird.graph.node import Node
 
-_LONGEST_TUPLE = 6
+_MAX_TUPLE_LENGTH = 6
 
 
 def to_text(graph: Graph) -> str:
@@ -64,6 +64,6 @@ def _attributes(op: ops.Op) -> list[str]:
 
 
 def _brief(value: object) -> str:
-    if isinstance(value, tuple) and len(value) > _LONGEST_TUPLE:
+    if isinstance(value, tuple) and len(value) > _MAX_TUPLE_LENGTH:
         return f"({_brief(value[0])}, ... {len(value)} in all, {_brief(value[-1])})"
     return f"{value:g}" if isinstance(value, float) else repr(value)

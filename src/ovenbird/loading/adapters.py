@@ -15,6 +15,7 @@ import numpy as np
 
 from ovenbird.base.errors import ModelError
 from ovenbird.formats.checkpoint import read_json, read_safetensors
+from ovenbird.formats.fields import Fields
 from ovenbird.formats.gguf import read_gguf
 from ovenbird.formats.gguf_header import MAGIC
 from ovenbird.formats.mapped import MappedFile
@@ -23,8 +24,7 @@ from ovenbird.formats.quants import FLOAT_TYPES, FORMATS
 from ovenbird.formats.tensor import Tensor
 from ovenbird.graph.passes.lora import LowRank, adaptable_matrices
 from ovenbird.loading.model import Model
-from ovenbird.models.fields import Fields
-from ovenbird.models.mapping import interleaved_rows
+from ovenbird.models.convert.mapping import interleaved_rows
 
 HIGHEST_RANK = 1024
 

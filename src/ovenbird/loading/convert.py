@@ -6,13 +6,13 @@ from typing import Any
 
 from ovenbird.base.errors import ModelError
 from ovenbird.formats.checkpoint import INDEX, read_checkpoint, read_json
+from ovenbird.formats.fields import Fields
 from ovenbird.formats.model_file import ModelFile
 from ovenbird.loading.convert_output import QUANTIZE_TYPES, Progress, chosen_type, write_planned
 from ovenbird.models import architectures, build_model
-from ovenbird.models.conversion import Conversion
-from ovenbird.models.fields import Fields
+from ovenbird.models.convert.conversion import Conversion
 from ovenbird.models.reader import POOLINGS
-from ovenbird.text.tokenizer_files import TOKENIZER_FILES, metadata_from_folder
+from ovenbird.vocabulary.importers.tokenizer_files import TOKENIZER_FILES, metadata_from_folder
 
 __all__ = ["CHECKPOINT_FILES", "QUANTIZE_TYPES", "VERSION", "check_checkpoint", "convert_checkpoint"]
 

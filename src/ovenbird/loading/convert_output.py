@@ -13,7 +13,7 @@ from gguf import GGUFValueType
 from ovenbird.base.errors import OptionError
 from ovenbird.base.files import atomic_path
 from ovenbird.formats.tensor import Tensor, TensorType, row_bytes
-from ovenbird.models.conversion import Planned
+from ovenbird.models.convert.conversion import Planned
 
 Progress = Callable[[int, int], None]
 

@@ -11,13 +11,13 @@ from ovenbird.backends.program import Program
 from ovenbird.base.disk_cache import DiskCache
 from ovenbird.base.errors import ModelError, OptionError
 from ovenbird.base.options import Options
+from ovenbird.chat.template.chat_template import template_source
 from ovenbird.formats.gguf import read_gguf
 from ovenbird.formats.model_file import ModelFile
 from ovenbird.graph import Graph
 from ovenbird.loading.sources import Source, kind_of, locate
 from ovenbird.models import build_model
-from ovenbird.text.template import template_source
-from ovenbird.text.vocabulary import Vocabulary
+from ovenbird.vocabulary.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)
 
@@ -62,7 +62,7 @@ def load_model(model: str | os.PathLike[str], options: Options) -> Model:
     """Find, fetch and convert as needed, and build the graph. No weight is read."""
     source = locate(model)
     if kind_of(source.path) == "bundle":
-        from ovenbird.loading.bundle import load_bundle
+        from ovenbird.litert.model import load_bundle
 
         return load_bundle(source.path, source.name, options)
     loaded = model_from_file(source.name, open_file(source, options), options)

@@ -4,10 +4,10 @@ import logging
 from dataclasses import dataclass
 
 from ovenbird.base.errors import GraphError
+from ovenbird.formats.fields import Fields
 from ovenbird.formats.model_file import ModelFile
 from ovenbird.graph import Graph, ops
 from ovenbird.models import architectures
-from ovenbird.models.fields import Fields
 from ovenbird.models.layers.stack import embedding_table
 from ovenbird.models.reader import POOLINGS, Pooling, Reader
 

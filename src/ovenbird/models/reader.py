@@ -11,17 +11,17 @@ import gguf
 import numpy as np
 
 from ovenbird import graph as g
+from ovenbird.formats.fields import Fields
 from ovenbird.formats.model_file import ModelFile
 from ovenbird.formats.quants import FLOAT_TYPES, FORMATS
 from ovenbird.formats.tensor import Tensor
-from ovenbird.models.fields import Fields
 
 log = logging.getLogger(__name__)
 
 Pooling = Literal["mean", "cls", "last"]
 POOLINGS: tuple[Pooling | None, ...] = (None, "mean", "cls", "last")  # in the order of GGUF's numbers
-MOST_LAYERS = 1024
-MOST_HEAD_SIZE = 4096
+MAX_LAYERS = 1024
+MAX_HEAD_SIZE = 4096
 _LAYER_TENSOR = re.compile(r"blk\.(\d{1,9})\.(.+?)(\.weight|\.bias|\.scale)?")
 _LAYER_PARTS = {name.removeprefix("blk.{bid}.") for name in gguf.TENSOR_NAMES.values() if "rot_embd" not in name}
 _HEADS = ("cls.output.", "dense.", "dense_2.", "dense_3.", "output.")  # they change what comes out
@@ -37,7 +37,7 @@ class Reader(Fields):
         super().__init__(file.path, file.metadata, f"{architecture}.")
         self.index: int | None = None
         self.width = self.count("embedding_length")
-        self._stored_layers = self.count("block_count", most=MOST_LAYERS)
+        self._stored_layers = self.count("block_count", most=MAX_LAYERS)
         self.layers = self._stored_layers - self.count("nextn_predict_layers", 0, least=0, most=self._stored_layers - 1)
         self.trained_context = self.count("context_length")
         self.context_length = context_length or self.trained_context

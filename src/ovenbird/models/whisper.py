@@ -7,20 +7,20 @@ import re
 from dataclasses import dataclass, replace
 
 from ovenbird import graph as g
+from ovenbird.formats.fields import Fields
 from ovenbird.formats.model_file import ModelFile
 from ovenbird.graph import Graph, Node
-from ovenbird.models.fields import Fields
 from ovenbird.models.layers.basic import flatten, heads, layer_norm, linear
-from ovenbird.models.reader import MOST_LAYERS, Reader
+from ovenbird.models.reader import MAX_LAYERS, Reader
 
 FRAMES_PER_POSITION = 2
 TOKEN_TABLE = "decoder.token_embedding.weight"
 
 _EPSILON = 1e-5
 _TAPS = 3
-_MOST_POSITIONS = 2048
-_MOST_HEADS = 64
-_MOST_MEL_BINS = 256
+_MAX_POSITIONS = 2048
+_MAX_HEADS = 64
+_MAX_MEL_BINS = 256
 _WITHOUT_BIAS = (".key.weight", TOKEN_TABLE, "decoder.proj.weight")
 
 _CHECKPOINT_SIZES = {
@@ -74,9 +74,9 @@ def build_whisper(file: ModelFile) -> Whisper:
         bias = name.removesuffix("weight") + "bias"
         if name.endswith(".weight") and not name.endswith(_WITHOUT_BIAS) and not model.has(bias):
             raise model.damaged(f"the tensor {bias} is missing")
-    bins = model.count("mel_bins", least=8, most=_MOST_MEL_BINS)
-    frames = FRAMES_PER_POSITION * model.count("encoder.context_length", most=_MOST_POSITIONS)
-    context = model.count("context_length", least=16, most=_MOST_POSITIONS)
+    bins = model.count("mel_bins", least=8, most=_MAX_MEL_BINS)
+    frames = FRAMES_PER_POSITION * model.count("encoder.context_length", most=_MAX_POSITIONS)
+    context = model.count("context_length", least=16, most=_MAX_POSITIONS)
     hidden = _encode(model, g.input("mel", (1, bins, frames)))
     crossed = {}
     for index in range(model.layers):
@@ -104,11 +104,11 @@ def _encode(model: Reader, mel: Node) -> Node:
     x = g.reshape(x, x.shape[1:])
     x = g.add(x, model.weight("encoder.positional_embedding", x.dim(0), model.width))
     size = _head_size(model, "encoder.head_count")
-    for index in range(model.count("encoder.block_count", most=MOST_LAYERS)):
+    for index in range(model.count("encoder.block_count", most=MAX_LAYERS)):
         block = f"encoder.blocks.{index}"
         with g.in_layer(index):
             x = g.add(x, _self_attention(model, f"{block}.attn", x, size, causal=False))
-            x = g.named(g.add(x, _network(model, f"{block}.mlp", x)), f"{block}.out")
+            x = g.named(g.add(x, _programs(model, f"{block}.mlp", x)), f"{block}.out")
     return layer_norm(model, "encoder.ln_post", x)
 
 
@@ -122,7 +122,7 @@ def _decode(model: Reader, crossed: dict[str, Node]) -> Node:
         with g.in_layer(index):
             x = g.add(x, _self_attention(model, f"{block}.attn", x, size, causal=True))
             x = g.add(x, _cross_attention(model, f"{block}.cross_attn", x, size, crossed))
-            x = g.named(g.add(x, _network(model, f"{block}.mlp", x)), f"{block}.out")
+            x = g.named(g.add(x, _programs(model, f"{block}.mlp", x)), f"{block}.out")
     x = layer_norm(model, "decoder.ln", g.get_rows(x, g.output_rows()))
     return linear(model, "decoder.proj", x, table.dim(0)) if model.has("decoder.proj.weight") else g.mul_mat(table, x)
 
@@ -147,14 +147,14 @@ def _cross_attention(model: Reader, name: str, x: Node, size: int, crossed: dict
     return linear(model, f"{name}.out", flatten(mixed), model.width)
 
 
-def _network(model: Reader, name: str, x: Node) -> Node:
+def _programs(model: Reader, name: str, x: Node) -> Node:
     size = model.tensor(f"{name}.0.weight", None, model.width).rows
     inner = linear(model, f"{name}.0", layer_norm(model, f"{name}_ln", x), size)
     return linear(model, f"{name}.2", g.unary("gelu_erf", inner), model.width)
 
 
 def _head_size(model: Reader, key: str) -> int:
-    size, left = divmod(model.width, model.count(key, most=_MOST_HEADS))
+    size, left = divmod(model.width, model.count(key, most=_MAX_HEADS))
     if left:
         raise model.damaged(f"whisper.{key} does not divide the width of {model.width}")
     return size

@@ -3,15 +3,15 @@
 from ovenbird.backends.batch import Span
 from ovenbird.backends.cache import PAGE_TOKENS
 from ovenbird.runtime.job import Job
+from ovenbird.runtime.prefix_cache import Store
 from ovenbird.runtime.sequence import common_prefix
-from ovenbird.runtime.store import Store
 
 Work = list[tuple[Job, Span]]
 
 SHORT_SPAN = 16  # a job with no more than this to compute is decoding, or about to
 PREFILL_BESIDE_DECODE = 128  # tokens a step: the longest that a prompt keeps a stream waiting
 TURN_TOKENS = 64  # how long jobs keep their place when the program cannot take them all at once
-MOST_TAKING_TURNS = 64
+MAX_TAKING_TURNS = 64
 
 
 class Scheduler:
@@ -30,7 +30,7 @@ class Scheduler:
         for count, job in enumerate(self.jobs):
             for index, pool in enumerate(pools):
                 room[index] -= pool.group.pages_needed(len(job.sequence.tokens), limits.tokens)
-            if min(room, default=0) < 0 or count == max(limits.sequences, MOST_TAKING_TURNS):
+            if min(room, default=0) < 0 or count == max(limits.sequences, MAX_TAKING_TURNS):
                 return self.jobs[:count]
         return self.jobs
 

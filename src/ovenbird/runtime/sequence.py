@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from ovenbird.runtime.pages import PagePool, Pages
 
-MOST_SNAPSHOTS = 6
+MAX_SNAPSHOTS = 6
 SNAPSHOT_INTERVAL = 128
 _COMPARED_AT_ONCE = 256
 
@@ -93,7 +93,7 @@ class Sequence:
         length, snapshots = self.pages.length, self.snapshots
         if length > (snapshots[-1].length if snapshots else 0):
             snapshots.append(self.pages.fork())
-        if len(snapshots) > MOST_SNAPSHOTS:
+        if len(snapshots) > MAX_SNAPSHOTS:
             snapshots.pop(min(range(len(snapshots) - 1), key=self._worth)).cut(0)
 
     def drop_snapshots(self) -> None:

@@ -6,11 +6,11 @@ from numpy.lib.stride_tricks import sliding_window_view
 _BANDS = 8
 _BLOCK = 10  # frames
 _REACH = 3  # blocks on each side
-_LEAST_CHANGE_DB = 6.0
+_MIN_CHANGE_DB = 6.0
 _INAUDIBLE_POWER = 1e-9  # the rounding noise of 16-bit samples
 
 
-def lively_frames(power: np.ndarray) -> np.ndarray:
+def voice_activity(power: np.ndarray) -> np.ndarray:
     """The numbers of the frames of a mel spectrogram near which some band's level changes.
 
     Speech changes several times a second, however faint it is. Silence, hiss and hum do not, however loud.
@@ -22,5 +22,5 @@ def lively_frames(power: np.ndarray) -> np.ndarray:
     levels = 10 * np.log10(typical + _INAUDIBLE_POWER)
     bands = np.array([band.mean(axis=0) for band in np.array_split(levels, _BANDS)])
     nearby = sliding_window_view(np.pad(bands, [(0, 0), (_REACH, _REACH)], "edge"), 2 * _REACH + 1, axis=1)
-    lively = np.ptp(nearby, axis=-1).max(axis=0) > _LEAST_CHANGE_DB
-    return np.flatnonzero(np.pad(lively.repeat(_BLOCK), (0, power.shape[1] % _BLOCK), "edge"))
+    voiced = np.ptp(nearby, axis=-1).max(axis=0) > _MIN_CHANGE_DB
+    return np.flatnonzero(np.pad(voiced.repeat(_BLOCK), (0, power.shape[1] % _BLOCK), "edge"))

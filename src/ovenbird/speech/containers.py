@@ -31,7 +31,7 @@ _UNKNOWN_RIFF_SIZE = 0x7FFF0000  # a program that writes to a pipe claims about 
 _RIFF_SLACK = 64  # some writers count the header twice
 _FRAMES_COMPARED = 16
 _OGG_HEADER = 27
-_LONGEST_OGG_PAGE = _OGG_HEADER + 255 + 255 * 255
+_MAX_OGG_PAGE_BYTES = _OGG_HEADER + 255 + 255 * 255
 
 
 def measure(file: BinaryIO, name: str) -> float:
@@ -126,7 +126,7 @@ def _is_cut_ogg(file: BinaryIO, size: int) -> bool:
     file.seek(0)
     if file.read(4) != b"OggS":
         return False
-    file.seek(max(0, size - _LONGEST_OGG_PAGE))
+    file.seek(max(0, size - _MAX_OGG_PAGE_BYTES))
     tail = file.read()
     page = tail[max(0, tail.rfind(b"OggS\0")) :]
     if len(page) < _OGG_HEADER:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ovenbird.base.errors import ModelError
-from ovenbird.speech.network import Network
+from ovenbird.speech.programs import WhisperPrograms
 from ovenbird.speech.tokens import Tokens
 
 _TEMPERATURES = (0.2, 0.4, 0.6, 0.8, 1.0)
@@ -59,13 +59,13 @@ class Reading:
 
 
 class Decoder:
-    def __init__(self, network: Network, tokens: Tokens, name: str) -> None:
-        self._network, self._tokens, self._name = network, tokens, name
-        self._never_spoken = np.array(tokens.never_spoken)
+    def __init__(self, programs: WhisperPrograms, tokens: Tokens, name: str) -> None:
+        self._programs, self._tokens, self._name = programs, tokens, name
+        self._suppressed = np.array(tokens.suppressed)
 
     def read(self, mel: np.ndarray, task: Task) -> Reading:
         """The first try that does not fail, or else the best one."""
-        self._network.listen(mel)
+        self._programs.encode(mel)
         opening = _soft_max(self._logits([self._tokens.start], 0))
         languages = self._tokens.languages
         language = task.language or max(languages, key=lambda code: opening[languages[code]], default="en")
@@ -91,12 +91,12 @@ class Decoder:
         self, prefix: list[int], temperature: float, random: np.random.Generator
     ) -> tuple[list[int], bool, float]:
         """Tokens, whether the end token followed them, and the sum of their log-probabilities."""
-        context = self._network.model.context
+        context = self._programs.model.context
         chosen: list[int] = []
         logprob = 0.0
         while len(prefix) + len(chosen) < context:
             logits = self._logits(chosen[-1:], len(prefix) + len(chosen) - 1) if chosen else self._logits(prefix, 0)
-            logits[self._never_spoken] = -np.inf
+            logits[self._suppressed] = -np.inf
             keep_timestamp_grammar(logits, chosen, self._tokens)
             token = int(np.argmax(logits + temperature * random.gumbel(size=len(logits)) if temperature else logits))
             logprob += float(logits[token]) - _log_sum_exp(logits)
@@ -108,7 +108,7 @@ class Decoder:
         return chosen, False, logprob
 
     def _logits(self, tokens: Sequence[int], start: int) -> np.ndarray:
-        logits = self._network.logits(tokens, start)
+        logits = self._programs.logits(tokens, start)
         if not np.isfinite(logits).all():
             raise ModelError(f"{self._name} gives results that are not numbers, so it is damaged; download it again")
         return logits

@@ -13,6 +13,7 @@ from ovenbird.base.disk_cache import DiskCache, cache_key
 from ovenbird.base.errors import ModelError, OptionError
 from ovenbird.base.options import Options
 from ovenbird.formats.checkpoint import read_checkpoint, read_json, weight_files
+from ovenbird.formats.fields import Fields
 from ovenbird.formats.mapped import MappedFile
 from ovenbird.formats.model_file import ModelFile
 from ovenbird.formats.quants import FLOAT_TYPES
@@ -22,9 +23,8 @@ from ovenbird.loading.convert_output import chosen_type
 from ovenbird.loading.progress import reporter
 from ovenbird.loading.sources import Source, kind_of
 from ovenbird.models import whisper
-from ovenbird.models.fields import Fields
 from ovenbird.speech.tokens import whisper_cpp_metadata
-from ovenbird.text.tokenizer_files import metadata_from_folder
+from ovenbird.vocabulary.importers.tokenizer_files import metadata_from_folder
 
 _ROWS_AT_ONCE = 1024
 

@@ -8,7 +8,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 SAMPLE_RATE = 16_000
 HOP = 160
 _FRAME = 400
-_LEAST_POWER = 1e-10
+_MIN_POWER = 1e-10
 _DECADES_KEPT = 8
 
 # Slaney's mel scale: linear up to 1 kHz, then logarithmic.
@@ -32,7 +32,7 @@ def mel_power(samples: np.ndarray, frames: int, bins: int) -> np.ndarray:
 
 
 def log_mel(power: np.ndarray) -> np.ndarray:
-    decades = np.log10(np.maximum(power, _LEAST_POWER))
+    decades = np.log10(np.maximum(power, _MIN_POWER))
     return (np.maximum(decades, decades.max() - _DECADES_KEPT) + 4) / 4
 
 

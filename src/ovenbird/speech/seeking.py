@@ -6,14 +6,14 @@ from typing import NamedTuple
 import numpy as np
 
 from ovenbird.models.whisper import FRAMES_PER_POSITION, Whisper
-from ovenbird.speech.activity import lively_frames
+from ovenbird.speech.activity import voice_activity
 from ovenbird.speech.audio import Recording
 from ovenbird.speech.decoding import Reading
 from ovenbird.speech.mel import HOP, SAMPLE_RATE, log_mel, mel_power
 from ovenbird.speech.tokens import Tokens
 
 _SECOND = SAMPLE_RATE
-_LONGEST_TAIL = 3 * _SECOND // 2  # more sound than this after the last phrase is read again
+_MAX_TAIL_SAMPLES = 3 * _SECOND // 2  # more sound than this after the last phrase is read again
 _OVERLAP = 2 * _SECOND  # speech may just have begun at the end of a window that seemed to have none
 _TIMESTAMP_STEP = FRAMES_PER_POSITION * HOP
 
@@ -45,15 +45,15 @@ def windows(
     while len(ahead := recording.peek(size + 1)):
         samples, is_last = ahead[:size], len(ahead) <= size
         power = mel_power(samples, model.frames, model.mel_bins)
-        lively = lively_frames(power[:, : len(samples) // HOP]) * HOP
-        if not len(lively):
+        voiced = voice_activity(power[:, : len(samples) // HOP]) * HOP
+        if not len(voiced):
             window = Window(recording.position, len(samples))
-        elif lively[0] > _SECOND:  # the model starts its first phrase within a second, wherever the speech is
-            window = Window(recording.position, int(lively[0]))
+        elif voiced[0] > _SECOND:  # the model starts its first phrase within a second, wherever the speech is
+            window = Window(recording.position, int(voiced[0]))
         else:
             heard, interrupted = len(samples), not is_last
-            if heard - lively[-1] > _SECOND:
-                heard, interrupted = int(lively[-1]), False
+            if heard - voiced[-1] > _SECOND:
+                heard, interrupted = int(voiced[-1]), False
                 power[:, heard // HOP :] = 0
             reading = read(log_mel(power))
             is_speech = reading.is_speech if recording.position + heard > finished_at else reading.is_clearly_speech
@@ -87,7 +87,7 @@ def settle(phrases: list[Phrase], heard: int, *, interrupted: bool) -> tuple[lis
     may_be_cut = not last.closed or (interrupted and last.end > heard - _SECOND)
     if may_be_cut and earlier and earlier[-1].end >= _SECOND:
         return earlier, earlier[-1].end
-    if last.end >= _SECOND and (interrupted or heard - last.end > _LONGEST_TAIL):
+    if last.end >= _SECOND and (interrupted or heard - last.end > _MAX_TAIL_SAMPLES):
         return phrases, last.end
     return phrases, heard
 

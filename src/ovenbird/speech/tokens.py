@@ -6,14 +6,14 @@ from typing import Any
 
 from ovenbird.base.errors import ModelError
 from ovenbird.speech.languages import LANGUAGES
-from ovenbird.text.spelling import spell_bytes
-from ovenbird.text.tokenizer_files import metadata_from_token_bytes
-from ovenbird.text.vocabulary import Vocabulary
+from ovenbird.vocabulary.importers.tokenizer_files import metadata_from_token_bytes
+from ovenbird.vocabulary.spelling import spell_bytes
+from ovenbird.vocabulary.vocabulary import Vocabulary
 
 _END, _START = "<|endoftext|>", "<|startoftranscript|>"
 _TASKS = ("<|translate|>", "<|transcribe|>", "<|startoflm|>", "<|startofprev|>", "<|nospeech|>", "<|notimestamps|>")
 _TIMESTAMPS = 1501
-_FEWEST_LANGUAGES = 99
+_MIN_LANGUAGES = 99
 _MULTILINGUAL_END = 50257  # the English-only models have one text token fewer
 
 # Whisper learnt from subtitles, and these would begin their notes: [applause], (SPEAKER), and so on.
@@ -42,7 +42,7 @@ class Tokens:
         return self._vocabulary.decode([token for token in tokens if token < self.end])
 
     @cached_property
-    def never_spoken(self) -> list[int]:
+    def suppressed(self) -> list[int]:
         marks = {mark.encode() for mark in f"{_MARKS} {_MORE_MARKS}".split()} | {_START_OF_A_NOTE}
         marks |= {b" " + mark for mark in (*marks, b"-", b"'")}
         notes = (self._vocabulary.find(spell_bytes(mark)) for mark in marks)
@@ -52,7 +52,7 @@ class Tokens:
 def whisper_cpp_metadata(text_tokens: Sequence[bytes], size: int, source: object) -> dict[str, Any]:
     """A whisper.cpp file has the text tokens alone. The others follow from the size of the model's table."""
     named = size - _TIMESTAMPS - len(_TASKS) - 2
-    end = min(named - _FEWEST_LANGUAGES, _MULTILINGUAL_END)
+    end = min(named - _MIN_LANGUAGES, _MULTILINGUAL_END)
     if not 0 < end <= len(text_tokens):
         raise ModelError(f"{source}: {len(text_tokens):,} tokens do not fit a Whisper of {size:,}; download it again")
     languages = (f"<|language {index}|>" for index in range(named - end))

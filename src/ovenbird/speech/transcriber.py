@@ -18,14 +18,14 @@ from ovenbird.speech.decoding import Decoder, Reading, Task
 from ovenbird.speech.languages import find_language
 from ovenbird.speech.loading import open_whisper
 from ovenbird.speech.mel import HOP, SAMPLE_RATE
-from ovenbird.speech.network import Network
+from ovenbird.speech.programs import WhisperPrograms
 from ovenbird.speech.seeking import Phrase, windows
 from ovenbird.speech.tokens import Tokens
 from ovenbird.speech.transcript import Segment, Transcript
-from ovenbird.text.vocabulary import Vocabulary
+from ovenbird.vocabulary.vocabulary import Vocabulary
 
 _HOTTEST = 2.0
-_MOST_CHARACTERS_PER_TOKEN = 64
+_MAX_CHARACTERS_PER_TOKEN = 64
 
 
 class Transcriber:
@@ -59,8 +59,8 @@ class Transcriber:
         self._model = build_whisper(file)
         vocabulary = Vocabulary.from_metadata(file.metadata, str(file.path))
         self._tokens = Tokens(vocabulary, self._model.vocabulary_size, file.path)
-        self._network = Network(self._model, options)
-        self._decoder = Decoder(self._network, self._tokens, self.name)
+        self._programs = WhisperPrograms(self._model, options)
+        self._decoder = Decoder(self._programs, self._tokens, self.name)
         self._turn = threading.Lock()
         self._closed = False
 
@@ -107,7 +107,7 @@ class Transcriber:
         """Free the model. Calls that are under way raise a `StateError` at their next window."""
         self._closed = True
         with self._turn:
-            self._network.close()
+            self._programs.close()
 
     def __enter__(self) -> Self:
         return self
@@ -141,7 +141,7 @@ class Transcriber:
         if not text or text.isspace():
             return []
         room = self._model.context // 2 - 1
-        tokens = self._tokens.encode(f" {text.strip()[: room * _MOST_CHARACTERS_PER_TOKEN]}")
+        tokens = self._tokens.encode(f" {text.strip()[: room * _MAX_CHARACTERS_PER_TOKEN]}")
         if len(tokens) > room:
             raise InputError(f"the prompt is longer than the {room} tokens that {self.name} takes; shorten it")
         return tokens

@@ -10,12 +10,12 @@ from ovenbird.backends.cpu.isa import choice
 from ovenbird.backends.cpu.isa.arm import NeonDotprod
 from ovenbird.backends.cpu.isa.portable import Isa
 from ovenbird.backends.cpu.isa.x86 import Avx2, Avx512Vnni, AvxVnni
-from ovenbird.backends.cpu.kernels.quant_product import QuantProduct
+from ovenbird.backends.cpu.kernels.quant_matmul import QuantMatmul
 from ovenbird.backends.cpu.weights.quants import ENCODINGS
 from tests.backends.test_ops import assert_matches_reference
 
 # Between them: signed, table and offset weights, float16 both ways, fused multiply-add and every tile size.
-SAMPLE = ["weights-Q8_0", "weights-Q6_K", "weights-IQ4_NL", "float_products", "activations", "attention-odd-sizes"]
+SAMPLE = ["weights-Q8_0", "weights-Q6_K", "weights-IQ4_NL", "float_matmuls", "activations", "attention-odd-sizes"]
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ def test_the_portable_kernels_match_reference(name, monkeypatch):
     assert_matches_reference(name, "cpu")
 
 
-@pytest.mark.parametrize("name", ["weights-Q8_0", "float_products", "attention-odd-sizes"])
+@pytest.mark.parametrize("name", ["weights-Q8_0", "float_matmuls", "attention-odd-sizes"])
 def test_sixteen_lanes_match_reference(name, monkeypatch):
     monkeypatch.setattr(choice, "FASTEST_FIRST", [SixteenLanes()])
     assert_matches_reference(name, "cpu")
@@ -61,7 +61,7 @@ def test_the_assembly_has_the_intended_instructions(isa, triple, processor, want
     llvm.initialize_all_asmprinters()
     llvm.initialize_native_asmparser()
     machine = llvm.Target.from_triple(triple).create_target_machine(*isa.processor(processor, ""), opt=3)
-    assembly = machine.emit_assembly(build_module(QuantProduct(ENCODINGS["IQ4_NL"]), "product", isa, machine))
+    assembly = machine.emit_assembly(build_module(QuantMatmul(ENCODINGS["IQ4_NL"]), "product", isa, machine))
     assert [instruction for instruction in wanted if instruction not in assembly] == []
 
 

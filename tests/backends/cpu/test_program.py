@@ -102,5 +102,5 @@ def test_the_profile_has_each_kind_of_step():
 
 
 def test_the_machines_limits_can_be_measured(monkeypatch):
-    monkeypatch.setattr("ovenbird.backends.cpu.limits._MOST_BYTES", 1 << 22)
+    monkeypatch.setattr("ovenbird.backends.cpu.limits._MAX_BYTES", 1 << 22)
     assert all(0 < limit < 1e14 for limit in measure_machine(1))  # a loop that LLVM had removed would be faster

@@ -17,7 +17,7 @@ from ovenbird.base.options import Options
 from tests.backends.op_cases import CASES, run_steps
 from tests.support import ROOT
 
-GRAPH = g.Graph(CASES["float_products"]())
+GRAPH = g.Graph(CASES["float_matmuls"]())
 OPEN_AND_RUN = "from tests.backends.cpu.test_threads import *; program = opened(3); first = run(program)\n"
 
 

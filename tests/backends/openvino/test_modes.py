@@ -9,7 +9,7 @@ from ovenbird import ContextOverflowError, Engine, InputError
 from ovenbird.backends import compile_graph
 from ovenbird.backends.batch import Batch, Span
 from ovenbird.backends.openvino.devices import PLUGINS
-from ovenbird.backends.openvino.static import StaticRunner
+from ovenbird.backends.openvino.static import StaticMode
 from ovenbird.backends.openvino.translate import translate
 from ovenbird.backends.openvino.weights import Weights
 from ovenbird.backends.program import Limits
@@ -59,7 +59,7 @@ def test_a_batch_of_several_sequences_some_wanting_no_output(model):
 @pytest.mark.parametrize("model", ["gemma2", "mixtral", "qwen35"])
 def test_the_static_models_have_no_dynamic_dimension(model):
     graph = graph_of(model)
-    weights, forms = Weights(graph, None), StaticRunner.forms(graph, Limits(CHUNK, 1, CONTEXT))
+    weights, forms = Weights(graph, None), StaticMode.forms(graph, Limits(CHUNK, 1, CONTEXT))
     models = [translate(graph, form, PLUGINS["CPU"], weights) for form in forms]
     assert [list(model.input("tokens").shape) for model in models] == [[CHUNK], [1]]
     shapes = [output.get_partial_shape() for model in models for op in model.get_ops() for output in op.outputs()]

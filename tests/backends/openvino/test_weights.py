@@ -24,7 +24,7 @@ def random_tensor(kind, *rows):
     return Tensor(kind.name, kind, (*rows, COLUMNS), blocks[(sizes > 1e-4) & (sizes < 1e3)][:count].ravel())
 
 
-def product_types(program, kind):
+def matmul_types(program, kind):
     return [types[1] for name, types in kernels(program) if name == kind]
 
 
@@ -45,14 +45,14 @@ def test_every_block_type_stays_exact_and_compressed(kind):
     for key, expected in run_graph(outputs, inputs, tokens=[18, 0, 7], device="reference").items():
         assert relative_error(actual[key], expected) < 2e-6, key
     narrow = FORMATS[kind].high - FORMATS[kind].low < 16
-    types = product_types(program, "FullyConnected") + product_types(program, "GatherMatmul")
+    types = matmul_types(program, "FullyConnected") + matmul_types(program, "GatherMatmul")
     assert len(types) == 2 and set(types) <= ({"i4", "u4"} if narrow else {"i8", "u8"})
 
 
 @pytest.mark.parametrize("encoding", ["f16", "bf16"])
 def test_sixteen_bit_matrices_are_not_widened(encoding):
     product = g.mul_mat(g.constant(np.ones((16, 64)), encoding), g.input("x", (g.Axis.TOKENS, 64)))
-    assert product_types(program_of(g.Graph({"y": product})), "FullyConnected") == [encoding]
+    assert matmul_types(program_of(g.Graph({"y": product})), "FullyConnected") == [encoding]
 
 
 def test_a_block_of_equal_values_which_has_a_minimum_and_no_scale():

@@ -7,7 +7,7 @@ import numpy as np
 
 from ovenbird.backends.cache import PAGE_TOKENS, CacheLayout, HostCache, page_rows
 from ovenbird.backends.cpu.kernels.pages import (
-    LARGEST_SCALE,
+    MAX_SCALE,
     SCALE_GROUP,
     SCALE_STEP,
     SMALLEST_SCALE,
@@ -99,7 +99,7 @@ def _by_token(heads: np.ndarray, layout: HeadLayout) -> np.ndarray:
 
 def _quantise(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """As the kernel does, and so that rows which came from it keep their values."""
-    size, limit = rows.shape[-1], 127 * LARGEST_SCALE
+    size, limit = rows.shape[-1], 127 * MAX_SCALE
     padded = np.pad(
         np.nan_to_num(rows.astype(np.float32)).clip(-limit, limit), [(0, 0), (0, 0), (0, -size % SCALE_GROUP)]
     )

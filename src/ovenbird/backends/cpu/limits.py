@@ -19,7 +19,7 @@ from ovenbird.base.disk_cache import DiskCache
 from ovenbird.base.host import free_memory, reserve
 from ovenbird.base.options import Options
 
-_MOST_BYTES = 1 << 30  # far more than any processor's caches
+_MAX_BYTES = 1 << 30  # far more than any processor's caches
 _CHUNK_BYTES = 1 << 16
 _TILES = 1000
 _QUADS = 16
@@ -28,7 +28,7 @@ _ROUNDS = 7
 
 @dataclass(frozen=True)
 class _Read(Kernel):
-    """Reads memory in as many streams as a product does. Arguments: the planes as rows of bytes."""
+    """Reads memory in as many streams as a matmul does. Arguments: the planes as rows of bytes."""
 
     scratch_bytes = LINE
 
@@ -67,7 +67,7 @@ def _quad(panel: Pointer, index: int) -> Value:
 def measure_machine(threads: int, options: Options | None = None) -> tuple[float, float]:
     """The best of several rounds: bytes read per second, and 8-bit multiplies and adds per second."""
     compiler = Compiler(candidates()[0], DiskCache((options or Options()).cache_folder))
-    plane = min(_MOST_BYTES, free_memory() // 4) // PLANES // _CHUNK_BYTES * _CHUNK_BYTES
+    plane = min(_MAX_BYTES, free_memory() // 4) // PLANES // _CHUNK_BYTES * _CHUNK_BYTES
     memory = reserve(PLANES * plane, huge_pages=True)
     memory[:] = 1
     chunks = 128 * threads

@@ -14,7 +14,7 @@ from ovenbird.backends.cpu.kernels.kernel import Kernel
 from ovenbird.backends.cpu.threads import walking
 from ovenbird.backends.cpu.threads.pool import POOL
 from ovenbird.base.host import reserve
-from ovenbird.base.options import MOST_THREADS
+from ovenbird.base.options import MAX_THREADS
 
 Argument = Buffer | Routine | int
 _ALIGNMENT = 128
@@ -40,7 +40,7 @@ class Plan:
 
         self._arguments = np.array([word(each) for step in steps for each in step.arguments], np.int64)
         scratch_bytes = _aligned(max((step.kernel.scratch_bytes for step in steps), default=0))
-        self._scratch = reserve(scratch_bytes * MOST_THREADS)  # a worker that is late from a wider plan may join in
+        self._scratch = reserve(scratch_bytes * MAX_THREADS)  # a worker that is late from a wider plan may join in
         words = [len(steps), threads, self._scratch.ctypes.data, scratch_bytes, 0]
         starts = accumulate((8 * len(step.arguments) for step in steps), initial=self._arguments.ctypes.data)
         for step, start in zip(steps, starts, strict=False):

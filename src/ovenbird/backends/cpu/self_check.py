@@ -1,4 +1,4 @@
-"""Freshly compiled products are checked against the reference backend before a model relies on them."""
+"""Freshly compiled matmuls are checked against the reference backend before a model relies on them."""
 
 import logging
 import math
@@ -30,7 +30,7 @@ _TOLERANCE = 0.03
 
 
 def first_sound(compilers: Sequence[Compiler], graph: g.Graph, make_program: MakeProgram) -> Compiler:
-    """The first compiler whose products are right for the graph's types of weight. The last is taken on trust."""
+    """The first compiler whose matmuls are right for the graph's types of weight. The last is taken on trust."""
     kinds = {encoding_of(tensor): tensor.type for tensor in map(constant_matrix, graph.nodes) if tensor}
     for compiler, fallback in pairwise(compilers):
         wrong = [kind.name for kind in kinds.values() if not _is_sound(compiler, kind, make_program)]

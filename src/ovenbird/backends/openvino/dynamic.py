@@ -8,8 +8,8 @@ from ovenbird.backends.batch import Batch, Span
 from ovenbird.backends.cache import NULL_PAGE, PAGE_TOKENS, Cache, CacheLayout, HostCache
 from ovenbird.backends.openvino import paged, ports
 from ovenbird.backends.openvino.devices import Device
+from ovenbird.backends.openvino.mode import ContiguousMode
 from ovenbird.backends.openvino.ports import Form, Keeping
-from ovenbird.backends.openvino.runner import Runner
 from ovenbird.backends.program import Arrays, Limits
 from ovenbird.base.disk_cache import DiskCache
 from ovenbird.base.errors import OptionError
@@ -18,7 +18,7 @@ from ovenbird.graph import Graph
 _PAGES_STEP = 4  # a plugin prepares its kernels again for each new length, so fed rows grow by this many pages
 
 
-class DynamicProgram(Runner):
+class DynamicProgram(ContiguousMode):
     """Sequences share a step, unless the model is recurrent or has attention that the paged kernel cannot do."""
 
     def __init__(self, graph: Graph, device: Device, disk: DiskCache, layout: CacheLayout, limits: Limits) -> None:

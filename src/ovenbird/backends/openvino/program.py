@@ -5,15 +5,15 @@ from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from ovenbird.backends import split
 from ovenbird.backends.cache import CacheLayout
-from ovenbird.backends.contiguous import ContiguousProgram
+from ovenbird.backends.compose import split
+from ovenbird.backends.compose.contiguous import ContiguousProgram
 from ovenbird.backends.openvino import ports
 from ovenbird.backends.openvino.api import device_errors, ov
 from ovenbird.backends.openvino.devices import Device, describe_device, find_device
 from ovenbird.backends.openvino.dynamic import DynamicProgram
-from ovenbird.backends.openvino.stateful import StatefulRunner
-from ovenbird.backends.openvino.static import StaticRunner
+from ovenbird.backends.openvino.stateful import StatefulMode
+from ovenbird.backends.openvino.static import StaticMode
 from ovenbird.backends.openvino.translate import translate
 from ovenbird.backends.openvino.weights import Weights
 from ovenbird.backends.program import Limits, Program
@@ -26,10 +26,10 @@ log = logging.getLogger(__name__)
 
 _STATIC_CONTEXT = 4096
 _STATIC_CHUNK = 256
-_RUNNERS: dict[str, type[DynamicProgram | StaticRunner | StatefulRunner]] = {
+_MODES: dict[str, type[DynamicProgram | StaticMode | StatefulMode]] = {
     "dynamic": DynamicProgram,
-    "static": StaticRunner,
-    "stateful": StatefulRunner,
+    "static": StaticMode,
+    "stateful": StatefulMode,
 }
 
 
@@ -39,8 +39,8 @@ def compile_graph(graph: Graph, options: Options, layout: CacheLayout, limits: L
     disk = DiskCache(options.cache_folder)
 
     def on_device(part: Graph, layout: CacheLayout) -> Program:
-        runner = _RUNNERS[device.mode](part, device, disk, layout, limits)
-        return runner if isinstance(runner, DynamicProgram) else ContiguousProgram(runner, layout)
+        mode = _MODES[device.mode](part, device, disk, layout, limits)
+        return mode if isinstance(mode, DynamicProgram) else ContiguousProgram(mode, layout)
 
     def on_cpu(part: Graph, layout: CacheLayout) -> Program:
         from ovenbird.backends.cpu import program as cpu  # only a split graph pays for loading LLVM
@@ -66,7 +66,7 @@ def save_ir(graph: Graph, options: Options, context: int, path: Path) -> None:
     """Write the mode's first model as OpenVINO IR: `path`, and its weights beside it. The device need not be here."""
     device = describe_device(options)
     limits = _tightened(graph, options, device, Limits(options.chunk_size or _STATIC_CHUNK, 1, context))
-    form = _RUNNERS[device.mode].forms(graph, limits)[0]
+    form = _MODES[device.mode].forms(graph, limits)[0]
     weights = Weights(graph, None)
     with device_errors(f"write {path}"), TemporaryDirectory(dir=path.parent) as staging:
         ov.save_model(translate(graph, form, device, weights), Path(staging, path.name), compress_to_fp16=False)

@@ -12,7 +12,7 @@ from ovenbird.backends.openvino.compiled import Compiled
 from ovenbird.backends.program import Arrays
 
 
-class Request:
+class InferRequest:
     def __init__(self, compiled: Compiled) -> None:
         self.compiled = compiled
         self._request = compiled.model.create_infer_request()

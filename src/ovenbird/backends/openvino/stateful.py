@@ -4,16 +4,16 @@ import numpy as np
 
 from ovenbird.backends.batch import Batch
 from ovenbird.backends.openvino.api import ov
+from ovenbird.backends.openvino.mode import ContiguousMode
 from ovenbird.backends.openvino.ports import Form, Keeping
-from ovenbird.backends.openvino.request import Request
-from ovenbird.backends.openvino.runner import Runner
+from ovenbird.backends.openvino.request import InferRequest
 from ovenbird.backends.program import Arrays, Limits
 from ovenbird.graph import Graph
 
 _FORM = Form(Keeping.VARIABLES)
 
 
-class StatefulRunner(Runner):
+class StatefulMode(ContiguousMode):
     """A K/V variable is float32 [1, heads, rows, size] from outside, and can only be read or replaced whole."""
 
     @classmethod
@@ -36,7 +36,7 @@ class StatefulRunner(Runner):
             variable.state = ov.Tensor(np.ascontiguousarray(whole, np.float32))
         self._lengths[group] = start + len(arrays[name])
 
-    def _new_request(self, graph: Graph, form: Form) -> Request:
+    def _new_request(self, graph: Graph, form: Form) -> InferRequest:
         request = super()._new_request(graph, form)
         self._variables = request.variables()
         self._lengths: dict[int, int | None] = {}  # the rows of each K/V group, if they are known

@@ -6,14 +6,14 @@ from ovenbird.backends.batch import Batch
 from ovenbird.backends.cache import CacheLayout
 from ovenbird.backends.openvino import ports
 from ovenbird.backends.openvino.devices import Device
+from ovenbird.backends.openvino.mode import ContiguousMode
 from ovenbird.backends.openvino.ports import Form, Keeping
-from ovenbird.backends.openvino.runner import Runner
 from ovenbird.backends.program import Arrays, Limits
 from ovenbird.base.disk_cache import DiskCache
 from ovenbird.graph import Axis, Graph
 
 
-class StaticRunner(Runner):
+class StaticMode(ContiguousMode):
     """Prefill takes a padded chunk and gives one row of output, and decode takes one token.
 
     A third model, for the outputs of a whole chunk, is compiled if a step ever asks for more than one.

@@ -6,7 +6,7 @@ from ovenbird.graph import ops
 from ovenbird.graph.builder.checks import require, require_floats, require_ids
 from ovenbird.graph.node import Axis, Node
 
-MOST_TAPS = 64  # backends unroll them; models have 3 or 4
+MAX_TAPS = 64  # backends unroll them; models have 3 or 4
 
 
 def rope(x: Node, positions: Node, frequencies: Iterable[float], *, interleaved: bool, magnitude: float = 1.0) -> Node:
@@ -59,8 +59,8 @@ def ssm_conv(x: Node, kernel: Node, *, key: str) -> Node:
     """A causal convolution of each channel of [tokens, channels] by its row of [channels, taps], oldest tap first."""
     _require_tokens("ssm_conv", x)
     require_floats("ssm_conv", kernel)
-    fits = len(x.shape) == len(kernel.shape) == 2 and kernel.shape[0] == x.shape[1] and 1 < kernel.dim(1) <= MOST_TAPS
-    require(fits, f"ssm_conv needs [tokens, channels] and [channels, 2 to {MOST_TAPS} taps]", x, kernel)
+    fits = len(x.shape) == len(kernel.shape) == 2 and kernel.shape[0] == x.shape[1] and 1 < kernel.dim(1) <= MAX_TAPS
+    require(fits, f"ssm_conv needs [tokens, channels] and [channels, 2 to {MAX_TAPS} taps]", x, kernel)
     return Node(ops.SsmConv(ops.StateSlot(key, (kernel.dim(1) - 1, x.dim(1)))), (x, kernel), x.shape)
 
 

@@ -5,12 +5,12 @@ from functools import partial
 
 from ovenbird import graph as g
 from ovenbird.graph import Node
-from ovenbird.models.conversion import Conversion
+from ovenbird.models.convert.conversion import Conversion
+from ovenbird.models.convert.mapping import SIZES
 from ovenbird.models.layers.attention import self_attention
 from ovenbird.models.layers.basic import feed_forward, layer_norm
 from ovenbird.models.layers.rope import Rope
 from ovenbird.models.layers.stack import Outputs, Part, embed, learned_positions, run_layers
-from ovenbird.models.mapping import SIZES
 from ovenbird.models.reader import POOLINGS, Reader
 
 DEFAULTS = {"layer_norm_eps": 1e-12, "type_vocab_size": 2}
@@ -36,7 +36,7 @@ def build(model: Reader) -> Outputs:
     return encoder(model, x, None, partial(feed_forward, activation="gelu_erf"))
 
 
-def encoder(model: Reader, x: Node, rope: Rope | None, network: Part) -> Outputs:
+def encoder(model: Reader, x: Node, rope: Rope | None, mlp: Part) -> Outputs:
     model.assume({"attention.causal": False})
     if model.has("token_types.weight"):  # every token is of the first type
         first = model.tensor("token_types.weight", None, model.width).slice_rows(0, 1)
@@ -44,7 +44,7 @@ def encoder(model: Reader, x: Node, rope: Rope | None, network: Part) -> Outputs
 
     def layer(block: Reader, x: Node) -> Node:
         x = layer_norm(block, "attn_output_norm", g.add(block.wanted(x), self_attention(block, x, rope)))
-        return layer_norm(block, "layer_output_norm", g.add(x, network(block, x)))
+        return layer_norm(block, "layer_output_norm", g.add(x, mlp(block, x)))
 
     return {"hidden": run_layers(model, layer_norm(model, "token_embd_norm", x), layer)}
 

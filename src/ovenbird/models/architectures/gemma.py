@@ -4,22 +4,22 @@ from collections.abc import Mapping
 from functools import partial
 
 from ovenbird.graph import Node
-from ovenbird.models.conversion import Conversion
+from ovenbird.models.convert.conversion import Conversion
+from ovenbird.models.convert.mapping import convert_decoder
 from ovenbird.models.layers.attention import self_attention
 from ovenbird.models.layers.basic import gated_feed_forward, rms_norm, scaled
 from ovenbird.models.layers.rope import Rope
 from ovenbird.models.layers.stack import Outputs, Part, embed, outputs, pre_norm_layer, run_layers
-from ovenbird.models.mapping import convert_decoder
 from ovenbird.models.reader import Reader
 
 DEFAULTS = {"head_dim": 256, "max_position_embeddings": 8192, "tie_word_embeddings": True}
 MODEL_TYPES = {"gemma": DEFAULTS}
 
-network = partial(gated_feed_forward, activation="gelu")
+mlp = partial(gated_feed_forward, activation="gelu")
 
 
 def build(model: Reader) -> Outputs:
-    return gemma_decoder(model, scaled_embeddings(model), pre_norm_layer(partial(self_attention, rope=Rope()), network))
+    return gemma_decoder(model, scaled_embeddings(model), pre_norm_layer(partial(self_attention, rope=Rope()), mlp))
 
 
 def scaled_embeddings(model: Reader) -> Node:

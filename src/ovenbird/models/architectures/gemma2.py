@@ -3,12 +3,12 @@
 from ovenbird import graph as g
 from ovenbird.graph import Node
 from ovenbird.models.architectures import gemma
-from ovenbird.models.conversion import Conversion
+from ovenbird.models.convert.conversion import Conversion
+from ovenbird.models.convert.mapping import all_but_every, convert_window
 from ovenbird.models.layers.attention import read_heads, self_attention, sliding_window
 from ovenbird.models.layers.basic import rms_norm
 from ovenbird.models.layers.rope import Rope
 from ovenbird.models.layers.stack import Outputs, Part
-from ovenbird.models.mapping import all_but_every, convert_window
 from ovenbird.models.reader import Reader
 
 DEFAULTS = gemma.DEFAULTS | {
@@ -44,15 +44,15 @@ def query_scale(block: Reader, layers_of_27b: int) -> float:
     return block.number("attention.scale", usual**-0.5)
 
 
-def normed_network(block: Reader, x: Node) -> Node:
-    return gemma.network(block, rms_norm(block, "ffn_norm", x))
+def normed_mlp(block: Reader, x: Node) -> Node:
+    return gemma.mlp(block, rms_norm(block, "ffn_norm", x))
 
 
-def sandwich_layer(mixer: Part, network: Part = normed_network) -> Part:
+def sandwich_layer(mixer: Part, mlp: Part = normed_mlp) -> Part:
     def layer(block: Reader, x: Node) -> Node:
         mixed = mixer(block, rms_norm(block, "attn_norm", x))
         x = g.add(block.wanted(x), rms_norm(block, "post_attention_norm", mixed))
-        return g.add(x, rms_norm(block, "post_ffw_norm", network(block, x)))
+        return g.add(x, rms_norm(block, "post_ffw_norm", mlp(block, x)))
 
     return layer
 

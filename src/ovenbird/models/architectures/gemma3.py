@@ -2,7 +2,7 @@
 
 from ovenbird.graph import Node
 from ovenbird.models.architectures import gemma, gemma2
-from ovenbird.models.conversion import Conversion
+from ovenbird.models.convert.conversion import Conversion
 from ovenbird.models.layers.attention import self_attention, sliding_window
 from ovenbird.models.layers.rope import Rope
 from ovenbird.models.layers.stack import Outputs

@@ -1,17 +1,17 @@
 """Gemma 4: Gemma 3 with wider global heads and, by size, per-layer embeddings, shared K/V, or experts."""
 
 from ovenbird import graph as g
+from ovenbird.formats.fields import Fields
 from ovenbird.graph import Node
 from ovenbird.models.architectures import gemma, gemma2, gemma3
-from ovenbird.models.conversion import Conversion
-from ovenbird.models.fields import Fields
+from ovenbird.models.convert.conversion import Conversion
+from ovenbird.models.convert.mapping import all_but_every, convert_rope, convert_window, head_size, key_heads
 from ovenbird.models.layers.attention import attend, project, project_out, read_heads, sliding_window
 from ovenbird.models.layers.basic import flatten, gated, heads, linear, rms_norm, scaled
 from ovenbird.models.layers.experts import mix, route
 from ovenbird.models.layers.rope import Rope
 from ovenbird.models.layers.stack import Outputs, embedding_table
-from ovenbird.models.mapping import all_but_every, convert_rope, convert_window, head_size, key_heads
-from ovenbird.models.reader import MOST_HEAD_SIZE, Reader
+from ovenbird.models.reader import MAX_HEAD_SIZE, Reader
 
 _DEFAULTS = gemma3.MODEL_TYPES["gemma3_text"] | {
     "sliding_window": 512,
@@ -76,7 +76,7 @@ class _Attention:
         rope, sizes = (gemma3.LOCAL_ROPE, read_heads(block, "_swa")) if window else (Rope(), read_heads(block))
         if block.layer < self.first_sharer:
             q, k, v = project(block, x, sizes, keys_as_values=not block.has("attn_v.weight"))
-            (k,) = rope.turn(block, rms_norm(block, "attn_k_norm", k))
+            (k,) = rope.apply(block, rms_norm(block, "attn_k_norm", k))
             self.latest[window] = block, k, rms_norm(block, None, v)
         else:
             q = heads(linear(block, "attn_q", x, sizes.queries * sizes.key_size), sizes.key_size)
@@ -84,12 +84,12 @@ class _Attention:
         if window not in self.latest:
             raise block.damaged(f"{block.prefix}attention.shared_kv_layers leaves layer {block.layer} nothing to share")
         owner, k, v = self.latest[window]
-        (q,) = rope.turn(block, rms_norm(block, "attn_q_norm", q))
+        (q,) = rope.apply(block, rms_norm(block, "attn_q_norm", q))
         return project_out(block, attend(owner, q, k, v, scale=1, window=window))
 
 
 def _network(block: Reader, x: Node) -> Node:
-    dense = gemma2.normed_network(block, x)
+    dense = gemma2.normed_mlp(block, x)
     if not block.has("ffn_gate_inp.weight"):
         return dense
     routed = g.mul(scaled(rms_norm(block, None, x), block.width**-0.5), block.weight("ffn_gate_inp.scale", block.width))
@@ -129,6 +129,6 @@ def _global_heads(config: Fields, layer: int) -> tuple[int, int]:
     if "per_layer_config" in config:
         listed = config.section("per_layer_config")
         own = listed.section(f"{layer:02}" if f"{layer:02}" in listed else str(layer))
-        return own.count("head_dim", head_size(config), most=MOST_HEAD_SIZE), own.count("num_key_value_heads", usual)
+        return own.count("head_dim", head_size(config), most=MAX_HEAD_SIZE), own.count("num_key_value_heads", usual)
     count = config.count("num_global_key_value_heads", usual) if config.flag("attention_k_eq_v", False) else usual
-    return config.count("global_head_dim", 512, most=MOST_HEAD_SIZE), count
+    return config.count("global_head_dim", 512, most=MAX_HEAD_SIZE), count

@@ -2,7 +2,7 @@
 
 from ovenbird import graph as g
 from ovenbird.graph import Node
-from ovenbird.models.conversion import Conversion
+from ovenbird.models.convert.conversion import Conversion
 from ovenbird.models.layers.attention import self_attention
 from ovenbird.models.layers.basic import feed_forward, layer_norm
 from ovenbird.models.layers.stack import Outputs, embed, learned_positions, outputs, run_layers

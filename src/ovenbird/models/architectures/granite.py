@@ -1,12 +1,12 @@
 """Granite 3 and the dense Granite 4: Llama, with a multiplier on its embeddings, scores, residuals and logits."""
 
 from ovenbird.graph import Node
-from ovenbird.models.conversion import Conversion
+from ovenbird.models.convert.conversion import Conversion
+from ovenbird.models.convert.mapping import convert_decoder, interleave_pairs
 from ovenbird.models.layers.attention import self_attention
 from ovenbird.models.layers.basic import gated_feed_forward, rms_norm, scaled
 from ovenbird.models.layers.rope import Rope
 from ovenbird.models.layers.stack import Outputs, embed, outputs, pre_norm_layer, run_layers
-from ovenbird.models.mapping import convert_decoder, interleave_pairs
 from ovenbird.models.reader import Reader
 
 _MULTIPLIERS = {
@@ -20,7 +20,7 @@ MODEL_TYPES = {"granite": dict.fromkeys(_MULTIPLIERS.values(), 1.0)}
 
 def build(model: Reader) -> Outputs:
     x = scaled(embed(model), model.number("embedding_scale", 0, least=0) or 1)
-    x = run_layers(model, x, pre_norm_layer(attention, network))
+    x = run_layers(model, x, pre_norm_layer(attention, mlp))
     return outputs(model, rms_norm(model, "output_norm", x), scale=1 / model.number("logit_scale"))
 
 
@@ -29,7 +29,7 @@ def attention(block: Reader, x: Node) -> Node:
     return _damped(block, self_attention(block, x, rope, scale=block.number("attention.scale", 0, least=0)))
 
 
-def network(block: Reader, x: Node) -> Node:
+def mlp(block: Reader, x: Node) -> Node:
     block.refuse("expert_count")
     return _damped(block, gated_feed_forward(block, x))
 

@@ -3,11 +3,11 @@
 from ovenbird import graph as g
 from ovenbird.graph import Node
 from ovenbird.models.architectures.qwen3 import attention
-from ovenbird.models.conversion import Conversion
+from ovenbird.models.convert.conversion import Conversion
+from ovenbird.models.convert.mapping import convert_decoder, drop_channel_axis, key_heads, layers_of_type
 from ovenbird.models.layers.attention import project_out
 from ovenbird.models.layers.basic import convolve, gated_feed_forward, linear, split
 from ovenbird.models.layers.stack import Outputs, decoder, pre_norm_layer
-from ovenbird.models.mapping import convert_decoder, drop_channel_axis, key_heads, layers_of_type
 from ovenbird.models.reader import Reader
 
 MODEL_TYPES = {"lfm2": {"rope_theta": 1e6, "norm_eps": 1e-5, "conv_L_cache": 3, "tie_word_embeddings": True}}

@@ -4,11 +4,11 @@ import numpy as np
 
 from ovenbird import graph as g
 from ovenbird.graph import Node
-from ovenbird.models.conversion import Conversion
+from ovenbird.models.convert.conversion import Conversion
+from ovenbird.models.convert.mapping import drop_channel_axis
 from ovenbird.models.layers.attention import project_out
 from ovenbird.models.layers.basic import convolve, flatten, gated, heads, linear, rms_norm, split
 from ovenbird.models.layers.stack import Outputs, decoder
-from ovenbird.models.mapping import drop_channel_axis
 from ovenbird.models.reader import Reader
 
 MODEL_TYPES = {"mamba2": {"layer_norm_epsilon": 1e-5, "conv_kernel": 4, "state_size": 128, "n_groups": 8}}

@@ -5,11 +5,11 @@ import numpy as np
 from ovenbird import graph as g
 from ovenbird.graph import Node
 from ovenbird.models.architectures import llama
-from ovenbird.models.conversion import Conversion
+from ovenbird.models.convert.conversion import Conversion
+from ovenbird.models.convert.mapping import rope_settings
 from ovenbird.models.layers.attention import attend, project, project_out, read_heads, sliding_window
 from ovenbird.models.layers.rope import Rope, original_context
 from ovenbird.models.layers.stack import Outputs, decoder, pre_norm_layer
-from ovenbird.models.mapping import rope_settings
 from ovenbird.models.reader import Reader
 
 MODEL_TYPES = {"ministral3": {"head_dim": 128, "rms_norm_eps": 1e-5}}
@@ -27,11 +27,11 @@ def build(model: Reader) -> Outputs:
 
     def attention(block: Reader, x: Node) -> Node:
         q, k, v = project(block, x, read_heads(block))
-        q, k = Rope(interleaved=True).turn(block, q, k)
+        q, k = Rope(interleaved=True).apply(block, q, k)
         q = g.mul(q, growth) if growth else q
         return project_out(block, attend(block, q, k, v, window=sliding_window(block)))
 
-    return decoder(model, pre_norm_layer(attention, llama.network))
+    return decoder(model, pre_norm_layer(attention, llama.mlp))
 
 
 def _query_growth(model: Reader) -> Node | None:

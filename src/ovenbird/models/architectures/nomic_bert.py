@@ -1,11 +1,11 @@
 """Nomic Embed Text 1 and 1.5: BERT with RoPE and a gated feed-forward network."""
 
 from ovenbird.models.architectures import bert
-from ovenbird.models.conversion import Conversion
+from ovenbird.models.convert.conversion import Conversion
+from ovenbird.models.convert.mapping import rope_settings
 from ovenbird.models.layers.basic import gated_feed_forward
 from ovenbird.models.layers.rope import Rope
 from ovenbird.models.layers.stack import Outputs, embed
-from ovenbird.models.mapping import rope_settings
 from ovenbird.models.reader import Reader
 
 MODEL_TYPES = {"nomic_bert": bert.DEFAULTS | {"max_position_embeddings": 2048}}

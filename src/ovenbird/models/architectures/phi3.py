@@ -1,8 +1,8 @@
 """Phi-3, Phi-3.5, Phi-4 and Phi-4-mini: Qwen 2's graph over fused matrices, often with LongRoPE."""
 
 from ovenbird.models.architectures.qwen2 import build
-from ovenbird.models.conversion import Conversion
-from ovenbird.models.mapping import convert_decoder, convert_window
+from ovenbird.models.convert.conversion import Conversion
+from ovenbird.models.convert.mapping import convert_decoder, convert_window
 
 __all__ = ["MODEL_TYPES", "build", "convert"]
 

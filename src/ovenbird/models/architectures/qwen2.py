@@ -1,11 +1,11 @@
 """Qwen 1.5, 2 and 2.5, and the text part of their vision models."""
 
 from ovenbird.graph import Node
-from ovenbird.models.conversion import Conversion
+from ovenbird.models.convert.conversion import Conversion
+from ovenbird.models.convert.mapping import convert_decoder, convert_window
 from ovenbird.models.layers.attention import self_attention, sliding_window
 from ovenbird.models.layers.rope import Rope
 from ovenbird.models.layers.stack import Outputs, decoder, pre_norm_layer
-from ovenbird.models.mapping import convert_decoder, convert_window
 from ovenbird.models.reader import Reader
 
 MODEL_TYPES = {

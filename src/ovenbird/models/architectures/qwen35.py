@@ -4,12 +4,18 @@ import numpy as np
 
 from ovenbird import graph as g
 from ovenbird.graph import Node
-from ovenbird.models.conversion import Conversion
+from ovenbird.models.convert.conversion import Conversion
+from ovenbird.models.convert.mapping import (
+    all_but_every,
+    convert_decoder,
+    drop_channel_axis,
+    layers_of_type,
+    rope_settings,
+)
 from ovenbird.models.layers.attention import attend, project, project_out, read_heads
 from ovenbird.models.layers.basic import convolve, flatten, gated, gated_feed_forward, heads, linear, rms_norm, split
 from ovenbird.models.layers.rope import Rope
 from ovenbird.models.layers.stack import Outputs, Part, decoder, pre_norm_layer
-from ovenbird.models.mapping import all_but_every, convert_decoder, drop_channel_axis, layers_of_type, rope_settings
 from ovenbird.models.reader import Reader
 
 DEFAULTS = {"head_dim": 256, "partial_rotary_factor": 0.25}
@@ -32,8 +38,8 @@ _PERIOD = 4
 _UNIT_EPSILON = 1e-6
 
 
-def build(model: Reader, network: Part = gated_feed_forward) -> Outputs:
-    return decoder(model, pre_norm_layer(mixer, network, second_norm="post_attention_norm"))
+def build(model: Reader, mlp: Part = gated_feed_forward) -> Outputs:
+    return decoder(model, pre_norm_layer(mixer, mlp, second_norm="post_attention_norm"))
 
 
 def mixer(block: Reader, x: Node) -> Node:
@@ -46,7 +52,7 @@ def attention(block: Reader, x: Node) -> Node:
     sizes = read_heads(block)
     q, k, v = project(block, x, sizes._replace(queries=2 * sizes.queries))
     q, gate = split(heads(q, 2 * sizes.key_size), sizes.key_size, sizes.key_size)
-    q, k = Rope().turn(block, rms_norm(block, "attn_q_norm", q), rms_norm(block, "attn_k_norm", k))
+    q, k = Rope().apply(block, rms_norm(block, "attn_q_norm", q), rms_norm(block, "attn_k_norm", k))
     return project_out(block, gated("sigmoid", flatten(gate), attend(block, q, k, v)))
 
 

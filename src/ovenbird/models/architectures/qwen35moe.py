@@ -3,21 +3,21 @@
 from ovenbird import graph as g
 from ovenbird.graph import Node
 from ovenbird.models.architectures import qwen35
-from ovenbird.models.conversion import Conversion
+from ovenbird.models.convert.conversion import Conversion
+from ovenbird.models.convert.mapping import convert_experts
 from ovenbird.models.layers.basic import gated, gated_feed_forward
 from ovenbird.models.layers.experts import experts
 from ovenbird.models.layers.stack import Outputs
-from ovenbird.models.mapping import convert_experts
 from ovenbird.models.reader import Reader
 
 MODEL_TYPES = {"qwen3_5_moe_text": qwen35.DEFAULTS}
 
 
 def build(model: Reader) -> Outputs:
-    return qwen35.build(model, network)
+    return qwen35.build(model, mlp)
 
 
-def network(block: Reader, x: Node) -> Node:
+def mlp(block: Reader, x: Node) -> Node:
     shared = gated_feed_forward(block, x, size=block.count("expert_shared_feed_forward_length"), suffix="_shexp")
     share = g.mul_mat(block.weight("ffn_gate_inp_shexp.weight", 1, block.width), x)
     return g.add(experts(block, x), gated("sigmoid", share, shared))

@@ -1,10 +1,10 @@
 """Qwen3-MoE: Qwen 3 with experts in every layer."""
 
 from ovenbird.models.architectures.qwen3 import attention
-from ovenbird.models.conversion import Conversion
+from ovenbird.models.convert.conversion import Conversion
+from ovenbird.models.convert.mapping import convert_decoder, convert_experts, convert_window
 from ovenbird.models.layers.experts import experts
 from ovenbird.models.layers.stack import Outputs, decoder, pre_norm_layer
-from ovenbird.models.mapping import convert_decoder, convert_experts, convert_window
 from ovenbird.models.reader import Reader
 
 MODEL_TYPES = {"qwen3_moe": {"norm_topk_prob": False}}

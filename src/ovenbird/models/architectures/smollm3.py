@@ -1,11 +1,11 @@
 """SmolLM3: Llama, with no positions in every fourth layer."""
 
 from ovenbird.graph import Node
-from ovenbird.models.conversion import Conversion
+from ovenbird.models.convert.conversion import Conversion
+from ovenbird.models.convert.mapping import all_but_every, convert_decoder, convert_window, interleave_pairs
 from ovenbird.models.layers.attention import self_attention, sliding_window
 from ovenbird.models.layers.rope import Rope
 from ovenbird.models.layers.stack import Outputs, decoder, pre_norm_layer
-from ovenbird.models.mapping import all_but_every, convert_decoder, convert_window, interleave_pairs
 from ovenbird.models.reader import Reader
 
 MODEL_TYPES = {"smollm3": {"rope_theta": 2e6, "tie_word_embeddings": True}}

@@ -6,7 +6,7 @@ from ovenbird import graph as g
 from ovenbird.graph import Node
 from ovenbird.models.layers.basic import flatten, heads, linear, rms_norm, split
 from ovenbird.models.layers.rope import Rope
-from ovenbird.models.reader import MOST_HEAD_SIZE, Reader
+from ovenbird.models.reader import MAX_HEAD_SIZE, Reader
 
 
 class Heads(NamedTuple):
@@ -19,8 +19,8 @@ class Heads(NamedTuple):
 def read_heads(block: Reader, suffix: str = "") -> Heads:
     queries = block.count("attention.head_count")
     keys = block.divisor("attention.head_count_kv", queries, queries)
-    key_size = block.count(f"attention.key_length{suffix}", block.width // queries, most=MOST_HEAD_SIZE)
-    return Heads(queries, keys, key_size, block.count(f"attention.value_length{suffix}", key_size, most=MOST_HEAD_SIZE))
+    key_size = block.count(f"attention.key_length{suffix}", block.width // queries, most=MAX_HEAD_SIZE)
+    return Heads(queries, keys, key_size, block.count(f"attention.value_length{suffix}", key_size, most=MAX_HEAD_SIZE))
 
 
 def project(block: Reader, x: Node, sizes: Heads, *, keys_as_values: bool = False) -> tuple[Node, Node, Node]:
@@ -73,7 +73,7 @@ def self_attention(
     if head_norms:
         q, k = rms_norm(block, "attn_q_norm", q), rms_norm(block, "attn_k_norm", k)
     if rope:
-        q, k = rope.turn(block, q, k)
+        q, k = rope.apply(block, q, k)
     return project_out(block, attend(block, q, k, v, scale=scale, window=window, soft_cap=soft_cap))
 
 

@@ -16,7 +16,7 @@ class Rope:
     interleaved: bool = False
     local: bool = False
 
-    def turn(self, block: Reader, *tensors: g.Node) -> list[g.Node]:
+    def apply(self, block: Reader, *tensors: g.Node) -> list[g.Node]:
         model, head_size, suffix = block.block(None), tensors[0].dim(-1), "_swa" if self.local else ""
         size = model.count(f"rope.dimension_count{suffix}", head_size, least=2, most=head_size)
         if size % 2:

@@ -45,12 +45,12 @@ def outputs(model: Reader, hidden: Node, *, scale: float = 1.0, soft_cap: float 
     return {"logits": g.named(logits, "logits"), "hidden": hidden}
 
 
-def pre_norm_layer(mixer: Part, network: Part = gated_feed_forward, *, second_norm: str = "ffn_norm") -> Part:
+def pre_norm_layer(mixer: Part, mlp: Part = gated_feed_forward, *, second_norm: str = "ffn_norm") -> Part:
     """The usual layer: a part that mixes tokens, then a feed-forward network, each after an RMS norm."""
 
     def layer(block: Reader, x: Node) -> Node:
         x = g.add(block.wanted(x), mixer(block, rms_norm(block, "attn_norm", x)))
-        return g.add(x, network(block, rms_norm(block, second_norm, x)))
+        return g.add(x, mlp(block, rms_norm(block, second_norm, x)))
 
     return layer
 

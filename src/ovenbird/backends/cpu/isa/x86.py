@@ -7,7 +7,7 @@ from typing import ClassVar
 from ovenbird.backends.cpu.codegen.values import I8, I16, I32, Pointer, Value, call, constant, type_of, vector
 from ovenbird.backends.cpu.isa.portable import ModernIsa, Panel
 
-_LARGEST_PAIR = 128  # of two adjacent activations' sum: see kernels/activations.py
+_MAX_PAIR_SUM = 128  # of two adjacent activations' sum: see kernels/activations.py
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Avx2(X86):
 
     def dots(self, panels: Sequence[Panel], tokens: Sequence[Pointer], quads: range, largest: int) -> list[list[Value]]:
         # Sums stay in 16 bits where they cannot overflow, which saves one instruction in three.
-        narrow = len(quads) * largest * _LARGEST_PAIR < 2**15
+        narrow = len(quads) * largest * _MAX_PAIR_SUM < 2**15
         sums: dict[tuple[int, int], Value] = {}
         for index in quads:
             weights = [panel(index).view(I8) for panel in panels]

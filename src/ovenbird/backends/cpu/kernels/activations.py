@@ -1,4 +1,4 @@
-"""Activations as the quantised products read them: int8, with a scale for every 32.
+"""Activations as the quantised matmuls read them: int8, with a scale for every 32.
 
 The scale keeps the sum of each adjacent pair within 128, as well as each value. A pair times any two unsigned bytes
 then fits in 16 bits, so AVX2 needs no sign trick for 8-bit weights and sums 5- and 6-bit ones without widening.

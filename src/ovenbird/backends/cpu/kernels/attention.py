@@ -12,7 +12,7 @@ from ovenbird.backends.cache import PAGE_TOKENS
 from ovenbird.backends.cpu.codegen.control import Variable, loop, pieces, repeat, select, tiles, when
 from ovenbird.backends.cpu.codegen.maths import ceil_div, clamp, exp, fma, fold_lanes, isa, maximum, minimum, tanh
 from ovenbird.backends.cpu.codegen.values import F32, I8, I32, Index, Pointer, Value, as_value, constant, vector
-from ovenbird.backends.cpu.kernels.float_product import Tile
+from ovenbird.backends.cpu.kernels.float_matmul import Tile
 from ovenbird.backends.cpu.kernels.kernel import WIDTH, Call, Extent, Kernel, Rows
 from ovenbird.backends.cpu.kernels.pages import PageLayout
 
@@ -62,7 +62,7 @@ class AttentionShape:
 
     extent: Extent
     layout: PageLayout
-    sharing: int  # query heads per key head
+    group_size: int  # query heads for each key head: grouped-query attention
     group: int | None
     keys: int = 0
     causal: bool = False
@@ -97,11 +97,11 @@ class Attend(Kernel):
 
     @property
     def block_tokens(self) -> int:
-        return max(1, _BLOCK_ROWS // self.shape.sharing)
+        return max(1, _BLOCK_ROWS // self.shape.group_size)
 
     @property
     def scratch_bytes(self) -> int:
-        return 4 * self.block_tokens * self.shape.sharing * (SEGMENT + 2 * self.shape.partial_floats)
+        return 4 * self.block_tokens * self.shape.group_size * (SEGMENT + 2 * self.shape.partial_floats)
 
     def run(self, call: Call) -> None:
         shape = self.shape
@@ -121,7 +121,7 @@ class Attend(Kernel):
             newest = ceil_div(block.high, SEGMENT)
             block.attend(oldest, select(parts > 1, minimum(oldest + 1, newest), newest))
             with loop(0, block.rows) as row:
-                query = block.token_of(row) * (shape.layout.heads * shape.sharing) + block.head_of(row)
+                query = block.token_of(row) * (shape.layout.heads * shape.group_size) + block.head_of(row)
                 with when(parts.equals(1)):
                     block.running(row).finish(out + query * shape.layout.values.size)
                 with when(parts > 1):
@@ -139,16 +139,16 @@ class _Block:
         self._q, self._pages, self._head, self._first = q, pages, head, first
         self._span = call.batch.span_of(first) if self.shape.group is not None else None
         self.end = minimum(end, self._span.end_row) if self._span else end
-        self.rows = (self.end - first) * self.shape.sharing
+        self.rows = (self.end - first) * self.shape.group_size
         self.low, self.high = self._visible(first)[0], self._visible(self.end - 1)[1]
         self._scores = Rows(call.scratch, SEGMENT)
-        self._partials = self._scores.at(kernel.block_tokens * self.shape.sharing)
+        self._partials = self._scores.at(kernel.block_tokens * self.shape.group_size)
 
     def token_of(self, row: Value) -> Value:
-        return self._first + row // self.shape.sharing
+        return self._first + row // self.shape.group_size
 
     def head_of(self, row: Value) -> Value:
-        return self._head * self.shape.sharing + row % self.shape.sharing
+        return self._head * self.shape.group_size + row % self.shape.group_size
 
     def running(self, row: Value) -> _Partial:
         return self.shape.partial(self._partials, row * 2)
@@ -248,7 +248,7 @@ class JoinSegments(Kernel):
 
     def run(self, call: Call) -> None:
         shape, out, partials = self.shape, call.pointer(), call.pointer()
-        parts, heads = shape.pieces_per_query(call), shape.layout.heads * shape.sharing
+        parts, heads = shape.pieces_per_query(call), shape.layout.heads * shape.group_size
         token = call.chunk_of(select(parts > 1, call.length(shape.extent), 0))
         running = shape.partial(call.scratch, 0)
         with loop(token * heads, (token + 1) * heads) as query:

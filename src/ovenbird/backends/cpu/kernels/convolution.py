@@ -1,4 +1,4 @@
-"""Convolution as a matrix product over patches, of which only a few exist at a time."""
+"""Convolution as a matmul over patches, of which only a few exist at a time."""
 
 import math
 from dataclasses import dataclass

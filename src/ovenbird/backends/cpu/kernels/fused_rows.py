@@ -1,6 +1,6 @@
 """One kernel for any chain of element-wise ops and row ops over strided operands.
 
-Its result is stored, summed, or quantised for a matrix product. So a norm with its weight and its quantisation, or
+Its result is stored, summed, or quantised for a matmul. So a norm with its weight and its quantisation, or
 a gate with its activation, is one pass over memory, and a copy is the chain with no op in it.
 """
 

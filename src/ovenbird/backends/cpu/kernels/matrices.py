@@ -1,4 +1,4 @@
-"""Kernels that share matrix products out, a strip at a time, to the routines of `strips`."""
+"""Kernels that share matmuls out, a strip at a time, to the routines of `strips`."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -8,12 +8,12 @@ from ovenbird.backends.cpu.codegen.maths import ceil_div, clamp, isa, maximum, m
 from ovenbird.backends.cpu.codegen.values import I8, I32, I64, Index, Pointer, Value
 from ovenbird.backends.cpu.kernels.activations import BLOCK_BYTES, block_stride
 from ovenbird.backends.cpu.kernels.kernel import Call, Extent, Kernel, Rows
-from ovenbird.backends.cpu.kernels.quant_product import SCRATCH_BYTES
+from ovenbird.backends.cpu.kernels.quant_matmul import SCRATCH_BYTES
 from ovenbird.backends.cpu.kernels.strips import PLANES, TOKEN_GROUP
 
 
 class Matrix(NamedTuple):
-    """A packed matrix as a kernel's arguments, with its product routine and the rows that take its results."""
+    """A packed matrix as a kernel's arguments, with its matmul routine and the rows that take its results."""
 
     routine: Value
     address: Value
@@ -47,7 +47,7 @@ class Matrix(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Products(Kernel):
+class _Matmuls(Kernel):
     """Arguments: the activations as rows, then each `Matrix`. They all multiply the same activations."""
 
     extent: Extent
@@ -79,7 +79,7 @@ def _find_strip(matrices: list[Matrix], strip: Value) -> tuple[Matrix, Value]:
 
 
 @dataclass(frozen=True)
-class MulMat(_Products):
+class MulMat(_Matmuls):
     def run(self, call: Call) -> None:
         x, matrices, strips = self._take_arguments(call)
         rows = call.length(self.extent)
@@ -94,7 +94,7 @@ class MulMat(_Products):
 
 
 @dataclass(frozen=True)
-class MulMatByExpert(_Products):
+class MulMatByExpert(_Matmuls):
     """The activations are sorted by expert. A last argument has the runs that `Route` found."""
 
     def run(self, call: Call) -> None:

@@ -12,7 +12,7 @@ from ovenbird.backends.cpu.weights.blocks import Block, Encoding, Float, PackedB
 
 @dataclass(frozen=True)
 class Pack(Kernel):
-    """Interleaves rows into the strips that products read. The last row fills up the last strip.
+    """Interleaves rows into the strips that matmuls read. The last row fills up the last strip.
 
     Arguments: the source as rows of bytes, its number of rows and blocks in a row, the target and its plane stride.
     """

@@ -16,7 +16,7 @@ from ovenbird.backends.cpu.kernels.kernel import Call, Extent, Kernel
 SCALE_GROUP = 32
 # A scale has four significant bits, so that an int8 times it is exactly a float16 and saving a session loses nothing.
 SCALE_STEP = 1 << 20  # in a float32's bits
-SMALLEST_SCALE, LARGEST_SCALE = 2.0**-14, 480.0
+SMALLEST_SCALE, MAX_SCALE = 2.0**-14, 480.0
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class HeadLayout:
         return stored.to(I32).to(F32) * isa().from_half(scale)
 
     def store(self, head: Pointer, token: Value, source: Pointer) -> None:
-        limit = 127 * LARGEST_SCALE if self.quantised else FLOAT16_MAX
+        limit = 127 * MAX_SCALE if self.quantised else FLOAT16_MAX
         for column, lanes in pieces(self.size, SCALE_GROUP):
             values = clamp((source + column).load(lanes), -limit, limit)
             if self.quantised:

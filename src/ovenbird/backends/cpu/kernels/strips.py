@@ -1,4 +1,4 @@
-"""What the inner routines of all matrix products share: each multiplies one strip of weights by a group of tokens.
+"""What the inner routines of all matmuls share: each multiplies one strip of weights by a group of tokens.
 
 A strip is PLANES panels, and a panel is one row per SIMD lane, so no sum ever crosses lanes. A strip's panels lie in
 separate planes of memory, because a core reads several streams faster than one. Every output is summed column by
@@ -18,7 +18,7 @@ READ_AHEAD = 256  # bytes; further ahead, it gets in the way of the processor's 
 
 
 class Strip(NamedTuple):
-    """The arguments of a product routine. Strides count bytes in `weights` and `x`, and floats in `out`."""
+    """The arguments of a matmul routine. Strides count bytes in `weights` and `x`, and floats in `out`."""
 
     weights: Pointer
     plane_stride: Value

@@ -3,15 +3,15 @@
 from collections.abc import Callable
 
 from ovenbird.backends.cpu.buffers import Buffer
-from ovenbird.backends.cpu.lowering import indexing, layout, products, sequence
+from ovenbird.backends.cpu.lowering import indexing, layout, matmul, sequence
 from ovenbird.backends.cpu.lowering.context import Lowering
 from ovenbird.graph import ops
 
 LOWERINGS: dict[type[ops.Op], Callable[..., Buffer]] = {
-    ops.MulMat: products.mul_mat,
-    ops.MulMatId: products.mul_mat_id,
-    ops.Conv: products.conv,
-    ops.Im2col: products.im2col,
+    ops.MulMat: matmul.mul_mat,
+    ops.MulMatId: matmul.mul_mat_id,
+    ops.Conv: matmul.conv,
+    ops.Im2col: matmul.im2col,
     ops.GetRows: indexing.get_rows,
     ops.TopK: indexing.top_k,
     ops.Take: indexing.take,

@@ -19,7 +19,7 @@ from ovenbird.graph import Axis, Graph, Node, ops
 from ovenbird.graph.node import Shape
 
 T = TypeVar("T")
-_DEEPEST_CHAIN = 8
+_MAX_CHAIN_DEPTH = 8
 
 
 def extent_of(shape: Shape) -> Extent:
@@ -28,7 +28,7 @@ def extent_of(shape: Shape) -> Extent:
 
 
 def constant_matrix(node: Node) -> Tensor | None:
-    """The weight that a product takes packed, if it has one."""
+    """The weight that a matmul takes packed, if it has one."""
     if not isinstance(node.op, ops.MulMat | ops.MulMatId | ops.Conv):
         return None
     matrix = node.inputs[0]
@@ -101,7 +101,7 @@ class Lowering:
         readers = self.graph.readers[node]
         quantised_only = all(isinstance(r.op, ops.MulMat) and is_quantised(constant_matrix(r)) for r in readers)
         depth = 1 + max(self._chain_depths.get(source, 0) for source in node.inputs)
-        if depth < _DEEPEST_CHAIN and (len(readers) == 1 or quantised_only):
+        if depth < _MAX_CHAIN_DEPTH and (len(readers) == 1 or quantised_only):
             self._chain_depths[node] = depth
         return node in self._chain_depths
 

@@ -11,7 +11,7 @@ import numpy as np
 from ovenbird.backends.cpu.codegen.compiler import Compiler
 from ovenbird.backends.cpu.threads.walking import LINE_WORDS, RANGES, STOP, YIELD, Follow, Lead
 from ovenbird.base.host import reserve
-from ovenbird.base.options import MOST_THREADS
+from ovenbird.base.options import MAX_THREADS
 
 _WORD = ctypes.c_int64
 
@@ -24,7 +24,7 @@ class ThreadPool:
         self._reset()
 
     def _reset(self) -> None:
-        self._words = reserve(8 * (RANGES + MOST_THREADS * LINE_WORDS)).view(np.int64)
+        self._words = reserve(8 * (RANGES + MAX_THREADS * LINE_WORDS)).view(np.int64)
         self._words[YIELD] = _address_of_yield()
         self._address = self._words.ctypes.data
         self._turn = threading.RLock()

@@ -90,7 +90,7 @@ class Block:
 
 
 class PackedBlock(Block):
-    """A block as products read it: its integers are recoded into `bit_fields`, the same way for every type."""
+    """A block as matmuls read it: its integers are recoded into `bit_fields`, the same way for every type."""
 
     def __init__(self, quant: Quant, address: Pointer) -> None:
         words = Field("words", I32, quant.values // RUN * quant.bits)

@@ -21,7 +21,7 @@ def _nibbles(block: Block, column: int) -> Value:
 
 
 def _five_bits(block: Block, column: int) -> Value:
-    """Bit i of `high` is column i's fifth. The product moves four adjacent bits into four bytes."""
+    """Bit i of `high` is column i's fifth. The matmul moves four adjacent bits into four bytes."""
     return _nibbles(block, column) | ((block("high") >> column & 15) * 0x00204081 & 0x01010101) << 4
 
 

@@ -1,4 +1,4 @@
-"""The matrices of a graph, packed once for the product routines."""
+"""The matrices of a graph, packed once for the matmul routines."""
 
 import logging
 import math
@@ -13,9 +13,9 @@ from ovenbird.backends.batch import Batch
 from ovenbird.backends.cpu.buffers import Buffer
 from ovenbird.backends.cpu.codegen.compiler import Compiler, Routine
 from ovenbird.backends.cpu.kernels.batch_words import encode_batch
-from ovenbird.backends.cpu.kernels.float_product import FloatProduct
+from ovenbird.backends.cpu.kernels.float_matmul import FloatMatmul
 from ovenbird.backends.cpu.kernels.packing import Pack
-from ovenbird.backends.cpu.kernels.quant_product import QuantProduct
+from ovenbird.backends.cpu.kernels.quant_matmul import QuantMatmul
 from ovenbird.backends.cpu.kernels.strips import PLANES
 from ovenbird.backends.cpu.plan import Plan, Step
 from ovenbird.backends.cpu.weights.blocks import Encoding, Quant
@@ -43,7 +43,7 @@ class Packing:
 
     @property
     def routine(self) -> Routine:
-        return QuantProduct(self.encoding) if isinstance(self.encoding, Quant) else FloatProduct(self.encoding)
+        return QuantMatmul(self.encoding) if isinstance(self.encoding, Quant) else FloatMatmul(self.encoding)
 
     @property
     def strip_rows(self) -> int:

@@ -1,0 +1,1 @@
+"""Programs that are made of other parts: one contiguous sequence behind pages, and one graph on two devices."""

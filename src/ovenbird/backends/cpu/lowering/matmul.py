@@ -1,0 +1,144 @@
+"""Matmuls and convolutions. Matmuls that share their input, such as Q, K and V, become one step."""
+
+import math
+
+from ovenbird.backends.cpu.buffers import ITEM, Buffer, fixed_lengths
+from ovenbird.backends.cpu.kernels import convolution
+from ovenbird.backends.cpu.kernels.activations import BLOCK_BYTES
+from ovenbird.backends.cpu.kernels.fused_rows import Apply, FusedRows, Operand
+from ovenbird.backends.cpu.kernels.matrices import MulMat, MulMatByExpert, Route
+from ovenbird.backends.cpu.kernels.packing import Pack
+from ovenbird.backends.cpu.lowering.context import Lowering, constant_matrix, extent_of, is_quantised
+from ovenbird.backends.cpu.lowering.indexing import gather
+from ovenbird.backends.cpu.plan import Argument
+from ovenbird.backends.cpu.weights.blocks import FLOAT32, RUN
+from ovenbird.backends.cpu.weights.store import PackedMatrix, Packing
+from ovenbird.graph import Node, ops
+
+
+def mul_mat(lowering: Lowering, node: Node, op: ops.MulMat) -> Buffer:
+    matrix, x = node.inputs
+    if len(matrix.shape) == 3:
+        return _mul_stack(lowering, node)
+    quantised = is_quantised(constant_matrix(node))
+    with lowering.making(x, label=f"{x.op.name}, quantised"):
+        rows = _quantise(lowering, x) if quantised else lowering.rows(x)
+    siblings = _siblings(lowering, node)
+    arguments: list[Argument] = []
+    for sibling in siblings:
+        packed = _packed(lowering, sibling)
+        lowering.buffers[sibling] = _result(lowering, sibling, packed[0])
+        arguments += _matrix_arguments(packed, lowering.buffers[sibling])
+    lowering.add(MulMat(extent_of(x.shape[:-1]), quantised, len(siblings)), *rows, *arguments)
+    return lowering.buffers[node]
+
+
+def mul_mat_id(lowering: Lowering, node: Node, op: ops.MulMatId) -> Buffer:
+    """Sort the rows by expert, multiply each run by its matrix, and put the results back in order."""
+    experts, x, ids = node.inputs
+    extent, quantised = extent_of(ids.shape), is_quantised(constant_matrix(node))
+    pairs = lowering.capacity(extent)
+
+    def route() -> list[Buffer]:
+        tables = [*(lowering.allocate(ids.shape) for _ in range(3)), lowering.allocate((1 + 3 * pairs,))]
+        with lowering.making(node, label="route"):
+            lowering.add(Route(extent, experts.dim(0)), lowering.dense(ids), *tables, ids.dim(1))
+        return tables
+
+    pair_at, token_at, place_of, runs = lowering.once((ids, experts.dim(0), lowering.is_steady(node)), route)
+    order = pair_at if x.dim(1) > 1 else token_at
+    with lowering.making(node, label="route"):
+        sorted_x = gather(lowering, lowering.rows(x), pairs, order, (*ids.shape, x.dim(2)), 2)
+        rows = _quantise(lowering, sorted_x) if quantised else (sorted_x, x.dim(2))
+    results = {}
+    arguments: list[Argument] = []
+    for sibling in _siblings(lowering, node):
+        packed = _packed(lowering, sibling)
+        results[sibling] = _result(lowering, sibling, packed[0])
+        arguments += _matrix_arguments(packed, results[sibling])
+    lowering.add(MulMatByExpert(extent, quantised, len(results)), *rows, *arguments, runs)
+    with lowering.making(node, label="route"):
+        for sibling, out in results.items():
+            lowering.buffers[sibling] = gather(lowering, (out, out.strides[1]), pairs, place_of, sibling.shape, 2)
+    return lowering.buffers[node]
+
+
+def conv(lowering: Lowering, node: Node, op: ops.Conv) -> Buffer:
+    _, x, *bias = node.inputs
+    packed = _packed(lowering, node)
+    out = _result(lowering, node, packed[0])
+    kernel = convolution.Convolve(_patches(lowering, x, op.sweep))
+    lowering.add(kernel, lowering.buffer(x), *_matrix_arguments(packed, out))
+    if bias:
+        rows = Operand((out.strides[-2], 1))
+        total = Apply(ops.Binary("add"), (rows, Operand((0, 1))))
+        lowering.add(
+            FusedRows(extent_of(node.shape[:-1]), (node.dim(-1),), total, rows), out, out, lowering.dense(*bias)
+        )
+    return out
+
+
+def im2col(lowering: Lowering, node: Node, op: ops.Im2col) -> Buffer:
+    (x,), out = node.inputs, lowering.allocate(node.shape)
+    lowering.add(convolution.Im2col(_patches(lowering, x, op.sweep)), lowering.buffer(x), out)
+    return out
+
+
+def _patches(lowering: Lowering, x: Node, sweep: ops.Sweep) -> convolution.Patches:
+    return convolution.Patches(sweep, fixed_lengths(x.shape), lowering.buffer(x).strides)
+
+
+def _mul_stack(lowering: Lowering, node: Node) -> Buffer:
+    stack, x = node.inputs
+    packing = Packing(FLOAT32, stack.dim(1), stack.dim(2), lowering.lanes)
+    (rows, stride), out = lowering.rows(x), _result(lowering, node, packing)
+    for index in range(stack.dim(0)):
+        packed = _pack_values(lowering, stack, packing, index)
+        x_part, out_part = (part.window(part.shape, part.strides, index * part.strides[0]) for part in (rows, out))
+        lowering.add(MulMat(extent_of(x.shape[1:2]), False, 1), x_part, stride, *_matrix_arguments(packed, out_part))
+    return out
+
+
+def _siblings(lowering: Lowering, node: Node) -> list[Node]:
+    """The matmuls that can run in the same step as `node`, itself included."""
+
+    def kind(matmul: Node) -> object:
+        tensor = constant_matrix(matmul)
+        return (matmul.op, matmul.inputs[1:], tensor.shape[:-2], is_quantised(tensor)) if tensor else matmul
+
+    return [reader for reader in dict.fromkeys(lowering.graph.readers[node.inputs[1]]) if kind(reader) == kind(node)]
+
+
+def _quantise(lowering: Lowering, x: Node | Buffer) -> tuple[Buffer, int]:
+    blocks = (lowering.capacity(extent_of(x.shape[:-1])) + 1) * fixed_lengths(x.shape)[-1] // RUN
+    return lowering.evaluate(x, lowering.allocate((blocks * BLOCK_BYTES // ITEM,)), "quantised"), 0
+
+
+def _packed(lowering: Lowering, matmul: Node) -> PackedMatrix:
+    if tensor := constant_matrix(matmul):
+        return lowering.matrices[tensor]
+    matrix = matmul.inputs[0]
+    return _pack_values(lowering, matrix, Packing(FLOAT32, matrix.dim(0), matrix.dim(1), lowering.lanes), 0)
+
+
+def _pack_values(lowering: Lowering, source: Node, packing: Packing, index: int) -> PackedMatrix:
+    """A matrix that the graph computes, or one of a stack of them, is packed by a step of its own."""
+    rows, stride = lowering.rows(source)
+    with lowering.making(source, label="pack"):
+        target = lowering.allocate((math.ceil(packing.size / ITEM),))
+        first = rows.window(rows.shape, rows.strides, index * packing.rows * stride)
+        lowering.add(Pack(FLOAT32), first, ITEM * stride, packing.rows, packing.blocks, target, packing.plane_stride)
+    return packing, target
+
+
+def _result(lowering: Lowering, matmul: Node, packing: Packing) -> Buffer:
+    """Rows have room for whole strips."""
+    padded = lowering.allocate((*matmul.shape[:-1], packing.strips * packing.strip_rows))
+    return padded.window(matmul.shape, padded.strides)
+
+
+def _matrix_arguments(packed: PackedMatrix, out: Buffer) -> list[Argument]:
+    """The fields of `kernels.matrices.Matrix`."""
+    packing, memory = packed
+    sizes = packing.plane_stride, packing.panel_bytes, packing.blocks, packing.strips
+    return [packing.routine, memory, *sizes, out, packing.strips * packing.strip_rows]

@@ -1,0 +1,165 @@
+"""Adding to a conversation, and keeping it within the context."""
+
+import bisect
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from ovenbird.base.errors import ContextOverflowError, InputError, OptionError, StateError, TemplateError
+from ovenbird.chat.conversation import CONSTRAINING, RENDERING, Conversation, extended, toolset_of
+from ovenbird.chat.messages import Message, check_message
+from ovenbird.chat.reply.reader import ReplyReader
+from ovenbird.chat.reply.reply_format import PLAIN, ReplyFormat
+from ovenbird.chat.template.chat_template import ChatTemplate
+from ovenbird.settings import Settings
+from ovenbird.vocabulary.vocabulary import Vocabulary, check_text
+
+log = logging.getLogger(__name__)
+
+_PIECE_CHARACTERS = 1 << 14
+_CLEAR_EXCESS = 1 << 13  # tokens: more than cutting the longest text into pieces can add to its count
+
+
+class Editor:
+    """Makes each conversation from the last, within `context` tokens. `limited_by` names the option that sets it."""
+
+    def __init__(self, template: ChatTemplate, vocabulary: Vocabulary, context: int, limited_by: str) -> None:
+        self._template, self.vocabulary = template, vocabulary
+        self._context, self._limited_by = context, limited_by
+
+    def add_tokens(self, old: Conversation, added: list[int], settings: Settings) -> Conversation:
+        """After a message, raw input starts or continues the assistant's turn."""
+        if not added:
+            return old
+        if not old.messages:
+            return self._fit(Conversation.raw(old.tokens + added), settings)
+        old = self._prompted(old, settings)
+        reader = self.read(old, old.turn_start, old.tokens[old.turn_start :], added)
+        turn = extended(old.turn, reader.text, reader.reasoning, reader.tool_calls)
+        return self._fit(replace(old, tokens=old.tokens + added, turn=turn, constraints={}), settings)
+
+    def add_messages(self, old: Conversation, added: Sequence[Mapping[str, Any]], settings: Settings) -> Conversation:
+        if not added:
+            return old
+        checked = [check_message(message) for message in added]
+        kept = checked[max(_turn_starts(checked), default=0) :] if settings.overflow == "drop_oldest" else checked
+        # A template may leave out an assistant's reasoning.
+        self.check_not_huge("".join(message["content"] for message in kept if message["role"] != "assistant"))
+        return self._fit(self._with(old, (*old.all_messages, *checked), settings), settings)
+
+    def undo(self, old: Conversation, settings: Settings) -> Conversation:
+        if not (starts := _turn_starts(old.messages)):
+            raise StateError("there is no user message to undo")
+        return self._with(old, old.messages[: starts[-1]], settings)
+
+    def ready(self, old: Conversation, settings: Settings) -> Conversation:
+        """The conversation that a reply with these settings is to follow."""
+        if not old.messages and toolset_of(settings.changed(RENDERING)):
+            raise OptionError("tools go through the chat template; use add_message rather than add_query_chunk")
+        reserve = min(self._context // 4, self._context if settings.max_tokens is None else settings.max_tokens)
+        new = self._fit(self._prompted(old, settings), settings, reserve)
+        if not new.tokens:
+            raise InputError("there is nothing to reply to: the messages, or the session, are empty")
+        constraints = settings.changed(CONSTRAINING)
+        resumed = constraints == new.constraints
+        return replace(new, constraints=constraints, reply_start=new.reply_start if resumed else len(new.tokens))
+
+    def check_length(self, length: int, what: str = "the input") -> None:
+        if length > self._context:
+            raise self._overflow(f"{what} needs {length} tokens")
+
+    def check_not_huge(self, text: str, what: str = "the input") -> None:
+        """Refuse a text that is far too long from its start alone, as encoding all of it would take seconds."""
+        most, count = self._context + _CLEAR_EXCESS, 0
+        if len(text) <= 4 * most:
+            return
+        check_text(text)
+        for stop in range(_PIECE_CHARACTERS, len(text), _PIECE_CHARACTERS):
+            count += len(self.vocabulary.encode(text[stop - _PIECE_CHARACTERS : stop], parse_special=True))
+            if count > most:
+                raise self._overflow(f"{what} needs about {count * len(text) // stop} tokens")
+
+    def reply_format(self, conversation: Conversation, start: int) -> ReplyFormat:
+        """How to read an assistant's turn that begins at `start`. Raw text is never parsed."""
+        if not conversation.messages:
+            return PLAIN
+        return self._template.reply_format(conversation.tokens[:start], toolset_of(conversation.rendering))
+
+    def read(self, conversation: Conversation, start: int, earlier: list[int], tokens: list[int]) -> ReplyReader:
+        """A reader that has read `tokens`, which follow `earlier` in the assistant's turn that begins at `start`."""
+        layout, prompt = self.reply_format(conversation, start), conversation.tokens[:start]
+        reader = ReplyReader(self.vocabulary, layout, prompt=prompt, earlier=earlier)
+        for token in tokens:
+            reader.push(token)
+        reader.finish()
+        return reader
+
+    def _overflow(self, need: str) -> ContextOverflowError:
+        return ContextOverflowError(
+            f"{need} and the context holds {self._context}; shorten it or raise {self._limited_by}"
+        )
+
+    def _with(self, old: Conversation, messages: tuple[Message, ...], settings: Settings) -> Conversation:
+        """With other messages, and no open turn. Templates may refuse a conversation that has no question yet."""
+        prompted = bool(messages) and messages[-1]["role"] in ("user", "tool")
+        new = replace(old, messages=messages, rendering=settings.changed(RENDERING), prompted=prompted)
+        try:
+            tokens = self.render(new, messages)
+        except TemplateError:
+            if _turn_starts(messages):
+                raise
+            tokens, new = old.tokens[: old.preamble], replace(new, prompted=False)
+        return replace(new, tokens=tokens, turn=None, turn_start=len(tokens), reply_start=len(tokens))
+
+    def _prompted(self, old: Conversation, settings: Settings) -> Conversation:
+        """Rendered again if the assistant's turn is not open yet, or a call changes how the template writes it."""
+        rendering = settings.changed(RENDERING)
+        if not old.messages or len(old.tokens) > old.turn_start or (old.prompted and rendering == old.rendering):
+            return old
+        new = replace(old, rendering=rendering, prompted=True)
+        tokens = self.render(new, new.messages)
+        return replace(new, tokens=tokens, turn_start=len(tokens), reply_start=len(tokens))
+
+    def render(self, like: Conversation, messages: Sequence[Message]) -> list[int]:
+        preamble = like.tokens[: like.preamble]
+        if not messages:
+            return preamble
+        options = like.rendering.get("template_options")
+        toolset = toolset_of(like.rendering)
+        tokens = self._template.render(messages, toolset=toolset, options=options, add_generation_prompt=like.prompted)
+        return preamble + tokens[1:] if preamble and tokens[:1] == [self.vocabulary.bos] else preamble + tokens
+
+    def _fit(self, old: Conversation, settings: Settings, reserve: int = 0) -> Conversation:
+        new = old
+        if settings.overflow == "drop_oldest" and len(old.tokens) + reserve > self._context:
+            new = self._without_oldest(old)
+        self.check_length(len(new.tokens))
+        if count := new.dropped - old.dropped:
+            log.warning("the context of %d tokens is full; the oldest %d messages were dropped", self._context, count)
+        return new
+
+    def _without_oldest(self, old: Conversation) -> Conversation:
+        """Down to half the context, since all that remains must be computed again and that should be seldom."""
+        starts, turn = _turn_starts(old.messages), old.tokens[old.turn_start :]
+        if len(starts) < 2:
+            return old
+        system = tuple(message for message in old.messages[: starts[0]] if message["role"] == "system")
+
+        def fits(start: int) -> bool:
+            return len(self.render(old, system + old.messages[start:])) + len(turn) <= self._context // 2
+
+        messages = system + old.messages[starts[bisect.bisect_left(starts, True, 1, len(starts) - 1, key=fits)] :]
+        tokens = self.render(old, messages)
+        return replace(
+            old,
+            tokens=tokens + turn,
+            messages=messages,
+            turn_start=len(tokens),
+            reply_start=old.reply_start - old.turn_start + len(tokens),
+            dropped=old.dropped + len(old.messages) - len(messages),
+        )
+
+
+def _turn_starts(messages: Sequence[Message]) -> list[int]:
+    return [index for index, message in enumerate(messages) if message["role"] == "user"]

@@ -1,0 +1,78 @@
+"""What a tool's schema says of one parameter, for the syntax that writes strings without quotes."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+_STRING_RULES = {"enum", "const", "pattern", "format", "minLength", "maxLength", "allOf", "not"}
+_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # templates write earlier calls with these
+_TYPE_NAMES = {bool: "boolean", int: "integer", float: "number", list: "array", dict: "object", type(None): "null"}
+_MAX_PARTS = 1024
+_DEEPEST = 16
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """`types` is empty if the schema names none. `words` are the strings that it lists."""
+
+    types: frozenset[str]
+    words: tuple[str, ...]
+    takes_any_text: bool
+
+    @classmethod
+    def of(cls, name: str, root: dict[str, Any]) -> "Parameter":
+        types: set[str] = set()
+        words: list[str] = []
+        takes_any_text = False
+        for schema in filter(None, islice(_alternatives(properties_of(root).get(name), root, 0), _MAX_PARTS)):
+            kinds = {kind for kind in _as_list(schema.get("type")) if isinstance(kind, str)}
+            listed = [schema["const"]] if "const" in schema else _as_list(schema.get("enum", []))
+            types |= kinds | {_TYPE_NAMES.get(type(value), "string") for value in listed}
+            words += [value for value in listed if isinstance(value, str)]
+            takes_any_text |= "string" in kinds and not _STRING_RULES & schema.keys()
+        return cls(frozenset(types), tuple(words), takes_any_text)
+
+    @property
+    def is_text(self) -> bool:
+        return self.takes_any_text and self.types == {"string"}
+
+    def to_json(self, written: str) -> str:
+        """The value as JSON: a string, unless it reads as something else that the schema admits."""
+        stripped = _PYTHON_WORDS.get(written.strip(), written.strip())
+        try:
+            kind = _TYPE_NAMES.get(type(json.loads(stripped, parse_constant=int)), "string")  # NaN is not JSON
+        except (ValueError, RecursionError):
+            kind = None
+        if kind == "string":
+            admitted = not self.takes_any_text
+        else:
+            admitted = bool(kind) and (kind in self.types or "string" not in self.types)
+            admitted |= kind == "integer" and "number" in self.types
+        return stripped if admitted and written not in self.words else json.dumps(written, ensure_ascii=False)
+
+
+def properties_of(schema: dict[str, Any]) -> dict[str, Any]:
+    properties = schema.get("properties")
+    return properties if isinstance(properties, dict) else {}
+
+
+def _alternatives(schema: Any, root: dict[str, Any], depth: int) -> Iterator[dict[str, Any] | None]:
+    """The plain schemas behind references and unions. Every other part gives None, so that a count bounds the work."""
+    if not isinstance(schema, dict) or depth > _DEEPEST:
+        yield None
+        return
+    parts = _as_list(schema.get("anyOf") or schema.get("oneOf") or [])
+    if isinstance(reference := schema.get("$ref"), str):
+        target: Any = root
+        for key in reference.split("/")[1:]:
+            target = target.get(key) if isinstance(target, dict) else None
+        parts = [target]
+    yield None if parts else schema
+    for part in parts:
+        yield from _alternatives(part, root, depth + 1)
+
+
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]

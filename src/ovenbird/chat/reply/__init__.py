@@ -1,0 +1,1 @@
+"""Reading a reply while it is being written."""

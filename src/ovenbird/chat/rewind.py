@@ -1,0 +1,77 @@
+"""Cutting a conversation at a token, and its messages with it."""
+
+import bisect
+from collections.abc import Callable
+from dataclasses import replace
+from os.path import commonprefix
+
+from ovenbird.chat.conversation import Conversation
+from ovenbird.chat.editor import Editor
+from ovenbird.chat.messages import Message
+from ovenbird.runtime.sequence import common_prefix
+
+_PROBE = "\ue000"  # a private-use character, with which no message starts
+
+
+def rewind(editor: Editor, old: Conversation, length: int) -> Conversation:
+    if length == len(old.tokens):
+        return old
+    new = replace(old, tokens=old.tokens[:length], preamble=min(old.preamble, length))
+    if length < old.reply_start:
+        new = replace(new, reply_start=old.turn_start, constraints={})
+    if length >= old.turn_start:
+        turn = _cut_reply(editor, new, old.turn, old.turn_start) if old.turn and length > old.turn_start else None
+        return replace(new, turn=turn)
+
+    new = replace(new, prompted=True, turn=None, turn_start=length, reply_start=length)
+    if not old.messages or length <= old.preamble:
+        return replace(new, messages=())
+    begin = _locator(editor, old)
+    count = _count_begun(old.messages, begin, length)
+    if not count:
+        return replace(new, messages=())
+    start, earlier, last = begin(count - 1), old.messages[: count - 1], old.messages[count - 1]
+    is_whole = not editor.vocabulary.end_ids.isdisjoint(new.tokens[start:])
+    if last["role"] == "assistant" and earlier:
+        turn = last if is_whole else _cut_reply(editor, new, last, start)
+        return replace(new, messages=earlier, turn=turn, turn_start=start, reply_start=length if is_whole else start)
+    if not is_whole:
+        last = last | {"content": _kept(last["content"], editor.vocabulary.decode(new.tokens[start:]))}
+    return replace(new, messages=(*earlier, last))
+
+
+def _locator(editor: Editor, conversation: Conversation) -> Callable[[int], int]:
+    """Finds where a message begins among the tokens, for any template: change it, and see what changes first."""
+    messages = conversation.messages
+    rendered = editor.render(conversation, messages)
+
+    def begin(index: int) -> int:
+        kept = {key: value for key, value in messages[index].items() if key not in ("reasoning_content", "tool_calls")}
+        probed = (*messages[:index], kept | {"content": _PROBE}, *messages[index + 1 :])
+        return common_prefix(rendered, editor.render(conversation, probed))
+
+    return begin
+
+
+def _count_begun(messages: tuple[Message, ...], begin: Callable[[int], int], length: int) -> int:
+    first = int(messages[0]["role"] == "system")  # some templates move it into a later turn
+    count = bisect.bisect_left(range(len(messages)), length, first, key=begin)
+    return 0 if count == first and begin(0) >= length else count
+
+
+def _cut_reply(editor: Editor, conversation: Conversation, message: Message, start: int) -> Message:
+    """What the tokens from `start` leave of an assistant's message. A call that is cut is no call."""
+    reader = editor.read(conversation, start, [], conversation.tokens[start:])
+    cut: Message = {"role": "assistant", "content": _kept(message["content"], reader.text)}
+    if reasoning := _kept(message.get("reasoning_content", ""), reader.reasoning):
+        cut["reasoning_content"] = reasoning
+    pairs = zip(message.get("tool_calls", ()), reader.tool_calls, strict=False)
+    if calls := [call for call, read in pairs if call["function"]["arguments"] == read.arguments]:
+        cut["tool_calls"] = calls
+    return cut
+
+
+def _kept(whole: str, seen: str) -> str:
+    """The start of `whole` that is in `seen`. Templates may strip a message, so leading space does not count."""
+    body = whole.lstrip()
+    return whole[: len(whole) - len(body)] + commonprefix([body, seen.lstrip()])  # noqa: RUF071

@@ -1,0 +1,1 @@
+"""Running a model's chat template, which is untrusted code."""

@@ -1,0 +1,78 @@
+"""The tools that a reply may call."""
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ovenbird.base.errors import OptionError
+
+MAX_TOOLS = 1024
+TOOL_NAME = re.compile(r"[\w.:/-]{1,128}")
+
+
+@dataclass(frozen=True)
+class Tool:
+    """`definition` is the tool in OpenAI's form, as templates expect it."""
+
+    name: str
+    parameters: dict[str, Any]
+    strict: bool
+    definition: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Toolset:
+    """The model is told of all `tools`, and may call those that are `allowed`."""
+
+    tools: tuple[Tool, ...]
+    allowed: Mapping[str, Tool]
+    required: bool
+    parallel: bool
+
+    @classmethod
+    def parse(cls, tools: Any, tool_choice: Any = None, parallel_tool_calls: bool | None = None) -> "Toolset | None":
+        """From OpenAI's settings of these names. None if no tool may be called."""
+        if not isinstance(tools, list | tuple | None) or len(tools or ()) > MAX_TOOLS:
+            raise OptionError(f"tools must be a list of at most {MAX_TOOLS:,} function definitions")
+        by_name: dict[str, Tool] = {}
+        for index, definition in enumerate(tools or ()):
+            tool = _parse_tool(definition, f"tools[{index}]")
+            if by_name.setdefault(tool.name, tool) is not tool:
+                raise OptionError(f"tools has two functions named {tool.name!r}; give each a name of its own")
+        everything, parallel = tuple(by_name.values()), parallel_tool_calls is not False
+        if tool_choice == "none" or (not by_name and tool_choice in (None, "auto")):
+            return None
+        if not by_name:
+            raise OptionError(f"tool_choice is {tool_choice!r:.80}, but there are no tools; give some or leave it out")
+        if tool_choice in (None, "auto", "required"):
+            return cls(everything, by_name, tool_choice == "required", parallel)
+        name = _function_of(tool_choice).get("name") if isinstance(tool_choice, Mapping) else tool_choice
+        if not isinstance(name, str) or name not in by_name:
+            raise OptionError(
+                f"tool_choice must be 'auto', 'none', 'required' or one of the tools ({', '.join(by_name):.200}), "
+                f"not {tool_choice!r:.80}"
+            )
+        return cls(everything, {name: by_name[name]}, required=True, parallel=False)
+
+
+def _function_of(entry: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Clients send a function either bare or wrapped in {"type": "function", "function": ...}."""
+    return entry["function"] if isinstance(entry.get("function"), Mapping) else entry
+
+
+def _parse_tool(definition: Any, where: str) -> Tool:
+    if not isinstance(definition, Mapping) or definition.get("type", "function") != "function":
+        raise OptionError(f'{where} must be a function: {{"type": "function", "function": {{"name": ...}}}}')
+    try:
+        function = json.loads(json.dumps(dict(_function_of(definition)), allow_nan=False))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise OptionError(f"{where} must be made of what JSON can hold ({error})") from None
+    function = {key: value for key, value in function.items() if value is not None and key != "type"}
+    name, parameters = function.get("name"), function.get("parameters") or {"type": "object", "properties": {}}
+    if not isinstance(name, str) or not TOOL_NAME.fullmatch(name):
+        raise OptionError(f"{where} needs a name of at most 128 letters, digits and _.:/- but has {name!r:.80}")
+    if not isinstance(parameters, dict) or parameters.get("type", "object") != "object":
+        raise OptionError(f"{where}: parameters must be the JSON Schema of an object")
+    return Tool(name, parameters, bool(function.get("strict")), {"type": "function", "function": function})

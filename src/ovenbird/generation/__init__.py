@@ -1,0 +1,1 @@
+"""The jobs that the runtime runs: writing replies and embedding texts."""

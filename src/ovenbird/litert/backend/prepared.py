@@ -1,0 +1,78 @@
+"""The two files that LiteRT maps for a graph, kept in the cache: the graph itself and its packed weights.
+
+LiteRT's Python API takes a whole file or a `bytes`, never part of a file. A copy on disk costs no memory.
+LiteRT also insists on the exact length of its packed weights, so checksums are kept in a receipt beside the files.
+"""
+
+import errno
+import logging
+import platform
+import shutil
+import zlib
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+import ai_edge_litert
+
+from ovenbird.base.disk_cache import DiskCache, cache_key
+from ovenbird.base.files import atomic_path
+from ovenbird.litert.backend.native import NativeGraph
+from ovenbird.litert.backend.trial import try_out
+from ovenbird.litert.formats.sections import Section
+
+log = logging.getLogger(__name__)
+
+_KIND = "litert"
+_PIECE_BYTES = 8 << 20
+_ROOM_PER_GRAPH_BYTE = 4  # its copy, the packed weights twice, and some to spare
+
+
+def open_graph(section: Section, keys: Sequence[str], cache: DiskCache, threads: int) -> NativeGraph:
+    """The graph, once these signatures of it are known to run."""
+    key = cache_key(section.file.digest, section.start, ai_edge_litert.__version__, platform.machine(), sorted(keys))
+    graph, packed = (cache.folder / _KIND / f"{key}-{part}.entry" for part in ("graph", "packed"))
+    receipt = cache.load(_KIND, key)
+    if receipt is None or receipt.tobytes() != _checksums(graph, packed):
+        try:
+            _prepare(section, keys, graph, packed, threads)
+        except OSError as error:
+            log.warning("cannot write to the cache in %s (%s); the model will take more memory", cache.folder, error)
+            try_out(section, keys, threads)
+            return NativeGraph(bytes(section.data), None, threads)
+        opened = NativeGraph(graph, packed, threads)  # before storing, which may evict them
+        cache.store(_KIND, key, lambda file: file.write(_checksums(graph, packed)))
+        return opened
+    with suppress(OSError):  # mark them as used
+        graph.touch()
+        packed.touch()
+    return NativeGraph(graph, packed, threads)
+
+
+def _prepare(section: Section, keys: Sequence[str], graph: Path, packed: Path, threads: int) -> None:
+    graph.parent.mkdir(parents=True, exist_ok=True)
+    if shutil.disk_usage(graph.parent).free < _ROOM_PER_GRAPH_BYTE * len(section.data):
+        raise OSError(errno.ENOSPC, "the disk is nearly full")  # LiteRT would abort
+    with atomic_path(graph) as new_graph, atomic_path(packed) as new_packed:
+        new_graph.write_bytes(section.verified())
+        section.release()
+        try_out(section, keys, threads, (new_graph, new_packed))
+        _rewrite_in_large_pieces(new_packed)
+
+
+def _rewrite_in_large_pieces(path: Path) -> None:
+    """Linux holds such a file in huge pages, unlike one that LiteRT wrote, and decoding is up to a tenth faster."""
+    with atomic_path(path) as copy, path.open("rb") as source, copy.open("wb") as target:
+        shutil.copyfileobj(source, target, _PIECE_BYTES)
+
+
+def _checksums(*paths: Path) -> bytes:
+    sums = []
+    for path in paths:
+        checksum = 0
+        with suppress(OSError), path.open("rb") as file:
+            for piece in iter(partial(file.read, _PIECE_BYTES), b""):
+                checksum = zlib.crc32(piece, checksum)
+        sums.append(checksum)
+    return repr(sums).encode()

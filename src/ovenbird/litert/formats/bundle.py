@@ -1,0 +1,143 @@
+"""Tells the three formats apart by their content, and reads each into the same value."""
+
+import struct
+import zlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from ovenbird.base.errors import ModelError
+from ovenbird.formats.mapped import MappedFile
+from ovenbird.litert.formats import messages, settings
+from ovenbird.litert.formats.flat import damaged
+from ovenbird.litert.formats.gemma import GemmaWeights
+from ovenbird.litert.formats.sections import DECODER, LITERTLM_MAGIC, Section, litertlm_sections, zip_sections
+from ovenbird.litert.formats.tflite import MAGIC, FlatModel
+
+# The graphs that turn tokens into one of the decoder's inputs, by the name of that input.
+_EMBEDDERS = {"embeddings": "tf_lite_embedder", "per_layer_embeddings": "tf_lite_per_layer_embedder"}
+_GPU_WEIGHTS = "tf_lite_artisan_text_decoder"
+_NPU_OPERATOR = "DISPATCH_OP"
+_PARAMETERS = "odml.infra.proto.LlmParameters"
+_MAX_TOKENIZER_BYTES = 128 << 20
+_LENGTH = struct.Struct("<Q")
+
+
+@dataclass(frozen=True, eq=False)
+class Graphs:
+    """`time_axes` has the axis of positions for those cache tensors of which the file says it."""
+
+    decoder: FlatModel
+    embedders: Mapping[str, FlatModel]
+    time_axes: Mapping[str, int]
+
+
+@dataclass(frozen=True, eq=False)
+class Bundle:
+    """`tokenizer` is a SentencePiece model, or the text of a tokenizer.json."""
+
+    file: MappedFile
+    format: str
+    sections: Sequence[Section]
+    model: Graphs | GemmaWeights
+    text: settings.TextSettings
+    tokenizer: bytes | str = field(repr=False)
+
+
+def read_bundle(file: MappedFile) -> Bundle:
+    if file.starts_with(LITERTLM_MAGIC):
+        return _with_graphs(file, "litertlm", litertlm_sections(file))
+    if file.data[4:8] == MAGIC:
+        return _weights_only(file)
+    return _with_graphs(file, "task", zip_sections(file))
+
+
+def _with_graphs(file: MappedFile, kind: str, sections: Sequence[Section]) -> Bundle:
+    usable = {section.name: section for section in sections if "cpu" in (section.backends or "cpu")}
+    if DECODER not in usable:
+        for section in sections:
+            if section.name in (DECODER, _GPU_WEIGHTS):
+                raise _other_hardware(file, "an NPU" if "npu" in section.backends else "GPUs or the web")
+        raise ModelError(f"{file.path} holds no language model: it has no section {DECODER}")
+    decoder = FlatModel.read(usable[DECODER])
+    if _NPU_OPERATOR in decoder.custom_operators or "tf_lite_aux" in usable:
+        raise _other_hardware(file, "an NPU")
+    if not decoder.signatures:
+        raise _other_hardware(file, "GPUs or the web")
+    if "external_weights" in usable:
+        raise ModelError(f"{file.path} keeps weights outside its graph, which is not supported; export it without that")
+    embedders = {key: FlatModel.read(usable[name]) for key, name in _EMBEDDERS.items() if name in usable}
+    graphs = Graphs(decoder, embedders, _time_axes(usable.get("executor_metadata")))
+    return Bundle(file, kind, sections, graphs, _text_settings(file, usable), _tokenizer(file, usable))
+
+
+def _weights_only(file: MappedFile) -> Bundle:
+    whole = Section(file, "weights", 0, len(file.data))
+    model = FlatModel.read(whole)
+    entries = model.entries()
+    if model.signatures or _PARAMETERS not in entries:
+        raise ModelError(
+            f"{file.path} is a bare TFLite file, without a tokenizer or text settings; "
+            "use the model's .litertlm or .task, or make one with `litert-torch export_hf`"
+        )
+
+    def entry(name: str) -> memoryview:
+        if name not in entries:
+            raise damaged(file.path, f"its metadata lacks {name}")
+        return model.buffer(entries[name], name)
+
+    if entry("backend") != b"cpu":
+        raise _other_hardware(file, "GPUs or the web")
+    parameters = messages.parse("LlmParameters", entry(_PARAMETERS), file.path)
+    # This entry's buffer number is itself the value.
+    weights = GemmaWeights(file, entries.get("odml.infra.LlmModelType", 0), parameters, model.weights())
+    tokenizer = _sentencepiece(file, entry("spm_vocab_model"))
+    return Bundle(file, "bin", [whole], weights, settings.from_parameters(parameters), tokenizer)
+
+
+def _other_hardware(file: MappedFile, hardware: str) -> ModelError:
+    return ModelError(f"{file.path} is built only for {hardware}; use the model's file for CPUs, or a GGUF of it")
+
+
+def _time_axes(section: Section | None) -> dict[str, int]:
+    if section is None:
+        return {}
+    caches = messages.parse("ExecutorMetadata", section.data, section.file.path).executor.caches
+    return {cache.name: cache.time_axis for cache in caches if cache.time_axis}
+
+
+def _text_settings(file: MappedFile, sections: Mapping[str, Section]) -> settings.TextSettings:
+    if "llm_metadata" in sections:
+        return settings.from_metadata(messages.parse("LlmMetadata", sections["llm_metadata"].data, file.path))
+    if "metadata" in sections:
+        return settings.from_either(sections["metadata"].verified(), file.path)
+    raise damaged(file.path, "it has no metadata to say where a reply stops")
+
+
+def _tokenizer(file: MappedFile, sections: Mapping[str, Section]) -> bytes | str:
+    if "tokenizer_model" in sections:
+        return _sentencepiece(file, sections["tokenizer_model"].verified())
+    if "tokenizer_json" not in sections:
+        raise damaged(file.path, "it has no tokenizer")
+    packed = sections["tokenizer_json"].data
+    try:
+        (size,) = _LENGTH.unpack_from(packed)
+        _check_tokenizer_size(file, size)
+        inflater = zlib.decompressobj()
+        content = inflater.decompress(packed[_LENGTH.size :], size + 1)
+        if len(content) != size or not inflater.eof:
+            raise damaged(file.path, f"its compressed tokenizer does not unpack to the {size:,} bytes that it declares")
+        return content.decode("utf-8-sig")
+    except (struct.error, zlib.error, UnicodeDecodeError) as error:
+        raise damaged(file.path, f"its compressed tokenizer cannot be read ({error})") from error
+
+
+def _sentencepiece(file: MappedFile, data: memoryview) -> bytes:
+    _check_tokenizer_size(file, len(data))
+    return bytes(data)
+
+
+def _check_tokenizer_size(file: MappedFile, size: int) -> None:
+    if size > _MAX_TOKENIZER_BYTES:
+        raise damaged(
+            file.path, f"its tokenizer is too large, {size:,} bytes against a limit of {_MAX_TOKENIZER_BYTES:,}"
+        )

@@ -1,0 +1,1 @@
+"""What turns a checkpoint into the metadata and tensors of a GGUF file."""

@@ -1,0 +1,169 @@
+"""The plan of a GGUF file that is to be made from a checkpoint. Matrices are read only when they are written."""
+
+import logging
+import math
+import re
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ovenbird.base.errors import ModelError
+from ovenbird.formats.fields import Fields
+from ovenbird.formats.tensor import Tensor, TensorType, row_bytes
+from ovenbird.models.reader import MAX_LAYERS
+
+log = logging.getLogger(__name__)
+
+Rearrange = Callable[[np.ndarray], np.ndarray]
+
+_PIECE_VALUES = 1 << 20
+_WRAPPERS = re.compile(r"(?:(?:model|language_model|text_model|transformer|backbone|bert)\.)*")
+_IN_LAYER = re.compile(r"(?:layers|h|encoder\.layers?)\.(\d{1,9})\.(.+)")
+_ONE_EXPERT = re.compile(r"(.+\.experts)\.(\d{1,9})\.(.+)")
+_SUFFIXES = {"weight": "weight", "bias": "bias", "gamma": "weight", "beta": "bias"}
+_BUFFERS = ("rotary_emb.inv_freq", "attn.bias", "attn.masked_bias")
+
+
+@dataclass(frozen=True)
+class Planned:
+    """A tensor of `shape`, made of the rows of `sources`, each of which goes through `rearrange` first."""
+
+    shape: tuple[int, ...]
+    sources: tuple[Tensor, ...]
+    rearrange: Rearrange | None = None
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Planned":
+        return cls(tensor.shape, (tensor,))
+
+    @property
+    def type(self) -> TensorType:
+        return self.sources[0].type
+
+    def pieces(self) -> Iterator[Tensor]:
+        """The rows, a few megabytes at a time. The memory of one piece is given back before the next comes."""
+        for source in self.sources:
+            tensor = source
+            if self.rearrange:
+                words = source.data.view(np.uint32 if source.type == TensorType.F32 else np.uint16)
+                moved = np.ascontiguousarray(self.rearrange(words.reshape(source.shape)))
+                tensor = Tensor(source.name, source.type, moved.shape, moved.reshape(-1).view(np.uint8))
+                source.release()
+            step = max(_PIECE_VALUES // tensor.shape[-1], 1)
+            for start in range(0, tensor.rows, step):
+                piece = tensor.slice_rows(start, start + step)
+                yield piece
+                piece.release()
+
+    def equals(self, other: "Planned") -> bool:
+        alike = (self.shape, self.type) == (other.shape, other.type)
+        return alike and all(np.array_equal(a.data, b.data) for a, b in zip(self.pieces(), other.pieces(), strict=True))
+
+    def outline(self, name: str) -> Tensor:
+        """A tensor with the right shape, to check the plan with. Its values are right unless it is rearranged."""
+        if len(self.sources) == 1:
+            return Tensor(name, self.type, self.shape, self.sources[0].data)
+        size = math.prod(self.shape[:-1]) * row_bytes(self.type, self.shape[-1])
+        return Tensor(name, self.type, self.shape, np.broadcast_to(np.uint8(0), size))
+
+
+class Conversion:
+    """An architecture's `convert` reads `config`, and fills `metadata` (without its own name) and `tensors`."""
+
+    def __init__(self, config: Fields, checkpoint: Mapping[str, Tensor]) -> None:
+        self.config = config
+        self.layers = config.count(config.spelling("n_layer", "num_hidden_layers"), most=MAX_LAYERS)
+        self.metadata: dict[str, Any] = {"block_count": self.layers}
+        self.tensors: dict[str, Planned] = {}
+        self._checkpoint = checkpoint
+
+    def copy_counts(self, keys: Mapping[str, str]) -> None:
+        """Set each metadata key to a field of the configuration."""
+        self.metadata |= {key: self.config.count(field) for key, field in keys.items()}
+
+    def copy_numbers(self, keys: Mapping[str, str]) -> None:
+        self.metadata |= {key: self.config.number(field) for key, field in keys.items()}
+
+    def rename(self, names: Mapping[str, str]) -> None:
+        """Take the checkpoint's tensors under GGUF's names.
+
+        Keys leave out a wrapper's prefix, the layer and the expert's number. A key that is not a whole name stands
+        for a module, whose weight and bias keep their suffix. An unknown tensor inside a layer is a variant that we
+        would get wrong; outside them it belongs to a part that we do not run, such as a vision tower.
+        """
+        experts: dict[str, dict[int, Tensor]] = {}
+        for full_name, tensor in self._checkpoint.items():
+            name, prefix = _WRAPPERS.sub("", full_name, count=1), ""
+            if layer := _IN_LAYER.fullmatch(name):
+                name, prefix = layer[2], f"blk.{int(layer[1])}."
+            if expert := _ONE_EXPERT.fullmatch(name):
+                name = f"{expert[1]}.{expert[3]}"
+            module, _, suffix = name.rpartition(".")
+            target = f"{names[module]}.{_SUFFIXES[suffix]}" if module in names and suffix in _SUFFIXES else None
+            target = names.get(name, target)
+            if target is None and layer and int(layer[1]) < self.layers and not name.endswith(_BUFFERS):
+                raise self.config.unsupported(f"a model with the tensor {full_name}")
+            if target is None:
+                log.debug("%s is left out", full_name)
+            elif 0 in tensor.shape:
+                raise self.config.damaged(f"the tensor {full_name} is empty")
+            elif expert:
+                experts.setdefault(prefix + target, {})[int(expert[2])] = tensor
+            else:
+                self.tensors[prefix + target] = Planned.of(tensor)
+        for name, numbered in experts.items():
+            self.tensors[name] = self._stacked(name, numbered)
+
+    def add(self, name: str, values: ArrayLike) -> None:
+        self.tensors[name] = Planned.of(Tensor.from_array(name, np.asarray(values)))
+
+    def update(self, ending: str, change: Rearrange) -> None:
+        """Compute new float32 values for the small tensors whose names end so."""
+        for name in self.named(ending):
+            try:
+                with np.errstate(all="ignore"):
+                    self.add(name, change(self.tensors[name].outline(name).to_array()))
+            except ValueError as error:
+                raise self._misshapen(name) from error
+
+    def reorder(self, ending: str, length: int, order: Callable[[int], np.ndarray], axis: int = 0) -> None:
+        """Put the rows, or the columns, of the tensors whose names end so in a new order. There must be `length`."""
+        for name in self.named(ending):
+            planned = self.tensors[name]
+            if len(planned.sources) > 1 or planned.shape[axis] != length:
+                raise self._misshapen(name)
+            self.tensors[name] = replace(planned, rearrange=lambda values: values.take(order(length), axis))
+
+    def transpose(self, ending: str) -> None:
+        for name in self.named(ending):
+            planned = self.tensors[name]
+            self.tensors[name] = Planned(planned.shape[::-1], planned.sources, np.transpose)
+
+    def split_experts(self) -> None:
+        """Part gates and ups that a checkpoint keeps in one tensor, which llama.cpp reads for few architectures."""
+        for name in self.named("ffn_gate_up_exps.weight"):
+            fused = self.tensors[name]
+            if len(fused.sources) > 1 or len(fused.shape) != 3 or fused.shape[1] % 2:
+                raise self._misshapen(name)
+            count, rows, width = fused.shape
+            size = rows // 2
+            halves = tuple(fused.sources[0].slice_rows(half * size, (half + 1) * size) for half in range(2 * count))
+            for index, part in enumerate(("gate", "up")):
+                self.tensors[name.replace("gate_up", part)] = Planned((count, size, width), halves[index::2])
+            del self.tensors[name]
+
+    def named(self, ending: str) -> list[str]:
+        return [name for name in self.tensors if name.endswith(ending)]
+
+    def _stacked(self, name: str, numbered: Mapping[int, Tensor]) -> Planned:
+        parts = tuple(numbered[number] for number in sorted(numbered))
+        if max(numbered) != len(parts) - 1 or len({(part.type, part.shape) for part in parts}) > 1:
+            raise self.config.damaged(f"the experts of {name} are incomplete or unlike each other")
+        return Planned((len(parts), *parts[0].shape), parts)
+
+    def _misshapen(self, name: str) -> ModelError:
+        source = self.tensors[name].sources[0]
+        return self.config.damaged(f"its sizes contradict the shape {list(source.shape)} of {source.name}")

@@ -1,0 +1,181 @@
+"""How transformers names and describes what most decoders have, in the spellings of its versions 4 and 5."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from ovenbird.formats.fields import Fields
+from ovenbird.models.convert.conversion import Conversion
+from ovenbird.models.layers.rope import base_frequencies, yarn_magnitude
+from ovenbird.models.reader import MAX_HEAD_SIZE
+
+SIZES = {
+    "context_length": "max_position_embeddings",
+    "embedding_length": "hidden_size",
+    "attention.head_count": "num_attention_heads",
+}
+DECODER_NAMES = {
+    "embed_tokens": "token_embd",
+    "norm": "output_norm",
+    "lm_head": "output",
+    "input_layernorm": "attn_norm",
+    "self_attn.q_proj": "attn_q",
+    "self_attn.k_proj": "attn_k",
+    "self_attn.v_proj": "attn_v",
+    "self_attn.o_proj": "attn_output",
+    "self_attn.q_norm": "attn_q_norm",
+    "self_attn.k_norm": "attn_k_norm",
+    "post_attention_layernorm": "ffn_norm",
+    "mlp.gate_proj": "ffn_gate",
+    "mlp.up_proj": "ffn_up",
+    "mlp.down_proj": "ffn_down",
+    "mlp.gate": "ffn_gate_inp",
+    "mlp.experts.gate_proj.weight": "ffn_gate_exps.weight",
+    "mlp.experts.up_proj.weight": "ffn_up_exps.weight",
+    "mlp.experts.down_proj.weight": "ffn_down_exps.weight",
+    "mlp.experts.gate_up_proj": "ffn_gate_up_exps.weight",
+    "mlp.experts.down_proj": "ffn_down_exps.weight",
+}
+_ROPE_TYPES = ("default", "mrope", "linear", "llama3", "yarn", "longrope", "su", "proportional")
+_BESIDE_ROPE = ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
+_NEVER_TURNS = 1e30
+
+
+def convert_decoder(
+    conversion: Conversion, names: Mapping[str, str] = {}, *, activations: Sequence[str] = ("silu", "swish")
+) -> None:
+    """The sizes, positions and tensors of a Llama-like model. `names` adds to the usual ones."""
+    config = conversion.config
+    config.choice(config.spelling("hidden_activation", "hidden_act"), activations, activations[0])
+    conversion.copy_counts(SIZES)
+    size = head_size(config)
+    conversion.metadata |= {
+        "attention.head_count_kv": key_heads(config),
+        "attention.key_length": size,
+        "attention.value_length": size,
+        "attention.layer_norm_rms_epsilon": config.number("rms_norm_eps", 1e-6),
+    }
+    if "intermediate_size" in config:
+        conversion.copy_counts({"feed_forward_length": "intermediate_size"})
+    if not config.flag("is_causal", True):
+        conversion.metadata["attention.causal"] = False
+    conversion.rename({**DECODER_NAMES, **names})
+    convert_rope(conversion, size)
+
+
+def head_size(config: Fields) -> int:
+    usual = config.count("hidden_size") // config.count("num_attention_heads")
+    return config.count("head_dim", usual, most=MAX_HEAD_SIZE)
+
+
+def key_heads(config: Fields) -> int:
+    return config.count("num_key_value_heads", config.count("num_attention_heads"))
+
+
+def convert_experts(conversion: Conversion) -> None:
+    count = conversion.config.spelling("num_local_experts", "num_experts")
+    conversion.copy_counts({"expert_count": count, "expert_used_count": "num_experts_per_tok"})
+    if "moe_intermediate_size" in conversion.config:
+        conversion.copy_counts({"expert_feed_forward_length": "moe_intermediate_size"})
+    conversion.split_experts()
+
+
+def drop_channel_axis(conversion: Conversion, ending: str) -> None:
+    """A convolution of each channel by itself is saved as [channels, 1, taps]."""
+    conversion.update(ending, lambda kernel: kernel.squeeze(1))
+
+
+def layers_of_type(conversion: Conversion, kind: str, otherwise: Sequence[bool]) -> list[bool]:
+    """Which layers are of `kind` and not full attention. Older configurations have no list, but imply `otherwise`."""
+    if "layer_types" not in conversion.config:
+        return list(otherwise)
+    entries = conversion.config.entries("layer_types", conversion.layers)
+    return [entry.choice("", (kind, "full_attention")) == kind for entry in entries]
+
+
+def all_but_every(conversion: Conversion, period: int) -> list[bool]:
+    return [(index + 1) % period > 0 for index in range(conversion.layers)]
+
+
+def convert_window(conversion: Conversion, otherwise: Sequence[bool] | None = None) -> None:
+    """`otherwise` says which layers slide when the configuration does not list them; by default, all."""
+    slides = layers_of_type(conversion, "sliding_attention", otherwise or [True] * conversion.layers)
+    if (window := conversion.config.count("sliding_window", 0, least=0)) and any(slides):
+        conversion.metadata |= {"attention.sliding_window": window, "attention.sliding_window_pattern": slides}
+
+
+def interleaved_rows(rows: int, heads: int) -> np.ndarray:
+    """The order that makes RoPE's pairs neighbours, in a matrix whose heads each have them half a head apart."""
+    return np.arange(rows).reshape(heads, 2, -1).swapaxes(1, 2).reshape(-1)
+
+
+def interleave_pairs(conversion: Conversion) -> None:
+    config, size = conversion.config, head_size(conversion.config)
+    if conversion.metadata["rope.dimension_count"] != size or size % 2:
+        raise config.unsupported("a partial_rotary_factor or an odd head_dim in this architecture")
+    for part, count in (("attn_q", config.count("num_attention_heads")), ("attn_k", key_heads(config))):
+        for suffix in ("weight", "bias"):
+            conversion.reorder(f"{part}.{suffix}", count * size, lambda rows: interleaved_rows(rows, rows // size))
+
+
+def rope_settings(config: Fields) -> Fields:
+    """Those of the full-attention layers, gathered from wherever they are.
+
+    Version 5 has `rope_parameters`, or one such object per layer type. Version 4 has `rope_scaling`, which people also
+    add by hand for a longer context, and a few fields beside it.
+    """
+    values = {key: config.values.get(key) for key in _BESIDE_ROPE}
+    parameters = config.section("rope_parameters")
+    for section in (parameters, parameters.section("full_attention"), config.section("rope_scaling")):
+        values |= {"rope_type" if key == "type" else key: value for key, value in section.items()}
+    prefix = config.spelling("rope_scaling", "rope_parameters") + "."
+    return Fields(config.source, {prefix + key: value for key, value in values.items()}, prefix)
+
+
+def convert_rope(conversion: Conversion, head: int) -> None:
+    rope, metadata = rope_settings(conversion.config), conversion.metadata
+    kind = rope.choice("rope_type", _ROPE_TYPES, "default")
+    base, share = rope.number("rope_theta", 10_000), min(rope.number("partial_rotary_factor", 1), 1)
+    size = head if kind == "proportional" else int(head * share)
+    metadata |= {"rope.freq_base": base, "rope.dimension_count": size}
+    context = metadata["context_length"]
+    original = rope.count("original_max_position_embeddings", context, least=2)
+    factor = rope.number("factor", context / original)
+    if kind == "linear":
+        metadata |= {"rope.scaling.type": kind, "rope.scaling.factor": rope.number("factor")}
+    elif kind == "llama3":
+        turns = original * base_frequencies(base, size) / (2 * math.pi)
+        slowed = np.interp(turns, [rope.number("low_freq_factor"), rope.number("high_freq_factor")], [1, 0])
+        conversion.add("rope_freqs.weight", 1 / (1 - slowed + slowed / factor))
+    elif kind == "proportional":
+        turning = np.arange(head // 2) < head * share // 2
+        conversion.add("rope_freqs.weight", np.where(turning, rope.number("factor", 1), _NEVER_TURNS))
+    elif kind in ("longrope", "su") or "long_factor" in rope:  # the first Phi-3 releases call it "yarn"
+        for length in ("long", "short"):
+            factors = [entry.number("") for entry in rope.entries(f"{length}_factor", size // 2)]
+            conversion.add(f"rope_factors_{length}.weight", factors)
+        magnitude = math.sqrt(1 + math.log(max(factor, 1)) / math.log(original))
+        metadata |= {
+            "rope.scaling.type": "longrope",
+            "rope.scaling.original_context_length": original,
+            "rope.scaling.attn_factor": rope.number("attention_factor", magnitude),
+        }
+    elif kind == "yarn":
+        metadata |= {"rope.scaling.original_context_length": original, **_yarn(rope, factor)}
+        metadata["context_length"] = max(context, int(original * factor))  # which people who add YaRN leave as it was
+
+
+def _yarn(rope: Fields, factor: float) -> dict[str, object]:
+    if not rope.flag("truncate", True):
+        raise rope.unsupported(f"{rope.prefix}truncate = false")
+    above, below = (rope.number(key, 0, least=0) for key in ("mscale", "mscale_all_dim"))
+    usual = yarn_magnitude(factor)
+    magnitude = yarn_magnitude(factor, above) / yarn_magnitude(factor, below) if above and below else usual
+    return {
+        "rope.scaling.type": "yarn",
+        "rope.scaling.factor": factor,
+        "rope.scaling.attn_factor": rope.number("attention_factor", magnitude) / usual,
+        "rope.scaling.yarn_beta_fast": rope.number("beta_fast", 32),
+        "rope.scaling.yarn_beta_slow": rope.number("beta_slow", 1),
+    }

@@ -1,0 +1,114 @@
+"""The values that an engine hands to its callers."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+FinishReason = Literal["stop", "length", "cancelled", "tool_calls"]
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    """`arguments` is the text of a JSON object. In a reply that was cut short it may be unfinished."""
+
+    id: str
+    name: str
+    arguments: str
+
+
+@dataclass(frozen=True)
+class ToolCallDelta:
+    """A piece of the call numbered `index`. Its first piece has the id and name; `arguments` are to be joined."""
+
+    index: int
+    id: str | None
+    name: str | None
+    arguments: str
+
+
+@dataclass(frozen=True, slots=True)
+class Logprob:
+    """A token's log-probability under the model, before penalties and temperature, and the likeliest tokens there."""
+
+    token: int
+    text: str
+    bytes: bytes
+    logprob: float
+    alternatives: list["Logprob"] = field(default_factory=list)
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    """`cached_tokens` is the part of `prompt_tokens` that was not computed again."""
+
+    prompt_tokens: int
+    cached_tokens: int
+    completion_tokens: int
+    reasoning_tokens: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Timings:
+    """Seconds. A step that served several sessions counts in full for each.
+
+    `prefill` is the model's time up to the first token and `decode` its time afterwards. `sampling` covers penalties,
+    constraints and the draw. `first_token` and `total` are wall-clock times from the call.
+    """
+
+    prefill: float
+    decode: float
+    sampling: float
+    first_token: float
+    total: float
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    """What one call generated. `dropped_messages` counts those that `overflow="drop_oldest"` gave up for it."""
+
+    text: str
+    tokens: list[int]
+    finish_reason: FinishReason
+    logprobs: list[Logprob] | None
+    reasoning: str
+    tool_calls: list[ToolCall]
+    usage: Usage
+    timings: Timings = field(compare=False)
+    dropped_messages: int = 0
+
+
+@dataclass(slots=True)
+class Chunk:
+    """The next piece of a reply. The last one is `done`, and has the whole `reply`."""
+
+    text: str
+    tokens: list[int]
+    logprobs: list[Logprob] | None
+    reasoning: str
+    tool_calls: list[ToolCallDelta]
+    reply: Reply | None = None
+
+    @property
+    def done(self) -> bool:
+        return self.reply is not None
+
+
+@dataclass(frozen=True, slots=True)
+class Stats:
+    """An engine's load. Open sessions hold `used_pages`; closed ones left `cached_pages`, which yield on demand."""
+
+    running: int
+    queued: int
+    used_pages: int
+    cached_pages: int
+    total_pages: int
+    cache_bytes: int
+
+
+@dataclass(frozen=True, slots=True)
+class Startup:
+    """Seconds that opening an engine spent on reading the model and on compiling it."""
+
+    load: float
+    compile: float

@@ -1,5 +1,0 @@
-"""Holding a reply to a JSON Schema, a regular expression, a grammar or a tool call."""
-
-from ovenbird.runtime.constraints.matcher import Constraint, ConstraintCompiler
-
-__all__ = ["Constraint", "ConstraintCompiler"]

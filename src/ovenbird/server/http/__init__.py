@@ -1,0 +1,1 @@
+"""The server on a socket: routes, guards and metrics."""

@@ -1,0 +1,90 @@
+"""/v1/audio/transcriptions and /v1/audio/translations"""
+
+import asyncio
+import math
+import threading
+from dataclasses import asdict
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import ConfigDict, Field, WithJsonSchema
+
+from ovenbird import Segment, Transcript
+from ovenbird.server.catalog import Catalog
+from ovenbird.server.errors import ApiError
+from ovenbird.server.openai.request import Answer, Json, Request
+
+_PLAIN_TYPES = {"text": "text/plain", "srt": "text/plain", "vtt": "text/vtt"}
+
+
+class TranscriptionRequest(Request):
+    """The fields of a form, so numbers and flags come as strings. `file` is an open binary file."""
+
+    model_config = ConfigDict(strict=False)
+    INPUT = "file"
+    NEUTRAL: ClassVar = {"timestamp_granularities": ["segment"], "chunking_strategy": "auto"}
+    TASK: ClassVar = "transcribe"
+
+    file: Annotated[Any, WithJsonSchema({"type": "string", "format": "binary"})]
+    language: str = ""
+    prompt: str | None = None
+    temperature: float = Field(0, ge=0, le=1)
+    response_format: Literal["json", "verbose_json", "text", "srt", "vtt"] = "json"
+    stream: bool = False
+
+    @property
+    def plain_type(self) -> str | None:
+        return _PLAIN_TYPES.get(self.response_format)
+
+    async def answer(self, catalog: Catalog) -> Answer:
+        if not hasattr(self.file, "read"):
+            raise ApiError("this must be an uploaded recording, not a name or an address", param="file")
+        if self.stream and self.response_format not in ("json", "text"):
+            raise ApiError(f"{self.response_format} cannot be streamed; use json or text", param="response_format")
+        served, loop = catalog.find(self.model, "transcription"), asyncio.get_running_loop()
+        segments: asyncio.Queue[Segment | None] = asyncio.Queue()
+        abandoned = threading.Event()
+
+        def stop_if_abandoned(*seconds: object) -> None:
+            if abandoned.is_set():
+                raise ApiError("the client has left")
+
+        def transcribe() -> Transcript:
+            return served.runner.transcribe(
+                self.file,
+                language=self.language or None,
+                translate=self.TASK == "translate",
+                prompt=self.prompt,
+                temperature=self.temperature,
+                progress=stop_if_abandoned,
+                on_segment=lambda segment: loop.call_soon_threadsafe(segments.put_nowait, segment),
+            )
+
+        working = asyncio.create_task(served.run(transcribe))
+        working.add_done_callback(lambda _: segments.put_nowait(None))
+        try:
+            started = False
+            while self.stream and (segment := await segments.get()):
+                yield {"type": "transcript.text.delta", "delta": segment.text if started else segment.text.lstrip()}
+                started = True
+            with self.naming_fields():
+                transcript = await working
+        finally:
+            abandoned.set()
+            working.cancel()
+        yield {"type": "transcript.text.done", "text": transcript.text} if self.stream else self._whole(transcript)
+
+    def _whole(self, transcript: Transcript) -> Json:
+        usage = {"type": "duration", "seconds": math.ceil(transcript.duration)}
+        match self.response_format:
+            case "json":
+                return {"text": transcript.text, "usage": usage}
+            case "verbose_json":
+                return asdict(transcript) | {"task": self.TASK, "language": transcript.language_name, "usage": usage}
+            case "text":
+                return {"text": f"{transcript.text}\n"}
+            case subtitles:
+                return {"text": transcript.format(subtitles)}
+
+
+class TranslationRequest(TranscriptionRequest):
+    TASK: ClassVar = "translate"

@@ -1,0 +1,1 @@
+"""What a session holds, its LoRA adapter, and its file."""

@@ -1,0 +1,1 @@
+"""The saved session, a released format that docs/sessions.md describes."""

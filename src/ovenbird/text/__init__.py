@@ -1,1 +1,0 @@
-"""Tokenizers, chat templates and the filters that turn sampled tokens into a reply."""

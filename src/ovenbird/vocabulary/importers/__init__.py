@@ -1,0 +1,1 @@
+"""Other libraries' tokenizer files, read into the terms of GGUF."""

@@ -1,0 +1,165 @@
+"""The tokenizer files of a checkpoint or bundle, as the `tokenizer.*` metadata of a GGUF file."""
+
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from gguf import TokenType
+
+from ovenbird.base.errors import ModelError, OvenbirdError
+from ovenbird.vocabulary.importers.token_table import TokenTable, table_from_json, table_from_sentencepiece
+from ovenbird.vocabulary.spelling import spell_bytes
+
+TEMPLATE_KEY = "tokenizer.chat_template"
+TOKENIZER_FILES = (
+    *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "added_tokens.json", "special_tokens_map.json"),
+    *("vocab.txt", "vocab.json", "merges.txt"),
+    *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
+)
+MAX_FILE_BYTES = 256 << 20
+
+# Each role's name in GGUF, and the names under which transformers may give it.
+_ROLES = {
+    "bos": ("bos", "cls"),
+    "eos": ("eos", "sep"),
+    "unknown": ("unk",),
+    "seperator": ("sep",),
+    "padding": ("pad",),
+    "mask": ("mask",),
+}
+
+
+def metadata_from_folder(folder: Path, size: int | None = None) -> dict[str, Any]:
+    """`size` is the number of rows in the model's embedding, to which the tokens are padded or cut."""
+    with _blame(f"{folder}: the tokenizer's configuration"):
+        config = {**_read_json(folder / "special_tokens_map.json"), **_read_json(folder / "tokenizer_config.json")}
+        model = _read_json(folder / "config.json")
+        model = {**model.get("text_config", {}), **{key: value for key, value in model.items() if value is not None}}
+        table = _read_table(folder, config)
+        for token, added in config.get("added_tokens_decoder", {}).items():
+            table.add(int(token), added["content"], added.get("special", False))
+        if size is not None:
+            table.resize(size)
+        ids = {spelling: token for token, spelling in enumerate(table.spellings)}
+        for role, names in _ROLES.items():
+            found = [ids.get(_content(config.get(f"{name}_token"))) for name in names]
+            found += [table.fields.pop(f"{role}_token_id", None), model.get(f"{names[0]}_token_id")]
+            if usable := _usable_ids(found, table):
+                table.fields[f"{role}_token_id"] = usable[0]
+        for key in ("add_bos_token", "add_eos_token"):
+            if isinstance(config.get(key), bool):
+                table.fields.setdefault(key, config[key])
+        ends = [source.get("eos_token_id") for source in (_read_json(folder / "generation_config.json"), model)]
+        listed = _usable_ids([token for end in ends for token in (end if isinstance(end, list) else [end])], table)
+        if listed:
+            table.fields.setdefault("eos_token_id", listed[0])
+            table.fields["eos_token_ids"] = np.unique(np.array(listed, np.int32))
+        return table.metadata() | _read_templates(folder, config)
+
+
+def metadata_from_json(data: bytes | str, source: object) -> dict[str, Any]:
+    """From the content of a tokenizer.json."""
+    with _blame(f"{source}: tokenizer.json"):
+        return table_from_json(json.loads(data), source).metadata()
+
+
+def metadata_from_token_bytes(tokens: Sequence[bytes], control: Sequence[str] = ()) -> dict[str, Any]:
+    """For a vocabulary that is listed in the order of its merges and splits text as GPT-2 does."""
+    spellings = [*map(spell_bytes, tokens), *control]
+    types = [TokenType.NORMAL] * len(tokens) + [TokenType.CONTROL] * len(control)
+    scores = [-float(token) for token in range(len(spellings))]
+    return TokenTable(spellings, types, scores, {"model": "gpt2", "pre": "gpt-2"}).metadata()
+
+
+@contextmanager
+def _blame(subject: str) -> Iterator[None]:
+    """Files of the wrong shape fail in many ways, all of which mean the same to the user."""
+    try:
+        yield
+    except OvenbirdError:
+        raise
+    except (OSError, ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError) as error:
+        cause = f"{type(error).__name__}: {error!s:.200}"
+        raise ModelError(f"{subject} cannot be read ({cause}); download the model again") from error
+
+
+def _read_table(folder: Path, config: dict[str, Any]) -> TokenTable:
+    description = _read_json(folder / "tokenizer.json")
+    if (path := folder / "tokenizer.model").exists() and (not description or description["model"].get("byte_fallback")):
+        with _blame(str(path)):
+            table = table_from_sentencepiece(_read(path), path)
+        for spelling, token in _read_json(folder / "added_tokens.json").items():
+            table.add(token, spelling, special=False)
+        table.take_settings(description)
+        return table
+    path = folder / "tokenizer.json"
+    with _blame(str(path)):
+        return table_from_json(description or _describe_plain_files(folder, config), path)
+
+
+def _describe_plain_files(folder: Path, config: dict[str, Any]) -> dict[str, Any]:
+    """What tokenizer.json would say, for the checkpoints of BERT and GPT-2 that are older than it."""
+    if (folder / "vocab.txt").exists():
+        pieces = _read_text(folder / "vocab.txt").removesuffix("\n").split("\n")
+        vocab = {piece: token for token, piece in enumerate(pieces)}
+        description = {
+            "model": {"type": "WordPiece", "vocab": vocab, "unk_token": "[UNK]"},
+            "normalizer": {"type": "BertNormalizer", "lowercase": config.get("do_lower_case", True)},
+        }
+        special = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
+    elif (folder / "merges.txt").exists() and config.get("tokenizer_class", "GPT2").startswith("GPT2"):
+        vocab, merges = _read_json(folder / "vocab.json"), _read_text(folder / "merges.txt").split("\n")
+        description = {
+            "model": {"vocab": vocab, "merges": [line for line in merges if line and not line.startswith("#version")]},
+            "pre_tokenizer": {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True},
+        }
+        special = ["<|endoftext|>"]
+    else:
+        raise ModelError(f"{folder} has no tokenizer.json or tokenizer.model; copy them there from the base model")
+    added = [{"id": vocab[name], "content": name, "special": True} for name in special if name in vocab]
+    return {**description, "added_tokens": added}
+
+
+def _read_templates(folder: Path, config: dict[str, Any]) -> dict[str, Any]:
+    given = _read_json(folder / "chat_template.json").get("chat_template") or config.get("chat_template") or []
+    named = {"default": given} if isinstance(given, str) else {entry["name"]: entry["template"] for entry in given}
+    if (path := folder / "chat_template.jinja").exists():
+        named["default"] = _read_text(path)
+    named |= {path.stem: _read_text(path) for path in sorted(folder.glob("additional_chat_templates/*.jinja"))}
+    metadata: dict[str, Any] = {f"{TEMPLATE_KEY}.{name}": str(text) for name, text in named.items()}
+    if "default" in named:
+        metadata[TEMPLATE_KEY] = metadata.pop(f"{TEMPLATE_KEY}.default")
+    if others := [str(name) for name in named if name != "default"]:
+        metadata[f"{TEMPLATE_KEY}s"] = others
+    return metadata
+
+
+def _content(entry: Any) -> Any:
+    return entry.get("content") if isinstance(entry, dict) else entry
+
+
+def _usable_ids(candidates: list[Any], table: TokenTable) -> list[int]:
+    return [token for token in candidates if type(token) is int and 0 <= token < len(table.spellings)]
+
+
+def _read(path: Path) -> bytes:
+    if not path.is_file() or path.stat().st_size > MAX_FILE_BYTES:
+        raise ModelError(f"{path} is not a file of at most {MAX_FILE_BYTES >> 20} MiB; download the model again")
+    content = path.read_bytes()
+    if content.startswith(b"version https://git-lfs"):
+        raise ModelError(f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull`")
+    return content
+
+
+def _read_text(path: Path) -> str:
+    with _blame(str(path)):
+        return _read(path).decode("utf-8-sig").replace("\r\n", "\n")
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    """Empty if there is no such file."""
+    with _blame(str(path)):
+        return dict(json.loads(_read(path)).items()) if path.exists() else {}

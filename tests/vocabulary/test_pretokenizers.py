@@ -1,0 +1,11 @@
+import pytest
+
+from ovenbird.vocabulary import pretokenizers
+
+
+@pytest.mark.parametrize("names", pretokenizers.FAMILIES, ids=lambda names: names.split()[0])
+def test_a_long_text_has_the_same_words_in_pieces(names, monkeypatch):
+    family, text = pretokenizers.FAMILIES[names], "it's a b.c d\n\n e f1 g1234 h, i  j 你好 k é l\nm n " * 3
+    whole = list(family.split(text))
+    monkeypatch.setattr(pretokenizers, "_PIECE", 1)
+    assert list(family.split(text)) == whole
