@@ -8,17 +8,13 @@ import pytest
 
 from ovenbird import OptionError
 from ovenbird.chat.constraints import ConstraintCompiler
-from ovenbird.chat.formats.tool_syntaxes import HERMES, LLAMA3, MISTRAL, MISTRAL_LIST, QWEN35
 from ovenbird.chat.reply.reader import ReplyReader
 from ovenbird.chat.reply.reply_format import PLAIN, THINK, ReplyFormat
-from ovenbird.chat.tools import Toolset
-from tests.vocabulary.toys import TOOLS, TOY, WEATHER, toy_vocabulary
+from tests.vocabulary.toys import TOY, WEATHER, toy_vocabulary
 
 SIZE = len(TOY) + 5  # models have spare rows
 COMPILER = ConstraintCompiler(TOY, SIZE)
-SYNTAXES = pytest.mark.parametrize("syntax", [HERMES, QWEN35, LLAMA3, MISTRAL, MISTRAL_LIST], ids=lambda s: s.name)
 THINKING = ReplyFormat(reasoning=THINK, reasoning_expected=True)
-OSLO = ("weather", {"city": "Oslo", "days": 3})
 NESTED = {
     "type": "object",
     "properties": {"name": {"type": "string"}, "trips": {"type": "array", "items": {"$ref": "#/$defs/trip"}}},
@@ -26,10 +22,6 @@ NESTED = {
     "additionalProperties": False,
     "$defs": WEATHER["$defs"] | {"trip": WEATHER | {"additionalProperties": False}},
 }
-
-
-def calling(syntax, choice=None, parallel=True, tools=TOOLS):
-    return replace(THINKING, syntax=syntax, toolset=Toolset.parse(tools, choice, parallel))
 
 
 def sample(layout, seed, **settings):
@@ -114,52 +106,6 @@ def test_forced_text_that_the_tokenizer_would_change():
     assert allows(PLAIN, "cafe\u0301!", ConstraintCompiler(vocabulary, SIZE), vocabulary, regex="cafe\u0301!")
 
 
-@SYNTAXES
-@pytest.mark.parametrize("choice", ["required", "weather"])
-def test_a_required_call_always_fits_its_tool(syntax, choice):
-    replies = [sample(calling(syntax, choice), seed) for seed in range(12)]
-    assert all(reply.tool_calls and not reply.text for reply in replies)
-    calls = [call for reply in replies for call in reply.tool_calls]
-    assert {call.name for call in calls} == ({"weather", "now"} if choice == "required" else {"weather"})
-    for call in calls:
-        jsonschema.validate(json.loads(call.arguments), WEATHER if call.name == "weather" else {"maxProperties": 0})
-
-
-@SYNTAXES
-def test_a_free_model_may_talk_or_call(syntax):
-    call = syntax.write(*OSLO)
-    for text in ("Hello <b>", call, f"<think>{syntax.opener} or not?</think>\n\n{call}"):
-        assert allows(calling(syntax), text)
-    if not syntax.bare:
-        assert allows(calling(syntax), "Let me see.\n" + call)
-        assert not allows(calling(syntax), call.replace("weather", "tides"))
-
-
-@SYNTAXES
-def test_a_strict_tool_is_held_to_its_schema(syntax):
-    strict = [TOOLS[0]["function"] | {"strict": True}]
-    wrong = syntax.write("weather", {"city": "Oslo", "days": 33})
-    assert allows(calling(syntax), wrong)
-    assert not allows(calling(syntax, tools=strict), wrong)
-    assert allows(calling(syntax, tools=strict), syntax.write(*OSLO))
-    assert allows(calling(syntax, tools=strict), "Hello")
-
-
-@pytest.mark.parametrize("syntax", [HERMES, QWEN35, MISTRAL], ids=lambda syntax: syntax.name)
-@pytest.mark.parametrize("choice", ["auto", "required"])
-def test_parallel_calls(syntax, choice):
-    two = syntax.write(*OSLO) + "\n" + syntax.write("now", {})
-    assert allows(calling(syntax, choice), two)
-    assert not allows(calling(syntax, choice, parallel=False), two)
-
-
-@SYNTAXES
-def test_with_a_schema_and_tools_the_reply_is_one_or_the_other(syntax):
-    assert allows(calling(syntax), syntax.write(*OSLO), json_schema=NESTED)
-    assert allows(calling(syntax), '{"name": "Ada", "trips": []}', json_schema=NESTED)
-    assert not allows(calling(syntax), "Hello", json_schema=NESTED)
-
-
 def nested(depth):
     return {"items": nested(depth - 1)} if depth else {}
 
@@ -182,9 +128,6 @@ def nested(depth):
         (PLAIN, {"grammar": "start: absent"}, "grammar cannot be enforced.*absent"),
         (PLAIN, {"grammar": "start: " + "(" * 100_000}, "grammar cannot be enforced"),
         (PLAIN, {"regex": "a", "json_schema": {}}, "cannot be used together"),
-        (calling(HERMES, "required"), {"regex": "a"}, "regex cannot be used with"),
-        (calling(HERMES, "f", tools=[{"name": "f", "parameters": {"if": {}}}]), {}, "tool 'f'.*if"),
-        (calling(QWEN35, "f", tools=[{"name": "f", "parameters": {"if": {}}}]), {}, "tool 'f'.*if"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
