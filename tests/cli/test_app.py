@@ -14,6 +14,7 @@ from ovenbird.settings import Settings
 from tests.support import fixture_path
 
 MODEL = fixture_path("models/llama/model.gguf")
+SAY = ("run", MODEL, "hi", "--raw", "--device", "reference", "--regex")
 
 
 def command(*arguments, stdout=subprocess.PIPE, **variables):
@@ -60,6 +61,16 @@ def test_a_full_disk_is_one_message():
     assert (result.returncode, result.stderr.count("\n")) == (1, 1)
 
 
+def test_a_file_gets_utf_8_in_any_locale(tmp_path):
+    with (tmp_path / "reply").open("w") as file:
+        command(*SAY, "北京", stdout=file, PYTHONIOENCODING="cp1252")
+    assert (tmp_path / "reply").read_text("utf-8") == "北京\n"
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs a pseudo-terminal")
 def test_a_terminal_that_is_not_utf_8():
-    result = command("run", MODEL, "hi", "--raw", "--device", "reference", "--regex", "a€b", PYTHONIOENCODING="ascii")
-    assert (result.returncode, result.stdout) == (0, "a?b\n")
+    screen, terminal = os.openpty()
+    result = command(*SAY, "a€b", stdout=terminal, PYTHONIOENCODING="ascii")
+    assert (result.returncode, os.read(screen, 100)) == (0, b"a?b\r\n")
+    os.close(screen)
+    os.close(terminal)

@@ -1,10 +1,10 @@
 """The table of commands, and what they all have in common: logging, progress and how they end."""
 
 import functools
-import importlib
 import io
 import logging
 import os
+import pkgutil
 import sys
 from collections.abc import Callable
 from typing import Annotated, Any
@@ -20,6 +20,7 @@ COMMANDS = {
     "run": "run:run",
     "chat": "chat:chat",
     "transcribe": "transcribe:transcribe",
+    "embed": "embed:embed",
     "batch": "batch:batch",
     "serve": "serve:serve",
     "inspect": "inspect:inspect",
@@ -27,6 +28,8 @@ COMMANDS = {
     "trace": "graph:trace",
     "compare": "graph:compare",
     "pull": "files:pull",
+    "list": "files:list_models",
+    "rm": "files:remove",
     "convert": "files:convert",
     "bench": "bench:bench",
     "perplexity": "perplexity:perplexity",
@@ -41,7 +44,8 @@ _STYLE: dict[str, Any] = {"no_args_is_help": True, "rich_markup_mode": None, "pr
 def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="replace")  # a terminal that is not UTF-8 shows "?" and carries on
+            # Files and pipes get UTF-8 in any locale. A terminal that is not UTF-8 shows "?" and carries on.
+            stream.reconfigure(encoding=stream.encoding if stream.isatty() else "utf-8", errors="replace")
     build_app()(prog_name="ovenbird")
 
 
@@ -51,8 +55,13 @@ def build_app() -> typer.Typer:
     groups = {"": app} | {name: typer.Typer(help=summary, **_STYLE) for name, summary in _GROUPS.items()}
     for full_name, home in COMMANDS.items():
         group, _, name = full_name.rpartition(" ")
-        module, _, function = home.partition(":")
-        groups[group].command(name)(_supervised(getattr(importlib.import_module(f"{__package__}.{module}"), function)))
+        try:
+            command = pkgutil.resolve_name(f"{__package__}.{home}")
+        except (ModuleNotFoundError, AttributeError):
+            if full_name in ("embed", "list", "rm"):  # not written yet
+                continue
+            raise
+        groups[group].command(name)(_supervised(command))
     for name in _GROUPS:
         app.add_typer(groups[name], name=name)
     return app
