@@ -1,17 +1,14 @@
-"""The settings of a session or of one call, checked by name."""
+"""The settings of a session or of one call. Each is declared here alone."""
 
-# ruff: noqa: RUF009 (`_setting` makes a field)
+# ruff: noqa: RUF009 (`declare` makes a field)
 
 import difflib
-import json
 import math
-import os
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from numbers import Integral, Real
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
+from ovenbird.base.declaration import BOOLEAN, PATH, Domain, declarations, declare, json_value, number, one_of, whole
 from ovenbird.base.errors import OptionError
 
 PER_SESSION = ("lora", "lora_scale", "overflow")
@@ -19,130 +16,115 @@ MAX_LOGPROBS = 1024
 MAX_STOP_STRINGS = 256
 _LARGE = 1e6
 
-Check = Callable[[Any], Any]  # returns the value in its plain form, or raises ValueError with what it must be
-
-
-def _whole(low: int, high: int) -> Check:
-    def check(value: Any) -> int:
-        if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
-            raise ValueError(f"a whole number from {low:,} to {high:,}")
-        return int(value)
-
-    return check
-
-
-def _number(low: float, high: float) -> Check:
-    def check(value: Any) -> float:
-        if isinstance(value, bool) or not isinstance(value, Real) or not low <= value <= high:  # type: ignore[operator]
-            raise ValueError(f"a number from {low:g} to {high:g}")
-        return float(value)
-
-    return check
-
-
-def _typed(description: str, *kinds: type) -> Check:
-    """Also copies the value, through JSON: the caller may change theirs, and a saved session must hold it."""
-
-    def check(value: Any) -> Any:
-        if not isinstance(value, kinds):
-            raise ValueError(description)
-        try:
-            return json.loads(json.dumps(dict(value) if isinstance(value, Mapping) else value))
-        except (TypeError, ValueError, RecursionError) as error:
-            raise ValueError(f"{description}, made of what JSON can hold ({error})") from error
-
-    return check
-
 
 def _stop_strings(value: Any) -> tuple[str, ...]:
     strings = (value,) if isinstance(value, str) else value
-    if not isinstance(strings, list | tuple) or not all(isinstance(stop, str) and stop for stop in strings):
-        raise ValueError("a string or a list of strings, none of them empty")
-    if len(strings) > MAX_STOP_STRINGS:
-        raise ValueError(f"at most {MAX_STOP_STRINGS} strings")
+    if not isinstance(strings, list | tuple) or len(strings) > MAX_STOP_STRINGS:
+        raise ValueError
+    if not all(isinstance(stop, str) and stop for stop in strings):
+        raise ValueError
     return tuple(strings)
 
 
 def _biases(value: Any) -> dict[int, float]:
-    token, bias = _whole(0, 1 << 31), _number(-math.inf, _LARGE)
+    token = whole(0, 1 << 31).convert
+    bias = number(-math.inf, _LARGE).convert
     try:
         return {token(int(key) if isinstance(key, str) else key): bias(amount) for key, amount in value.items()}
     except (AttributeError, ValueError, OverflowError):
-        raise ValueError("a mapping from token ids to numbers") from None
+        raise ValueError from None
 
 
-def _path(value: Any) -> str:
-    with suppress(TypeError, UnicodeError):
-        if not isinstance(value, bytes) and b"\0" not in os.fsencode(value):
-            return os.fsdecode(value)
-    raise ValueError("a path")
-
-
-def _overflow(value: Any) -> str:
-    if value not in ("error", "drop_oldest"):
-        raise ValueError("'error' or 'drop_oldest'")
-    return value
-
-
-def _setting(default: Any, check: Check) -> Any:
-    return field(default=default, metadata={"check": check})
-
-
-_FLAG = _typed("True or False", bool)
+_COUNT = whole(0, 1 << 62)
+_SHARE = number(0, 1)
+_SIGNED = number(-_LARGE, _LARGE)
+_STOPS = Domain(list, f"a string or a list of at most {MAX_STOP_STRINGS} strings, none of them empty", _stop_strings)
+_BIASES = Domain(Mapping, "a mapping from token ids to numbers", _biases)
+_SCHEMA = json_value("a JSON Schema, as a dict or as text", Mapping, str, bool)
+_TOOLS = json_value("a list of tool definitions", list, tuple)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """Every setting, with its value where neither the caller nor the model gives one. See docs/python.md."""
+    """Every setting, with its value where neither the caller nor the model gives one."""
 
-    max_tokens: int | None = _setting(None, _whole(0, 1 << 62))
-    temperature: float = _setting(0.7, _number(0, _LARGE))
-    top_k: int = _setting(0, _whole(0, 1 << 62))
-    top_p: float = _setting(1.0, _number(0, 1))
-    min_p: float = _setting(0.0, _number(0, 1))
-    repeat_penalty: float = _setting(1.0, _number(1 / _LARGE, _LARGE))
-    presence_penalty: float = _setting(0.0, _number(-_LARGE, _LARGE))
-    frequency_penalty: float = _setting(0.0, _number(-_LARGE, _LARGE))
-    logit_bias: Mapping[int, float] | None = _setting(None, _biases)
-    seed: int | None = _setting(None, _whole(-(1 << 63), (1 << 64) - 1))
-    stop: tuple[str, ...] = _setting((), _stop_strings)
-    ignore_eos: bool = _setting(False, _FLAG)
-    logprobs: int | None = _setting(None, _whole(0, MAX_LOGPROBS))
-    json_schema: Any = _setting(None, _typed("a JSON Schema, as a dict or as text", Mapping, str, bool))
-    regex: str | None = _setting(None, _typed("a string", str))
-    grammar: str | None = _setting(None, _typed("the text of a GBNF or Lark grammar", str))
-    tools: Any = _setting(None, _typed("a list of tool definitions", list, tuple))
-    tool_choice: Any = _setting(None, _typed("'auto', 'none', 'required' or a named function", str, Mapping))
-    parallel_tool_calls: bool = _setting(True, _FLAG)
-    template_options: Mapping[str, Any] | None = _setting(None, _typed("a mapping from names to values", Mapping))
-    lora: str | None = _setting(None, _path)
-    lora_scale: float = _setting(1.0, _number(-_LARGE, _LARGE))
-    overflow: str = _setting("error", _overflow)
+    max_tokens: int | None = declare(
+        None, _COUNT, "The most tokens in a reply; 0 only computes the prompt.", unset="until the context is full"
+    )
+    temperature: float = declare(0.7, number(0, _LARGE), "Higher is more varied; 0 always takes the likeliest token.")
+    top_k: int = declare(0, _COUNT, "Keep this many of the likeliest tokens; 0 keeps all.")
+    top_p: float = declare(1.0, _SHARE, "Keep the likeliest tokens that together reach this probability.")
+    min_p: float = declare(0.0, _SHARE, "Keep the tokens with at least this share of the likeliest one's probability.")
+    repeat_penalty: float = declare(
+        1.0, number(1 / _LARGE, _LARGE), "Above 1, makes the last 64 tokens of the context less likely."
+    )
+    presence_penalty: float = declare(0.0, _SIGNED, "Taken once from the logit of each token that the reply has.")
+    frequency_penalty: float = declare(0.0, _SIGNED, "Taken from a token's logit each time that the reply has it.")
+    logit_bias: Mapping[int, float] | None = declare(
+        None, _BIASES, "Numbers to add to the logits of token ids; minus infinity forbids a token."
+    )
+    seed: int | None = declare(
+        None, whole(-(1 << 63), (1 << 64) - 1), "The same seed gives the same reply.", unset="random for each session"
+    )
+    stop: tuple[str, ...] = declare((), _STOPS, "End the reply's text just before the first of these strings.")
+    ignore_eos: bool = declare(False, BOOLEAN, "Go on past the model's end tokens and its own stop strings.")
+    logprobs: int | None = declare(
+        None, whole(0, MAX_LOGPROBS), "Report each token's log-probability, with this many alternatives."
+    )
+    json_schema: Any = declare(None, _SCHEMA, "Answer with JSON that fits this schema.")
+    regex: str | None = declare(None, json_value("a string", str), "Answer with text that matches this pattern.")
+    grammar: str | None = declare(
+        None, json_value("the text of a GBNF or Lark grammar", str), "Answer with text in this GBNF or Lark grammar."
+    )
+    tools: Any = declare(None, _TOOLS, "The functions that the model may call, in OpenAI's form.")
+    tool_choice: Any = declare(
+        None,
+        json_value("'auto', 'none', 'required' or a named function", str, Mapping),
+        "Whether the model must call a tool: auto, none, required, or one function.",
+        unset="auto",
+    )
+    parallel_tool_calls: bool = declare(True, BOOLEAN, "Allow several calls in one reply.")
+    reasoning_budget: int | None = declare(
+        None, _COUNT, "The most tokens of reasoning, after which the answer begins.", unset="no limit"
+    )
+    continue_final_message: bool = declare(False, BOOLEAN, "The last assistant message is the start of the reply.")
+    template_options: Mapping[str, Any] | None = declare(
+        None,
+        json_value("a mapping from names to values", Mapping),
+        "Variables for the chat template, such as enable_thinking.",
+    )
+    lora: str | None = declare(None, PATH, "A LoRA adapter for the whole session: a GGUF file or a PEFT folder.")
+    lora_scale: float = declare(1.0, _SIGNED, "The adapter's strength.")
+    overflow: str = declare(
+        "error", one_of("error", "drop_oldest"), "What a session does when its context is full: error or drop_oldest."
+    )
 
     def updated(self, changes: Mapping[str, Any]) -> "Settings":
         """With `changes`, checked. `None` turns off a setting that can be off, and leaves any other as it is."""
         checked = {}
         for name, value in changes.items():
-            described = self.__dataclass_fields__.get(name)
-            if described is None:
-                guess = difflib.get_close_matches(name, self.__dataclass_fields__, n=1)
-                raise OptionError(f"there is no setting {name!r}" + (f"; did you mean {guess[0]!r}?" if guess else ""))
+            if name not in SETTINGS:
+                near = difflib.get_close_matches(name, SETTINGS, n=1)
+                advice = f"; did you mean {near[0]!r}?" if near else ""
+                raise OptionError(f"there is no setting {name!r}{advice}", field=name)
+            declared = SETTINGS[name]
             if value is not None:
-                try:
-                    checked[name] = described.metadata["check"](value)
-                except ValueError as error:
-                    raise OptionError(f"{name} must be {error}, not {value!r:.80}") from None
-            elif described.default in (None, ()):
-                checked[name] = described.default
+                checked[name] = declared.check(value)
+            elif declared.default in (None, ()):
+                checked[name] = declared.default
         return replace(self, **checked)
 
     def changed(self, names: Iterable[str]) -> dict[str, Any]:
         """Those of the named settings that differ from their defaults."""
-        return {name: getattr(self, name) for name in names if getattr(self, name) != getattr(Settings, name)}
+        return {name: getattr(self, name) for name in names if getattr(self, name) != SETTINGS[name].default}
 
     def for_call(self, changes: Mapping[str, Any]) -> "Settings":
+        """A session's settings with the changes that last for one call."""
         for name in PER_SESSION:
             if name in changes:
-                raise OptionError(f"{name} lasts for a whole session; give it to Engine.session()")
+                raise OptionError(f"{name} lasts for a whole session; give it to Engine.session()", field=name)
         updated = self.updated(changes)
         return replace(updated, seed=self.seed) if updated.seed is None else updated
+
+
+SETTINGS = declarations(Settings)

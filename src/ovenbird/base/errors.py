@@ -2,7 +2,11 @@
 
 
 class OvenbirdError(Exception):
-    """The base of every expected failure."""
+    """The base of every expected failure. `field` names the option, setting or argument at fault, if one is."""
+
+    def __init__(self, *args: object, field: str | None = None) -> None:
+        super().__init__(*args)
+        self.field = field
 
 
 class ModelError(OvenbirdError):

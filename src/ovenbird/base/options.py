@@ -1,64 +1,96 @@
-"""The options that decide how a model is loaded, compiled and run."""
+"""The options that decide how a model is loaded, compiled and run. Each is declared here alone."""
+
+# ruff: noqa: RUF009 (`declare` makes a field)
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import platformdirs
 
+from ovenbird.base.declaration import PATH, Domain, declarations, declare, instance, one_of, whole
 from ovenbird.base.errors import OptionError
 
 MODES = ("dynamic", "static", "stateful")
 CACHE_TYPES = ("f16", "q8_0")
 REQUANTIZE_SCHEMES = ("q4_128", "q4_row", "q8_row")
 MAX_THREADS = 256
-_RANGES = {
-    "offload_layers": (0, 1 << 16),
-    "context_length": (1, 1 << 24),
-    "cache_memory": (1, 1 << 50),
-    "threads": (1, MAX_THREADS),
-    "chunk_size": (1, 8192),
-}
+_SWITCH = Domain(bool, "True or False", bool)
+_OPENVINO_ONLY = ("mode", "offload_layers", "requantize", "device_properties")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """`None` means "choose for me". docs/python.md says what each one does."""
+    """`None` means "choose for me"."""
 
-    device: str = "cpu"
-    mode: str | None = None
-    offload_layers: int | None = None
-    context_length: int | None = None
-    cache_memory: int | None = None
-    cache_type: str = "f16"
-    chunk_size: int | None = None
-    threads: int | None = None
-    cache_dir: str | os.PathLike[str] | None = None
-    quantize: str | None = None
-    requantize: str | None = None
-    map_weights: bool | None = None
-    device_properties: Mapping[str, Any] = field(default_factory=dict)
+    device: str = declare(
+        "cpu",
+        instance("a name such as 'cpu' or 'openvino:GPU'", str),
+        "Where the model runs: cpu, reference (plain NumPy), openvino, or openvino:NAME such as openvino:GPU.",
+    )
+    context_length: int | None = declare(
+        None, whole(1, 1 << 24), "The most tokens in a session, prompt and reply together.", unset="the trained length"
+    )
+    cache_memory: int | None = declare(
+        None,
+        whole(1, 1 << 50),
+        "The most bytes for all sessions' caches, taken as they are used.",
+        unset="half of the memory that the weights leave",
+    )
+    cache_type: str = declare(
+        "f16", one_of(*CACHE_TYPES), "Keep keys and values as f16 or, on cpu, as q8_0, which is smaller and not exact."
+    )
+    chunk_size: int | None = declare(
+        None, whole(1, 8192), "The most tokens in one step.", unset="512, or an encoder's context"
+    )
+    threads: int | None = declare(
+        None, whole(1, MAX_THREADS), "How many threads compute.", unset="the physical cores that the process may use"
+    )
+    cache_dir: str | os.PathLike[str] | None = declare(
+        None,
+        PATH,
+        "Where compiled code and converted models are kept.",
+        unset="OVENBIRD_CACHE_DIR, or the user's cache folder",
+    )
+    quantize: str | None = declare(
+        None,
+        instance("the name of a type, such as 'q8_0'", str),
+        "For a checkpoint: convert its weights to this type, such as q8_0 or q4_0.",
+        unset="the weights as they are",
+    )
+    map_weights: bool | None = declare(
+        None,
+        _SWITCH,
+        "On cpu: keep packed weights under cache_dir and map them, so that processes share them.",
+        unset="only if they do not fit in memory",
+    )
+    mode: str | None = declare(
+        None, one_of(*MODES), "OpenVINO only: dynamic, static or stateful.", unset="what suits the device"
+    )
+    offload_layers: int | None = declare(
+        None, whole(0, 1 << 16), "OpenVINO only: this many layers run on the device, and the rest on cpu.", unset="all"
+    )
+    requantize: str | None = declare(
+        None,
+        one_of(*REQUANTIZE_SCHEMES),
+        "OpenVINO only: recode the weights for an NPU, with some loss, as q4_128, q4_row or q8_row.",
+        unset="exact weights",
+    )
+    device_properties: Mapping[str, Any] = declare(
+        {}, instance("a mapping from names to values", Mapping), "OpenVINO only: properties for its plugin."
+    )
 
     def __post_init__(self) -> None:
-        for name, (low, high) in _RANGES.items():
+        for name, declared in OPTIONS.items():
             value = getattr(self, name)
-            if value is not None and (type(value) is not int or not low <= value <= high):
-                raise OptionError(f"{name} must be a whole number from {low} to {high:,}, not {value!r}")
-        if not isinstance(self.device, str):
-            raise OptionError(f"device must be a name such as 'cpu' or 'openvino:GPU', not {self.device!r}")
-        if self.mode is not None and self.mode not in MODES:
-            raise OptionError(f"mode must be one of {', '.join(MODES)}, not {self.mode!r}")
-        if self.cache_type not in CACHE_TYPES:
-            raise OptionError(f"cache_type must be one of {', '.join(CACHE_TYPES)}, not {self.cache_type!r}")
-        if self.requantize not in (None, *REQUANTIZE_SCHEMES):
-            raise OptionError(f"requantize must be one of {', '.join(REQUANTIZE_SCHEMES)}, not {self.requantize!r}")
-        if not isinstance(self.device_properties, Mapping):
-            raise OptionError(f"device_properties must map names to values, not be {self.device_properties!r}")
-        for name in ("mode", "offload_layers", "requantize", "device_properties"):
+            if value is not None or declared.default is not None:
+                object.__setattr__(self, name, declared.check(value))
+        for name in _OPENVINO_ONLY:
             if self.backend != "openvino" and getattr(self, name) not in (None, {}):
-                raise OptionError(f"{name} applies to OpenVINO devices only; leave it out or set device='openvino'")
+                message = f"{name} applies to OpenVINO devices only; leave it out or set device='openvino'"
+                raise OptionError(message, field=name)
 
     @property
     def backend(self) -> str:
@@ -74,3 +106,6 @@ class Options:
         from ovenbird.base.host import usable_cores
 
         return self.threads or min(usable_cores(), MAX_THREADS)
+
+
+OPTIONS = declarations(Options)

@@ -1,4 +1,4 @@
-"""Engine options and generation settings as flags of the same names, declared once for every command."""
+"""Engine options and generation settings as flags of the same names, for every command."""
 
 import functools
 import inspect
@@ -10,8 +10,11 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 import typer
 
+from ovenbird.base.declaration import Declaration, declarations
 from ovenbird.base.errors import OptionError
+from ovenbird.base.options import OPTIONS
 from ovenbird.cli.terminal import read_text
+from ovenbird.settings import Settings
 
 Command = Callable[..., None]
 
@@ -70,13 +73,14 @@ def _parse(name: str, flag: Flag, typed: Any) -> Any:
     try:
         return flag.parse(typed) if flag.parse else typed
     except ValueError as error:
-        raise OptionError(f"--{name.replace('_', '-')}: {error}") from error
+        raise OptionError(f"--{name.replace('_', '-')}: {error}", field=name) from error
 
 
-def _size(typed: str) -> int:
-    if not (size := re.fullmatch(r"(\d{1,16}(?:\.\d+)?) ?(?:([kmgt])i?)?b?", typed.lower())):
+def size(typed: str) -> int:
+    """A number of bytes, such as 512M or 2G."""
+    if not (found := re.fullmatch(r"(\d{1,16}(?:\.\d+)?) ?(?:([kmgt])i?)?b?", typed.lower())):
         raise ValueError(f"{typed!r} is not a size such as 512M or 2G")
-    return int(float(size[1]) * 1024 ** " kmgt".index(size[2] or " "))
+    return int(float(found[1]) * 1024 ** " kmgt".index(found[2] or " "))
 
 
 def _text(typed: str) -> str:
@@ -111,46 +115,36 @@ def _tool_choice(typed: str) -> object:
 
 LOGGING = {"log_level": Flag(Literal["debug", "info", "warning", "error"], "How much to log. Default: warning.")}
 
-ENGINE = {
-    "device": Flag(str, "cpu (default), reference, openvino or openvino:NAME; see `ovenbird devices`.", "NAME"),
-    "mode": Flag(str, "OpenVINO only: dynamic, static or stateful.", "MODE"),
-    "offload_layers": Flag(int, "Run this many layers on the device and the rest on cpu.", "N"),
-    "context_length": Flag(int, "The most tokens in a session. Default: the trained length.", "N"),
-    "cache_memory": Flag(str, "The most memory for all sessions' caches, such as 2G.", "SIZE", _size),
-    "cache_type": Flag(str, "Keep keys and values as f16 (default) or q8_0.", "TYPE"),
-    "chunk_size": Flag(int, "The most tokens in one step.", "N"),
-    "chat_template": Flag(str, "A Jinja template to use in place of the model's.", "FILE|TEXT", _text),
-    "threads": Flag(int, "Default: the physical cores that this process may use.", "N"),
-    "cache_dir": Flag(str, "Where compiled code and converted models are kept.", "FOLDER"),
-    "quantize": Flag(str, "For checkpoints: q8_0, q4_0, ... Default: the weights as they are.", "TYPE"),
-    "requantize": Flag(str, "OpenVINO only, lossy, for NPUs: q4_128, q4_row or q8_row.", "SCHEME"),
-    "map_weights": Flag(bool, "Keep packed weights in the cache and map them from there."),
-    "draft": Flag(str, "Speculative decoding: a smaller model, or 'lookup'.", "MODEL"),
-    "device_properties": Flag(list[str], "An OpenVINO property; may be repeated.", "NAME=VALUE", pairs),
+# Most flags follow from their declaration. These need another type on the command line, or a better placeholder.
+_FORMS: dict[str, dict[str, Any]] = {
+    "cache_memory": {"type": str, "metavar": "SIZE", "parse": size},
+    "cache_dir": {"metavar": "FOLDER"},
+    "device_properties": {"type": list[str], "metavar": "NAME=VALUE", "parse": pairs},
+    "logit_bias": {"type": list[str], "metavar": "ID=BIAS", "parse": _biases},
+    "stop": {"type": list[str], "metavar": "TEXT"},
+    "json_schema": {"type": str, "metavar": "FILE|JSON", "parse": _json},
+    "regex": {"metavar": "PATTERN"},
+    "grammar": {"metavar": "FILE|TEXT", "parse": _text},
+    "tools": {"type": str, "metavar": "FILE|JSON", "parse": _json},
+    "tool_choice": {"parse": _tool_choice},
+    "template_options": {"type": str, "metavar": "FILE|JSON", "parse": _json},
+    "lora": {"metavar": "PATH"},
 }
+_METAVARS = {int: "N", float: "X", str: "NAME"}
 
-SETTINGS = {
-    "max_tokens": Flag(int, "The most tokens in a reply.", "N"),
-    "temperature": Flag(float, "0 is greedy.", "X"),
-    "top_k": Flag(int, "Sample from the k likeliest tokens.", "N"),
-    "top_p": Flag(float, "Sample from the likeliest tokens that make up this probability.", "X"),
-    "min_p": Flag(float, "Leave out tokens under this share of the likeliest one's probability.", "X"),
-    "repeat_penalty": Flag(float, "Above 1, makes recent tokens less likely.", "X"),
-    "presence_penalty": Flag(float, "Taken from the logit of each token that has appeared.", "X"),
-    "frequency_penalty": Flag(float, "Taken from a token's logit for each time that it has appeared.", "X"),
-    "logit_bias": Flag(list[str], "Add to a token's logit; may be repeated.", "ID=BIAS", _biases),
-    "seed": Flag(int, "The same seed gives the same reply.", "N"),
-    "stop": Flag(list[str], "End the reply before this text; may be repeated.", "TEXT"),
-    "ignore_eos": Flag(bool, "Go on past the model's end tokens."),
-    "logprobs": Flag(int, "Report log-probabilities, with this many alternatives.", "N"),
-    "json_schema": Flag(str, "Reply with JSON that fits this schema.", "FILE|JSON", _json),
-    "regex": Flag(str, "Reply with text that matches this pattern.", "PATTERN"),
-    "grammar": Flag(str, "Reply with text in this GBNF or Lark grammar.", "FILE|TEXT", _text),
-    "tools": Flag(str, "A list of functions that the model may call, in OpenAI's format.", "FILE|JSON", _json),
-    "tool_choice": Flag(str, "auto, none, required or a function's name.", "CHOICE", _tool_choice),
-    "parallel_tool_calls": Flag(bool, "Allow several calls in one reply."),
-    "template_options": Flag(str, "For the chat template, such as '{\"enable_thinking\": false}'.", "FILE|JSON", _json),
-    "lora": Flag(str, "A LoRA adapter: a GGUF file or a PEFT folder.", "PATH"),
-    "lora_scale": Flag(float, "The adapter's strength. Default: 1.", "X"),
-    "overflow": Flag(str, "At a full context: error or drop_oldest.", "POLICY"),
+
+def _flag(declared: Declaration) -> Flag:
+    kind = declared.domain.type
+    flag = Flag(kind, declared.help, _METAVARS.get(kind))._replace(**_FORMS.get(declared.name, {}))
+    if flag.type == list[str]:
+        return flag._replace(help=f"{flag.help} May be repeated.")
+    if default := declared.unset or declared.default:
+        return flag._replace(help=f"{flag.help} Default: {default}.")
+    return flag
+
+
+ENGINE = {name: _flag(declared) for name, declared in OPTIONS.items()} | {
+    "chat_template": Flag(str, "A Jinja template to use in place of the model's.", "FILE|TEXT", _text),
+    "draft": Flag(str, "Speculative decoding: a smaller model, or 'lookup'.", "MODEL"),
 }
+SETTINGS = {name: _flag(declared) for name, declared in declarations(Settings).items()}
