@@ -66,7 +66,7 @@ def byte_level_encoder(find: Find, rank: Rank, pre: PreTokenizer) -> Encoder:
         tokens = chain.from_iterable(map(find, part) if token is None else [token] for part, token in parts)
         return [token for token in tokens if token is not None]  # some vocabularies lack, and skip, a few rare bytes
 
-    return _word_by_word(pre.split, encode_word)
+    return word_by_word(pre.split, encode_word)
 
 
 def character_encoder(
@@ -92,7 +92,7 @@ def character_encoder(
             return [token]
         return [token for part in merge(word, rank) for token in encode_part(part)]
 
-    return _word_by_word(split, encode_word)
+    return word_by_word(split, encode_word)
 
 
 def wordpiece_encoder(ids: Mapping[str, int], unknown: str, lowercase: bool, strip_accents: bool) -> Encoder:
@@ -106,7 +106,7 @@ def wordpiece_encoder(ids: Mapping[str, int], unknown: str, lowercase: bool, str
     return lambda text: tokenizer.encode(text).ids
 
 
-def _word_by_word(split: Callable[[str], Iterable[str]], encode_word: Callable[[str], list[int]]) -> Encoder:
+def word_by_word(split: Callable[[str], Iterable[str]], encode_word: Callable[[str], list[int]]) -> Encoder:
     remembered = lru_cache(_REMEMBERED_WORDS)(encode_word)
     return lambda text: chain.from_iterable(
         remembered(word) if len(word) <= _MAX_CACHED_WORD_LENGTH else encode_word(word) for word in split(text)

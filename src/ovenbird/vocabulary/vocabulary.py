@@ -18,6 +18,7 @@ from ovenbird.vocabulary.pretokenizers import PRE_TOKENIZERS, PreTokenizer
 from ovenbird.vocabulary.special_tokens import ENDINGS, FALSE_ENDINGS, INFILL_MARKERS, TokenFinder
 from ovenbird.vocabulary.spelling import BYTE_TOKEN, SPACE_MARK, read_bytes
 from ovenbird.vocabulary.string_index import StringIndex
+from ovenbird.vocabulary.unigram import Unigram, unigram_encoder
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +31,7 @@ _USUAL_IDS: dict[str, dict[str, int]] = {
     "gemma4": {},
     "llama": {"unknown": 0, "bos": 1, "eos": 2},
     "bert": {"unknown": 100, "bos": 101, "seperator": 102},  # GGUF's spelling
+    "t5": {"unknown": 2, "eos": 1},  # Unigram
 }
 _CONTROL_TYPES = (TokenType.CONTROL, TokenType.UNKNOWN)
 _ASCII_SPACES = " \t\n\v\f\r"
@@ -53,12 +55,10 @@ class Vocabulary:
         self._bytes: dict[int, bytes] = {}
 
         self.bos, self.eos = self._named_id("bos"), self._named_id("eos")
-        usually_adds = self._pre.add_bos if self._pre else True
+        usually_adds = self._pre.add_bos if self._pre else self._kind != "t5"
         always_adds = self._kind in ("gemma4", "bert")  # early Gemma 4 files say otherwise, wrongly
         self.add_bos = self.bos is not None and (always_adds or fields.flag("add_bos_token", usually_adds))
-        self._closing = self._named_id("seperator") if self._kind == "bert" else None
-        if self._closing is None and fields.flag("add_eos_token", False):
-            self._closing = self.eos
+        self.closing = self._read_closing()
 
         self._space_rule = self._read_space_rule()
         self.adds_space = self._space_rule != "never"
@@ -112,7 +112,15 @@ class Vocabulary:
 
     def frame(self, ids: list[int]) -> list[int]:
         """The ids between the opening and closing tokens that an embedding model expects."""
-        return self.with_bos(ids if self._closing is None or ids[-1:] == [self._closing] else [*ids, self._closing])
+        return self.with_bos(ids if self.closing is None or ids[-1:] == [self.closing] else [*ids, self.closing])
+
+    @property
+    def separator(self) -> list[int]:
+        """What stands between the two texts of a pair: BERT's closing token once, and RoBERTa's twice."""
+        if self.closing is None:
+            return []
+        doubled = self._fields.flag("add_sep_token", self.spellings[self.closing] == "</s>")
+        return [self.closing] * (2 if doubled else 1)
 
     def token_bytes(self, token: int) -> bytes:
         """Empty for the padding at the end of a vocabulary, and for the rows of a model that lie beyond it."""
@@ -136,7 +144,7 @@ class Vocabulary:
     def decode(self, ids: Iterable[int], *, special: bool = True) -> str:
         """Undo `encode`, the spaces that it adds included. Without `special`, control tokens are left out."""
         pieces: list[bytes] = []
-        spaced = self.adds_space or self._kind == "bert"
+        spaced = self.adds_space or self._kind in ("bert", "t5")
         for token in ids:
             if special or token not in self.control_ids:
                 piece = self.token_bytes(token)
@@ -171,13 +179,10 @@ class Vocabulary:
             token = spellings.find(spelling)
             return None if token in control_ids else token
 
-        if self._kind == "bert":
+        if self._kind in ("bert", "t5"):
             if unknown is None:
-                raise fields.damaged("the WordPiece vocabulary has no token for unknown words")
-            ids = {name: token for token, name in enumerate(spellings) if token == unknown or token not in control_ids}
-            lowercase = fields.flag("normalizer.lowercase", True)
-            strip_accents = fields.flag("normalizer.strip_accents", lowercase)
-            return encoders.wordpiece_encoder(ids, spellings[unknown], lowercase, strip_accents)
+                raise fields.damaged("the vocabulary has no token for unknown words")
+            return self._wordpiece_encoder(unknown) if self._kind == "bert" else self._unigram_encoder(unknown)
         if self._pre and ("merges" in fields or "scores" not in fields):
             rank = encoders.rank_by_merges(self._strings("merges", least=0))
         else:
@@ -185,6 +190,25 @@ class Vocabulary:
         if self._pre and self._byte_level:
             return encoders.byte_level_encoder(find, rank, self._pre)
         return encoders.character_encoder(find, rank, self._pre, spellings, unknown)
+
+    def _wordpiece_encoder(self, unknown: int) -> encoders.Encoder:
+        excluded = self.control_ids - {unknown}
+        ids = {spelling: token for token, spelling in enumerate(self.spellings) if token not in excluded}
+        lowercase = self._fields.flag("normalizer.lowercase", True)
+        strip_accents = self._fields.flag("normalizer.strip_accents", lowercase)
+        return encoders.wordpiece_encoder(ids, self.spellings[unknown], lowercase, strip_accents)
+
+    def _unigram_encoder(self, unknown: int) -> encoders.Encoder:
+        excluded = self.control_ids | self.added_ids | self._unused_ids
+        unigram = Unigram(self.spellings, self._per_token("scores", 0), excluded, unknown)
+        character_map = self._numbers("precompiled_charsmap", "iu").astype(np.uint8).tobytes()
+        return unigram_encoder(unigram, self._fields, character_map)
+
+    def _read_closing(self) -> int | None:
+        """The token that follows a text to embed, if the model wants one."""
+        if self._kind == "bert" and (separator := self._named_id("seperator")) is not None:
+            return separator
+        return self.eos if self._fields.flag("add_eos_token", self._kind == "t5") else None
 
     def _classify_tokens(self) -> None:
         types = self._per_token("token_type", TokenType.NORMAL)

@@ -1,8 +1,11 @@
 """Nomic Embed Text 1 and 1.5: BERT with RoPE and a gated feed-forward network."""
 
+from functools import partial
+
 from ovenbird.models.architectures import bert
 from ovenbird.models.convert.conversion import Conversion
 from ovenbird.models.convert.mapping import rope_settings
+from ovenbird.models.layers.attention import self_attention
 from ovenbird.models.layers.basic import gated_feed_forward
 from ovenbird.models.layers.rope import Rope
 from ovenbird.models.layers.stack import Outputs, embed
@@ -31,15 +34,12 @@ _ORIGINAL_FIELDS = {
 
 
 def build(model: Reader) -> Outputs:
-    return bert.encoder(model, embed(model), Rope(), gated_feed_forward)
+    return bert.encoder(model, embed(model), partial(self_attention, rope=Rope()), gated_feed_forward)
 
 
 def convert(conversion: Conversion) -> None:
     config = conversion.config
-    config.values = {
-        **config.values,
-        **{new: config.values[old] for old, new in _ORIGINAL_FIELDS.items() if old in config},
-    }
+    bert.respell(conversion, _ORIGINAL_FIELDS)
     config.refuse("prenorm", "causal", "rotary_emb_interleaved", "rotary_emb_scale_base", "moe_every_n_layers")
     config.choice("hidden_act", ("swiglu", "silu"), "silu")
     if config.number("rotary_emb_fraction", 1) != 1:

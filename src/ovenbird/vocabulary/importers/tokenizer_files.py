@@ -10,7 +10,8 @@ import numpy as np
 from gguf import TokenType
 
 from ovenbird.base.errors import ModelError, OvenbirdError
-from ovenbird.vocabulary.importers.token_table import TokenTable, table_from_json, table_from_sentencepiece
+from ovenbird.vocabulary.importers.token_table import TokenTable, _steps as steps, table_from_json, table_from_sentencepiece
+from ovenbird.vocabulary.importers.unigram_table import is_unigram, table_from_unigram
 from ovenbird.vocabulary.spelling import spell_bytes
 
 TEMPLATE_KEY = "tokenizer.chat_template"
@@ -43,12 +44,7 @@ def metadata_from_folder(folder: Path, size: int | None = None) -> dict[str, Any
             table.add(int(token), added["content"], added.get("special", False))
         if size is not None:
             table.resize(size)
-        ids = {spelling: token for token, spelling in enumerate(table.spellings)}
-        for role, names in _ROLES.items():
-            found = [ids.get(_content(config.get(f"{name}_token"))) for name in names]
-            found += [table.fields.pop(f"{role}_token_id", None), model.get(f"{names[0]}_token_id")]
-            if usable := _usable_ids(found, table):
-                table.fields[f"{role}_token_id"] = usable[0]
+        _assign_roles(table, config, model)
         for key in ("add_bos_token", "add_eos_token"):
             if isinstance(config.get(key), bool):
                 table.fields.setdefault(key, config[key])
@@ -63,7 +59,7 @@ def metadata_from_folder(folder: Path, size: int | None = None) -> dict[str, Any
 def metadata_from_json(data: bytes | str, source: object) -> dict[str, Any]:
     """From the content of a tokenizer.json."""
     with _blame(f"{source}: tokenizer.json"):
-        return table_from_json(json.loads(data), source).metadata()
+        return _table_from_description(json.loads(data), source).metadata()
 
 
 def metadata_from_token_bytes(tokens: Sequence[bytes], control: Sequence[str] = ()) -> dict[str, Any]:
@@ -97,7 +93,34 @@ def _read_table(folder: Path, config: dict[str, Any]) -> TokenTable:
         return table
     path = folder / "tokenizer.json"
     with _blame(str(path)):
-        return table_from_json(description or _describe_plain_files(folder, config), path)
+        return _table_from_description(description or _describe_plain_files(folder, config), path)
+
+
+def _table_from_description(description: dict[str, Any], source: object) -> TokenTable:
+    read = table_from_unigram if is_unigram(description) else table_from_json
+    table = read(description, source)
+    for step in steps(description.get("post_processor")):
+        if step["type"] == "TemplateProcessing" and table.fields.get("add_eos_token"):
+            texts = [place for place, part in enumerate(step.get("pair", [])) if "Sequence" in part]
+            table.fields["add_sep_token"] = len(texts) == 2 and texts[1] - texts[0] > 2  # two tokens between them
+        elif step["type"] in ("BertProcessing", "RobertaProcessing"):
+            table.fields["add_sep_token"] = step["type"] == "RobertaProcessing"
+    return table
+
+
+def _assign_roles(table: TokenTable, config: dict[str, Any], model: dict[str, Any]) -> None:
+    """The tokens that tokenizer.json puts around a text are BOS and EOS, whatever the configuration calls so."""
+    ids = {spelling: token for token, spelling in enumerate(table.spellings)}
+    for role, names in _ROLES.items():
+        configured = _usable_ids([ids.get(_content(config.get(f"{name}_token"))) for name in names], table)
+        described = _usable_ids([table.fields.pop(f"{role}_token_id", None)], table)
+        frames_text = table.fields.get(f"add_{role}_token")
+        found = described + configured if frames_text else configured + described
+        found += _usable_ids([model.get(f"{names[0]}_token_id")], table)
+        if found:
+            table.fields[f"{role}_token_id"] = found[0]
+        if role == "eos" and configured and configured[0] != found[0]:
+            table.fields["eot_token_id"] = configured[0]  # it still ends a reply
 
 
 def _describe_plain_files(folder: Path, config: dict[str, Any]) -> dict[str, Any]:

@@ -1,0 +1,28 @@
+"""EmbeddingGemma: Gemma 3 with attention in both directions. Its projections after pooling are in `models.head`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ovenbird.models.architectures import bert, gemma, gemma2, gemma3
+from ovenbird.models.convert.conversion import Conversion
+from ovenbird.models.layers.stack import Outputs
+from ovenbird.models.reader import Reader
+
+MODEL_TYPES: dict[str, Any] = {}  # its checkpoints have Gemma 3's
+
+
+def claims(config: Mapping[str, Any]) -> bool:
+    return config.get("model_type") == "gemma3_text" and config.get("use_bidirectional_attention") is True
+
+
+def build(model: Reader) -> Outputs:
+    model.assume({"attention.causal": False, "embeddings_only": True})
+    model.assume({"attention.scale": model.count("attention.key_length", 256) ** -0.5})
+    model.skip("output.weight")
+    return gemma.gemma_decoder(model, gemma.scaled_embeddings(model), gemma2.sandwich_layer(gemma3.attention))
+
+
+def convert(conversion: Conversion) -> None:
+    conversion.config.values = {**conversion.config.values, "use_bidirectional_attention": False}
+    gemma3.convert(conversion)
+    bert.declare_encoder(conversion)
