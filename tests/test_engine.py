@@ -6,6 +6,7 @@ import psutil
 import pytest
 
 from ovenbird import ContextOverflowError, Engine, InputError, ModelError, OptionError
+from ovenbird.models.head import Head
 from tests.engines import DEVICE, prompt, record_steps, started, tiny_engine
 from tests.loading.test_convert import Checkpoint
 from tests.support import expected_logits, relative_error
@@ -83,10 +84,9 @@ def test_embeddings_match_transformers():
 def test_a_decoder_pools_as_declared_whatever_the_chunks(pooling):
     with tiny_engine(chunk_size=16) as engine:
         model = engine._core.model
-        object.__setattr__(model, "pooling", "last")
-        object.__setattr__(model, "normalized", False)
+        object.__setattr__(model, "head", Head(pooling="last", normalized=False))
         rows = engine.embed([prompt(40)[: n + 1] for n in range(40)])
-        object.__setattr__(model, "pooling", pooling)
+        object.__setattr__(model, "head", Head(pooling=pooling, normalized=False))
         expected = {"mean": rows.mean(0), "cls": rows[0], "last": rows[-1]}[pooling]
         assert relative_error(engine.embed([prompt(40)])[0], expected) < 1e-4
         assert engine.embed([]).shape == (0, engine.width)

@@ -103,7 +103,9 @@ class Engine:
             jobs = [self._pooling(ids) for ids in inputs[first : first + _TEXTS_AT_ONCE]]
             core.complete(jobs)
             for index, job in enumerate(jobs, first):
-                vectors[index] = job.result / ((np.linalg.norm(job.result) or 1) if model.normalized else len(job.rows))
+                vectors[index] = job.result / (
+                    (np.linalg.norm(job.result) or 1) if model.head.normalized else len(job.rows)
+                )
         return vectors
 
     def embedding_tokens(self, text: str) -> list[int]:
@@ -144,7 +146,7 @@ class Engine:
         model, sequence = self._core.model, self._core.new_sequence()
         sequence.tokens = ids
         everything = range(len(ids))
-        pooling = model.pooling or ("last" if model.causal else "mean")
+        pooling = model.head.pooling or ("last" if model.causal else "mean")
         rows = {"mean": everything, "cls": everything[:1], "last": everything[-1:]}[pooling]
         job = Readout(sequence, "hidden", self.width, rows, summed=True)
         job.divisible = model.causal

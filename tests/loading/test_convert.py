@@ -184,7 +184,7 @@ def test_a_decoder_that_embeds_keeps_its_pooling_and_has_no_logits(pooling, more
     declare_pooling(checkpoint, pooling, *more)
     checkpoint.change_weights(lambda w: {n.removeprefix("model."): w[n] for n in w if n != "lm_head.weight"})
     built = build_model(checkpoint.convert())
-    assert (built.pooling, built.normalized) == expected
+    assert (built.head.pooling, built.head.normalized) == expected
     assert list(built.graph.outputs) == ["hidden"]
 
 
@@ -193,7 +193,7 @@ def test_a_decoder_that_embeds_keeps_its_pooling_and_has_no_logits(pooling, more
     [
         ({"pooling_mode_max_tokens": True}, [], "max_tokens"),
         ({"pooling_mode_cls_token": True, "pooling_mode_mean_tokens": True}, [], "cls_token and mean_tokens"),
-        ({"pooling_mode": "mean"}, ["Dense"], "module Dense"),
+        ({"pooling_mode": "mean"}, ["LSTM"], "module LSTM"),
     ],
 )
 def test_other_pooling_is_refused(pooling, more, message, checkpoint):

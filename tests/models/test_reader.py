@@ -51,7 +51,7 @@ def joined(file, layers, target, *parts, axis=0):
 @pytest.mark.parametrize("model", MODELS)
 def test_building_reads_no_matrix(model):
     built = build_model(unreadable(tiny(model)))
-    assert (built.vocabulary_size, built.width, built.causal, built.pooling) == (288, 128, True, None)
+    assert (built.vocabulary_size, built.width, built.causal, built.head.pooling) == (288, 128, True, None)
 
 
 @pytest.mark.parametrize(
@@ -110,7 +110,7 @@ def test_a_bad_field_is_named_with_its_file(model, key, value):
         ({}, {"blk.0.attn_sinks.weight": ONES}, "the tensor blk.0.attn_sinks.weight is not supported"),
         ({}, {"blk.0.attn_q_norm.weight": ONES}, "attn_q_norm.weight is not supported"),
         ({}, {"blk.0.attn_q.scale": ONES}, "attn_q.scale is not supported"),
-        ({}, {"dense_2.weight": ONES}, "dense_2.weight is not supported"),
+        ({}, {"dense_3.weight": ONES}, "dense_3.weight is not supported"),
         ({}, {"rope_freqs.weight": np.zeros(16)}, "rope_freqs.weight must hold positive numbers"),
     ],
 )

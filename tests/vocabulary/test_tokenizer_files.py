@@ -76,7 +76,7 @@ def test_each_pre_tokenizer_is_told_from_the_others(names):
     [
         ({"pre_tokenizer": {"type": "ByteLevel", "add_prefix_space": True, "trim_offsets": True}}, "pre-tokenizer"),
         ({"normalizer": {"type": "NFKC"}}, "normaliser NFKC"),
-        ({"model": {"type": "Unigram"}}, "Unigram"),
+        ({"model": {"type": "WordLevel"}}, "WordLevel"),
         ({"model": {"type": "BPE", "vocab": {"a": 1 << 40}}}, "2,097,152 tokens"),
     ],
 )

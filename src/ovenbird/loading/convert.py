@@ -1,6 +1,5 @@
 """A checkpoint folder to a GGUF file that llama.cpp runs too."""
 
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,20 +8,21 @@ from ovenbird.formats.checkpoint import INDEX, read_checkpoint, read_json
 from ovenbird.formats.fields import Fields
 from ovenbird.formats.model_file import ModelFile
 from ovenbird.loading.convert_output import QUANTIZE_TYPES, Progress, chosen_type, write_planned
+from ovenbird.loading.sentence_transformers import MODULE_FILES, convert_modules
 from ovenbird.models import architectures, build_model
+from ovenbird.models.architectures import gemma_embedding
+from ovenbird.models.convert.classifier import is_cross_encoder
 from ovenbird.models.convert.conversion import Conversion
-from ovenbird.models.reader import POOLINGS
 from ovenbird.vocabulary.importers.tokenizer_files import TOKENIZER_FILES, metadata_from_folder
 
 __all__ = ["CHECKPOINT_FILES", "QUANTIZE_TYPES", "VERSION", "check_checkpoint", "convert_checkpoint"]
 
-VERSION = 1  # of the output, for caches: raise it when a checkpoint would convert differently
+VERSION = 2  # of the output, for caches: raise it when a checkpoint would convert differently
 CHECKPOINT_FILES = (
     "config.json",
     "generation_config.json",
     INDEX,
-    "modules.json",
-    "*_Pooling/config.json",
+    *MODULE_FILES,
     *TOKENIZER_FILES,
 )
 
@@ -31,8 +31,8 @@ _WRAPPERS = (
     "gemma3", "gemma4", "gemma4_unified", "idefics3", "internvl", "lfm2_vl", "llava", "llava_next", "llava_onevision",
     "mistral3", "qwen2_5_vl", "qwen2_audio", "qwen2_vl", "qwen3_5", "qwen3_5_moe", "qwen3_vl", "smolvlm", "voxtral",
 )  # fmt: skip
+_HEADS = ("Classification", "QuestionAnswering", "Reward")
 _SAMPLING = {"temperature": "temp", "top_p": "top_p", "min_p": "min_p", "repetition_penalty": "penalty_repeat"}
-_POOLING_MODES = {"mean": "mean", "mean_tokens": "mean", "cls": "cls", "cls_token": "cls", "lasttoken": "last"}
 
 
 def check_checkpoint(folder: Path) -> None:
@@ -56,7 +56,7 @@ def convert_checkpoint(
     architecture, config = _read_config(folder)
     conversion = Conversion(config, read_checkpoint(folder))
     architectures.load(architecture).convert(conversion)
-    conversion.metadata |= _pooling(folder)
+    convert_modules(folder, conversion)
     _settle_output(conversion)
     metadata = {"general.architecture": architecture, "general.name": name or folder.resolve().name}
     for key, value in conversion.metadata.items():
@@ -77,14 +77,16 @@ def _read_config(folder: Path) -> tuple[str, Fields]:
     if "quantization_config" in outer:
         method = dict(outer.section("quantization_config").items()).get("quant_method", "another tool")
         raise outer.unsupported(f"a checkpoint quantised by {method!s:.40}", "use the original one, or a GGUF")
-    if any(head in str(values.get("architectures")) for head in ("Classification", "QuestionAnswering", "Reward")):
-        raise outer.unsupported(f"the head of {values['architectures']!s:.80}")
     if values.get("model_type") in _WRAPPERS and isinstance(text := values.get("text_config"), dict):
         tied = {"tie_word_embeddings": True} if values.get("tie_word_embeddings") else {}
         values = {"model_type": f"{values['model_type']}_text", **text, **tied}
     model_type = Fields(path, values).choice("model_type", sorted(known))
-    defaults = architectures.load(known[model_type]).MODEL_TYPES[model_type]
-    return known[model_type], Fields(path, defaults | values)
+    module = architectures.load(known[model_type])
+    has_head = any(head in str(outer.values.get("architectures")) for head in _HEADS)
+    if has_head and not (getattr(module, "HAS_CROSS_ENCODERS", False) and is_cross_encoder(outer)):
+        raise outer.unsupported(f"the head of {outer.values['architectures']!s:.80}")
+    architecture = "gemma-embedding" if gemma_embedding.claims(values) else known[model_type]
+    return architecture, Fields(path, module.MODEL_TYPES[model_type] | values)
 
 
 def _settle_output(conversion: Conversion) -> None:
@@ -98,32 +100,6 @@ def _settle_output(conversion: Conversion) -> None:
         conversion.metadata["embeddings_only"] = True
     elif head and tied and (table is None or head.equals(table)):
         tensors["token_embd.weight"] = tensors.pop("output.weight")
-
-
-def _pooling(folder: Path) -> Mapping[str, Any]:
-    """What a sentence-transformers model does with its hidden states."""
-    path = folder / "modules.json"
-    if not path.exists():
-        return {}
-    listed = read_json(path, list)
-    settings: dict[str, Any] = {"normalize_embeddings": False}
-    for module in Fields(path, {"modules": listed}).entries("modules", len(listed)):
-        values = dict(module.section("").items())
-        kind = str(values.get("type")).rpartition(".")[2]
-        if kind == "Normalize":
-            settings["normalize_embeddings"] = True
-        elif kind == "Pooling":
-            settings["pooling_type"] = _pooling_type(folder / Path(str(values.get("path"))).name / "config.json")
-        elif kind != "Transformer":
-            raise module.unsupported(f"the sentence-transformers module {kind:.40}")
-    return settings
-
-
-def _pooling_type(path: Path) -> int:
-    values = read_json(path)
-    modes = [key.removeprefix("pooling_mode_") for key, on in values.items() if key.startswith("pooling_mode_") and on]
-    chosen = Fields(path, {"pooling_mode": " and ".join(modes)} | values).choice("pooling_mode", _POOLING_MODES)
-    return POOLINGS.index(_POOLING_MODES[chosen])
 
 
 def _sampling(folder: Path) -> dict[str, Any]:

@@ -20,7 +20,7 @@ Progress = Callable[[int, int], None]
 QUANTIZE_TYPES = ("q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "f16", "bf16", "f32")
 
 # llama.cpp needs these in float32, like every vector. They are small, and routers are sensitive.
-_ALWAYS_F32 = ("norm.", "conv1d.", ".conv.", "ffn_gate_inp", "position_embd.", "token_types.")
+_ALWAYS_F32 = ("norm.", "conv1d.", ".conv.", "ffn_gate_inp", "position_embd.", "token_types.", "cls.", "rel_b.")
 _VALUE_TYPES = {
     "bool": GGUFValueType.BOOL,
     "int": GGUFValueType.UINT32,

@@ -17,6 +17,7 @@ from ovenbird.formats.model_file import ModelFile
 from ovenbird.graph import Graph
 from ovenbird.loading.sources import Source, kind_of, locate
 from ovenbird.models import build_model
+from ovenbird.models.head import Head
 from ovenbird.vocabulary.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)
@@ -47,8 +48,7 @@ class Model:
     graph: Graph | None = None
     file: ModelFile | None = None
     causal: bool = True
-    pooling: str | None = None
-    normalized: bool = True
+    head: Head = field(default_factory=Head)
     defaults: Mapping[str, float] = field(default_factory=dict)
     stop: tuple[str, ...] = ()
 
@@ -117,8 +117,7 @@ def model_from_file(name: str, file: ModelFile, options: Options, vocabulary: Vo
         vocabulary_size=built.vocabulary_size,
         width=built.width,
         causal=built.causal,
-        pooling=built.pooling,
-        normalized=built.normalized,
+        head=built.head,
         vocabulary=vocabulary or Vocabulary.from_metadata(file.metadata, str(file.path)),
         chat_template=template_source(file.metadata),
         defaults=sampling_defaults(name, recommended),

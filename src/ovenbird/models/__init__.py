@@ -8,8 +8,9 @@ from ovenbird.formats.fields import Fields
 from ovenbird.formats.model_file import ModelFile
 from ovenbird.graph import Graph, ops
 from ovenbird.models import architectures
+from ovenbird.models.head import Head, is_reranker, read_head
 from ovenbird.models.layers.stack import embedding_table
-from ovenbird.models.reader import POOLINGS, Pooling, Reader
+from ovenbird.models.reader import Reader
 
 log = logging.getLogger(__name__)
 
@@ -18,7 +19,7 @@ log = logging.getLogger(__name__)
 class BuiltModel:
     """The graph has the outputs "hidden" [outputs, width] and, unless it is an encoder's, "logits".
 
-    An embedding is the hidden rows pooled as `pooling` says, scaled to unit length if `normalized`.
+    `head` turns the hidden rows into an embedding or a reranker's score.
     A model that is not `causal` needs each sequence whole in one batch.
     """
 
@@ -28,8 +29,7 @@ class BuiltModel:
     context_length: int
     vocabulary_size: int
     width: int
-    pooling: Pooling | None
-    normalized: bool
+    head: Head
     causal: bool
 
 
@@ -39,13 +39,13 @@ def build_model(file: ModelFile, context_length: int | None = None) -> BuiltMode
     architecture = general.choice("general.architecture", architectures.names())
     general.refuse("prism.hadamard.version")  # weights stored rotated, under the usual names
     model = Reader(file, architecture, context_length)
-    pooling = model.count("pooling_type", 0, least=0)
-    if pooling >= len(POOLINGS):
-        raise model.unsupported(f"a reranker or classifier ({architecture}.pooling_type = {pooling})")
+    if is_reranker(model):
+        model.assume({"embeddings_only": True})
     try:
         graph = Graph(architectures.load(architecture).build(model))
     except GraphError as error:
         raise model.damaged(f"its {architecture}.* fields do not fit together ({error})") from error
+    head = read_head(model)
     model.check_leftovers()
     if model.context_length > model.trained_context:
         log.warning("%s was trained on %d tokens; its text may degrade beyond them", file.path, model.trained_context)
@@ -56,7 +56,6 @@ def build_model(file: ModelFile, context_length: int | None = None) -> BuiltMode
         context_length=model.context_length,
         vocabulary_size=embedding_table(model).dim(0),
         width=model.width,
-        pooling=POOLINGS[pooling],
-        normalized=model.flag("normalize_embeddings", True),
+        head=head,
         causal=all(node.op.causal for node in graph.nodes if isinstance(node.op, ops.Attention)),
     )

@@ -89,7 +89,9 @@ def unigram_encoder(unigram: Unigram, fields: Fields, character_map: bytes) -> E
 def _normalizer(fields: Fields, character_map: bytes) -> Callable[[str], str]:
     from tokenizers import normalizers
 
-    steps = [getattr(normalizers, name)() for key, name in NORMALIZERS.items() if fields.flag(f"normalizer.{key}", False)]
+    steps = [
+        getattr(normalizers, name)() for key, name in NORMALIZERS.items() if fields.flag(f"normalizer.{key}", False)
+    ]
     if character_map:
         if not _is_sound(character_map):
             raise fields.damaged(f"the field {fields.prefix}precompiled_charsmap is not a SentencePiece character map")

@@ -20,8 +20,8 @@ log = logging.getLogger(__name__)
 Rearrange = Callable[[np.ndarray], np.ndarray]
 
 _PIECE_VALUES = 1 << 20
-_WRAPPERS = re.compile(r"(?:(?:model|language_model|text_model|transformer|backbone|bert)\.)*")
-_IN_LAYER = re.compile(r"(?:layers|h|encoder\.layers?)\.(\d{1,9})\.(.+)")
+_WRAPPERS = re.compile(r"(?:(?:model|language_model|text_model|transformer|backbone|bert|roberta|mpnet|distilbert)\.)*")
+_IN_LAYER = re.compile(r"(?:layers?|h|encoder\.layers?)\.(\d{1,9})\.(.+)")
 _ONE_EXPERT = re.compile(r"(.+\.experts)\.(\d{1,9})\.(.+)")
 _SUFFIXES = {"weight": "weight", "bias": "bias", "gamma": "weight", "beta": "bias"}
 _BUFFERS = ("rotary_emb.inv_freq", "attn.bias", "attn.masked_bias")
@@ -75,7 +75,7 @@ class Conversion:
 
     def __init__(self, config: Fields, checkpoint: Mapping[str, Tensor]) -> None:
         self.config = config
-        self.layers = config.count(config.spelling("n_layer", "num_hidden_layers"), most=MAX_LAYERS)
+        self.layers = config.count(config.spelling("n_layer", "n_layers", "num_hidden_layers"), most=MAX_LAYERS)
         self.metadata: dict[str, Any] = {"block_count": self.layers}
         self.tensors: dict[str, Planned] = {}
         self._checkpoint = checkpoint
