@@ -11,6 +11,7 @@ from pydantic import BaseModel, Field
 
 from ovenbird import OptionError
 from ovenbird.schemas import schema_of, tool_of
+from ovenbird.settings import Settings
 
 
 class Unit(enum.Enum):
@@ -109,3 +110,18 @@ def test_what_has_no_schema_is_named():
 def test_pydantic_is_imported_only_when_needed():
     code = "import sys, ovenbird.schemas; assert 'pydantic' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_settings_take_classes_and_functions():
+    class Person(BaseModel):
+        name: str
+
+    def greet(name: str):
+        """Say hello."""
+
+    plain = {"type": "function", "function": {"name": "wait"}}
+    settings = Settings().updated({"json_schema": Person, "tools": [greet, plain]})
+    assert settings.json_schema == Person.model_json_schema()
+    assert settings.tools == [tool_of(greet), plain]
+    with pytest.raises(OptionError, match=r"json_schema .*socket has no JSON Schema"):
+        Settings().updated({"json_schema": socket.socket})

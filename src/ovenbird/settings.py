@@ -10,6 +10,7 @@ from typing import Any
 
 from ovenbird.base.declaration import BOOLEAN, PATH, Domain, declarations, declare, json_value, number, one_of, whole
 from ovenbird.base.errors import OptionError
+from ovenbird.schemas import schema_of, tool_of
 
 PER_SESSION = ("lora", "lora_scale", "overflow")
 MAX_LOGPROBS = 1024
@@ -35,13 +36,23 @@ def _biases(value: Any) -> dict[int, float]:
         raise ValueError from None
 
 
+def _schema(value: Any) -> Any:
+    return json_value("", Mapping, str, bool).convert(schema_of(value) if isinstance(value, type) else value)
+
+
+def _tools(value: Any) -> Any:
+    if not isinstance(value, list | tuple):
+        raise ValueError
+    return json_value("", list).convert([tool_of(tool) if callable(tool) else tool for tool in value])
+
+
 _COUNT = whole(0, 1 << 62)
 _SHARE = number(0, 1)
 _SIGNED = number(-_LARGE, _LARGE)
 _STOPS = Domain(list, f"a string or a list of at most {MAX_STOP_STRINGS} strings, none of them empty", _stop_strings)
 _BIASES = Domain(Mapping, "a mapping from token ids to numbers", _biases)
-_SCHEMA = json_value("a JSON Schema, as a dict or as text", Mapping, str, bool)
-_TOOLS = json_value("a list of tool definitions", list, tuple)
+_SCHEMA = Domain(Mapping, "a JSON Schema, as a dict or as text, or a pydantic class", _schema)
+_TOOLS = Domain(list, "a list of tool definitions or annotated functions", _tools)
 
 
 @dataclass(frozen=True, kw_only=True)
