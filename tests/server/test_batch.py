@@ -1,14 +1,19 @@
 import json
 import resource
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
-from ovenbird import InputError
+from ovenbird import Engine, InputError
 from ovenbird.server import limits
 from ovenbird.server.batch.run import run_batch
-from tests.server.serving import HELLO, TINY_ARGUMENTS, wait_until
+from ovenbird.server.batch.work import Work
+from tests.cli.invoking import invoke
+from tests.server.serving import HELLO, TINY, TINY_ARGUMENTS, wait_until
+from tests.support import fixture_path
 
 
 def line(custom_id, url="/v1/chat/completions", **fields):
@@ -30,7 +35,7 @@ def run(catalog, tmp_path, target):
     def run(content, progress=lambda done, total: None):
         source = tmp_path / "in.jsonl"
         source.write_bytes(content if isinstance(content, bytes) else "\n".join(content).encode())
-        run_batch(catalog, source, target, concurrency=2, progress=progress)
+        run_batch(catalog, source, target, work=Work("same"), concurrency=2, progress=progress)
         return records(target)
 
     return run
@@ -93,7 +98,7 @@ def test_a_half_written_record_is_written_again(run, target, kept):
     *whole, last = target.read_bytes().splitlines(keepends=True)
     target.write_bytes(b"".join(whole) + last[:kept])
     after = run(lines)
-    assert after[:3] == before[:3]
+    assert after[0] == before[0]
     assert [result["id"] for result in after] == [result["id"] for result in before]
 
 
@@ -104,11 +109,68 @@ def test_only_mended_and_added_lines_run_again(run):
     assert [(result["custom_id"], result["error"]) for result in results] == [("a", None), ("new", None), ("b", None)]
 
 
-def test_a_failure_of_the_engine_is_tried_again(run, engine, monkeypatch):
+def test_a_failure_of_the_engine_is_tried_again(run, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(engine._core.runner.program, "run", None)
+        patch.setattr(Engine, "session", None)
         assert run([line("a")])[0]["response"]["status_code"] == 500
     assert [result["error"] for result in run([line("a")])] == [None]
+
+
+@pytest.fixture
+def command(tmp_path, target):
+    def command(lines, *flags, model=TINY):
+        source = tmp_path / "in.jsonl"
+        source.write_text("\n".join(lines))
+        invoke("batch", model, *TINY_ARGUMENTS[1:], source, "-o", target, *flags)
+        return {record["custom_id"]: record for record in records(target)}
+
+    return command
+
+
+def test_a_longer_context_runs_what_failed_or_was_cut_short(command):
+    lines = [
+        line("fits"),
+        line("too long", messages=[{"role": "user", "content": "z" * 80}]),
+        line("cut", max_tokens=None, logit_bias={"2": -100}),
+    ]
+    before = command(lines, "--context-length=32")
+    assert before["too long"]["error"]["code"] == "context_length_exceeded"
+    assert command(lines, "--context-length=32")["cut"] == before["cut"]
+    after = command(lines, "--context-length=128", "--threads=2")
+    assert after["fits"] == before["fits"]
+    assert after["too long"]["error"] is None
+    assert after["cut"]["response"]["body"]["usage"]["total_tokens"] == 128
+
+
+@pytest.mark.parametrize(
+    "flags", [["--temperature=0"], ["--chat-template={{ messages }}"], ["--lora", fixture_path("lora/peft")]], ids=str
+)
+def test_answers_under_other_flags_run_again_and_are_set_aside(command, target, flags, caplog):
+    before = command([line("a")])
+    after = command([line("a")], *flags)
+    assert after["a"]["response"]["request_id"] != before["a"]["response"]["request_id"]
+    assert records(target) == [after["a"]]
+    assert records(Path(f"{target}.old")) == [before["a"]]
+    assert "out.jsonl.old" in caplog.text
+
+
+def test_a_model_is_known_by_its_content(command, tmp_path):
+    copy = shutil.copyfile(TINY, tmp_path / "model.gguf")
+    before = command([line("a")])
+    assert command([line("a")], model=copy) == before
+    shutil.copyfile(fixture_path("models/qwen2/model.gguf"), tmp_path / "other.gguf").replace(copy)
+    assert command([line("a")], model=copy) != before
+
+
+def test_a_lock_that_cannot_be_deleted_while_open_as_on_windows(run, monkeypatch):
+    def unlink(path, missing_ok=False, real=Path.unlink):
+        if path.suffix == ".lock":
+            raise PermissionError(13, "Sharing violation")
+        real(path, missing_ok)
+
+    monkeypatch.setattr(Path, "unlink", unlink)
+    assert len(run([line("a")])) == 1
+    assert len(run([line("a"), line("b")])) == 2
 
 
 @pytest.mark.parametrize("content", ["my notes", '{"a": 1}\n', '{"id": "batch_req_0", "error": null}\n'])
@@ -131,7 +193,7 @@ def test_two_batches_cannot_share_an_output(run):
 def test_the_input_is_never_the_output(catalog, target):
     target.write_text(line("a"))
     with pytest.raises(InputError, match="is the input"):
-        run_batch(catalog, target, target, concurrency=1, progress=print)
+        run_batch(catalog, target, target, work=Work("same"), concurrency=1, progress=print)
 
 
 def test_the_command_resumes_after_a_kill_and_needs_no_web_framework(tmp_path, target):

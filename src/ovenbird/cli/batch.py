@@ -28,13 +28,14 @@ def batch(
 ) -> None:
     """Answer a file of requests in OpenAI's batch format."""
     from ovenbird.server.batch.run import run_batch
+    from ovenbird.server.batch.work import Work
     from ovenbird.server.catalog import Catalog
 
     if not source.is_file():
         raise InputError(f"cannot read {source}: name a file that exists, as a pipe cannot be resumed")
     models = Models(model=model, options=options, defaults=defaults, **others)
     with Catalog(models) as catalog, _progress_bar() as progress:
-        results = run_batch(catalog, source, output, concurrency=concurrency, progress=progress)
+        results = run_batch(catalog, source, output, work=Work.of(models), concurrency=concurrency, progress=progress)
     answered, errors = len(results.ids) - len(results.errors), results.errors
     if not answered:
         raise InputError(f"no request of {source} could be answered; {errors[0]}")

@@ -1,8 +1,9 @@
 """A batch's file of results, which is also its only record of progress."""
 
 import json
+import logging
 from collections.abc import Iterator, Set
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, Self
 
@@ -10,16 +11,20 @@ import filelock
 
 from ovenbird.base.errors import InputError
 from ovenbird.base.files import atomic_path
+from ovenbird.server.batch.work import Work
 from ovenbird.server.openai.request import Json
+
+log = logging.getLogger(__name__)
 
 ID_PREFIX = "batch_req_"
 _RECORD_START = f'{{"id": "{ID_PREFIX}'.encode()
 
 
 class BatchOutput:
-    """Takes over an earlier run's records. `ids` are the lines with a record, and `errors` what went wrong in them."""
+    """Takes over an earlier run's answers. `ids` are the lines with a record, and `errors` what went wrong in them."""
 
-    def __init__(self, path: Path, input_ids: Set[str]) -> None:
+    def __init__(self, path: Path, input_ids: Set[str], work: Work) -> None:
+        self._work = work
         self.ids: set[str] = set()
         self.errors: list[str] = []
         self._path = path = path.resolve()
@@ -28,8 +33,7 @@ class BatchOutput:
         with ExitStack() as self._resources:
             self._lock()
             if path.exists():
-                with atomic_path(path) as partial, partial.open("wb") as kept:
-                    kept.writelines(self._valid_lines(input_ids))
+                self._take_over(input_ids)
             self._resources = self._resources.pop_all()
 
     def __enter__(self) -> Self:
@@ -41,7 +45,7 @@ class BatchOutput:
     def write(self, record: Json) -> None:
         try:
             with self._path.open("ab") as file:
-                file.write(json.dumps(record).encode() + b"\n")
+                file.write(json.dumps(record | {"work": self._work.stamp()}).encode() + b"\n")
         except OSError as error:
             raise InputError(f"cannot write {self._path}: {error.strerror}; the same command will resume") from error
         self._note(record)
@@ -57,32 +61,50 @@ class BatchOutput:
             self._resources.enter_context(filelock.FileLock(lock, blocking=False))
         except filelock.Timeout:
             raise InputError(f"another batch is writing {self._path}; wait for it, or choose another file") from None
-        self._resources.callback(lock.unlink, missing_ok=True)
+        self._resources.callback(_remove_lock, lock)
 
-    def _valid_lines(self, input_ids: Set[str]) -> Iterator[bytes]:
-        """Drops a half-written last record, and the errors of lines that were mended or were not to blame."""
+    def _take_over(self, input_ids: Set[str]) -> None:
+        """Keep the answers that still hold. Those of other work move to a file beside this one."""
+        outdated = 0
+        aside = self._path.with_name(f"{self._path.name}.old")
+        with atomic_path(self._path) as partial, partial.open("wb") as kept:
+            for line, record in self._answers(input_ids):
+                if self._work.would_repeat(record):
+                    self._note(record)
+                    kept.write(line)
+                else:
+                    outdated += 1
+            if outdated:  # A second pass, so that an output which is refused leaves nothing behind.
+                with aside.open("ab") as file:
+                    file.writelines(line for line, record in self._answers(input_ids) if record["id"] not in self.ids)
+        if outdated:
+            cause = "came from other weights or flags, or had filled the context"
+            log.warning("%d earlier answers %s; they run again, and the old ones are in %s", outdated, cause, aside)
+
+    def _answers(self, input_ids: Set[str]) -> Iterator[tuple[bytes, Json]]:
+        """Passes over a half-written last record, and over failures: their lines run again."""
         advice = "remove it or choose another file"
+        is_ours = False
         with self._path.open("rb") as file:
             for number, line in enumerate(file, 1):
-                is_ours = self.ids or _RECORD_START.startswith(line[: len(_RECORD_START)])
+                is_ours = is_ours or _RECORD_START.startswith(line[: len(_RECORD_START)])
                 if not line.strip() or (is_ours and not line.endswith(b"\n")):
                     continue
                 match _parse(line):
                     case {"id": str(id), "error": None} as record if id in input_ids:
-                        self._note(record)
-                        yield line
-                    case {
-                        "id": str(id),
-                        "error": {"message": str()},
-                        "response": {"status_code": int(status)},
-                    } as record:
-                        if id in input_ids and status < 500:
-                            self._note(record)
-                            yield line
+                        yield line, record
+                    case {"id": str(), "error": {"message": str()}, "response": {"status_code": int()}}:
+                        pass
                     case {"id": str(), "error": None}:
                         raise InputError(f"{self._path}: line {number} answers another input or model; {advice}")
                     case _:
                         raise InputError(f"{self._path}: line {number} is not a batch's result; {advice}")
+
+
+def _remove_lock(lock: Path) -> None:
+    """Called while the lock is held. Windows cannot delete an open file, so there it is left to `filelock`."""
+    with suppress(PermissionError):
+        lock.unlink(missing_ok=True)
 
 
 def _parse(line: bytes) -> Any:

@@ -12,6 +12,7 @@ from typing import Any
 from ovenbird.base.errors import InputError
 from ovenbird.server import limits
 from ovenbird.server.batch.output import ID_PREFIX, BatchOutput
+from ovenbird.server.batch.work import Work
 from ovenbird.server.catalog import Catalog
 from ovenbird.server.errors import ApiError
 from ovenbird.server.openai import JSON_ENDPOINTS
@@ -30,16 +31,16 @@ class _Line:
 
 
 def run_batch(
-    catalog: Catalog, source: Path, target: Path, *, concurrency: int, progress: Callable[[int, int], None]
+    catalog: Catalog, source: Path, target: Path, *, work: Work, concurrency: int, progress: Callable[[int, int], None]
 ) -> BatchOutput:
-    """Answer each line of `source` that `target` has no record of. `progress` gets the lines done, and in all."""
+    """Answer each line of `source` that `target` has no answer to. `progress` gets the lines done, and in all."""
     if target.exists() and target.samefile(source):
         raise InputError(f"{target} is the input; choose another file for the results")
     model = next(iter(catalog.served))
     ids = {line.id for line in _read(source, model)}
     if not ids:
         raise InputError(f"{source} has no requests; give it one JSON object per line")
-    with BatchOutput(target, ids) as output:
+    with BatchOutput(target, ids, work) as output:
 
         def write(record: Json) -> None:
             output.write(record)
