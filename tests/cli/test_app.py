@@ -17,9 +17,10 @@ MODEL = fixture_path("models/llama/model.gguf")
 SAY = ("run", MODEL, "hi", "--raw", "--device", "reference", "--regex")
 
 
-def command(*arguments, stdout=subprocess.PIPE, **variables):
+def command(*arguments, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, **variables):
     line = [sys.executable, "-m", "ovenbird", *arguments]
-    return subprocess.run(line, stdout=stdout, stderr=subprocess.PIPE, env=os.environ | variables, text=True)
+    environment = os.environ | variables
+    return subprocess.run(line, stdin=stdin, stdout=stdout, stderr=subprocess.PIPE, env=environment, text=True)
 
 
 def test_every_option_and_setting_is_a_flag():
@@ -52,6 +53,17 @@ def test_a_closed_pipe_ends_the_command_quietly():
     result = command("run", MODEL, "hi", "--raw", "--device", "reference", stdout=writer)
     os.close(writer)
     assert (result.returncode, result.stderr) == (0, "")
+
+
+def test_a_pipe_beside_a_prompt_stays_unread_and_gets_a_notice():
+    reader, writer = os.pipe()
+    os.write(writer, b"the loop's next line")
+    os.close(writer)
+    result = command(*SAY, "ok", stdin=reader)
+    assert (result.stdout, os.read(reader, 100)) == ("ok\n", b"the loop's next line")
+    os.close(reader)
+    assert "--file -" in result.stderr
+    assert "--file -" not in command(*SAY, "ok").stderr
 
 
 @pytest.mark.skipif(not os.access("/dev/full", os.W_OK), reason="needs a device that is always full")

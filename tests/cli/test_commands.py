@@ -5,27 +5,20 @@ import shutil
 import gguf
 import numpy as np
 import pytest
-from typer.testing import CliRunner
 
 from ovenbird import Engine
 from ovenbird.base.options import Options
-from ovenbird.cli.app import build_app
 from ovenbird.cli.bench import step_cost
 from ovenbird.cli.perplexity import score
 from ovenbird.formats.gguf import read_gguf
 from ovenbird.loading.model import load_model
+from tests.cli.invoking import invoke
 from tests.support import fixture_path
 
 MODEL = fixture_path("models/llama/model.gguf")
 CHECKPOINT = fixture_path("models/llama/checkpoint")
 RUN = ("run", MODEL, "--device", "reference", "--temperature", "0", "--max-tokens", "12")
 TEMPLATE = "{% for m in messages %}\n[{{ m.role }}] {{ m.content }}\n{% endfor %}\n[assistant]"
-
-
-def invoke(*arguments, stdin=None, status=0):
-    result = CliRunner().invoke(build_app(), list(map(str, arguments)), input=stdin, catch_exceptions=False)
-    assert result.exit_code == status, result.stderr
-    return result
 
 
 def saved_on_windows(path, text):
@@ -52,6 +45,18 @@ def test_a_prompt_from_a_file_or_a_pipe_equals_the_typed_one(tmp_path):
 
     file = saved_on_windows(tmp_path / "prompt.txt", "one\ntwö\n")
     assert reply("one\ntwö") == reply("--file", file) == reply(stdin=file.read_bytes()) != reply("one")
+    joined = reply("one\ntwö\n\nSum up")
+    assert joined == reply("Sum up", "--file", file) == reply("Sum up", "--file", "-", stdin=file.read_bytes())
+    assert joined == reply("-", "--file", file, stdin="Sum up\n")
+
+
+def test_images_come_before_the_prompt(tmp_path, messages_with_images):
+    images = [tmp_path / "a.png", tmp_path / "b.png"]
+    for image in images:
+        image.write_bytes(b"pixels")
+    invoke(*RUN, "Compare", "--chat-template", TEMPLATE, "--image", images[0], "--image", images[1])
+    parts = [{"type": "image", "image": str(image)} for image in images]
+    assert messages_with_images == [[*parts, {"type": "text", "text": "Compare"}]]
 
 
 @pytest.mark.parametrize(
@@ -72,7 +77,10 @@ def test_a_constraint_may_be_typed_or_in_a_file(tmp_path, flag, text):
         (("hi", "--raw", "--top-p", "3"), 1, "top_p"),
         (("--file", MODEL), 1, "not UTF-8"),
         ((), 1, "prompt is empty"),
-        (("hi", "--file", "prompt.txt"), 2, "not both"),
+        (("-", "--file", "-"), 2, "only once"),
+        (("hi", "--file", "-"), 1, "standard input is empty"),
+        (("hi", "--image", "absent.png"), 1, "cannot read absent.png"),
+        (("hi", "--raw", "--image", MODEL), 2, "--image"),
         (("hi", "--raw", "--system", "x"), 2, "--system"),
     ],
 )

@@ -1,6 +1,7 @@
 """`ovenbird chat`."""
 
 import logging
+import os
 import random
 import signal
 import sys
@@ -12,21 +13,26 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import ovenbird
-from ovenbird.base.errors import ContextOverflowError, InputError, OptionError, StateError, TemplateError
-from ovenbird.cli.flags import ENGINE, SETTINGS, ModelArgument, with_flags
-from ovenbird.cli.run import show_reply, timing_summary
+from ovenbird.base.errors import InputError, OptionError
+from ovenbird.cli.flags import ENGINE, SETTINGS, ModelArgument, parse_setting, with_flags
+from ovenbird.cli.run import image_part, show_reply, timing_summary, user_content
 from ovenbird.cli.terminal import note
 
 if TYPE_CHECKING:
     from ovenbird import Engine, Session
 
 _HELP = """\
-/undo       take back your last message and its reply
-/clear      start again
-/history    show the conversation
-/exit       leave, as Ctrl-D does
+/undo             take back your last message and its reply
+/clear            start again
+/history          show the conversation
+/image FILE       send a picture with your next message; may be repeated
+/system TEXT      replace the system message; without TEXT, show it
+/set NAME VALUE   change a setting, such as temperature; without VALUE, reset it; alone, show the changed ones
+/save FILE        save the conversation, for --session FILE
+/exit             leave, as Ctrl-D does
 Ctrl-C stops a reply. Alt-Enter starts a new line. Up and Down recall your messages."""
 _SHOWN_ON_RESUMING = 2
+_SESSION_SIGNATURE = b"OVENBIRD SESSION"
 
 
 @with_flags(settings=SETTINGS, options=ENGINE)
@@ -64,13 +70,23 @@ def _check_resumed(session: "Session", file: Path, system: str | None, settings:
 
 class _Chat:
     def __init__(self, engine: "Engine", session: "Session", file: Path | None, settings: dict[str, Any]) -> None:
-        self._engine, self._session, self._file, self._settings = engine, session, file, settings
+        self._engine = engine
+        self._session = session
+        self._file = file
+        self._settings = settings  # for each reply, over the session's own
+        self._images: list[dict[str, str]] = []  # for the next message
         self._is_seeded = "seed" in settings
         self._commands: dict[str, Callable[[], None]] = {
             "/undo": self._undo,
             "/clear": self._clear,
             "/history": self._show_history,
             "/help": lambda: note(_HELP),
+        }
+        self._commands_with_text: dict[str, Callable[[str], None]] = {
+            "/image": self._attach,
+            "/system": self._set_system,
+            "/set": self._set,
+            "/save": self._save_as,
         }
 
     def converse(self) -> None:
@@ -79,24 +95,33 @@ class _Chat:
             note(f"Resuming {self._file} after {len(self._session.messages)} messages.")
             self._show_history(_SHOWN_ON_RESUMING)
         for line in _read_lines(typed):
-            word = line.strip()
-            if word in ("/exit", "/quit"):
-                return
+            if line.strip() in ("/exit", "/quit"):
+                break
             try:
-                if word in self._commands:
-                    self._commands[word]()
-                elif word.startswith("/") and word[1:].isalpha():
-                    note(f"there is no command {word}; /help lists them")
-                elif word:
-                    self._answer(line)
-            except (ContextOverflowError, InputError, StateError, TemplateError) as error:
-                if not sys.stdin.isatty():  # nobody is there to try again
+                self._obey(line)
+            except (ovenbird.OvenbirdError, OSError) as error:
+                if not sys.stdin.isatty() or isinstance(error, BrokenPipeError):  # nobody is there to try again
                     raise
                 note(f"error: {error}")
 
+    def _obey(self, line: str) -> None:
+        word, rest = _first_word(line)
+        if word in self._commands_with_text:
+            self._commands_with_text[word](rest)
+        elif word in self._commands and rest:
+            note(f"{word} takes nothing after it")
+        elif word in self._commands:
+            self._commands[word]()
+        elif word.startswith("/") and word[1:].isalpha() and not rest:  # "/tmp is full" is a message
+            note(f"there is no command {word}; /help lists them")
+        elif word:
+            self._answer(line)
+
     def _answer(self, text: str) -> None:
         session = self._session
-        session.add_message("user", text)
+        content = user_content(text, self._images)
+        self._images = []  # even if they are refused, or no later message could be sent
+        session.add_message("user", content)
         with _interrupt_calls(session.cancel):
             reply = show_reply(session.stream(**self._settings))
         if reply.dropped_messages:
@@ -108,12 +133,65 @@ class _Chat:
         note(f"[{timing_summary(reply)}]\n")
         self._save()
 
+    def _attach(self, typed: str) -> None:
+        if not typed:
+            raise InputError("name a picture, as in /image photo.jpg")
+        self._images.append(image_part(_typed_path(typed)))
+        note("[the picture goes with your next message]")
+
+    def _set_system(self, text: str) -> None:
+        messages = self._session.messages
+        old = messages.pop(0)["content"] if messages and messages[0]["role"] == "system" else None
+        if not text:
+            note("[there is no system message]" if old is None else f"system: {old}")
+            return
+        self._rebuild([{"role": "system", "content": _unquoted(text)}, *messages], {})
+        note("[the system message is set]")
+
+    def _set(self, text: str) -> None:
+        name, typed = _first_word(text)
+        if name == "parameter":  # Ollama's spellings are `/set parameter NAME VALUE` and `/set system TEXT`.
+            name, typed = _first_word(typed)
+        name = name.replace("-", "_")
+        if name == "system":
+            self._set_system(typed)
+        elif not name:
+            for changed, value in self._session.settings.updated(self._settings).changed(SETTINGS).items():
+                note(f"{changed} {value!r}")
+        else:
+            self._session.settings.updated({name: None})  # refuses an unknown name, and suggests the nearest
+            value = parse_setting(name, typed) if typed else getattr(self._engine.defaults, name)
+            self._rebuild(self._session.messages, {name: value})
+            self._settings.pop(name, None)
+            if name == "seed":
+                self._is_seeded = bool(typed)
+            note(f"[{name} is {getattr(self._session.settings, name)!r}]")
+
+    def _rebuild(self, messages: list[dict[str, Any]], changes: dict[str, Any]) -> None:
+        """A session's settings and past are fixed, so go on in a new one. The prefix cache spares most of the work."""
+        settings = {name: getattr(self._session.settings, name) for name in SETTINGS}
+        session = self._engine.session(**settings | changes)
+        session.add_messages(messages)
+        self._session.close()
+        self._session = session
+        self._save()
+
+    def _save_as(self, typed: str) -> None:
+        path = _typed_path(typed) if typed else self._file
+        if path is None:
+            raise InputError("name a file, as in /save talk.session")
+        if path.exists() and not _is_saved_session(path):
+            raise InputError(f"{path} is not a saved session, so it is left as it is; choose another name")
+        self._session.save(path)
+        note(f"[saved; `--session {path}` resumes it]")
+
     def _undo(self) -> None:
         self._session.undo()
         self._went_back("[your last message and its reply are gone]")
 
     def _clear(self) -> None:
         system = [message for message in self._session.messages[:1] if message["role"] == "system"]
+        self._images = []
         self._session.rewind(0)
         self._session.add_messages(system)
         self._went_back("[the conversation is empty]")
@@ -126,14 +204,46 @@ class _Chat:
 
     def _show_history(self, last: int = 0) -> None:
         for message in self._session.messages[-last:]:
-            note(f"{message['role']}: {message['content']}")
+            note(f"{message['role']}: {_text_of(message, image='[picture] ')}")
 
     def _typed(self) -> list[str]:
-        return [message["content"] for message in self._session.messages if message["role"] == "user"]
+        return [_text_of(message) for message in self._session.messages if message["role"] == "user"]
 
     def _save(self) -> None:
         if self._file:
             self._session.save(self._file)
+
+
+def _first_word(text: str) -> tuple[str, str]:
+    word, rest, *_ = [*text.strip().split(maxsplit=1), "", ""]
+    return word, rest
+
+
+def _unquoted(text: str) -> str:
+    for quote in ('"""', '"', "'"):
+        inner = text.removeprefix(quote).removesuffix(quote)
+        if text == f"{quote}{inner}{quote}" and quote not in inner:
+            return inner
+    return text
+
+
+def _typed_path(typed: str) -> Path:
+    """A terminal puts quotes around a file that is dropped on it, or a backslash before each space."""
+    return Path(os.path.expanduser(_unquoted(typed).replace("\\ ", " ")))  # noqa: PTH111 (Path's raises for a stranger)
+
+
+def _is_saved_session(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(len(_SESSION_SIGNATURE)) == _SESSION_SIGNATURE
+
+
+def _text_of(message: dict[str, Any], image: str = "") -> str:
+    content = message["content"]
+    if isinstance(content, list):
+        return "".join(part.get("text", image) for part in content)
+    return content or ""
 
 
 def _read_lines(history: list[str]) -> Iterator[str]:

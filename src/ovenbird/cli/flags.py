@@ -25,6 +25,7 @@ ModelArgument = Annotated[
     ),
 ]
 JsonFlag = Annotated[bool, typer.Option("--json", help="Write the result as JSON.")]
+_SWITCH_WORDS = {"true": True, "on": True, "false": False, "off": False}
 
 
 class Flag(NamedTuple):
@@ -74,6 +75,21 @@ def _parse(name: str, flag: Flag, typed: Any) -> Any:
         return flag.parse(typed) if flag.parse else typed
     except ValueError as error:
         raise OptionError(f"--{name.replace('_', '-')}: {error}", field=name) from error
+
+
+def parse_setting(name: str, typed: str) -> Any:
+    """A setting's value from one piece of text, as `/set` in a chat gives it."""
+    flag = SETTINGS[name]
+    if flag.type is bool:
+        value: Any = _SWITCH_WORDS.get(typed.lower(), typed)
+    elif flag.type == list[str]:
+        value = [typed]
+    else:
+        try:
+            value = flag.type(typed)
+        except ValueError:
+            return typed  # The setting's own check says what it must be.
+    return _parse(name, flag, value)
 
 
 def size(typed: str) -> int:

@@ -1,9 +1,12 @@
 """`ovenbird run`, and how a reply is shown."""
 
 import json
+import os
+import stat
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -21,7 +24,8 @@ if TYPE_CHECKING:
 def run(
     model: ModelArgument,
     prompt: Annotated[str | None, typer.Argument(metavar="PROMPT", help="Default: standard input.")] = None,
-    file: Annotated[str | None, typer.Option("--file", "-f", metavar="FILE", help="Read the prompt from it.")] = None,
+    file: Annotated[str | None, typer.Option("--file", "-f", metavar="FILE", help="Text before PROMPT, or -.")] = None,
+    image: Annotated[list[Path] | None, typer.Option(metavar="FILE", help="A picture; may be repeated.")] = None,
     system: Annotated[str | None, typer.Option(metavar="TEXT", help="A system message.")] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the prompt as it is, with no chat template.")] = False,
     as_json: JsonFlag = False,
@@ -30,15 +34,18 @@ def run(
     options: dict[str, Any],
 ) -> None:
     """Stream one answer."""
-    if raw and system is not None:
-        raise typer.BadParameter("--system needs the chat template, which --raw leaves out")
+    if raw and (system is not None or image):
+        raise typer.BadParameter(
+            f"{'--image' if image else '--system'} needs the chat template, which --raw leaves out"
+        )
+    images = [image_part(path) for path in image or ()]
     text = _read_prompt(prompt, file)
     with ovenbird.Engine(model, **options) as engine, engine.session(**settings) as session:
         if raw:
             session.add_query_chunk(text, parse_special=True)
         else:
             opening = [] if system is None else [{"role": "system", "content": system}]
-            session.add_messages([*opening, {"role": "user", "content": text}])
+            session.add_messages([*opening, {"role": "user", "content": user_content(text, images)}])
         if as_json:
             show_json(asdict(session.predict(), dict_factory=_json_fields))
             return
@@ -48,6 +55,16 @@ def run(
     if reply.finish_reason == "length" and len(reply.tokens) != settings.get("max_tokens"):
         note(f"the reply was cut short: the context of {engine.context_length:,} tokens is full")
     note(f"load {engine.startup.load:.2f} s, compile {engine.startup.compile:.2f} s, {timing_summary(reply)}")
+
+
+def image_part(path: Path) -> dict[str, str]:
+    if not path.is_file():
+        raise InputError(f"cannot read {path}: there is no such file")
+    return {"type": "image", "image": str(path)}
+
+
+def user_content(text: str, images: Sequence[dict[str, str]]) -> str | list[dict[str, str]]:
+    return [*images, {"type": "text", "text": text}] if images else text
 
 
 def show_reply(chunks: Iterable["Chunk"]) -> "Reply":
@@ -82,15 +99,36 @@ def timing_summary(reply: "Reply") -> str:
 
 
 def _read_prompt(prompt: str | None, file: str | None) -> str:
-    if prompt is not None and file is not None:
-        raise typer.BadParameter("give either PROMPT or --file, not both")
-    if prompt is None and file is None and (sys.stdin is None or sys.stdin.isatty()):
-        raise typer.BadParameter("give a PROMPT, --file or standard input; `ovenbird chat` is the interactive command")
-    if prompt is None or prompt == "-":
-        prompt = read_text(file or "-").removesuffix("\n")  # an editor's last line end is no part of the prompt
-    if not prompt:
+    """The file's text, a blank line, then the prompt: a model follows an instruction best when it comes last."""
+    if prompt is None and file is None:
+        if sys.stdin is None or sys.stdin.isatty():
+            raise typer.BadParameter("give a PROMPT, --file or standard input; `ovenbird chat` is the interactive one")
+        file = "-"
+    if prompt == file == "-":
+        raise typer.BadParameter("standard input can be read only once; give - as PROMPT or as --file")
+    # Shell loops such as `while read line; do ovenbird run ...` rely on their input staying unread.
+    if "-" not in (prompt, file) and file != "/dev/stdin" and _input_is_redirected():
+        note("note: standard input is not read; add `--file -` to put it before the prompt")
+    document = _read_part(file) if file is not None else ""
+    if prompt == "-":
+        prompt = _read_part("-")
+    if not document and not prompt:
         raise InputError("the prompt is empty; give it as an argument, with --file or on standard input")
-    return prompt
+    if not document and file is not None:
+        raise InputError(f"{'standard input' if file == '-' else file} is empty; leave out --file")
+    return "\n\n".join(part for part in (document, prompt) if part)
+
+
+def _read_part(file: str) -> str:
+    return read_text(file).removesuffix("\n")  # an editor's last line end is no part of the prompt
+
+
+def _input_is_redirected() -> bool:
+    try:
+        mode = os.fstat(0).st_mode
+    except OSError:  # it is closed
+        return False
+    return stat.S_ISFIFO(mode) or stat.S_ISREG(mode)
 
 
 def _json_fields(fields: list[tuple[str, Any]]) -> dict[str, Any]:
