@@ -1,12 +1,12 @@
 """The public tokenizer."""
 
+import codecs
 import os
 from collections.abc import Iterable
+from functools import cached_property
 
-from ovenbird.base.errors import ModelError
-from ovenbird.formats.gguf import read_gguf
-from ovenbird.loading.sources import kind_of, locate
-from ovenbird.vocabulary.importers.tokenizer_files import metadata_from_folder
+from ovenbird.loading.model import load_vocabulary
+from ovenbird.vocabulary.infill import Infill
 from ovenbird.vocabulary.vocabulary import Vocabulary
 
 
@@ -19,20 +19,18 @@ class Tokenizer:
     @classmethod
     def load(cls, model: str | os.PathLike[str]) -> "Tokenizer":
         """Open the tokenizer of anything that `Engine` opens, or of a GGUF file that has only a vocabulary."""
-        path = locate(model).path
-        if path.is_dir() and ((path / "tokenizer.json").exists() or kind_of(path) == "checkpoint"):
-            return cls(Vocabulary.from_metadata(metadata_from_folder(path), path))
-        kind = kind_of(path)
-        if kind == "bundle":
-            from ovenbird.litert.model import load_vocabulary
-
-            return cls(load_vocabulary(path))
-        if kind == "whisper":
-            raise ModelError(f"{path} is a Whisper speech model; use ovenbird.Transcriber")
-        return cls(Vocabulary.from_metadata(read_gguf(path).metadata, path))
+        return cls(load_vocabulary(model))
 
     def __len__(self) -> int:
         return len(self._vocabulary)
+
+    @property
+    def bos_id(self) -> int | None:
+        return self._vocabulary.bos
+
+    @property
+    def eos_id(self) -> int | None:
+        return self._vocabulary.eos
 
     def encode(self, text: str, *, add_bos: bool = False, parse_special: bool = False) -> list[int]:
         """`add_bos` starts the ids with one BOS token, if the model uses one. With `parse_special`, the spelling of a
@@ -43,3 +41,46 @@ class Tokenizer:
     def decode(self, ids: Iterable[int], *, special: bool = True) -> str:
         """Bytes that are not UTF-8 become U+FFFD. Without `special`, control tokens are left out."""
         return self._vocabulary.decode(self._vocabulary.check_ids(ids), special=special)
+
+    def piece(self, token: int) -> bytes:
+        """The bytes of one token, with its leading space. They may be only a part of a character."""
+        (checked,) = self._vocabulary.check_ids([token])
+        return self._vocabulary.token_bytes(checked)
+
+    def offsets(self, ids: Iterable[int]) -> list[int]:
+        """Where each token starts in `decode(ids)`, in characters. Tokens that share a character share its offset."""
+        vocabulary = self._vocabulary
+        decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        offsets = []
+        length = 0
+        previous = None
+        for token in vocabulary.check_ids(ids):
+            piece = vocabulary.token_bytes(token)
+            if previous is None or previous in vocabulary.control_ids or previous in vocabulary.added_ids:
+                # Here `decode` may drop the space that `encode` added.
+                pair = [token] if previous is None else [previous, token]
+                if piece.startswith(b" ") and not vocabulary.decode(pair).endswith(piece.decode(errors="replace")):
+                    piece = piece[1:]
+            length += len(decoder.decode(piece[:1]))
+            unfinished, _ = decoder.getstate()
+            offsets.append(length if unfinished or not piece else length - 1)  # the first byte's character
+            length += len(decoder.decode(piece[1:]))
+            previous = token
+        return offsets
+
+    @property
+    def can_infill(self) -> bool:
+        return self._infill.available
+
+    def infill(
+        self, prefix: str, suffix: str, *, middle: str = "", files: Iterable[tuple[str, str]] | None = None
+    ) -> list[int]:
+        """The ids of a prompt for the text between `prefix` and `suffix`, of which `middle` is the start.
+
+        `files` are the names and texts of other files in the same project.
+        """
+        return self._infill.prompt(prefix, suffix, middle, files)
+
+    @cached_property
+    def _infill(self) -> Infill:
+        return Infill(self._vocabulary, self._vocabulary._fields.values)

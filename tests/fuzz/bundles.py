@@ -9,8 +9,9 @@ from ai_edge_litert import schema_py_generated as schema
 from ovenbird import OvenbirdError
 from ovenbird.base.options import Options
 from ovenbird.litert.formats.messages import message_class
-from ovenbird.litert.model import describe_bundle
+from ovenbird.litert.model import describe
 from ovenbird.loading.model import load_model
+from ovenbird.loading.sources import locate
 from tests.fuzz.choices import EDGES, FLOATS
 from tests.fuzz.running import use_model, written
 from tests.litert.backend.toy import Toy
@@ -82,7 +83,7 @@ def _bundle(choices):
 def run(choices, folder, device):
     path = written(folder / "bundle", content := _bundle(choices))
     with suppress(OvenbirdError):
-        assert describe_bundle(path)["file_bytes"] == len(content)
+        assert describe(locate(path), Options())["file_bytes"] == len(content)
     vocabulary = load_model(path, Options(cache_dir=folder)).vocabulary
     assert isinstance(vocabulary.decode(vocabulary.encode("We planted é")), str)
     yield "loaded"  # one with its own graph goes no further on the reference device

@@ -99,8 +99,8 @@ def test_options_that_a_bundle_cannot_honour(options, error, message):
 @pytest.mark.parametrize(
     ("module", "importers"),
     [
-        ("flatbuffers", ["formats.litert.bundle", "formats.litert.flat"]),
-        ("ai_edge_litert", ["backends.litert.program", "backends.litert.stages", "backends.litert.native"]),
+        ("flatbuffers", ["litert.formats.bundle", "litert.formats.flat"]),
+        ("ai_edge_litert", ["litert.backend.program", "litert.backend.stages", "litert.backend.native"]),
     ],
 )
 def test_a_missing_extra(module, importers, monkeypatch):

@@ -11,7 +11,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from ovenbird import ModelError
-from ovenbird.loading.hub import Reference, pick_files
+from ovenbird.loading.hub_files import Reference, pick_files
 from tests.support import fixture_path
 
 LISTING = [

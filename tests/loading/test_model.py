@@ -12,8 +12,8 @@ from ovenbird.backends.batch import Batch, Span
 from ovenbird.base.options import Options
 from ovenbird.loading import converted
 from ovenbird.loading.model import load_model
+from ovenbird.loading.model_formats import format_of
 from ovenbird.loading.progress import listening
-from ovenbird.loading.sources import kind_of
 from tests.support import DEVICES, expected_logits, fixture_path, relative_error
 
 GGUF = fixture_path("models/llama/model.gguf")
@@ -87,7 +87,7 @@ def test_every_form_gives_the_same_logits(path, name, options):
 )
 def test_the_kind_comes_from_the_content(path, kind, tmp_path):
     (tmp_path / "model.bin").symlink_to(fixture_path(path))
-    assert kind_of(tmp_path / "model.bin") == kind
+    assert format_of(tmp_path / "model.bin").name == kind
 
 
 @pytest.mark.parametrize(

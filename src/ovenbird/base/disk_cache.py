@@ -1,26 +1,35 @@
-"""One disk cache for machine code, compiled models and whatever else can be made again."""
+"""One disk cache for machine code, converted and packed weights, and whatever else can be made again."""
 
 import hashlib
 import io
 import logging
 import os
+import tempfile
 import time
 import zlib
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, TypeVar
 
 import numpy as np
 
+from ovenbird.base.errors import OvenbirdError
 from ovenbird.base.files import PARTIAL_SUFFIX, atomic_path
 
 log = logging.getLogger(__name__)
 
 SIZE_LIMIT = 32 << 30
 _ABANDONED_AFTER_SECONDS = 3600
+_MARK_USE_AFTER_SECONDS = 24 * 3600
 _CHECKSUM_BYTES = 4
+
+Write = Callable[[BinaryIO], object]
+_T = TypeVar("_T")
+
+_owner: ContextVar[Path | None] = ContextVar("owner", default=None)
 
 
 def cache_key(*parts: object) -> str:
@@ -28,9 +37,19 @@ def cache_key(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:40]
 
 
-def in_memory(write: Callable[[BinaryIO], object]) -> np.ndarray:
+def in_memory(write: Write) -> np.ndarray:
     write(memory := io.BytesIO())
     return np.frombuffer(memory.getbuffer(), np.uint8)
+
+
+@contextmanager
+def owned_by(model: Path) -> Iterator[None]:
+    """Note the large entries that are used inside the block as copies of this model, so that `rm` can find them."""
+    token = _owner.set(model.resolve())
+    try:
+        yield
+    finally:
+        _owner.reset(token)
 
 
 @dataclass(frozen=True)
@@ -40,12 +59,27 @@ class Entry:
     size: int
     last_used: float
 
+    @property
+    def owner(self) -> Path | None:
+        """The model that this entry was made from, if it is a copy of one."""
+        with suppress(OSError):
+            return Path(os.fsdecode(self.path.with_suffix(".owner").read_bytes()))
+        return None
+
+    def remove(self) -> bool:
+        try:
+            self.path.unlink(missing_ok=True)
+        except PermissionError:  # Windows keeps a file for as long as a process maps it
+            return False
+        self.path.with_suffix(".owner").unlink(missing_ok=True)
+        return True
+
 
 class DiskCache:
     """Entries are `<folder>/<kind>/<key>.entry`: the content, then its CRC-32.
 
-    Nothing here raises for a damaged entry or a disk that is full or read-only: the first is a miss and the others
-    are warnings.
+    A damaged entry is a miss. A folder that is full or read-only costs one warning, and what could not be kept is
+    made again for this process alone.
     """
 
     def __init__(self, folder: Path, limit: int = SIZE_LIMIT) -> None:
@@ -53,52 +87,97 @@ class DiskCache:
         self._limit = limit
         self._warned = False
 
+    def path(self, kind: str, key: str) -> Path:
+        return self.folder / kind / f"{key}.entry"
+
     def load(self, kind: str, key: str) -> np.ndarray | None:
         """The entry's bytes, mapped read-only from the start of a page; None if it is absent or damaged."""
-        path = self._path(kind, key)
-        try:
-            stored = np.memmap(path, mode="r")
-        except (OSError, ValueError):
-            return None
-        content = stored[:-_CHECKSUM_BYTES]
-        if _checksum(content) != stored[-_CHECKSUM_BYTES:].tobytes():
-            log.warning("%s is damaged and will be made again", path)
-            return None
-        with suppress(OSError):
-            os.utime(path)
+        path = self.path(kind, key)
+        if (content := _read(path)) is not None:
+            self.mark_used(path)
         return content
 
-    def store(self, kind: str, key: str, write: Callable[[BinaryIO], object]) -> bool:
+    def store(self, kind: str, key: str, write: Write) -> bool:
         """Keep what `write` puts in the file that it is given. Returns whether that worked."""
-        path = self._path(kind, key)
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
+        path = self.path(kind, key)
+
+        def add() -> bool:
             with atomic_path(path) as partial, partial.open("wb") as file:
                 write(file)
                 file.flush()
                 file.write(_checksum(np.memmap(partial, mode="r")))
-            self.trim(keep=path)
-        except OSError as error:
-            if not self._warned:
-                log.warning("cannot write to the cache in %s (%s); the next start will be slower", self.folder, error)
-            self._warned = True
-            return False
-        return True
+            self.mark_used(path)
+            return True
+
+        return bool(self.try_adding(path, add))
 
     def remember(self, kind: str, key: str, make: Callable[[], bytes]) -> bytes:
-        """A small entry's content, made and stored if it is not there yet."""
-        if (stored := self.load(kind, key)) is not None:
-            return stored.tobytes()
-        content = make()
-        self.store(kind, key, lambda file: file.write(content))
-        return content
+        """A small entry's content, made and stored if it is not there yet. It belongs to no model."""
+        token = _owner.set(None)
+        try:
+            if (stored := self.load(kind, key)) is not None:
+                return stored.tobytes()
+            content = make()
+            self.store(kind, key, lambda file: file.write(content))
+            return content
+        finally:
+            _owner.reset(token)
 
-    def obtain(self, kind: str, key: str, write: Callable[[BinaryIO], object]) -> np.ndarray:
+    def obtain(self, kind: str, key: str, write: Write) -> np.ndarray:
         """A large entry's bytes, written if they are not there yet: mapped, or in memory if they cannot be kept."""
         content = self.load(kind, key)
         if content is None and self.store(kind, key, write):
             content = self.load(kind, key)
         return in_memory(write) if content is None else content
+
+    def obtain_file(self, kind: str, key: str, write: Callable[[Path], object], read: Callable[[Path], _T]) -> _T:
+        """Like `obtain`, for a file too large to checksum at every start. One process writes it while others wait.
+
+        `write` must be atomic. `read` maps the file, and raises an `OvenbirdError` if it is damaged. A file that
+        cannot be kept goes to the temporary folder, and an `OSError` means that there is no room there either.
+        """
+        path = self.path(kind, key)
+        if (found := self._reuse(path, read)) is not None:
+            return found
+        from filelock import FileLock
+
+        def add() -> _T:
+            with FileLock(path.with_suffix(".lock")):
+                if (found := self._reuse(path, read)) is not None:  # another process held the lock first
+                    return found
+                write(path)
+                self.mark_used(path)
+                return read(path)
+
+        if (found := self.try_adding(path, add)) is not None:
+            return found
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+            path = Path(folder) / path.name
+            write(path)
+            return read(path)  # the map outlives the file's name
+
+    def try_adding(self, path: Path, add: Callable[[], _T]) -> _T | None:
+        """The result of `add`, which writes the entry `path`. If the disk refuses, None and a warning."""
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            result = add()
+        except OSError as error:
+            if not self._warned:
+                log.warning("cannot write to the cache in %s (%s); the next start will be slower", self.folder, error)
+            self._warned = True
+            return None
+        with suppress(OSError):
+            self.trim(keep=path)
+        return result
+
+    def mark_used(self, path: Path, *, touch: bool = True) -> None:
+        """Put an entry last in line for eviction, and note whose it is."""
+        with suppress(OSError):
+            if touch:
+                os.utime(path)
+            note = path.with_suffix(".owner")
+            if (owner := _owner.get()) and not (note.exists() and note.read_bytes() == bytes(owner)):
+                note.write_bytes(bytes(owner))
 
     def entries(self) -> list[Entry]:
         """Every entry, least recently used first. Other files in the folder are not ours to touch."""
@@ -106,19 +185,36 @@ class DiskCache:
 
     def clear(self) -> None:
         for entry in self.entries() + self._find(f"*/.*{PARTIAL_SUFFIX}"):
-            entry.path.unlink(missing_ok=True)
+            entry.remove()
 
     def trim(self, keep: Path) -> None:
-        """Evict past the size limit, and sweep up after writers that were killed."""
+        """Evict past the size limit, and sweep up after writers that were killed.
+
+        The model that is being opened keeps its newest entry of each kind, even if they are larger than the limit.
+        """
         for entry in self._find(f"*/.*{PARTIAL_SUFFIX}"):
             if time.time() - entry.last_used > _ABANDONED_AFTER_SECONDS:
-                entry.path.unlink(missing_ok=True)
+                entry.remove()
         entries = self.entries()
+        owner = _owner.get()
+        newest = {entry.kind: entry.path for entry in entries if owner and entry.owner == owner}
         excess = sum(entry.size for entry in entries) - self._limit
         for entry in entries:
-            if excess > 0 and entry.path != keep:
-                entry.path.unlink(missing_ok=True)
+            if excess > 0 and entry.path not in (keep, newest.get(entry.kind)) and entry.remove():
                 excess -= entry.size
+
+    def _reuse(self, path: Path, read: Callable[[Path], _T]) -> _T | None:
+        try:
+            # New times make the file's remembered digest stale, so they are not set at every use.
+            self.mark_used(path, touch=time.time() - path.stat().st_mtime > _MARK_USE_AFTER_SECONDS)
+            return read(path)
+        except OSError:
+            return None
+        except OvenbirdError:
+            log.warning("%s is damaged and will be made again", path)
+            with suppress(OSError):
+                path.unlink()
+            return None
 
     def _find(self, pattern: str) -> list[Entry]:
         found = []
@@ -128,8 +224,17 @@ class DiskCache:
                 found.append(Entry(path.parent.name, path, status.st_size, status.st_mtime))
         return sorted(found, key=lambda entry: entry.last_used)
 
-    def _path(self, kind: str, key: str) -> Path:
-        return self.folder / kind / f"{key}.entry"
+
+def _read(path: Path) -> np.ndarray | None:
+    try:
+        stored = np.memmap(path, mode="r")
+    except (OSError, ValueError):
+        return None
+    content = stored[:-_CHECKSUM_BYTES]
+    if _checksum(content) != stored[-_CHECKSUM_BYTES:].tobytes():
+        log.warning("%s is damaged and will be made again", path)
+        return None
+    return content
 
 
 def _checksum(content: np.ndarray) -> bytes:

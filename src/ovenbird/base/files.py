@@ -3,6 +3,9 @@
 import errno
 import os
 import secrets
+import shutil
+import stat
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -13,13 +16,33 @@ _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 @contextmanager
 def atomic_path(path: Path) -> Iterator[Path]:
-    """A temporary path beside `path`, which replaces it if the block ends without an error."""
-    partial = path.with_name(f".{path.name[:100]}.{secrets.token_hex(4)}{PARTIAL_SUFFIX}")
+    """A temporary path to write to. If the block ends without an error, its content becomes that of `path`.
+
+    What `path` is stays as it was: a file keeps its mode and owner, a link keeps its target, and a pipe or a device
+    is written to.
+    """
     try:
+        earlier = path.stat()
+    except FileNotFoundError:
+        earlier = None
+    is_file = earlier is None or stat.S_ISREG(earlier.st_mode)
+    with _replacing(path, earlier) if is_file else _copying_into(path) as partial:
+        yield partial
+
+
+@contextmanager
+def _replacing(path: Path, earlier: os.stat_result | None) -> Iterator[Path]:
+    target = path.resolve()
+    partial = target.with_name(f".{target.name[:50]}.{secrets.token_hex(4)}{PARTIAL_SUFFIX}")
+    try:
+        if earlier:
+            partial.touch(0o600)  # private content must not be readable while it is written
         yield partial
         with partial.open("rb+") as file:
             os.fsync(file.fileno())
-        partial.replace(path)
+        if earlier:
+            _copy_permissions(earlier, partial)
+        partial.replace(target)
     except OSError as error:
         if error.errno in _NO_ROOM or error.filename == str(partial):  # name the file that the caller knows
             raise OSError(error.errno, error.strerror, str(path)) from error
@@ -27,3 +50,21 @@ def atomic_path(path: Path) -> Iterator[Path]:
     finally:
         with suppress(OSError):
             partial.unlink()
+
+
+def _copy_permissions(earlier: os.stat_result, path: Path) -> None:
+    if hasattr(os, "chown"):
+        with suppress(OSError):  # only root can give a file away
+            os.chown(path, earlier.st_uid, earlier.st_gid)
+    with suppress(OSError):  # a file system without modes
+        path.chmod(stat.S_IMODE(earlier.st_mode))
+
+
+@contextmanager
+def _copying_into(path: Path) -> Iterator[Path]:
+    """Writers seek and reopen their file, which a pipe does not allow."""
+    with tempfile.TemporaryDirectory() as folder:
+        partial = Path(folder) / f"content{PARTIAL_SUFFIX}"
+        yield partial
+        with partial.open("rb") as content, path.open("wb") as stream:
+            shutil.copyfileobj(content, stream)

@@ -29,7 +29,7 @@ COMMANDS = {
     "compare": "graph:compare",
     "pull": "files:pull",
     "list": "files:list_models",
-    "rm": "files:remove",
+    "rm": "files:remove_model",
     "convert": "files:convert",
     "bench": "bench:bench",
     "perplexity": "perplexity:perplexity",

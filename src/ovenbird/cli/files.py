@@ -1,6 +1,7 @@
-"""Commands that fetch, convert and tidy files."""
+"""Commands that fetch, list, convert and delete files."""
 
 from collections import defaultdict
+from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -12,24 +13,52 @@ from ovenbird.cli.terminal import note, readable_size, show, show_json, show_tab
 
 if TYPE_CHECKING:
     from ovenbird.base.disk_cache import DiskCache
+    from ovenbird.loading.local import LocalModel
 
 
 @with_flags(options=only(ENGINE, "cache_dir", "quantize"))
 def pull(model: ModelArgument, *, options: dict[str, Any]) -> None:
     """Download or update a model, ready for use offline."""
     from ovenbird.base.options import Options
-    from ovenbird.loading.model import open_file
-    from ovenbird.loading.sources import is_whisper, kind_of, locate
+    from ovenbird.loading.model import opening
+    from ovenbird.loading.sources import locate
 
     checked = Options(**options)
     source = locate(model, refresh=True)
-    if kind_of(source.path) != "bundle" and not is_whisper(source.path):
-        open_file(source, checked)
+    if not source.format.speech:
+        with opening(source, checked) as reader:
+            reader.prepare(source, checked)
     elif checked.quantize is not None:
         raise OptionError(
             f"{model} is here, but --quantize can prepare only a language model's checkpoint; leave it out"
         )
     show(str(source.path))
+
+
+@with_flags(options=only(ENGINE, "cache_dir"))
+def list_models(as_json: JsonFlag = False, *, options: dict[str, Any]) -> None:
+    """Show the models on this machine, by the names that open them."""
+    from ovenbird.loading.local import local_models
+
+    models = local_models(_open_cache(options).folder)
+    if as_json:
+        show_json([_model_record(model) for model in models])
+    elif not models:
+        note("no models yet; `ovenbird pull HuggingFaceTB/SmolLM2-135M-Instruct` fetches a small one")
+    else:
+        header = ("name", "format", "size", "in cache", "modified", "store")
+        show_table(header, map(_model_row, models), numbers=(2, 3))
+
+
+@with_flags(options=only(ENGINE, "cache_dir"))
+def remove_model(model: ModelArgument, *, options: dict[str, Any]) -> None:
+    """Delete Ovenbird's own copies and downloads of a model. Your files and other tools' stay."""
+    from ovenbird.loading.local import remove
+
+    removal = remove(model, _open_cache(options).folder)
+    show(f"freed {readable_size(removal.freed)}")
+    for reason in removal.left:
+        show(f"left: {reason}")
 
 
 @with_flags(options=only(ENGINE, "quantize"))
@@ -41,14 +70,14 @@ def convert(
 ) -> None:
     """Write a checkpoint as a GGUF file that llama.cpp runs too."""
     from ovenbird.loading.converted import write_gguf
-    from ovenbird.loading.sources import kind_of, locate
+    from ovenbird.loading.sources import locate
 
     if target.is_dir() or not target.parent.is_dir():
         raise OptionError(f"cannot write {target}: name a file in a folder that exists")
     if target.exists() and not (target.is_file() and _holds_gguf(target)):
         raise OptionError(f"{target} exists and is not a GGUF file; remove it or choose another name")
     source = locate(model)
-    if kind_of(source.path) != "checkpoint":
+    if not source.path.is_dir():
         raise ModelError(f"{model} is not a checkpoint; convert takes a safetensors folder or its hub id")
     write_gguf(source, target, options.get("quantize"))
     note(f"wrote {target} ({readable_size(target.stat().st_size)})")
@@ -78,6 +107,24 @@ def clear_cache(*, options: dict[str, Any]) -> None:
     size = sum(entry.size for entry in cache.entries())
     cache.clear()
     show(f"removed {readable_size(size)} from {cache.folder}")
+
+
+def _model_row(model: "LocalModel") -> tuple[str, ...]:
+    cached = readable_size(model.cached) if model.cached else "-"
+    modified = f"{datetime.fromtimestamp(model.modified):%Y-%m-%d %H:%M}"
+    return model.name, model.format.name, readable_size(model.size), cached, modified, model.store
+
+
+def _model_record(model: "LocalModel") -> dict[str, Any]:
+    return {
+        "name": model.name,
+        "format": model.format.name,
+        "bytes": model.size,
+        "cached_bytes": model.cached,
+        "modified": datetime.fromtimestamp(model.modified).astimezone().isoformat(timespec="seconds"),
+        "store": model.store,
+        "path": str(model.path),
+    }
 
 
 def _open_cache(options: dict[str, Any]) -> "DiskCache":

@@ -4,14 +4,10 @@ import json
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from ovenbird.base.errors import ModelError
 from ovenbird.cli.flags import ENGINE, JsonFlag, ModelArgument, only, with_flags
 from ovenbird.cli.terminal import readable_size, show, show_json, show_table
-
-if TYPE_CHECKING:
-    from ovenbird.formats.model_file import ModelFile
 
 _MAX_LIST_LENGTH = 128  # enough for a value per layer
 _SAMPLE = 8
@@ -21,51 +17,19 @@ _SAMPLE = 8
 def inspect(model: ModelArgument, as_json: JsonFlag = False, *, options: dict[str, Any]) -> None:
     """Show a model's metadata, tensors and memory."""
     from ovenbird.base.options import Options
-    from ovenbird.loading.model import open_file
-    from ovenbird.loading.sources import kind_of, locate
+    from ovenbird.loading.model import opening
+    from ovenbird.loading.sources import locate
 
-    checked, source = Options(**options), locate(model)
-    if kind_of(source.path) == "bundle":
-        from ovenbird.litert.model import describe_bundle
-
-        description = _plain(describe_bundle(source.path))
-        (show_json if as_json else _show_values)(description)
-        return
-    file = open_file(source, checked)
-    report = {
-        "path": str(source.path),
-        "metadata": _plain(file.metadata),
-        "tensors": [
-            {"name": name, "type": tensor.type.name, "shape": list(tensor.shape), "bytes": tensor.data.nbytes}
-            for name, tensor in file.tensors.items()
-        ],
-        "parameters": sum(math.prod(tensor.shape) for tensor in file.tensors.values()),
-    }
-    try:
-        report["memory"] = _estimate_memory(file, checked.context_length)
-    except ModelError as error:  # a file that cannot run is the one most worth a look
-        report["cannot_run"] = str(error)
-    (show_json if as_json else _show_report)(report)
-
-
-def _estimate_memory(file: "ModelFile", context_length: int | None) -> dict[str, int]:
-    """Bytes on the cpu backend: the weights that the graph uses, and one session's cache when its context is full."""
-    from ovenbird.backends.cache import PAGE_TOKENS, group_slots
-    from ovenbird.formats.quants import loaded_bytes
-    from ovenbird.graph import ops
-    from ovenbird.models import build_model
-
-    built = build_model(file, context_length)
-    groups = group_slots(built.graph.slots)
-    growing = sum(group.page_bytes for group in groups if not group.recurrent and not group.window)
-    return {
-        "weights": sum(loaded_bytes(node.op.tensor) for node in built.graph.nodes if isinstance(node.op, ops.Weight)),
-        "cache_per_token": growing // PAGE_TOKENS,
-        "context_length": built.context_length,
-        "cache_at_context_length": sum(
-            group.page_bytes * group.pages_needed(built.context_length, 1) for group in groups
-        ),
-    }
+    checked = Options(**options)
+    source = locate(model)
+    with opening(source, checked) as reader:
+        report = _plain(reader.describe(source, checked))
+    if as_json:
+        show_json(report)
+    elif "parameters" in report:
+        _show_report(report)
+    else:
+        _show_values(report)
 
 
 def _plain(value: Any) -> Any:

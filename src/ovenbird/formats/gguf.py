@@ -54,7 +54,7 @@ def read_gguf(path: str | Path, cache: DiskCache | None = None) -> ModelFile:
     first = shards[0]
     if count > 1 and (expected := first.number("split.tensors.count", len(tensors))) != len(tensors):
         raise ModelError(f"{first.file.path}: the shards hold {len(tensors)} of {expected} tensors; fetch them again")
-    return ModelFile(first.file.path, first.metadata, tensors, digest)
+    return ModelFile(first.file.path, first.metadata, tensors, digest, tuple(files))
 
 
 def _open(path: Path, cache: DiskCache | None) -> _Shard:

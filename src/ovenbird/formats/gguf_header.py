@@ -53,7 +53,7 @@ class Placement(NamedTuple):
 class Strings(Sequence[str]):
     """An array of strings, decoded on first use. `encoded` is the array as the file holds it."""
 
-    def __init__(self, encoded: memoryview, count: int) -> None:
+    def __init__(self, encoded: bytes, count: int) -> None:
         self.encoded, self._count = encoded, count
 
     def __len__(self) -> int:
@@ -70,7 +70,7 @@ class Strings(Sequence[str]):
 
     @cached_property
     def _decoded(self) -> list[str]:
-        data, length_at, stop, decoded = self.encoded.tobytes(), _U64.unpack_from, 0, []
+        data, length_at, stop, decoded = self.encoded, _U64.unpack_from, 0, []
         for _ in range(self._count):
             start = stop + 8
             stop = start + length_at(data, stop)[0]
@@ -114,11 +114,12 @@ class _Cursor:
     def fail(self, cause: str, advice: str = "the file is damaged; fetch or convert it again") -> NoReturn:
         raise ModelError(f"{self._path}: {self.field} {cause}: {advice}")
 
-    def take(self, size: int) -> memoryview:
+    def take(self, size: int) -> bytes:
+        """A copy, so that metadata stays readable whatever happens to the file."""
         start, self.position = self.position, self.position + size
         if self.position > len(self._data):
             self.fail("runs past the end of the file", _CUT_SHORT)
-        return memoryview(self._data)[start : self.position]
+        return self._data[start : self.position]
 
     def number(self, layout: struct.Struct) -> Any:
         return layout.unpack(self.take(layout.size))[0]

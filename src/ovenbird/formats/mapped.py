@@ -1,10 +1,19 @@
-"""A model's file, mapped read-only, and a hash of its content that is worked out at most once."""
+"""A model's file, mapped read-only.
+
+A map shows what is in the file now, not what was. After `cp` over the file, it gives another model's weights, or
+SIGBUS while the file is cut short. So whoever reads a map first checks that the file is unchanged.
+"""
 
 import hashlib
 import mmap
 import os
+import signal
 import stat
+import sys
 import time
+import weakref
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 
@@ -18,7 +27,8 @@ _COARSEST_FILE_CLOCK_NS = 2_000_000_000
 
 class MappedFile:
     def __init__(self, path: Path, cache: DiskCache | None = None) -> None:
-        self.path, self._cache = path, cache
+        self.path = path
+        self._cache = cache
         try:
             if not stat.S_ISREG(path.stat().st_mode):  # opening a pipe would wait for ever
                 raise ModelError(f"{path} is not a regular file")
@@ -27,6 +37,8 @@ class MappedFile:
                 if not self._status.st_size:
                     raise ModelError(f"{path} is empty; fetch it again")
                 self.data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+                self._descriptor = os.dup(file.fileno())  # the name may come to mean another file
+                weakref.finalize(self, os.close, self._descriptor).atexit = False
         except OSError as error:
             raise ModelError(f"cannot read {path}: {error.strerror}") from error
         if self.starts_with(_LFS_POINTER):
@@ -34,6 +46,30 @@ class MappedFile:
 
     def starts_with(self, prefix: bytes) -> bool:
         return self.data[: len(prefix)] == prefix
+
+    def check_unchanged(self) -> None:
+        now = os.fstat(self._descriptor)
+        if (now.st_size, now.st_mtime_ns) != (self._status.st_size, self._status.st_mtime_ns):
+            raise ModelError(
+                f"{self.path} was written to while the model was open; open it again. To replace a model that is in "
+                "use, rename the new file over it"
+            )
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """A block that reads the map. On Linux, a lease makes whoever opens the file to write wait for its end."""
+        with ExitStack() as stack:
+            if sys.platform == "linux":
+                import fcntl
+
+                with suppress(OSError):  # another user's file, a file system without leases, or a writer has it open
+                    lease = os.open(f"/proc/self/fd/{self._descriptor}", os.O_RDONLY)
+                    stack.callback(os.close, lease)
+                    fcntl.fcntl(lease, fcntl.F_SETSIG, signal.SIGURG)  # ignored by default, where SIGIO would kill
+                    fcntl.fcntl(lease, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+                    stack.callback(_end_lease, lease)
+            self.check_unchanged()
+            yield
 
     @cached_property
     def digest(self) -> str:
@@ -48,7 +84,17 @@ class MappedFile:
     def _hash(self) -> bytes:
         digest = hashlib.sha256()
         for start in range(0, len(self.data), _HASH_STEP):
-            digest.update(memoryview(self.data)[start : start + _HASH_STEP])
+            with self.reading():
+                digest.update(memoryview(self.data)[start : start + _HASH_STEP])
             if hasattr(mmap, "MADV_DONTNEED"):  # or hashing would leave the whole file resident
                 self.data.madvise(mmap.MADV_DONTNEED, start, _HASH_STEP)
         return digest.digest()
+
+
+def _end_lease(descriptor: int) -> None:
+    """Closing is not enough if a child process has inherited the descriptor."""
+    if sys.platform == "linux":
+        import fcntl
+
+        with suppress(OSError):  # the system takes a lease back when a writer has waited too long
+            fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_UNLCK)

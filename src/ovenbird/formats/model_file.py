@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ovenbird.formats.mapped import MappedFile
 from ovenbird.formats.tensor import Tensor
 
 
@@ -20,3 +21,4 @@ class ModelFile:
     metadata: Mapping[str, Any] = field(repr=False)
     tensors: Mapping[str, Tensor] = field(repr=False)
     digest: Callable[[], str] = field(repr=False)
+    mapped: tuple[MappedFile, ...] = field(default=(), repr=False)  # the files that the tensors lie in

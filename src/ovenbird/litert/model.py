@@ -1,4 +1,4 @@
-"""A `.litertlm`, `.task` or weights-only `.bin` as a model. What needs the `litert` extra is imported on first use."""
+"""The reader of `.litertlm`, `.task` and weights-only `.bin` files. It imports the `litert` extra on first use."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -11,20 +11,20 @@ from ovenbird.base.extras import needing_extra
 from ovenbird.base.options import Options
 from ovenbird.formats.mapped import MappedFile
 from ovenbird.loading.model import Model, model_from_file, sampling_defaults
+from ovenbird.loading.sources import Source
 from ovenbird.vocabulary.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
     from ovenbird.litert.formats.bundle import Bundle, Graphs
 
 
-def load_bundle(path: Path, name: str, options: Options) -> Model:
+def load(source: Source, options: Options) -> Model:
+    name = source.name
     cache = DiskCache(options.cache_folder)
-    bundle = _read(path, cache)
+    bundle = _read(source.path, cache)
     from ovenbird.litert.formats.gemma import GemmaWeights
     from ovenbird.litert.text import read_text
 
-    if options.quantize is not None:
-        raise OptionError(f"quantize applies to checkpoints, and {path} is a LiteRT bundle; leave it out")
     text = read_text(bundle)
     if isinstance(bundle.model, GemmaWeights):
         model = model_from_file(name, bundle.model.model_file(cache), options, text.vocabulary)
@@ -34,19 +34,23 @@ def load_bundle(path: Path, name: str, options: Options) -> Model:
     return replace(model, chat_template=text.template, stop=text.stop, defaults=defaults)
 
 
-def load_vocabulary(path: Path) -> Vocabulary:
-    bundle = _read(path)
+def load_vocabulary(source: Source) -> Vocabulary:
+    bundle = _read(source.path)
     from ovenbird.litert.text import read_text
 
     return read_text(bundle).vocabulary
 
 
-def describe_bundle(path: Path) -> dict[str, Any]:
-    """What `inspect` shows. It compiles and converts nothing."""
-    bundle = _read(path)
+def describe(source: Source, options: Options) -> dict[str, Any]:
+    """It compiles and converts nothing."""
+    bundle = _read(source.path)
     from ovenbird.litert.facts import facts
 
     return facts(bundle)
+
+
+def prepare(source: Source, options: Options) -> None:
+    """A bundle's weights are packed for the signatures that an engine chooses, so there is nothing to do yet."""
 
 
 def _read(path: Path, cache: DiskCache | None = None) -> "Bundle":
@@ -91,4 +95,5 @@ def _with_own_graph(name: str, bundle: "Bundle", graphs: "Graphs", vocabulary: V
         chat_template=None,
         digest=lambda: bundle.file.digest,
         compile=compile_bundle,
+        mapped=(bundle.file,),
     )

@@ -14,8 +14,9 @@ from ovenbird.models.architectures import gemma_embedding
 from ovenbird.models.convert.classifier import is_cross_encoder
 from ovenbird.models.convert.conversion import Conversion
 from ovenbird.vocabulary.importers.tokenizer_files import TOKENIZER_FILES, metadata_from_folder
+from ovenbird.vocabulary.vocabulary import Vocabulary
 
-__all__ = ["CHECKPOINT_FILES", "QUANTIZE_TYPES", "VERSION", "check_checkpoint", "convert_checkpoint"]
+__all__ = ["CHECKPOINT_FILES", "QUANTIZE_TYPES", "VERSION", "check_checkpoint", "check_tokenizer", "convert_checkpoint"]
 
 VERSION = 2  # of the output, for caches: raise it when a checkpoint would convert differently
 CHECKPOINT_FILES = (
@@ -23,6 +24,8 @@ CHECKPOINT_FILES = (
     "generation_config.json",
     INDEX,
     *MODULE_FILES,
+    "preprocessor_config.json",
+    "processor_config.json",
     *TOKENIZER_FILES,
 )
 
@@ -38,6 +41,11 @@ _SAMPLING = {"temperature": "temp", "top_p": "top_p", "min_p": "min_p", "repetit
 def check_checkpoint(folder: Path) -> None:
     """Refuse a model that cannot run, from its config.json alone."""
     _read_config(folder)
+
+
+def check_tokenizer(folder: Path) -> None:
+    """Refuse a tokenizer that cannot run. It needs none of the weights."""
+    Vocabulary.from_metadata(metadata_from_folder(folder), folder)
 
 
 def convert_checkpoint(

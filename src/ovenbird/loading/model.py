@@ -2,20 +2,22 @@
 
 import logging
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ovenbird.backends import compile_graph
 from ovenbird.backends.program import Program
-from ovenbird.base.disk_cache import DiskCache
+from ovenbird.base.disk_cache import owned_by
 from ovenbird.base.errors import ModelError, OptionError
 from ovenbird.base.options import Options
 from ovenbird.chat.template.chat_template import template_source
-from ovenbird.formats.gguf import read_gguf
+from ovenbird.formats.mapped import MappedFile
 from ovenbird.formats.model_file import ModelFile
 from ovenbird.graph import Graph
-from ovenbird.loading.sources import Source, kind_of, locate
+from ovenbird.loading.model_formats import CHECKPOINT, Reader
+from ovenbird.loading.sources import Source, locate
 from ovenbird.models import build_model
 from ovenbird.models.head import Head
 from ovenbird.vocabulary.vocabulary import Vocabulary
@@ -51,42 +53,59 @@ class Model:
     head: Head = field(default_factory=Head)
     defaults: Mapping[str, float] = field(default_factory=dict)
     stop: tuple[str, ...] = ()
+    mapped: tuple[MappedFile, ...] = ()  # the user's files that weights are still read from
+
+    @property
+    def metadata(self) -> Mapping[str, Any]:
+        return self.file.metadata if self.file else {}
 
     @property
     def can_generate(self) -> bool:
         """A causal model that was made for embeddings may have no logits."""
         return self.causal and (self.graph is None or "logits" in self.graph.outputs)
 
+    def check_unchanged(self) -> None:
+        """Raise a `ModelError` if the model's file was written to since it was opened. It takes a microsecond."""
+        for file in self.mapped:
+            file.check_unchanged()
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """A block that reads weights: `check_unchanged`, and writers wait for its end where the system allows."""
+        with ExitStack() as stack:
+            for file in self.mapped:
+                stack.enter_context(file.reading())
+            yield
+
 
 def load_model(model: str | os.PathLike[str], options: Options) -> Model:
     """Find, fetch and convert as needed, and build the graph. No weight is read."""
     source = locate(model)
-    if kind_of(source.path) == "bundle":
-        from ovenbird.litert.model import load_bundle
+    with opening(source, options) as reader:
+        loaded = reader.load(source, options)
 
-        return load_bundle(source.path, source.name, options)
-    loaded = model_from_file(source.name, open_file(source, options), options)
-    stop = source.settings.get("stop")
-    return replace(
-        loaded,
-        defaults={**loaded.defaults, **sampling_defaults(source.name, source.settings)},
-        stop=tuple(text for text in stop if isinstance(text, str) and text) if isinstance(stop, list) else (),
-    )
+    def compile_model(options: Options) -> Program:
+        with owned_by(source.path), loaded.reading():
+            return loaded.compile(options)
+
+    return replace(loaded, compile=compile_model)
 
 
-def open_file(source: Source, options: Options) -> ModelFile:
-    """The metadata and tensors of a GGUF file or a checkpoint."""
-    cache, kind = DiskCache(options.cache_folder), kind_of(source.path)
-    if kind == "whisper":
-        raise ModelError(f"{source.path} is a Whisper speech model; use `ovenbird transcribe` or ovenbird.Transcriber")
-    if kind == "checkpoint":
-        from ovenbird.loading.converted import open_converted
+def load_vocabulary(model: str | os.PathLike[str]) -> Vocabulary:
+    source = locate(model)
+    if (source.path / "tokenizer.json").exists():  # a tokenizer may be published without a model
+        return CHECKPOINT.import_reader(source.path).load_vocabulary(source)
+    return source.reader.load_vocabulary(source)
 
-        return open_converted(source, options.quantize, cache)
-    file = read_gguf(source.path, cache)
-    if options.quantize is not None:
-        raise OptionError(f"quantize applies to checkpoints, and {source.path} is a GGUF file; leave it out")
-    return file
+
+@contextmanager
+def opening(source: Source, options: Options) -> Iterator[Reader]:
+    """The reader of the source's format. What it adds to the disk cache is noted as a copy of that model."""
+    reader = source.reader
+    if options.quantize is not None and not source.format.quantizable:
+        raise OptionError(f"quantize applies to checkpoints, and {source.path} is {source.format.noun}; leave it out")
+    with owned_by(source.path):
+        yield reader
 
 
 def sampling_defaults(name: str, recommended: Mapping[str, Any]) -> dict[str, float]:
@@ -122,5 +141,6 @@ def model_from_file(name: str, file: ModelFile, options: Options, vocabulary: Vo
         chat_template=template_source(file.metadata),
         defaults=sampling_defaults(name, recommended),
         digest=file.digest,
+        mapped=file.mapped,
         compile=lambda options: compile_graph(built.graph, options, built.context_length),
     )

@@ -1,84 +1,68 @@
-"""From what the user typed to a file or folder on this machine, and what kind of model is there."""
+"""From what the user typed to a file or folder on this machine."""
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from ovenbird.base.errors import ModelError
-from ovenbird.formats.checkpoint import is_whisper_checkpoint
-from ovenbird.formats.gguf import SHARD_NAME
-from ovenbird.formats.gguf_header import MAGIC
-from ovenbird.formats.mapped import MappedFile
-from ovenbird.formats.whisper_cpp import is_whisper_cpp
-from ovenbird.loading import hub, ollama
-
-Kind = Literal["gguf", "checkpoint", "bundle", "whisper"]
-
-# A MediaPipe .task is a zip archive, usually behind four bytes of padding.
-_SIGNATURES: dict[bytes, Kind] = {
-    MAGIC: "gguf",
-    b"LITERTLM": "bundle",
-    b"PK\3\4": "bundle",
-    b"\0\0\0\0PK\3\4": "bundle",
-}
-_FORMS = "a GGUF file, a checkpoint folder, a LiteRT bundle, owner/repo, owner/repo:QUANT or ollama:NAME:TAG"
+from ovenbird.formats.gguf import SHARD_NAME, read_gguf
+from ovenbird.loading import hub
+from ovenbird.loading.hub_files import Reference
+from ovenbird.loading.model_formats import GGUF, MODEL_FORMS, MODEL_SUFFIXES, Format, Reader, format_of
+from ovenbird.loading.ollama import store as ollama
 
 
 @dataclass(frozen=True)
 class Source:
-    """`settings` are generation settings that the model's store keeps outside its file."""
+    """Where a model lies. One in Ollama's store has a `manifest`, with what the store keeps outside the file."""
 
     name: str
     path: Path
-    settings: Mapping[str, Any] = field(default_factory=dict)
+    manifest: ollama.Manifest | None = None
+
+    @cached_property
+    def format(self) -> Format:
+        return format_of(self.path)
+
+    @property
+    def reader(self) -> Reader:
+        return self.format.import_reader(self.path)
+
+    def metadata(self) -> Mapping[str, Any]:
+        """What a GGUF file's header says. Other formats have no metadata until they are loaded."""
+        return read_gguf(self.path).metadata if self.format is GGUF else {}
 
 
 def locate(model: str | os.PathLike[str], *, refresh: bool = False) -> Source:
     """Find a model, and download it if it is not here. With `refresh`, ask the hub for changes even if it is."""
     if not isinstance(model, str | os.PathLike) or not (text := os.fspath(model)) or "\0" in text:
-        raise ModelError(f"model must be {_FORMS}, not {model!r:.80}")
+        raise ModelError(f"model must be {MODEL_FORMS}, not {model!r:.80}")
     path = Path(os.path.expanduser(text))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
     if os.path.lexists(path):
-        return _local(path)
+        return Source(name_of(path), path)
     if text.startswith(ollama.PREFIX):
-        return Source(text.removeprefix(ollama.PREFIX), *ollama.find(text))
-    if isinstance(model, str) and (reference := hub.Reference.parse(text)):
+        manifest = ollama.find(text)
+        return Source(text.removeprefix(ollama.PREFIX), manifest.weights, manifest)
+    if isinstance(model, str) and (reference := Reference.parse(text)):
         return Source(str(reference), hub.fetch(reference, refresh=refresh))
-    raise ModelError(f"{text}: no such file or folder; a model is {_FORMS}")
+    raise ModelError(f"{text}: no such file or folder; a model is {MODEL_FORMS}")
 
 
-def kind_of(path: Path) -> Kind:
-    """What a file or folder holds, going by its content."""
+def name_of(path: Path) -> str:
+    """What the model in a file or folder is called."""
     if path.is_dir():
-        if (path / "config.json").exists():
-            return "checkpoint"
-        if (path / "adapter_config.json").exists():
-            raise ModelError(f"{path} holds an adapter; open its base model and give this folder as `lora`")
-        names = sorted(file.name for file in path.glob("*") if file.suffix in hub.MODEL_SUFFIXES)
-        advice = f"name one of its files: {', '.join(names[:8])}" if names else f"a model is {_FORMS}"
-        raise ModelError(f"{path} is not a checkpoint, as it has no config.json; {advice}")
-    file = MappedFile(path)
-    for signature, kind in _SIGNATURES.items():
-        if file.starts_with(signature):
-            return kind
-    if is_whisper_cpp(path):
-        return "whisper"
-    if file.data[4:8] == b"TFL3":
-        return "bundle"  # MediaPipe's weights-only .bin
-    if file.data[8:9] == b"{" or path.name == "config.json":
-        raise ModelError(f"{path} is one part of a checkpoint; name the folder that has it and config.json")
-    return "gguf"  # its reader says what is wrong with the file
+        return path.resolve().name
+    if shard := SHARD_NAME.fullmatch(path.name):
+        return shard["stem"]
+    return path.stem if path.suffix in MODEL_SUFFIXES else path.name
+
+
+def kind_of(path: Path) -> str:
+    return format_of(path).name.removeprefix("whisper-")
 
 
 def is_whisper(path: Path) -> bool:
-    kind = kind_of(path)
-    return kind == "whisper" or (kind == "checkpoint" and is_whisper_checkpoint(path))
-
-
-def _local(path: Path) -> Source:
-    if path.is_dir():
-        return Source(path.resolve().name, path)
-    shard = SHARD_NAME.fullmatch(path.name)
-    return Source(shard["stem"] if shard else path.stem if path.suffix in hub.MODEL_SUFFIXES else path.name, path)
+    return format_of(path).speech

@@ -15,11 +15,21 @@ ENDINGS = (
 )
 # With the first in the vocabulary, the second is no ending: for Gemma 4, </s> is an HTML tag.
 FALSE_ENDINGS = (("<|tool_response>", "</s>"), ("<|call|>", "<|end|>"), ("<|calls|>", "<|end|>"))
-INFILL_MARKERS = (
-    *(form.format(part) for part in ("prefix", "suffix", "middle") for form in ("<|fim_{}|>", "<fim-{}>", "<fim_{}>")),
-    *(f"<\uff5cfim\u2581{part}\uff5c>" for part in ("begin", "hole", "end")),
-    *(f"{space}<{part}>" for part in ("PRE", "SUF", "MID") for space in ("", "\u2581")),
-)
+
+
+def _infill_spellings(part: str, short: str, deepseek: str) -> tuple[str, ...]:
+    forms = ("<|fim_{}|>", "<fim-{}>", "<fim_{}>", "<|code_{}|>", "<|{}|>", "<|plamo:fim_{}|>")
+    return (*(form.format(part) for form in forms), f"<\uff5cfim\u2581{deepseek}\uff5c>", short, f"\u2581{short}")
+
+
+INFILL_SPELLINGS = {
+    "prefix": _infill_spellings("prefix", "<PRE>", "begin"),
+    "suffix": _infill_spellings("suffix", "<SUF>", "hole"),
+    "middle": _infill_spellings("middle", "<MID>", "end"),
+    "repository": ("<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<REPO>", "<reponame>"),
+    "file": ("<|file_sep|>", "<|plamo:file_separator|>"),
+}
+INFILL_MARKERS = (*INFILL_SPELLINGS["prefix"], *INFILL_SPELLINGS["suffix"], *INFILL_SPELLINGS["middle"])
 
 _LOOKS_LIKE_CONTROL = re.compile(
     r"<[|\uff5c].*[|\uff5c]>|<unused.*>|<(pad|mask|2mass|(start|end)_of_(turn|image))>|\[@BOS@\]", re.DOTALL

@@ -5,7 +5,6 @@ LiteRT also insists on the exact length of its packed weights, so checksums are 
 """
 
 import errno
-import logging
 import platform
 import shutil
 import zlib
@@ -22,8 +21,6 @@ from ovenbird.litert.backend.native import NativeGraph
 from ovenbird.litert.backend.trial import try_out
 from ovenbird.litert.formats.sections import Section
 
-log = logging.getLogger(__name__)
-
 _KIND = "litert"
 _PIECE_BYTES = 8 << 20
 _ROOM_PER_GRAPH_BYTE = 4  # its copy, the packed weights twice, and some to spare
@@ -32,26 +29,29 @@ _ROOM_PER_GRAPH_BYTE = 4  # its copy, the packed weights twice, and some to spar
 def open_graph(section: Section, keys: Sequence[str], cache: DiskCache, threads: int) -> NativeGraph:
     """The graph, once these signatures of it are known to run."""
     key = cache_key(section.file.digest, section.start, ai_edge_litert.__version__, platform.machine(), sorted(keys))
-    graph, packed = (cache.folder / _KIND / f"{key}-{part}.entry" for part in ("graph", "packed"))
+    graph = cache.path(_KIND, f"{key}-graph")
+    packed = cache.path(_KIND, f"{key}-packed")
     receipt = cache.load(_KIND, key)
-    if receipt is None or receipt.tobytes() != _checksums(graph, packed):
-        try:
-            _prepare(section, keys, graph, packed, threads)
-        except OSError as error:
-            log.warning("cannot write to the cache in %s (%s); the model will take more memory", cache.folder, error)
-            try_out(section, keys, threads)
-            return NativeGraph(bytes(section.data), None, threads)
+    if receipt is not None and receipt.tobytes() == _checksums(graph, packed):
+        cache.mark_used(graph)
+        cache.mark_used(packed)
+        return NativeGraph(graph, packed, threads)
+
+    def add() -> NativeGraph:
+        _prepare(section, keys, graph, packed, threads)
+        cache.mark_used(graph)
+        cache.mark_used(packed)
         opened = NativeGraph(graph, packed, threads)  # before storing, which may evict them
         cache.store(_KIND, key, lambda file: file.write(_checksums(graph, packed)))
         return opened
-    with suppress(OSError):  # mark them as used
-        graph.touch()
-        packed.touch()
-    return NativeGraph(graph, packed, threads)
+
+    if prepared := cache.try_adding(packed, add):
+        return prepared
+    try_out(section, keys, threads)
+    return NativeGraph(bytes(section.data), None, threads)
 
 
 def _prepare(section: Section, keys: Sequence[str], graph: Path, packed: Path, threads: int) -> None:
-    graph.parent.mkdir(parents=True, exist_ok=True)
     if shutil.disk_usage(graph.parent).free < _ROOM_PER_GRAPH_BYTE * len(section.data):
         raise OSError(errno.ENOSPC, "the disk is nearly full")  # LiteRT would abort
     with atomic_path(graph) as new_graph, atomic_path(packed) as new_packed:

@@ -117,7 +117,7 @@ class GemmaWeights:
         if matrices := {key: matrix for key, matrix in stored.items() if isinstance(matrix, _IntegerMatrix)}:
             log.info("%s: the scale of each row is rounded to float16", self.file.path)
             tensors |= self._regrouped(matrices, cache)
-        return ModelFile(self.file.path, metadata, tensors, lambda: self.file.digest)
+        return ModelFile(self.file.path, metadata, tensors, lambda: self.file.digest, (self.file,))
 
     def _gguf_names(self) -> Iterator[tuple[str, str]]:
         plain = {name.replace(".linear.w", ".w"): name for name in self.weights}

@@ -58,10 +58,10 @@ class TokenTable:
         added = {entry["content"]: entry for entry in description.get("added_tokens", [])}
         for spelling, entry in added.items():
             self.add(entry["id"], spelling, entry.get("special", False))
-        for step in _steps(description.get("pre_tokenizer")):
+        for step in steps(description.get("pre_tokenizer")):
             if step["type"] == "Metaspace" and "prepend_scheme" in step:
                 self.fields["metaspace.prepend_scheme"] = str(step["prepend_scheme"])
-        for step in _steps(description.get("post_processor")):
+        for step in steps(description.get("post_processor")):
             if step["type"] == "TemplateProcessing":
                 ends = [step["single"][place].get("SpecialToken", {}).get("id") for place in (0, -1)]
             elif step["type"] in ("BertProcessing", "RobertaProcessing"):
@@ -117,10 +117,10 @@ def table_from_json(description: dict[str, Any], source: object) -> TokenTable:
         table.spellings[token], table.types[token] = spelling, TokenType.NORMAL
     if model.get("unk_token") in model["vocab"]:
         table.fields["unknown_token_id"] = model["vocab"][model["unk_token"]]
-    normalizers = {step["type"]: step for step in _steps(description.get("normalizer"))}
+    normalizers = {step["type"]: step for step in steps(description.get("normalizer"))}
     if kind == "WordPiece":
         understood = _read_wordpiece(table, normalizers)
-    elif any(step["type"] == "ByteLevel" for step in _steps(description.get("pre_tokenizer"))):
+    elif any(step["type"] == "ByteLevel" for step in steps(description.get("pre_tokenizer"))):
         understood = {"NFC"}
         table.fields |= {"model": "gpt2", "pre": _identify(description, source), "merges": _merges(model)}
     else:
@@ -150,8 +150,8 @@ def _read_wordpiece(table: TokenTable, normalizers: dict[str, Any]) -> set[str]:
 def _read_character_bpe(table: TokenTable, description: dict[str, Any], normalizers: dict[str, Any]) -> set[str]:
     """A SentencePiece model that was rewritten as a list of merges."""
     model = description["model"]
-    steps = list(_steps(description.get("pre_tokenizer")))
-    schemes = [step.get("prepend_scheme", "always") for step in steps if step["type"] == "Metaspace"]
+    stages = steps(description.get("pre_tokenizer"))
+    schemes = [step.get("prepend_scheme", "always") for step in stages if step["type"] == "Metaspace"]
     if not schemes and normalizers.get("Replace", {}).get("content") != SPACE_MARK:
         raise ValueError("it is neither a byte-level nor a SentencePiece BPE, and no other BPE is supported")
     for token, spelling in enumerate(table.spellings):
@@ -189,11 +189,11 @@ def _merges(model: dict[str, Any]) -> list[str]:
     return [merge if isinstance(merge, str) else " ".join(merge) for merge in model["merges"]]
 
 
-def _steps(stage: dict[str, Any] | None) -> Iterator[dict[str, Any]]:
+def steps(stage: dict[str, Any] | None) -> Iterator[dict[str, Any]]:
     """The parts of one stage of a tokenizer.json, which may be a sequence of sequences."""
     if stage and stage["type"] == "Sequence":
         for inner in stage.get("normalizers") or stage.get("pretokenizers") or stage.get("processors") or []:
-            yield from _steps(inner)
+            yield from steps(inner)
     elif stage:
         yield stage
 

@@ -10,8 +10,7 @@ import numpy as np
 from gguf import TokenType
 
 from ovenbird.base.errors import ModelError, OvenbirdError
-from ovenbird.vocabulary.importers.token_table import TokenTable, table_from_json, table_from_sentencepiece
-from ovenbird.vocabulary.importers.token_table import _steps as steps
+from ovenbird.vocabulary.importers.token_table import TokenTable, steps, table_from_json, table_from_sentencepiece
 from ovenbird.vocabulary.importers.unigram_table import is_unigram, table_from_unigram
 from ovenbird.vocabulary.spelling import spell_bytes
 

@@ -8,8 +8,7 @@ import numpy as np
 from gguf import TokenType
 
 from ovenbird.base.errors import ModelError
-from ovenbird.vocabulary.importers.token_table import TokenTable
-from ovenbird.vocabulary.importers.token_table import _steps as steps
+from ovenbird.vocabulary.importers.token_table import TokenTable, steps
 from ovenbird.vocabulary.spelling import SPACE_MARK
 from ovenbird.vocabulary.unigram import NORMALIZERS
 

@@ -1,0 +1,45 @@
+"""The reader of GGUF files."""
+
+from dataclasses import replace
+from typing import Any
+
+from ovenbird.base.disk_cache import DiskCache
+from ovenbird.base.options import Options
+from ovenbird.formats.gguf import read_gguf
+from ovenbird.formats.model_file import ModelFile
+from ovenbird.loading.description import describe_file
+from ovenbird.loading.model import Model, model_from_file, sampling_defaults
+from ovenbird.loading.ollama.store import Manifest
+from ovenbird.loading.sources import Source
+from ovenbird.vocabulary.vocabulary import Vocabulary
+
+
+def load(source: Source, options: Options) -> Model:
+    model = model_from_file(source.name, _open(source, options), options)
+    return _with_manifest(model, source.manifest) if source.manifest else model
+
+
+def load_vocabulary(source: Source) -> Vocabulary:
+    return Vocabulary.from_metadata(_open(source, Options()).metadata, source.path)
+
+
+def describe(source: Source, options: Options) -> dict[str, Any]:
+    return describe_file(_open(source, options), options.context_length)
+
+
+def prepare(source: Source, options: Options) -> None:
+    _open(source, options)
+
+
+def _open(source: Source, options: Options) -> ModelFile:
+    return read_gguf(source.path, DiskCache(options.cache_folder))
+
+
+def _with_manifest(model: Model, manifest: Manifest) -> Model:
+    parameters = manifest.json("params")
+    stop = parameters.get("stop")
+    return replace(
+        model,
+        defaults={**model.defaults, **sampling_defaults(model.name, parameters)},
+        stop=tuple(text for text in stop if isinstance(text, str) and text) if isinstance(stop, list) else (),
+    )

@@ -1,0 +1,75 @@
+"""Hugging Face's cache on this machine. Other tools share it, so a receipt lists the files that Ovenbird put there."""
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+_RECEIPT = "downloaded-by-ovenbird.txt"
+
+
+def cache_folder() -> Path:
+    """Where huggingface_hub keeps its files, by its documented variables: importing it would slow every start."""
+    environment = os.environ
+    home = environment.get("HF_HOME") or f"{environment.get('XDG_CACHE_HOME') or '~/.cache'}/huggingface"
+    folder = environment.get("HF_HUB_CACHE") or environment.get("HUGGINGFACE_HUB_CACHE") or f"{home}/hub"
+    return Path(os.path.expandvars(folder)).expanduser()
+
+
+def repositories() -> Iterator[str]:
+    for folder in sorted(cache_folder().glob("models--*--*")):
+        yield folder.name.removeprefix("models--").replace("--", "/", 1)
+
+
+def snapshots(repository: str) -> list[Path]:
+    """The downloaded revisions: the main branch's, then those that it was at before, the newest first."""
+    folder = _folder(repository)
+    try:
+        main = (folder / "refs/main").read_text().strip()
+        return sorted(folder.glob("snapshots/*"), key=lambda path: (path.name != main, -path.stat().st_mtime))
+    except (OSError, ValueError):
+        return []
+
+
+def listing(snapshot: Path) -> set[str]:
+    return {path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*") if path.is_file()}
+
+
+def all_files(repository: str) -> set[Path]:
+    """Those of every revision."""
+    return {path for path in _folder(repository).glob("snapshots/*/**/*") if path.is_file()}
+
+
+def note_download(repository: str, path: Path) -> None:
+    with suppress(OSError), (_folder(repository) / _RECEIPT).open("a", encoding="utf-8") as receipt:
+        receipt.write(_receipt_line(repository, path) + "\n")
+
+
+def downloaded_by_us(repository: str, paths: Iterable[Path]) -> set[Path]:
+    try:
+        lines = set((_folder(repository) / _RECEIPT).read_text("utf-8", "replace").splitlines())
+    except OSError:
+        return set()
+    return {path for path in paths if _receipt_line(repository, path) in lines}
+
+
+def delete(repository: str, paths: set[Path]) -> int:
+    """Returns the bytes freed. The client keeps content that another revision or repository also links to."""
+    from huggingface_hub import scan_cache_dir
+
+    doomed = {path.parent.resolve() / path.name for path in paths}
+    cache = scan_cache_dir(cache_folder())
+    revisions = [revision for repo in cache.repos if repo.repo_id == repository for revision in repo.revisions]
+    files = [file for revision in revisions for file in revision.files if file.file_path in doomed]
+    deletion = cache.delete_files(*files)
+    deletion.execute()
+    return deletion.expected_freed_size
+
+
+def _folder(repository: str) -> Path:
+    return cache_folder() / f"models--{repository.replace('/', '--')}"
+
+
+def _receipt_line(repository: str, path: Path) -> str:
+    """With the time, so that a file that was deleted and then fetched by another tool is not taken for ours."""
+    return f"{path.lstat().st_mtime_ns} {os.path.relpath(path, _folder(repository))}"

@@ -1,0 +1,127 @@
+"""Which of a repository's files a name such as `owner/repo:Q8_0` means. The choices are llama.cpp's."""
+
+import os
+import re
+from collections.abc import Collection
+from pathlib import PurePosixPath
+from typing import NamedTuple
+from urllib.parse import unquote
+
+from ovenbird.base.errors import ModelError
+from ovenbird.formats.checkpoint import INDEX, WEIGHTS
+from ovenbird.formats.gguf import SHARD_NAME
+from ovenbird.loading.model_formats import MODEL_SUFFIXES
+
+_HOST = r"(?:https?://)?(?:www\.)?(?:hf|huggingface)\.co/"
+_REPOSITORY = r"\w[\w.-]{0,95}/\w[\w.-]{0,95}"
+_REFERENCE = re.compile(rf"(?:{_HOST})?({_REPOSITORY})(?::([\w./+-]{{1,255}}))?", re.ASCII)
+_ADDRESS = re.compile(
+    rf"{_HOST}(?P<repository>{_REPOSITORY})(?:/(?:tree|blob|resolve)/(?P<revision>[^/?#]+)(?:/(?P<path>[^?#]*))?|/)?"
+    r"(?:\?(?:show_file_info=(?P<shown>[^&#]+))?[^#]*)?(?:#.*)?",
+    re.ASCII,
+)
+_MODEL_FILE = re.compile(r".*\.(?:gguf|litertlm|task)|(?:.*/)?ggml-.*\.bin")
+# Files that go with a model and are none themselves: projectors, drafters for speculation, and importance matrices.
+_COMPANION_NAME = re.compile(r"(?i:mmproj)|mtp-|dflash-|dspark-|eagle3-|imatrix(?:[._]\w+)?\.gguf$|^imatrix")
+_QUANTISATION = re.compile(r"[-._]((?:UD-)?(?:[IT]?Q|B?F|MXFP|int)(\d+)\w*)\.\w+$", re.IGNORECASE)
+_DEFAULT_PICKS = ("Q4_K_M", "Q8_0")
+
+
+class Reference(NamedTuple):
+    """A repository and, for one with several models, a quantisation or a file's name."""
+
+    repository: str
+    pick: str | None
+
+    @classmethod
+    def parse(cls, text: str) -> "Reference | None":
+        if address := _ADDRESS.fullmatch(text):
+            if address["revision"] not in (None, "main"):
+                raise ModelError(f"{text} is not on the main branch; download it with `hf download`, and name its path")
+            path = unquote(address["shown"] or address["path"] or "").strip("/")
+            in_checkpoint = path.endswith((".safetensors", ".json", ".md"))
+            return cls(address["repository"], path if path and not in_checkpoint else None)
+        parsed = _REFERENCE.fullmatch(text)
+        mistyped_path = parsed and not parsed[2] and text.endswith((*MODEL_SUFFIXES, ".safetensors"))
+        return cls(*parsed.groups()) if parsed and not mistyped_path else None
+
+    def __str__(self) -> str:
+        return f"{self.repository}:{self.pick}" if self.pick else self.repository
+
+
+def is_checkpoint(reference: Reference, listing: Collection[str]) -> bool:
+    return not reference.pick and "config.json" in listing and (WEIGHTS in listing or INDEX in listing)
+
+
+def model_files(listing: Collection[str]) -> dict[str, list[str]]:
+    """Each model's file name, and the files that hold it: that one, or its shards."""
+    models: dict[str, list[str]] = {}
+    for file in sorted(listing):
+        if _MODEL_FILE.fullmatch(file) and not _COMPANION_NAME.search(PurePosixPath(file).name):
+            shard = SHARD_NAME.fullmatch(file)
+            key = f"{shard['stem']}.gguf" if shard else file
+            if key not in listing or not shard:  # some repositories hold a model both whole and in shards
+                models[key] = _shard_names(shard["stem"], int(shard["count"])) if shard else [file]
+    return models
+
+
+def pick_files(reference: Reference, listing: Collection[str]) -> list[str]:
+    """The one file, or all the shards, that `reference` names among a repository's files."""
+    models = model_files(listing)
+    if not models:
+        if reference.pick:
+            advice = f"for a checkpoint, name {reference.repository} alone and use `quantize`"
+            raise ModelError(f"{reference}: the repository has no GGUF file or bundle; {advice}")
+        raise ModelError(f"{reference} has no GGUF file, bundle, or config.json with safetensors; choose another")
+    if reference.pick:
+        matches = _matching(reference.pick, models)
+    else:
+        ggufs = {key: files for key, files in models.items() if key.endswith(".gguf")}
+        preferred = [key for pick in _DEFAULT_PICKS for key in _matching(pick, ggufs)]
+        matches = (preferred or list(ggufs))[:1] or list(models)
+    if len(matches) == 1:
+        return models[matches[0]]
+    cause = "names more than one file" if matches else "matches no file"
+    raise ModelError(f"{reference} {cause}; after the colon, name one of: {', '.join((matches or list(models))[:40])}")
+
+
+def shortest_pick(file: str, listing: Collection[str]) -> str:
+    """What to write after the colon for one of `model_files`: its quantisation, if that tells it from the others."""
+    found = _QUANTISATION.search(file)
+    return found[1] if found and _matching(found[1], model_files(listing)) == [file] else file
+
+
+def pick_projector(model: str, listing: Collection[str]) -> str | None:
+    """The image projector for a model's file: in the nearest folder at or above its own, and closest in precision."""
+    folders = PurePosixPath(model).parents
+    candidates = [
+        PurePosixPath(file)
+        for file in sorted(listing)
+        if file.endswith(".gguf") and "mmproj" in PurePosixPath(file).name.lower()
+        if PurePosixPath(file).parent in folders
+    ]
+
+    def distance(file: PurePosixPath) -> tuple[int, int, int]:
+        stem = re.sub("[-._]?mmproj[-._]?", "", file.name.lower())
+        shared = len(os.path.commonprefix([stem, PurePosixPath(model).name.lower()]))  # noqa: RUF071 (names)
+        return folders.index(file.parent), -shared, abs(_bits(file.name) - _bits(model))
+
+    return str(min(candidates, key=distance)) if candidates else None
+
+
+def _matching(pick: str, models: dict[str, list[str]]) -> list[str]:
+    label = rf"(?:^|[-._/]){re.escape(pick)}"
+    named = [key for key, files in models.items() if pick in (key, *files)]
+    ending = [key for key in models if re.search(rf"(?<!UD){label}\.\w+$", key, re.IGNORECASE)]  # UD-Q4_K_M is another
+    within = [key for key in models if re.search(rf"{label}[-./]", key, re.IGNORECASE)]
+    return named or ending or within
+
+
+def _bits(file: str) -> int:
+    shard = SHARD_NAME.fullmatch(file)
+    found = _QUANTISATION.search(f"{shard['stem']}.gguf" if shard else file)
+    return int(found[2]) if found else 0
+
+
+def _shard_names(stem: str, count: int) -> list[str]:
+    return [f"{stem}-{number:05}-of-{count:05}.gguf" for number in range(1, max(count, 1) + 1)]
