@@ -1,9 +1,11 @@
 """One disk cache for machine code, converted and packed weights, and whatever else can be made again."""
 
+import errno
 import hashlib
 import io
 import logging
 import os
+import shutil
 import tempfile
 import time
 import zlib
@@ -139,22 +141,37 @@ class DiskCache:
         path = self.path(kind, key)
         if (found := self._reuse(path, read)) is not None:
             return found
-        from filelock import FileLock
-
-        def add() -> _T:
-            with FileLock(path.with_suffix(".lock")):
-                if (found := self._reuse(path, read)) is not None:  # another process held the lock first
-                    return found
-                write(path)
-                self.mark_used(path)
-                return read(path)
-
-        if (found := self.try_adding(path, add)) is not None:
+        if (found := self.try_adding(path, lambda: self._write_once(path, write, read))) is not None:
             return found
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
             path = Path(folder) / path.name
             write(path)
             return read(path)  # the map outlives the file's name
+
+    def obtain_huge(self, kind: str, key: str, size: int, write: Write) -> np.ndarray:
+        """Like `obtain`, for `size` bytes that do not fit in memory. Raises an `OSError` if the disk has no room.
+
+        Only the length is checked, since a checksum would read the whole entry at every start.
+        """
+        path = self.path(kind, key)
+
+        def read(path: Path) -> np.ndarray:
+            if path.stat().st_size != size:
+                raise OvenbirdError("cut short")
+            return np.memmap(path, mode="r")
+
+        def write_file(path: Path) -> None:
+            if (free := shutil.disk_usage(path.parent).free) < size:
+                raise OSError(errno.ENOSPC, f"only {free / 1e9:.1f} GB are free")
+            with atomic_path(path) as partial, partial.open("wb") as file:
+                write(file)
+
+        if (found := self._reuse(path, read)) is None:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            found = self._write_once(path, write_file, read)
+            with suppress(OSError):
+                self.trim(keep=path)
+        return found
 
     def try_adding(self, path: Path, add: Callable[[], _T]) -> _T | None:
         """The result of `add`, which writes the entry `path`. If the disk refuses, None and a warning."""
@@ -202,6 +219,16 @@ class DiskCache:
         for entry in entries:
             if excess > 0 and entry.path not in (keep, newest.get(entry.kind)) and entry.remove():
                 excess -= entry.size
+
+    def _write_once(self, path: Path, write: Callable[[Path], object], read: Callable[[Path], _T]) -> _T:
+        from filelock import FileLock
+
+        with FileLock(path.with_suffix(".lock")):
+            if (found := self._reuse(path, read)) is not None:  # another process held the lock first
+                return found
+            write(path)
+            self.mark_used(path)
+            return read(path)
 
     def _reuse(self, path: Path, read: Callable[[Path], _T]) -> _T | None:
         try:

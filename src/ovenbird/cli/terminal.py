@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ovenbird.base.errors import InputError
-from ovenbird.loading.progress import listening
+from ovenbird.base.progress import listening
 
 if TYPE_CHECKING:
     from rich.progress import Progress

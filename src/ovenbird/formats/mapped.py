@@ -19,9 +19,11 @@ from pathlib import Path
 
 from ovenbird.base.disk_cache import DiskCache, cache_key
 from ovenbird.base.errors import ModelError
+from ovenbird.base.progress import reporter
 
 _LFS_POINTER = b"version https://git-lfs"
 _HASH_STEP = 16 << 20
+_HASHED_IN_A_MOMENT = 1 << 30
 _COARSEST_FILE_CLOCK_NS = 2_000_000_000
 
 
@@ -83,11 +85,15 @@ class MappedFile:
 
     def _hash(self) -> bytes:
         digest = hashlib.sha256()
-        for start in range(0, len(self.data), _HASH_STEP):
+        size = len(self.data)
+        report = reporter(f"Reading {self.path.name}")
+        for start in range(0, size, _HASH_STEP):
             with self.reading():
                 digest.update(memoryview(self.data)[start : start + _HASH_STEP])
             if hasattr(mmap, "MADV_DONTNEED"):  # or hashing would leave the whole file resident
                 self.data.madvise(mmap.MADV_DONTNEED, start, _HASH_STEP)
+            if size > _HASHED_IN_A_MOMENT:
+                report(min(start + _HASH_STEP, size), size)
         return digest.digest()
 
 

@@ -8,13 +8,13 @@ from typing import Any
 from ovenbird.base.disk_cache import DiskCache, cache_key
 from ovenbird.base.errors import ModelError
 from ovenbird.base.options import Options
+from ovenbird.base.progress import reporter
 from ovenbird.formats.checkpoint import weight_files
 from ovenbird.formats.gguf import read_gguf
 from ovenbird.formats.model_file import ModelFile
 from ovenbird.loading.convert import CHECKPOINT_FILES, VERSION, check_checkpoint, convert_checkpoint
 from ovenbird.loading.description import describe_file
 from ovenbird.loading.model import Model, model_from_file
-from ovenbird.loading.progress import reporter
 from ovenbird.loading.sources import Source
 from ovenbird.vocabulary.importers.tokenizer_files import metadata_from_folder
 from ovenbird.vocabulary.vocabulary import Vocabulary

@@ -6,8 +6,7 @@ from typing import Any
 from ovenbird.backends.cache import PAGE_TOKENS, group_slots
 from ovenbird.base.errors import ModelError
 from ovenbird.formats.model_file import ModelFile
-from ovenbird.formats.quants import loaded_bytes
-from ovenbird.graph import ops
+from ovenbird.loading.model import resident_bytes
 from ovenbird.models import build_model
 
 
@@ -34,7 +33,7 @@ def _estimate_memory(file: ModelFile, context_length: int | None) -> dict[str, i
     groups = group_slots(built.graph.slots)
     growing = sum(group.page_bytes for group in groups if not group.recurrent and not group.window)
     return {
-        "weights": sum(loaded_bytes(node.op.tensor) for node in built.graph.nodes if isinstance(node.op, ops.Weight)),
+        "weights": resident_bytes(built.graph),
         "cache_per_token": growing // PAGE_TOKENS,
         "context_length": built.context_length,
         "cache_at_context_length": sum(

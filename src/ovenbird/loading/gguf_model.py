@@ -4,19 +4,26 @@ from dataclasses import replace
 from typing import Any
 
 from ovenbird.base.disk_cache import DiskCache
+from ovenbird.base.errors import ModelError
 from ovenbird.base.options import Options
 from ovenbird.formats.gguf import read_gguf
 from ovenbird.formats.model_file import ModelFile
 from ovenbird.loading.description import describe_file
 from ovenbird.loading.model import Model, model_from_file, sampling_defaults
 from ovenbird.loading.ollama.store import Manifest
+from ovenbird.loading.projector import find_projector, is_projector
 from ovenbird.loading.sources import Source
 from ovenbird.vocabulary.vocabulary import Vocabulary
 
 
 def load(source: Source, options: Options) -> Model:
-    model = model_from_file(source.name, _open(source, options), options)
-    return _with_manifest(model, source.manifest) if source.manifest else model
+    file = _open(source, options)
+    if is_projector(file):
+        raise ModelError(f"{source.path} is an image projector; open its model and give this file as `mmproj`")
+    model = model_from_file(source.name, file, options)
+    if source.manifest:
+        return _with_manifest(model, source.manifest)
+    return replace(model, projector=find_projector(file))
 
 
 def load_vocabulary(source: Source) -> Vocabulary:
@@ -40,6 +47,7 @@ def _with_manifest(model: Model, manifest: Manifest) -> Model:
     stop = parameters.get("stop")
     return replace(
         model,
+        projector=manifest.blobs.get("projector"),
         defaults={**model.defaults, **sampling_defaults(model.name, parameters)},
         stop=tuple(text for text in stop if isinstance(text, str) and text) if isinstance(stop, list) else (),
     )

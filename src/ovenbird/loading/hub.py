@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from ovenbird.base.errors import ModelError
+from ovenbird.base.progress import reporter
 from ovenbird.formats.checkpoint import WEIGHTS, is_whisper_checkpoint, weight_files
 from ovenbird.loading import hub_cache
-from ovenbird.loading.hub_files import Reference, is_checkpoint, pick_files, pick_projector
-from ovenbird.loading.progress import reporter
+from ovenbird.loading.hub_files import Reference, is_checkpoint, pick_files, rank_projectors
 
 log = logging.getLogger(__name__)
 
@@ -61,7 +61,7 @@ def _download(reference: Reference) -> Path:
     if is_checkpoint(reference, listing):
         return _download_checkpoint(reference, listing)
     files = pick_files(reference, listing)
-    if projector := pick_projector(files[0], listing):
+    for projector in rank_projectors(files[0], listing)[:1]:
         _download_file(reference, projector)  # first: with the weights, a snapshot is whole
     paths = [_download_file(reference, file) for file in files]
     return paths[0]

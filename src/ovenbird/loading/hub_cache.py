@@ -31,6 +31,11 @@ def snapshots(repository: str) -> list[Path]:
         return []
 
 
+def snapshot_of(path: Path) -> Path | None:
+    """The revision that a file lies in, if it is in a cache like this one."""
+    return next((folder for folder in path.parents if folder.match("models--*/snapshots/*")), None)
+
+
 def listing(snapshot: Path) -> set[str]:
     return {path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*") if path.is_file()}
 

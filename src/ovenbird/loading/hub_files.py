@@ -1,6 +1,5 @@
 """Which of a repository's files a name such as `owner/repo:Q8_0` means. The choices are llama.cpp's."""
 
-import os
 import re
 from collections.abc import Collection
 from pathlib import PurePosixPath
@@ -91,22 +90,28 @@ def shortest_pick(file: str, listing: Collection[str]) -> str:
     return found[1] if found and _matching(found[1], model_files(listing)) == [file] else file
 
 
-def pick_projector(model: str, listing: Collection[str]) -> str | None:
-    """The image projector for a model's file: in the nearest folder at or above its own, and closest in precision."""
+def base_name(file: str) -> str:
+    """What the files of one model have in common: the name, less the shard, the quantisation and "mmproj"."""
+    name = _unsharded(PurePosixPath(file).name)
+    name = re.sub("mmproj[-._]|[-._]?mmproj", "", name, flags=re.IGNORECASE)
+    return _QUANTISATION.sub("", f"-{name}").removesuffix(".gguf").strip("-._").lower()
+
+
+def rank_projectors(model: str, listing: Collection[str]) -> list[str]:
+    """The image projectors at or above a model's folder, best first: the nearest, of its name, and of its precision."""
     folders = PurePosixPath(model).parents
     candidates = [
-        PurePosixPath(file)
+        file
         for file in sorted(listing)
         if file.endswith(".gguf") and "mmproj" in PurePosixPath(file).name.lower()
         if PurePosixPath(file).parent in folders
     ]
 
-    def distance(file: PurePosixPath) -> tuple[int, int, int]:
-        stem = re.sub("[-._]?mmproj[-._]?", "", file.name.lower())
-        shared = len(os.path.commonprefix([stem, PurePosixPath(model).name.lower()]))  # noqa: RUF071 (names)
-        return folders.index(file.parent), -shared, abs(_bits(file.name) - _bits(model))
+    def distance(file: str) -> tuple[int, bool, int]:
+        depth = folders.index(PurePosixPath(file).parent)
+        return depth, base_name(file) != base_name(model), abs(_bits(file) - _bits(model))
 
-    return str(min(candidates, key=distance)) if candidates else None
+    return sorted(candidates, key=distance)
 
 
 def _matching(pick: str, models: dict[str, list[str]]) -> list[str]:
@@ -118,9 +123,13 @@ def _matching(pick: str, models: dict[str, list[str]]) -> list[str]:
 
 
 def _bits(file: str) -> int:
-    shard = SHARD_NAME.fullmatch(file)
-    found = _QUANTISATION.search(f"{shard['stem']}.gguf" if shard else file)
+    found = _QUANTISATION.search(_unsharded(file))
     return int(found[2]) if found else 0
+
+
+def _unsharded(file: str) -> str:
+    shard = SHARD_NAME.fullmatch(file)
+    return f"{shard['stem']}.gguf" if shard else file
 
 
 def _shard_names(stem: str, count: int) -> list[str]:

@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from ovenbird.backends import compile_graph
@@ -15,7 +16,8 @@ from ovenbird.base.options import Options
 from ovenbird.chat.template.chat_template import template_source
 from ovenbird.formats.mapped import MappedFile
 from ovenbird.formats.model_file import ModelFile
-from ovenbird.graph import Graph
+from ovenbird.formats.quants import loaded_bytes
+from ovenbird.graph import Graph, ops
 from ovenbird.loading.model_formats import CHECKPOINT, Reader
 from ovenbird.loading.sources import Source, locate
 from ovenbird.models import build_model
@@ -53,6 +55,7 @@ class Model:
     head: Head = field(default_factory=Head)
     defaults: Mapping[str, float] = field(default_factory=dict)
     stop: tuple[str, ...] = ()
+    projector: Path | None = None  # the `mmproj` file that was published with the model
     mapped: tuple[MappedFile, ...] = ()  # the user's files that weights are still read from
 
     @property
@@ -63,6 +66,11 @@ class Model:
     def can_generate(self) -> bool:
         """A causal model that was made for embeddings may have no logits."""
         return self.causal and (self.graph is None or "logits" in self.graph.outputs)
+
+    @property
+    def resident_bytes(self) -> int:
+        """The memory that the weights take once compiled, if there is room for them all."""
+        return resident_bytes(self.graph) if self.graph else sum(len(file.data) for file in self.mapped)
 
     def check_unchanged(self) -> None:
         """Raise a `ModelError` if the model's file was written to since it was opened. It takes a microsecond."""
@@ -106,6 +114,16 @@ def opening(source: Source, options: Options) -> Iterator[Reader]:
         raise OptionError(f"quantize applies to checkpoints, and {source.path} is {source.format.noun}; leave it out")
     with owned_by(source.path):
         yield reader
+
+
+def resident_bytes(graph: Graph) -> int:
+    """A table that is only looked up by row, such as an untied embedding, stays in its file and is left out."""
+    return sum(
+        loaded_bytes(node.op.tensor)
+        for node in graph.nodes
+        if isinstance(node.op, ops.Weight)
+        if not all(isinstance(reader.op, ops.GetRows) for reader in graph.readers[node])
+    )
 
 
 def sampling_defaults(name: str, recommended: Mapping[str, Any]) -> dict[str, float]:

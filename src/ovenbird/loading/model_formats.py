@@ -90,6 +90,6 @@ def _format_of_folder(path: Path) -> Format:
         return WHISPER_CHECKPOINT if is_whisper_checkpoint(path) else CHECKPOINT
     if (path / "adapter_config.json").exists():
         raise ModelError(f"{path} holds an adapter; open its base model and give this folder as `lora`")
-    names = sorted(file.name for file in path.glob("*") if file.suffix in MODEL_SUFFIXES)
+    names = sorted(file.name for file in path.glob("*") if file.suffix in MODEL_SUFFIXES and "mmproj" not in file.name)
     advice = f"name one of its files: {', '.join(names[:8])}" if names else f"a model is {MODEL_FORMS}"
     raise ModelError(f"{path} is not a checkpoint, as it has no config.json; {advice}")

@@ -12,6 +12,7 @@ from gguf import GGML_QUANT_SIZES
 from ovenbird.base.disk_cache import DiskCache, cache_key
 from ovenbird.base.errors import ModelError, OptionError
 from ovenbird.base.options import Options
+from ovenbird.base.progress import reporter
 from ovenbird.formats.checkpoint import read_checkpoint, read_json, weight_files
 from ovenbird.formats.fields import Fields
 from ovenbird.formats.mapped import MappedFile
@@ -20,7 +21,6 @@ from ovenbird.formats.quants import FLOAT_TYPES
 from ovenbird.formats.tensor import Tensor, TensorType, identity_within, row_bytes
 from ovenbird.formats.whisper_cpp import read_whisper_cpp
 from ovenbird.loading.convert_output import chosen_type
-from ovenbird.loading.progress import reporter
 from ovenbird.loading.sources import Source, kind_of
 from ovenbird.models import whisper
 from ovenbird.speech.tokens import whisper_cpp_metadata

@@ -1,4 +1,4 @@
-"""How far a download or conversion has come, for whoever asked to be told."""
+"""How far a download, a conversion or other long work has come, for whoever asked to be told."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

@@ -1,0 +1,44 @@
+"""Finding the image projector (`mmproj`) that belongs to a GGUF file.
+
+A folder may hold many models. Another model's projector of the same width would load, and describe images wrongly,
+so one is taken only if something shows that the two were published together.
+"""
+
+from contextlib import suppress
+from pathlib import Path
+
+from ovenbird.base.errors import ModelError
+from ovenbird.formats.gguf import read_gguf
+from ovenbird.formats.model_file import ModelFile
+from ovenbird.loading import hub_cache
+from ovenbird.loading.hub_files import base_name, model_files, rank_projectors
+
+
+def is_projector(file: ModelFile) -> bool:
+    return str(file.metadata.get("general.architecture")) == "clip"
+
+
+def find_projector(model: ModelFile) -> Path | None:
+    """Look beside the model and, in a repository from the hub, in the folders above it."""
+    path = model.path.absolute()
+    snapshot = hub_cache.snapshot_of(path)
+    folder = snapshot or path.parent
+    listing = hub_cache.listing(snapshot) if snapshot else {file.name for file in folder.glob("*.gguf")}
+    only_model = len({base_name(name) for name in model_files(listing)} | {base_name(path.name)}) == 1
+    for name in rank_projectors(path.relative_to(folder).as_posix(), listing):
+        with suppress(ModelError):  # half downloaded, for one
+            projector = read_gguf(folder / name)
+            if _fits(projector, model) and (only_model or _share_a_name(projector, model)):
+                return folder / name
+    return None
+
+
+def _fits(projector: ModelFile, model: ModelFile) -> bool:
+    width = model.metadata.get(f"{model.metadata.get('general.architecture')}.embedding_length")
+    return is_projector(projector) and str(projector.metadata.get("clip.vision.projection_dim", width)) == str(width)
+
+
+def _share_a_name(projector: ModelFile, model: ModelFile) -> bool:
+    title = str(model.metadata.get("general.name", ""))
+    same_title = bool(title) and title == str(projector.metadata.get("general.name"))
+    return same_title or base_name(projector.path.name) == base_name(model.path.name)
