@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate
 from typing import BinaryIO
 
@@ -21,13 +22,16 @@ from ovenbird.backends.cpu.plan import Plan, Step
 from ovenbird.backends.cpu.weights.blocks import Encoding, Quant
 from ovenbird.backends.cpu.weights.quants import ENCODINGS, WIDENED
 from ovenbird.base.disk_cache import cache_key
+from ovenbird.base.errors import DeviceError
 from ovenbird.base.host import free_memory, reserve
+from ovenbird.base.progress import reporter
 from ovenbird.formats.quants import split_blocks
 from ovenbird.formats.tensor import Tensor
 
 log = logging.getLogger(__name__)
 
 _PIECE_BYTES = 8 << 20  # packed and released at a time, so that no large tensor is ever in memory twice
+_SHARE_OF_MEMORY = 0.8  # that weights may take; the rest is for the KV cache and activations
 _PLANE_SKEW = 320  # keeps a strip's panels out of the same sets of the cache
 
 
@@ -93,7 +97,8 @@ def encoded_rows(tensor: Tensor) -> np.ndarray:
 class WeightStore:
     """Packed weights are private memory in huge pages, which is fastest, or a mapped file in the disk cache.
 
-    Processes share the file, and the system can drop its pages, so that a model larger than memory still runs.
+    Processes share the file, and the system can drop its pages, so that a model larger than memory still runs. Such
+    a mixture keeps what every token needs in private memory, and only the experts in use are read from the file.
     """
 
     def __init__(self, compiler: Compiler, threads: int, mapped: bool | None) -> None:
@@ -105,33 +110,62 @@ class WeightStore:
         wanted = dict.fromkeys(tensors)
         packings = {tensor: self._packing(tensor) for tensor in wanted if tensor not in self.matrices}
         kept = {tensor: matrix for tensor, matrix in self.matrices.items() if tensor in wanted}
-        size = sum(packing.size for packing in packings.values())
-        mapped = size > 0.8 * free_memory() if self._mapped is None else self._mapped
-        memory = self._map(packings, size) if mapped and size else self._pack_privately(packings, size)
-        parts = _split(packings, memory)
-        self.matrices = kept | {tensor: (packings[tensor], Buffer.over(part)) for tensor, part in parts.items()}
+        parts = self._place(packings)
+        self.matrices = kept | {tensor: (packings[tensor], Buffer.over(parts[tensor])) for tensor in packings}
+
+    def _place(self, packings: Mapping[Tensor, Packing]) -> dict[Tensor, np.ndarray]:
+        room = _SHARE_OF_MEMORY * free_memory()
+        if self._mapped is False or not packings:
+            return self._pack_privately(packings)
+        if _size(packings) <= room:
+            return self._map(packings) if self._mapped else self._pack_privately(packings)
+        experts = {tensor: packing for tensor, packing in packings.items() if packing.experts > 1}
+        dense = {tensor: packing for tensor, packing in packings.items() if packing.experts == 1}
+        if self._mapped or _size(dense) > room / 2:
+            return self._map_huge(packings)
+        return self._map_huge(experts) | self._pack_privately(dense)
 
     def _packing(self, tensor: Tensor) -> Packing:
         *experts, rows, columns = tensor.shape
         return Packing(encoding_of(tensor), rows, columns, self._compiler.isa.lanes, math.prod(experts))
 
-    def _map(self, packings: Mapping[Tensor, Packing], size: int) -> np.ndarray:
-        def write(file: BinaryIO) -> None:
-            # Through the file, not a map of it, so that a full disk is an error and not a signal.
-            for tensor, packing in packings.items():
-                memory = reserve(packing.size)
-                self._pack(tensor, packing, memory)
-                file.write(memory.data)
-            log.info("packed %.0f MB of weights", size / 1e6)
+    def _map(self, packings: Mapping[Tensor, Packing]) -> dict[Tensor, np.ndarray]:
+        memory = self._compiler.disk.obtain("weights", self._key(packings), partial(self._write, packings))
+        return _split(packings, memory)
 
-        key = cache_key(self._compiler.key, [(tensor.digest, packing) for tensor, packing in packings.items()])
-        return self._compiler.disk.obtain("weights", key, write)
+    def _map_huge(self, packings: Mapping[Tensor, Packing]) -> dict[Tensor, np.ndarray]:
+        disk = self._compiler.disk
+        size = _size(packings)
+        key = f"{self._key(packings)}-huge"
+        try:
+            return _split(packings, disk.obtain_huge("weights", key, size, partial(self._write, packings)))
+        except OSError as error:
+            raise DeviceError(
+                f"the weights do not fit in memory, so they need {size / 1e9:.1f} GB in {disk.folder} "
+                f"({error.strerror or error}); make room there, or set cache_dir to a folder on another disk"
+            ) from error
 
-    def _pack_privately(self, packings: Mapping[Tensor, Packing], size: int) -> np.ndarray:
-        memory = reserve(size, huge_pages=True)
-        for tensor, part in _split(packings, memory).items():
+    def _key(self, packings: Mapping[Tensor, Packing]) -> str:
+        return cache_key(self._compiler.key, [(tensor.digest, packing) for tensor, packing in packings.items()])
+
+    def _write(self, packings: Mapping[Tensor, Packing], file: BinaryIO) -> None:
+        """Through the file, not a map of it, so that a full disk is an error and not a signal."""
+        report = reporter("Packing weights into the cache")
+        size = _size(packings)
+        done = 0
+        report(done, size)
+        for tensor, packing in packings.items():
+            memory = reserve(packing.size)
+            self._pack(tensor, packing, memory)
+            done += file.write(memory.data)
+            report(done, size)
+        log.info("packed %.0f MB of weights", size / 1e6)
+
+    def _pack_privately(self, packings: Mapping[Tensor, Packing]) -> dict[Tensor, np.ndarray]:
+        parts = _split(packings, reserve(_size(packings), huge_pages=True))
+        for tensor, part in parts.items():
             self._pack(tensor, packings[tensor], part)
-        return memory
+        return parts
 
     def _pack(self, tensor: Tensor, packing: Packing, memory: np.ndarray) -> None:
         no_batch = encode_batch(Batch(), 0, self._threads)
@@ -146,6 +180,10 @@ class WeightStore:
                 step = Step("pack", Pack(packing.encoding), (*arguments, target.ctypes.data, packing.plane_stride))
                 Plan([step], self._compiler, self._threads).run(no_batch.buffer_info()[0])
                 piece.release()
+
+
+def _size(packings: Mapping[Tensor, Packing]) -> int:
+    return sum(packing.size for packing in packings.values())
 
 
 def _split(packings: Mapping[Tensor, Packing], memory: np.ndarray) -> dict[Tensor, np.ndarray]:
