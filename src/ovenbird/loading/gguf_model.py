@@ -11,6 +11,7 @@ from ovenbird.formats.model_file import ModelFile
 from ovenbird.loading.description import describe_file
 from ovenbird.loading.model import Model, model_from_file, sampling_defaults
 from ovenbird.loading.ollama.store import Manifest
+from ovenbird.loading.ollama.variants import respell
 from ovenbird.loading.projector import find_projector, is_projector
 from ovenbird.loading.sources import Source
 from ovenbird.vocabulary.vocabulary import Vocabulary
@@ -39,7 +40,7 @@ def prepare(source: Source, options: Options) -> None:
 
 
 def _open(source: Source, options: Options) -> ModelFile:
-    return read_gguf(source.path, DiskCache(options.cache_folder))
+    return respell(read_gguf(source.path, DiskCache(options.cache_folder)))
 
 
 def _with_manifest(model: Model, manifest: Manifest) -> Model:
