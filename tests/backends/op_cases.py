@@ -86,7 +86,11 @@ def _span(program, index, sequences, start, count):
 @case
 def activations():
     x = g.scale(per_token(45), 4.0)
-    return {name: g.unary(name, x) for name in get_args(g.ops.UnaryFunction)}
+    return {name: g.unary(name, x) for name in get_args(g.ops.UnaryFunction)} | {
+        "sqrt": g.unary("sqrt", g.unary("abs", x)),
+        "clamp": g.clamp(x, -1, 2.5),
+        "ceiling": g.clamp(x, high=1),
+    }
 
 
 @case
@@ -145,11 +149,29 @@ def experts(kind):
     gate, up = (g.mul_mat_id(constant(6, 96, 64, encoding=kind, seed=seed), shared, ids) for seed in (1, 2))
     down = g.mul_mat_id(constant(6, 37, 96, encoding=kind), g.mul(g.unary("silu", gate), up), ids)
     weighted = g.mul(down, g.reshape(g.take(scores, ids), (T, 3, 1)))
-    return {"ids": ids, "up": up, "mixed": g.sum_rows(g.permute(weighted, (0, 2, 1)))}
+    biases = g.get_rows(constant(6, 96), ids)
+    return {"ids": ids, "up": g.add(up, biases), "mixed": g.sum_rows(g.permute(weighted, (0, 2, 1)))}
 
 
 case(partial(experts, "f16"), name="experts")
 case(partial(experts, "q4_0"), name="weights-experts")
+
+
+@case
+def matrix_per_head():
+    return {"out": g.mul_mat_heads(constant(5, 37, 64, encoding="f16"), per_token(5, 64))}
+
+
+def per_token_ids(count, bound):
+    """Distinct whole numbers below `bound` that depend on the token id alone."""
+    return g.top_k(per_token(bound), count)
+
+
+@case
+def ngram_ids():
+    multipliers = [291959220988793, 27448217319671349, 2**63 - 25]
+    ids = g.ngram_ids(g.tokens(), multipliers, [101, 103, 107, 109], [0, 101, 204, 311], separator=35, key="ngrams")
+    return {"ids": ids, "rows": g.unary("tanh", g.get_rows(constant(420, 8), ids))}
 
 
 @case
@@ -164,6 +186,7 @@ def rope():
         "halves": g.rope(x, g.positions(), frequencies, interleaved=False),
         "pairs": g.rope(x, g.positions(), frequencies, interleaved=True),
         "partial": g.rope(x, g.positions(), frequencies[:5], interleaved=False, magnitude=1.2),
+        "axes": g.rope(x, per_token_ids(3, 9), frequencies, interleaved=False, axes=np.arange(22) % 3),
     }
 
 
@@ -180,6 +203,28 @@ case(partial(attention, 6, 2, 64), name="attention")
 case(partial(attention, 5, 1, 24, 40), name="attention-odd-sizes")
 case(partial(attention, 2, 2, 16, window=19), name="attention-window")
 case(partial(attention, 4, 2, 32, soft_cap=1.5), name="attention-soft-cap")
+
+
+@case
+def attention_with_sinks():
+    return attention(4, 2, 32, sinks=g.scale(constant(4), 3.0), window=130)
+
+
+@case
+def attention_with_a_bias_and_sinks_per_token():
+    return attention(4, 2, 16, sinks=per_token(4), relative_bias=per_token(4, 41), bias_start=-40)
+
+
+@case
+def latent_attention():
+    return {"out": g.attention(per_token(5, 60), per_token(1, 60, seed=1), 43, scale=0.2, key="layer", causal=True)}
+
+
+@case
+def sparse_attention():
+    """The index is in whole numbers, so blocks tie exactly or not nearly."""
+    queries, keys = (g.get_rows(g.constant(values(97, heads, 12).round()), g.tokens()) for heads in (3, 1))
+    return attention(4, 2, 16, index=g.SparseIndex(queries, keys, 4, 3))
 
 
 @case

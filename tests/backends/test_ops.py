@@ -72,3 +72,49 @@ def test_bad_inputs_never_reach_a_backend(device, inputs, message):
     rows = g.get_rows(g.constant(values(5, 8)), g.input("ids", (3,), "int32"))
     with pytest.raises(InputError, match=message):
         run_graph({"rows": rows}, inputs, device=device)
+
+
+MODES = [("reference", None), ("cpu", None), *(("openvino", mode) for mode in ("dynamic", "static", "stateful"))]
+LENGTH = 150
+OFFSETS = np.arange(LENGTH) - np.arange(LENGTH)[:, None]  # [queries, keys]
+
+
+def assert_attends(device, mode, visible, bias=0.0, inputs=None, **variant):
+    q, k, v = (values(LENGTH, 2, 16, seed=seed) for seed in range(3))
+    nodes = [g.input(name, (g.Axis.TOKENS, 2, 16)) for name in "qkv"]
+    graph = {"out": g.attention(*nodes, scale=0.25, key="layer", **variant)}
+    actual = run_graph(graph, {"q": q, "k": k, "v": v, **(inputs or {})}, device=device, mode=mode)["out"]
+    weights = np.exp(np.einsum("ihs,jhs->hij", q, k) * 0.25 + bias) * visible
+    assert relative_error(actual, np.einsum("hij,jhs->ihs", weights / weights.sum(-1, keepdims=True), v)) < 1e-3
+
+
+@pytest.mark.parametrize(("device", "mode"), MODES)
+def test_a_radius_is_a_window_in_both_directions(device, mode):
+    assert_attends(device, mode, abs(OFFSETS) <= 20, radius=20)
+
+
+@pytest.mark.parametrize(("device", "mode"), MODES)
+def test_a_relative_bias_holds_its_last_entries_beyond_its_ends(device, mode):
+    table = values(2, 19)
+    assert_attends(device, mode, True, table[:, OFFSETS.clip(-9, 9) + 9], relative_bias=g.constant(table))
+
+
+@pytest.mark.parametrize(("device", "mode"), MODES)
+def test_lookahead_lets_the_tokens_of_a_span_see_each_other(device, mode):
+    ahead = np.zeros(LENGTH, np.int32)
+    ahead[100:135] = range(34, -1, -1)
+    ahead[[3, -2]] = 70, 2**31 - 1
+    visible = (OFFSETS > -40) & (ahead[:, None] >= OFFSETS)
+    lookahead = g.input("ahead", (g.Axis.TOKENS,), "int32")
+    assert_attends(device, mode, visible, inputs={"ahead": ahead}, causal=True, window=40, lookahead=lookahead)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_each_pair_of_rope_follows_its_own_axis(device):
+    x, positions = values(6, 2, 8), np.arange(18, dtype=np.int32).reshape(6, 3) * 9001
+    frequencies, axes = np.array([1, 0.3, 0.1, 0.01]), [0, 1, 2, 0]
+    nodes = g.input("x", (g.Axis.TOKENS, 2, 8)), g.input("at", (g.Axis.TOKENS, 3), "int32")
+    graph = {"out": g.rope(*nodes, frequencies, interleaved=False, axes=axes)}
+    turned = (x[..., :4] + 1j * x[..., 4:]) * np.exp(1j * positions[:, None, axes] * frequencies)
+    actual = run_graph(graph, {"x": x, "at": positions}, device=device)["out"]
+    assert relative_error(actual, np.concatenate([turned.real, turned.imag], -1)) < 1e-5

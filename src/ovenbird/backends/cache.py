@@ -39,8 +39,7 @@ class Group:
         shapes: dict[str, tuple[int, ...]] = {}
         for slot in self.slots:
             if isinstance(slot, KVSlot):
-                shapes[f"{slot.key}.keys"] = (slot.heads, slot.key_size)
-                shapes[f"{slot.key}.values"] = (slot.heads, slot.value_size)
+                shapes |= slot.arrays
             else:
                 shapes[slot.key] = slot.shape
         return shapes

@@ -1,6 +1,5 @@
 """A graph as text, or in Graphviz's DOT language. In both, %n is the node `graph.nodes[n]`."""
 
-import dataclasses
 import json
 from itertools import groupby
 
@@ -59,7 +58,7 @@ def _type(node: Node) -> str:
 def _attributes(op: ops.Op) -> list[str]:
     if isinstance(op, ops.Weight):
         return [op.tensor.type.name]
-    values = {field.name: getattr(op, field.name) for field in dataclasses.fields(op) if field.name != "function"}
+    values = {name: value for name, value in ops.attributes(op).items() if name != "function"}
     return [f"{name}={_brief(value)}" for name, value in values.items() if value is not None]
 
 

@@ -58,7 +58,7 @@ class Graph:
         owners: dict[str, tuple[ops.Slot, tuple[Node, ...]]] = {}
         for node in self.nodes:
             if slot := getattr(node.op, "slot", None):
-                written = node.inputs[1:] if isinstance(slot, ops.KVSlot) else (node,)
+                written = node.inputs[1:3] if isinstance(slot, ops.KVSlot) else (node,)
                 if owners.setdefault(slot.key, (slot, written)) != (slot, written):
                     raise GraphError(f"two ops keep different values under the cache key {slot.key!r}")
         return tuple(slot for slot, _ in owners.values())

@@ -1,25 +1,63 @@
 """Every op, as a frozen value that holds its typed attributes. The builder function of the same name defines it."""
 
 import re
-from dataclasses import dataclass
-from typing import ClassVar, Literal
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any, ClassVar, Literal, TypeVar
 
 from ovenbird.formats.tensor import Tensor
 
-UnaryFunction = Literal["silu", "gelu", "gelu_erf", "relu", "sigmoid", "tanh", "softplus", "exp", "round_f16"]
+T = TypeVar("T")
+UnaryFunction = Literal[
+    "silu", "gelu", "gelu_erf", "relu", "sigmoid", "tanh", "softplus", "exp", "round_f16", "abs", "sqrt"
+]
 BinaryFunction = Literal["add", "sub", "mul", "div"]
 BatchField = Literal["tokens", "positions", "output_rows"]
+AttentionInput = Literal["sinks", "relative_bias", "lookahead", "index_queries", "index_keys"]
+
+
+def _optional(default: Any) -> Any:
+    """An attribute that counts only where it is set. Saved sessions hold a graph's digest, which must not change."""
+    return field(default=default, metadata={"optional": True})
+
+
+def attributes(value: Any) -> dict[str, Any]:
+    """The attributes of an op or a slot, without the optional ones that are not set."""
+    pairs = ((each, getattr(value, each.name)) for each in fields(value))
+    return {each.name: given for each, given in pairs if not (each.metadata and given == each.default)}
+
+
+def _describe(value: Any) -> str:
+    return f"{type(value).__name__}({', '.join(f'{name}={given!r}' for name, given in attributes(value).items())})"
 
 
 @dataclass(frozen=True)
 class KVSlot:
-    """One layer's keys and values, as float16. A token sees the last `window` positions, its own included."""
+    """One layer's keys and values, as float16. A token sees the last `window` positions, its own included.
+
+    A `latent` slot keeps only keys, whose first `value_size` columns are also the values. For sparse attention, each
+    token has an index key of `index_size` too.
+    """
 
     key: str
     heads: int
     key_size: int
     value_size: int
     window: int | None = None
+    latent: bool = _optional(False)
+    index_size: int = _optional(0)
+
+    __repr__ = _describe
+
+    @property
+    def arrays(self) -> dict[str, tuple[int, int]]:
+        """The name of each array that the cache keeps, and the shape of one token's row in it."""
+        shapes = {f"{self.key}.keys": (self.heads, self.key_size)}
+        if not self.latent:
+            shapes[f"{self.key}.values"] = (self.heads, self.value_size)
+        if self.index_size:
+            shapes[f"{self.key}.index"] = (1, self.index_size)
+        return shapes
 
 
 @dataclass(frozen=True)
@@ -79,6 +117,12 @@ class Binary(Op):
 class Scale(Op):
     factor: float
     bias: float = 0.0
+
+
+@dataclass(frozen=True)
+class Clamp(Op):
+    low: float
+    high: float
 
 
 @dataclass(frozen=True)
@@ -156,6 +200,11 @@ class Take(Op):
     pass
 
 
+@dataclass(frozen=True)
+class HeadIds(Op):
+    pass
+
+
 # Along the sequence
 
 
@@ -164,14 +213,38 @@ class Rope(Op):
     frequencies: tuple[float, ...]
     interleaved: bool
     magnitude: float = 1.0
+    axes: tuple[int, ...] = _optional(())
+
+    __repr__ = _describe
 
 
 @dataclass(frozen=True)
 class Attention(Op):
+    """`extras` names the inputs that follow q, k and v."""
+
     scale: float
     slot: KVSlot | None
     causal: bool
     soft_cap: float | None = None
+    radius: int | None = _optional(None)
+    extras: tuple[AttentionInput, ...] = _optional(())
+    bias_start: int = _optional(0)
+    block_size: int = _optional(0)
+    blocks_kept: int = _optional(0)
+
+    __repr__ = _describe
+
+    def by_name(self, extras: Sequence[T]) -> dict[AttentionInput, T]:
+        return dict(zip(self.extras, extras, strict=True))
+
+
+@dataclass(frozen=True)
+class NgramIds(Op):
+    slot: StateSlot
+    multipliers: tuple[int, ...]
+    sizes: tuple[int, ...]
+    offsets: tuple[int, ...]
+    separator: int
 
 
 @dataclass(frozen=True)

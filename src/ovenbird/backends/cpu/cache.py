@@ -41,7 +41,7 @@ class CpuCache(HostCache):
                 self._name_arrays(slot, part)
 
     def page_layout(self, slot: KVSlot) -> PageLayout:
-        return PageLayout.of(slot.heads, slot.key_size, slot.value_size, quantised=self.quantised)
+        return PageLayout.of(slot, quantised=self.quantised)
 
     def rows_of(self, slot: Slot) -> tuple[int, int]:
         """The address of the slot's share of page 0, and the bytes between pages."""
@@ -77,13 +77,10 @@ class CpuCache(HostCache):
         if not isinstance(slot, KVSlot):
             self.pages[slot.key] = memory.view(np.float32).reshape(len(memory), *slot.shape)
             return
-        layout = self.page_layout(slot)
-        keys, values = np.split(memory, [slot.heads * layout.keys.bytes], axis=1)
-        for name, head, half in (
-            (f"{slot.key}.keys", layout.keys, keys),
-            (f"{slot.key}.values", layout.values, values),
-        ):
-            heads = half.reshape(len(memory), slot.heads, -1)
+        sections = self.page_layout(slot).sections
+        parts = np.split(memory, np.cumsum([count * head.bytes for count, head in sections])[:-1], axis=1)
+        for name, (count, head), part in zip(slot.arrays, sections, parts, strict=True):
+            heads = part.reshape(len(memory), count, -1)
             stored, scales = np.split(heads, [PAGE_TOKENS * head.size * head.value_bytes], axis=2)
             self.pages[name] = _by_token(stored.view(np.int8 if self.quantised else np.float16), head)
             if self.quantised:

@@ -1,12 +1,16 @@
 """Attention: by the paged kernel, by the fused one over variables, or spelt out where neither can do it."""
 
+import numpy as np
+
 from ovenbird.backends.openvino import paged, ports
 from ovenbird.backends.openvino.api import (
     Value,
     floats,
     gather,
     integers,
+    length,
     matmul,
+    narrow,
     opset,
     reshape,
     transpose,
@@ -16,50 +20,119 @@ from ovenbird.backends.openvino.ports import Keeping
 from ovenbird.backends.openvino.translation import Translation
 from ovenbird.graph import Axis, Node, ops
 
+Extras = dict[ops.AttentionInput, Value]
 _FLOAT16_MAX = 65504.0
 
 
-def attention(t: Translation, node: Node, op: ops.Attention, q: Value, k: Value, v: Value) -> Value:
+def attention(t: Translation, node: Node, op: ops.Attention, q: Value, k: Value, v: Value, *others: Value) -> Value:
     if op.slot is None:
-        return _spelt_out(node, op, q, [(transpose(k, 1, 0, 2), transpose(v, 1, 0, 2))], None)
+        return _spelt_out(node, op, q, [transpose(k, 1, 0, 2)], [transpose(v, 1, 0, 2)], None, {})
     slot = op.slot
-    k, v = (opset.clamp(x, -_FLOAT16_MAX, _FLOAT16_MAX) for x in (k, v))
+    extras = op.by_name(others)
     if t.form.keeping == Keeping.PAGES:
-        return reshape(paged.attention(t, slot, op.scale, q, k, v), 0, node.dim(1), node.dim(2))
-    seen = t.form.past + t.form.tokens if t.form.past and t.form.tokens else None
-    mask = t.parameter(ports.mask_port(slot.window, op.causal), (Axis.TOKENS, seen))
-    if t.form.keeping == Keeping.FED:
-        return _spelt_out(node, op, q, t.once(slot, lambda: _fed_rows(t, slot, k, v)), mask)
-    keys, values = t.once(slot, lambda: _variable_rows(t, slot, k, v))
-    if op.soft_cap:
-        return _spelt_out(
-            node, op, q, [(opset.squeeze(keys, integers([0])), opset.squeeze(values, integers([0])))], mask
-        )
-    return _fused(node, op, q, keys, values, unsqueeze(mask, 0, 1))
+        return reshape(paged.attention(t, slot, op.scale, q, _in_range(k), _in_range(v)), 0, node.dim(1), node.dim(2))
+    mask = _mask(t, op, slot, extras)
+    if t.form.keeping == Keeping.VARIABLES and not (op.soft_cap or slot.latent or extras.keys() - {"lookahead"}):
+        all_keys = _variable_rows(t, slot, "keys", k)
+        all_values = _variable_rows(t, slot, "values", v)
+        return _fused(node, op, q, all_keys, all_values, unsqueeze(mask, 0, 1))
+    keys = _runs(t, slot, "keys", k)
+    values = [narrow(run, 2, 0, slot.value_size) for run in keys] if slot.latent else _runs(t, slot, "values", v)
+    if "index_keys" in extras:
+        mask += _sparse_mask(t, op, extras["index_queries"], _runs(t, slot, "index", extras["index_keys"]))
+    if "relative_bias" in extras:
+        mask += _relative_bias(t, node, op, slot, extras["relative_bias"])
+    return _spelt_out(node, op, q, keys, values, mask, extras)
 
 
-def _arrays(slot: ops.KVSlot, k: Value, v: Value) -> list[tuple[str, int, Value]]:
-    return [(f"{slot.key}.keys", slot.key_size, k), (f"{slot.key}.values", slot.value_size, v)]
+def _in_range(x: Value) -> Value:
+    return opset.clamp(x, -_FLOAT16_MAX, _FLOAT16_MAX)
 
 
-def _fed_rows(t: Translation, slot: ops.KVSlot, k: Value, v: Value) -> list[tuple[Value, Value]]:
-    """The earlier rows and the new ones, apart: joining them would copy the whole cache at each step."""
-    rows = []
-    for name, size, new in _arrays(slot, k, v):
-        past = t.recall(name, (t.form.past, slot.heads, size), "f16")
-        t.keep(name, new)
-        rows.append((transpose(past, 1, 0, 2), transpose(new, 1, 0, 2)))
-    return list(zip(*rows, strict=True))
+def _key_count(t: Translation) -> int | None:
+    return t.form.past + t.form.tokens if t.form.past and t.form.tokens else None
 
 
-def _variable_rows(t: Translation, slot: ops.KVSlot, k: Value, v: Value) -> list[Value]:
+def _offsets(t: Translation, slot: ops.KVSlot) -> Value:
+    return t.parameter(ports.offsets_port(slot.window), (Axis.TOKENS, _key_count(t)), "i32")
+
+
+def _mask(t: Translation, op: ops.Attention, slot: ops.KVSlot, extras: Extras) -> Value:
+    """[queries, keys]: 0 where the query sees the key, and minus infinity elsewhere."""
+    mask = t.parameter(ports.mask_port(slot.window, op.causal), (Axis.TOKENS, _key_count(t)))
+    if op.radius is not None:
+        near = opset.less_equal(opset.absolute(_offsets(t, slot)), integers(op.radius))
+        return t.once(("radius", op.radius), lambda: opset.select(near, mask, floats(-np.inf)))
+    if "lookahead" in extras:
+        reach = unsqueeze(opset.minimum(extras["lookahead"], integers(ports.FAR_AHEAD - 1)), 1)
+        offsets = _offsets(t, slot)
+        ahead = opset.logical_and(opset.greater(offsets, integers(0)), opset.less_equal(offsets, reach))
+        return opset.select(ahead, floats(0), mask)
+    return mask
+
+
+def _relative_bias(t: Translation, node: Node, op: ops.Attention, slot: ops.KVSlot, entries: Value) -> Value:
+    """[heads, queries, keys]"""
+    bias = op.by_name(node.inputs[3:])["relative_bias"]
+
+    def looked_up() -> Value:
+        places = opset.maximum(_offsets(t, slot) - integers(op.bias_start), integers(0))
+        places = opset.minimum(places, integers(bias.dim(-1) - 1))
+        if bias.dynamic_axis:
+            return transpose(opset.gather(entries, places, integers(2), batch_dims=1), 1, 0, 2)
+        return gather(entries, places, 1)
+
+    return t.once((bias, op.bias_start, slot.window), looked_up)
+
+
+def _sparse_mask(t: Translation, op: ops.Attention, queries: Value, keys: list[Value]) -> Value:
+    """[queries, keys]: minus infinity for the keys of the complete blocks that are not among a query's best."""
+    key_count = _key_count(t)
+    blocks = key_count and ports.block_count(op, key_count)
+    shapes: list[list[int | Axis | None]] = [[blocks], [key_count], [Axis.TOKENS, blocks]]
+    ends, key_blocks, unfinished = (
+        t.parameter(*each, "i32") for each in zip(ports.block_ports(op), shapes, strict=True)
+    )
+    products = matmul(queries, gather(opset.concat(keys, 1), ends, 1), flip_b=True)  # [queries, heads, blocks]
+    scores = opset.reduce_sum(opset.relu(products), integers([1]))
+    scores = opset.select(opset.equal(unfinished, integers(1)), floats(-1), scores)
+    best = opset.topk(scores, integers(op.blocks_kept), 1, "max", "value", "i32", stable=True).output(1)
+    ones = opset.broadcast(integers(1), opset.shape_of(best))
+    seen = opset.scatter_elements_update(unfinished, best, ones, integers(1))
+    return opset.select(opset.equal(gather(seen, key_blocks, 1), integers(1)), floats(0), floats(-np.inf))
+
+
+def _runs(t: Translation, slot: ops.KVSlot, array: str, new: Value) -> list[Value]:
+    """All rows of one of the slot's arrays, in runs of [heads, rows, size].
+
+    Fed rows stay apart from the new ones: joining them would copy the whole cache at each step.
+    """
+    if t.form.keeping == Keeping.VARIABLES:
+        return [opset.squeeze(_variable_rows(t, slot, array, new), integers([0]))]
+    name = f"{slot.key}.{array}"
+
+    def fed() -> list[Value]:
+        past = t.recall(name, (t.form.past, *slot.arrays[name]), "f16")
+        rows = _in_range(new)
+        t.keep(name, rows)
+        return [transpose(past, 1, 0, 2), transpose(rows, 1, 0, 2)]
+
+    runs: list[Value] = t.once(name, fed)
+    return runs
+
+
+def _variable_rows(t: Translation, slot: ops.KVSlot, array: str, new: Value) -> Value:
     """All rows as [1, heads, rows, size]. The plugins append in place only after a gather of beams."""
-    rows = []
-    for name, size, new in _arrays(slot, k, v):
-        past = gather(t.recall(name, (1, slot.heads, None, size)), t.once("beam", lambda: integers([0])))
-        rows.append(opset.concat([past, _heads_first(new)], 2))
-        t.keep(name, rows[-1])
-    return rows
+    name = f"{slot.key}.{array}"
+    heads, size = slot.arrays[name]
+
+    def appended() -> Value:
+        past = gather(t.recall(name, (1, heads, None, size)), t.once("beam", lambda: integers([0])))
+        rows = opset.concat([past, _heads_first(_in_range(new))], 2)
+        t.keep(name, rows)
+        return rows
+
+    return t.once(name, appended)
 
 
 def _heads_first(x: Value) -> Value:
@@ -68,7 +141,8 @@ def _heads_first(x: Value) -> Value:
 
 def _fused(node: Node, op: ops.Attention, q: Value, keys: Value, values: Value, mask: Value) -> Value:
     """The pattern that the plugins turn into one kernel with the variables, the repeat of the key heads included."""
-    heads, (_, key, value) = node.dim(1), node.inputs
+    heads = node.dim(1)
+    key, value = node.inputs[1:3]
 
     def repeated(x: Value, size: int) -> Value:
         repeats = integers([1, 1, heads // key.dim(1), 1, 1])
@@ -80,24 +154,34 @@ def _fused(node: Node, op: ops.Attention, q: Value, keys: Value, values: Value, 
     return reshape(transpose(out, 0, 2, 1, 3), -1, heads, node.dim(2))
 
 
-def _spelt_out(node: Node, op: ops.Attention, q: Value, parts: list[tuple[Value, Value]], mask: Value | None) -> Value:
+def _spelt_out(
+    node: Node, op: ops.Attention, q: Value, keys: list[Value], values: list[Value], mask: Value | None, extras: Extras
+) -> Value:
     """Attention over one or two runs of keys and values [key heads, rows, size].
 
     The query heads that share a key head become more rows of one product, so no key is repeated.
     """
-    heads, key_heads = node.dim(1), node.inputs[1].dim(1)
+    heads = node.dim(1)
+    key_heads = node.inputs[1].dim(1)
     # Scaling first keeps the products within float16.
     q = reshape(transpose(q * floats(op.scale / (op.soft_cap or 1)), 1, 0, 2), key_heads, -1, node.inputs[0].dim(2))
-    scores = opset.concat([matmul(q, keys, flip_b=True) for keys, _ in parts], 2)
+    scores = opset.concat([matmul(q, run, flip_b=True) for run in keys], 2)
     if op.soft_cap:
         scores = opset.tanh(scores) * floats(op.soft_cap)
+    scores = reshape(scores, heads, -1, 0)  # [heads, queries, keys]
     if mask is not None:
-        scores = reshape(reshape(scores, heads, -1, 0) + mask, key_heads, -1, 0)
-    weights = opset.softmax(scores, 2)
-    if len(parts) == 1:
-        out = matmul(weights, parts[0][1])
+        scores += mask
+    if "sinks" in extras:
+        sinks = transpose(reshape(extras["sinks"], -1, heads, 1), 1, 0, 2)
+        sinks = opset.broadcast(sinks, opset.concat([integers([heads]), length(scores, 1), integers([1])], 0))
+        weights = narrow(opset.softmax(opset.concat([sinks, scores], 2), 2), 2, 1)
     else:
-        lengths = opset.concat([gather(opset.shape_of(keys, "i32"), integers([1])) for keys, _ in parts], 0)
+        weights = opset.softmax(scores, 2)
+    weights = reshape(weights, key_heads, -1, 0)
+    if len(values) == 1:
+        out = matmul(weights, values[0])
+    else:
+        lengths = opset.concat([length(run, 1) for run in keys], 0)
         past, new = opset.variadic_split(weights, integers(2), lengths).outputs()
-        out = matmul(past, parts[0][1]) + matmul(new, parts[1][1])
+        out = matmul(past, values[0]) + matmul(new, values[1])
     return transpose(reshape(out, heads, -1, node.dim(2)), 1, 0, 2)

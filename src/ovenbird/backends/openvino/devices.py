@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from ovenbird.backends.openvino.api import core, ov, shared_tensor
+from ovenbird.backends.openvino.support import translatable
 from ovenbird.base.errors import DeviceError, OptionError
 from ovenbird.base.host import reserve
 from ovenbird.base.options import MODES, Options
@@ -33,7 +34,7 @@ class Device:
     keys_transposed: bool = False  # a block of keys is [heads, size, tokens]
 
     def supports(self, node: Node) -> bool:
-        return not isinstance(node.op, self.missing_ops)
+        return translatable(node) and not isinstance(node.op, self.missing_ops)
 
     def own_tensor(self, shape: tuple[int, ...]) -> Any:
         """Float16 memory on the device. The host reaches it only by copying."""

@@ -17,7 +17,6 @@ from ovenbird.backends.openvino.api import (
     ov,
     reshape,
     transpose,
-    unsqueeze,
 )
 from ovenbird.backends.openvino.translation import Translation
 from ovenbird.backends.reference.stateless import window_indices
@@ -42,6 +41,8 @@ _UNARY: dict[str, Callable[[Value], Value]] = {
     "tanh": opset.tanh,
     "softplus": opset.softplus,
     "exp": opset.exp,
+    "abs": opset.absolute,
+    "sqrt": opset.sqrt,
     "round_f16": _round_f16,
 }
 _BINARY = {"add": opset.add, "sub": opset.subtract, "mul": opset.multiply, "div": opset.divide}
@@ -67,6 +68,11 @@ def binary(t: Translation, node: Node, op: ops.Binary, a: Value, b: Value) -> Va
 
 def scale(t: Translation, node: Node, op: ops.Scale, x: Value) -> Value:
     return x * floats(op.factor) + floats(op.bias) if op.bias else x * floats(op.factor)
+
+
+def clamp(t: Translation, node: Node, op: ops.Clamp, x: Value) -> Value:
+    largest = float(np.finfo(np.float32).max)
+    return opset.clamp(x, max(op.low, -largest), min(op.high, largest))
 
 
 def rms_norm(t: Translation, node: Node, op: ops.RmsNorm, x: Value) -> Value:
@@ -149,12 +155,17 @@ def take(t: Translation, node: Node, op: ops.Take, x: Value, ids: Value) -> Valu
     return opset.gather_elements(x, ids, len(node.shape) - 1)
 
 
+def head_ids(t: Translation, node: Node, op: ops.HeadIds, x: Value) -> Value:
+    return opset.broadcast(integers(range(node.dim(1))), opset.concat([length(x), integers([node.dim(1)])], 0))
+
+
 def rope(t: Translation, node: Node, op: ops.Rope, x: Value, positions: Value) -> Value:
     rotation = t.rotations[node]
-    if node.inputs[1].op == ops.BatchInput("positions"):
+    if rotation.source:
         cos, sin = (t.parameter(port, (Axis.TOKENS, 1, node.dim(2))) for port in rotation.ports)
     else:
-        angles = unsqueeze(opset.convert(positions, "f32"), 1, 2) * floats(rotation.frequencies)
+        by_value = gather(reshape(positions, 0, 1, -1), integers(rotation.axes), 2)
+        angles = opset.convert(by_value, "f32") * floats(rotation.frequencies)
         cos, sin = opset.cos(angles) * floats(rotation.cos_gain), opset.sin(angles) * floats(rotation.sin_gain)
     return x * cos + gather(x, integers(rotation.partners), 2) * sin
 

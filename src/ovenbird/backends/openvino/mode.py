@@ -49,7 +49,10 @@ class ContiguousMode(ABC):
         self._requests = {form: self._new_request(graph, form) for form in self.forms(graph, self.limits)}
         self._graph, self._guard = graph, guard
         self._rotations = set(ports.rotations(graph).values())
-        self._mask_kinds = {op.causal for op in ports.cached_attentions(graph)}
+        attentions = ports.cached_attentions(graph)
+        self._mask_kinds = {op.causal for op in attentions}
+        self._needs_offsets = any(map(ports.needs_offsets, attentions))
+        self._sparse = {(op.block_size, op.blocks_kept): op for op in attentions if op.block_size}
         self._inputs.clear()
 
     def check(self, batch: Batch, inputs: Arrays | None) -> Arrays:
@@ -107,11 +110,12 @@ class ContiguousMode(ABC):
             "output_rows": _padded(batch.array("output_rows"), lengths[Axis.OUTPUTS]),
             ports.REAL_TOKENS: np.array([len(batch.tokens)], np.int32),
         }
-        for rotation in self._rotations:
-            feeds |= rotation.tables(positions)
         for key, array in inputs.items():
             axis = self._graph.inputs[key].dynamic_axis
             feeds[ports.input_port(key)] = _padded(array, lengths[axis]) if axis else array
+        for rotation in self._rotations:
+            if rotation.source:
+                feeds |= rotation.tables(feeds[rotation.source])
         return feeds
 
     def _masks(self, feeds: Arrays, span: Span, window: int | None, past: np.ndarray) -> Arrays:
@@ -119,7 +123,13 @@ class ContiguousMode(ABC):
         queries = feeds["positions"]
         new = np.arange(span.start, span.start + len(queries))
         keys = np.where(np.append(past < span.start, new < span.stop), np.append(past, new), ports.UNUSED)
-        return ports.masks({True} if window else self._mask_kinds, window, queries, keys)
+        masks = ports.masks({True} if window else self._mask_kinds, window, queries, keys)
+        if self._needs_offsets:
+            masks |= ports.offsets(window, queries, keys)
+        if not window:
+            for op in self._sparse.values():
+                masks |= ports.blocks(op, queries, keys)
+        return masks
 
 
 def _cut(span: Span, most: int) -> Iterator[Span]:

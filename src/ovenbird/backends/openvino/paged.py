@@ -18,10 +18,14 @@ _HEAD_SIZE_STEP = 16  # the kernels are written for whole vectors
 
 def can_page(graph: Graph) -> bool:
     """Whether the kernel does all of the graph's cached attention."""
-    return all(
-        op.causal and not op.soft_cap and op.slot and not (op.slot.key_size | op.slot.value_size) % _HEAD_SIZE_STEP
-        for op in ports.cached_attentions(graph)
-    )
+    return all(_can_page(op) for op in ports.cached_attentions(graph))
+
+
+def _can_page(op: ops.Attention) -> bool:
+    assert op.slot
+    plain_slot = ops.KVSlot(op.slot.key, op.slot.heads, op.slot.key_size, op.slot.value_size, op.slot.window)
+    plain = op == ops.Attention(op.scale, plain_slot, causal=True)
+    return plain and not (op.slot.key_size | op.slot.value_size) % _HEAD_SIZE_STEP
 
 
 def attention(t: Translation, slot: ops.KVSlot, scale: float, q: Value, k: Value, v: Value) -> Value:

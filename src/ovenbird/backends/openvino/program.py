@@ -14,10 +14,12 @@ from ovenbird.backends.openvino.devices import Device, describe_device, find_dev
 from ovenbird.backends.openvino.dynamic import DynamicProgram
 from ovenbird.backends.openvino.stateful import StatefulMode
 from ovenbird.backends.openvino.static import StaticMode
+from ovenbird.backends.openvino.support import translatable
 from ovenbird.backends.openvino.translate import translate
 from ovenbird.backends.openvino.weights import Weights
 from ovenbird.backends.program import Limits, Program
 from ovenbird.base.disk_cache import DiskCache
+from ovenbird.base.errors import DeviceError
 from ovenbird.base.options import Options
 from ovenbird.graph import Graph
 from ovenbird.graph.rewrite import Pass
@@ -65,6 +67,8 @@ def passes(options: Options) -> tuple[Pass, ...]:
 def save_ir(graph: Graph, options: Options, context: int, path: Path) -> None:
     """Write the mode's first model as OpenVINO IR: `path`, and its weights beside it. The device need not be here."""
     device = describe_device(options)
+    if foreign := next((node for node in graph.nodes if not translatable(node)), None):
+        raise DeviceError(f"OpenVINO IR cannot hold this graph's {foreign.op.name}, which runs on cpu")
     limits = _tightened(graph, options, device, Limits(options.chunk_size or _STATIC_CHUNK, 1, context))
     form = _MODES[device.mode].forms(graph, limits)[0]
     weights = Weights(graph, None)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -15,7 +16,8 @@ _FLOAT16_MAX = float(np.finfo(np.float16).max)
 
 def evaluate(node: Node, batch: Batch, cache: HostCache, arguments: list[np.ndarray]) -> np.ndarray:
     op = node.op
-    assert isinstance(op, ops.Attention | ops.SsmConv | ops.SsmScan | ops.GatedDeltaNet) and op.slot
+    assert isinstance(op, ops.Attention | ops.SsmConv | ops.SsmScan | ops.GatedDeltaNet | ops.NgramIds)
+    assert op.slot
     results = []
     for span, first, last in zip(batch.spans, batch.row_starts, batch.row_starts[1:], strict=False):
         table = span.tables[cache.layout.group_of(op.slot)]
@@ -26,23 +28,70 @@ def evaluate(node: Node, batch: Batch, cache: HostCache, arguments: list[np.ndar
             state = cache.pages[op.slot.key][table[0]]
             if span.start == 0:
                 state[...] = 0
-            results.append(_RECURRENCES[type(op)](state, *own))
+            recurrence = partial(_ngram_ids, op) if isinstance(op, ops.NgramIds) else _RECURRENCES[type(op)]
+            results.append(recurrence(state, *own))
     return np.concatenate(results)
 
 
 def _attention(
-    op: ops.Attention, slot: ops.KVSlot, cache: HostCache, table: Sequence[int], start: int, *qkv: np.ndarray
+    op: ops.Attention, slot: ops.KVSlot, cache: HostCache, table: Sequence[int], start: int, *inputs: np.ndarray
 ) -> np.ndarray:
-    q, k, v = qkv
+    q, k, v = inputs[:3]
+    extras = op.by_name(inputs[3:])
     stop = start + len(q)
-    keys, values = cache.pages[f"{slot.key}.keys"], cache.pages[f"{slot.key}.values"]
-    new = page_rows(table, start, stop)
-    keys[new], values[new] = k.clip(-_FLOAT16_MAX, _FLOAT16_MAX), v.clip(-_FLOAT16_MAX, _FLOAT16_MAX)
     window = slot.window or stop
     oldest = max(0, start - window + 1)
-    age = np.arange(start, stop)[:, None] - np.arange(oldest, stop)
-    seen = page_rows(table, oldest, stop)
-    return attend(op, q, keys[seen], values[seen], (age < window) & ((age >= 0) | (not op.causal)))
+
+    def cached(array: str, new_rows: np.ndarray) -> np.ndarray:
+        pages = cache.pages[f"{slot.key}.{array}"]
+        pages[page_rows(table, start, stop)] = new_rows.clip(-_FLOAT16_MAX, _FLOAT16_MAX)
+        return pages[page_rows(table, oldest, stop)]
+
+    keys = cached("keys", k)
+    values = keys[..., : slot.value_size] if slot.latent else cached("values", v)
+    offsets = np.arange(oldest, stop) - np.arange(start, stop)[:, None]  # [queries, keys]
+    visible = offsets > -window
+    if op.causal:
+        visible &= offsets <= (extras["lookahead"].clip(0)[:, None] if "lookahead" in extras else 0)
+    if op.radius is not None:
+        visible &= abs(offsets) <= op.radius
+    if "index_keys" in extras:
+        visible &= _chosen_keys(op, extras["index_queries"], cached("index", extras["index_keys"])[:, 0])
+    bias = sinks = None
+    if (entries := extras.get("relative_bias")) is not None:
+        entries = np.broadcast_to(entries, (*q.shape[:2], entries.shape[-1]))
+        bias = np.take_along_axis(entries, (offsets - op.bias_start).clip(0, entries.shape[-1] - 1)[:, None], -1)
+    if "sinks" in extras:
+        sinks = np.broadcast_to(extras["sinks"], q.shape[:2])
+    return attend(op, q, keys, values, visible, bias, sinks)
+
+
+def _chosen_keys(op: ops.Attention, queries: np.ndarray, keys: np.ndarray) -> np.ndarray:
+    """[queries, keys]: what sparse attention lets the last tokens of a sequence see."""
+    size = op.block_size
+    scores = np.maximum(queries @ keys[size - 1 :: size].astype(np.float32).T, 0).sum(1)  # [queries, blocks]
+    blocks = np.arange(len(keys)) // size
+    chosen = []
+    for length, own in enumerate(scores, len(keys) - len(queries) + 1):
+        complete = length // size
+        best = np.argsort(-own[:complete], stable=True)[: op.blocks_kept]
+        chosen.append(np.isin(blocks, best) | (blocks >= complete))
+    return np.array(chosen)
+
+
+def _ngram_ids(op: ops.NgramIds, state: np.ndarray, tokens: np.ndarray) -> np.ndarray:
+    """The state has the earlier tokens, latest first, each less the separator: so zero stands for a separator."""
+    heads = len(op.sizes) // len(state)
+    rows = []
+    for token in tokens.tolist():
+        hashed = token * op.multipliers[0]
+        hashes = []
+        for earlier, multiplier in zip(state.astype(int).tolist(), op.multipliers[1:], strict=True):
+            hashed ^= (earlier + op.separator) * multiplier
+            hashes += [hashed % 2**64] * heads
+        rows.append([offset + each % size for each, size, offset in zip(hashes, op.sizes, op.offsets, strict=True)])
+        state[...] = 0 if token == op.separator else [token - op.separator, *state[:-1]]
+    return np.array(rows)
 
 
 def _ssm_conv(state: np.ndarray, x: np.ndarray, kernel: np.ndarray) -> np.ndarray:

@@ -23,6 +23,8 @@ _FUNCTIONS: dict[str, Callable[..., np.ndarray]] = {
     "tanh": np.tanh,
     "softplus": lambda x: np.logaddexp(x, 0),
     "exp": np.exp,
+    "abs": np.abs,
+    "sqrt": np.sqrt,
     "round_f16": lambda x: x.astype(np.float16),
 }
 
@@ -33,6 +35,8 @@ def evaluate(node: Node, arguments: list[np.ndarray]) -> np.ndarray:
             return _FUNCTIONS[function](*arguments)
         case ops.Scale(factor, bias), [x]:
             return x * factor + bias
+        case ops.Clamp(low, high), [x]:
+            return x.clip(low, high)
         case ops.RmsNorm(epsilon), [x]:
             return x / np.sqrt(np.mean(x * x, -1, keepdims=True) + epsilon)
         case ops.Norm(epsilon), [x]:
@@ -55,6 +59,8 @@ def evaluate(node: Node, arguments: list[np.ndarray]) -> np.ndarray:
             return np.argsort(-x, stable=True)[..., : node.dim(-1)]
         case ops.Take(), [x, ids]:
             return np.take_along_axis(x, ids, -1)
+        case ops.HeadIds(), [x]:
+            return np.indices(x.shape[:2])[1]
         case ops.Rope() as rope, [x, positions]:
             return _rope(rope, x, positions)
         case ops.Attention() as attention, [q, k, v]:
@@ -81,13 +87,28 @@ def soft_max(x: np.ndarray) -> np.ndarray:
     return powers / powers.sum(-1, keepdims=True)
 
 
-def attend(op: ops.Attention, q: np.ndarray, k: np.ndarray, v: np.ndarray, visible: np.ndarray | np.bool) -> np.ndarray:
-    """`visible` is [queries, keys]."""
+def attend(
+    op: ops.Attention,
+    q: np.ndarray,
+    k: np.ndarray,
+    v: np.ndarray,
+    visible: np.ndarray | np.bool,
+    bias: np.ndarray | None = None,
+    sinks: np.ndarray | None = None,
+) -> np.ndarray:
+    """`visible` is [queries, keys], `bias` [queries, heads, keys], and `sinks` [queries, heads]."""
     k, v = (np.repeat(x, q.shape[1] // x.shape[1], axis=1).astype(np.float32).swapaxes(0, 1) for x in (k, v))
     scores = q.swapaxes(0, 1) @ k.mT * op.scale
     if op.soft_cap:
         scores = op.soft_cap * np.tanh(scores / op.soft_cap)
-    return (soft_max(np.where(visible, scores, -np.inf)) @ v).swapaxes(0, 1)
+    if bias is not None:
+        scores += bias.swapaxes(0, 1)
+    scores = np.where(visible, scores, -np.inf)  # [heads, queries, keys]
+    if sinks is None:
+        weights = soft_max(scores)
+    else:
+        weights = soft_max(np.concatenate([scores, sinks.T[..., None]], axis=-1))[..., :-1]
+    return (weights @ v).swapaxes(0, 1)
 
 
 def window_indices(window: Node, strides: tuple[int, ...], offset: int) -> np.ndarray:
@@ -116,7 +137,8 @@ def _rope(op: ops.Rope, x: np.ndarray, positions: np.ndarray) -> np.ndarray:
     pairs = len(op.frequencies)
     first = np.arange(pairs) * (2 if op.interleaved else 1)
     second = first + (1 if op.interleaved else pairs)
-    angles = positions[:, None, None] * np.array(op.frequencies)
+    by_pair = positions[:, op.axes] if op.axes else positions[:, None]
+    angles = by_pair[:, None] * np.array(op.frequencies)
     cos, sin = np.cos(angles) * op.magnitude, np.sin(angles) * op.magnitude
     out = x.copy()
     out[..., first] = x[..., first] * cos - x[..., second] * sin

@@ -1,5 +1,6 @@
 """Ops on each value, and on each row. A row is the last axis."""
 
+import math
 from itertools import zip_longest
 from typing import get_args
 
@@ -35,6 +36,13 @@ def scale(x: Node, factor: float, bias: float = 0.0) -> Node:
     """x * factor + bias"""
     require_floats("scale", x)
     return Node(ops.Scale(float(factor), float(bias)), (x,), x.shape)
+
+
+def clamp(x: Node, low: float = -math.inf, high: float = math.inf) -> Node:
+    """Each value, moved to the nearer bound if it is outside them."""
+    require_floats("clamp", x)
+    require(low <= high, f"clamp needs bounds in order, not {low} and {high}")
+    return Node(ops.Clamp(float(low), float(high)), (x,), x.shape)
 
 
 def rms_norm(x: Node, epsilon: float) -> Node:

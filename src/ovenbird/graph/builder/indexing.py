@@ -6,10 +6,10 @@ from ovenbird.graph.node import DType, Node
 
 
 def get_rows(table: Node, ids: Node) -> Node:
-    """table[ids], for a vector of ids."""
+    """table[ids]"""
     require_floats("get_rows", table)
     require_ids("get_rows", ids)
-    require(len(ids.shape) == 1 and len(table.shape) > 1, "get_rows needs a table and a vector of ids", table, ids)
+    require(len(table.shape) > 1, "get_rows needs a table of rows", table, ids)
     return Node(ops.GetRows(), (table, ids), (*ids.shape, *table.shape[1:]))
 
 

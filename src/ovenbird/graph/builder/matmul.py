@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from ovenbird.graph import ops
 from ovenbird.graph.builder.checks import require, require_floats, require_ids
-from ovenbird.graph.node import Node, Shape
+from ovenbird.graph.node import DType, Node, Shape
 
 PerAxis = int | Sequence[int]
 
@@ -31,6 +31,12 @@ def mul_mat_id(experts: Node, x: Node, ids: Node) -> Node:
     fits = ranks and x.shape[0] == ids.shape[0] and x.shape[1] in (1, ids.shape[1]) and x.shape[2] == experts.shape[2]
     require(fits, "mul_mat_id needs [experts, out, in], [tokens, chosen, in] and [tokens, chosen]", experts, x, ids)
     return Node(ops.MulMatId(), (experts, x, ids), (*ids.shape, experts.shape[1]))
+
+
+def mul_mat_heads(stack: Node, x: Node) -> Node:
+    """Each head by a matrix of its own: weights [heads, out, in] by [tokens, heads, in] give [tokens, heads, out]."""
+    require(len(x.shape) == 3 and stack.shape[0] == x.shape[1], "mul_mat_heads needs a matrix per head", stack, x)
+    return mul_mat_id(stack, x, Node(ops.HeadIds(), (x,), x.shape[:2], DType.I32))
 
 
 def im2col(x: Node, kernel: Sequence[int], stride: PerAxis = 1, padding: PerAxis = 0, dilation: PerAxis = 1) -> Node:

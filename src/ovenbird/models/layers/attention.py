@@ -1,6 +1,6 @@
 """Self-attention, whole and in the steps that unusual layers put together themselves."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ovenbird import graph as g
 from ovenbird.graph import Node
@@ -38,20 +38,24 @@ def attend(
     block: Reader,
     q: Node,
     k: Node,
-    v: Node,
+    v: Node | int,
     *,
     scale: float | None = None,
     window: int | None = None,
-    soft_cap: float | None = None,
+    **variant: Any,
 ) -> Node:
-    """The heads' results side by side. The keys and values are cached under the name of `block`."""
+    """The heads' results side by side. The keys and values are cached under the name of `block`.
+
+    An encoder's window is centred on the token. `variant` has further arguments of `graph.attention`.
+    """
     causal = block.flag("attention.causal", True)
-    if window and not causal:
-        raise block.unsupported(f"a sliding window where {block.prefix}attention.causal is false")
-    window = window if window and window < max(block.context_length, block.trained_context) else None
+    longest = max(block.context_length, block.trained_context)
+    if window and causal and window < longest:
+        variant["window"] = window
+    if window and not causal and window // 2 < longest:
+        variant["radius"] = window // 2
     scale = scale or q.dim(-1) ** -0.5
-    key = block.name("attn")
-    return flatten(g.attention(q, k, v, scale=scale, key=key, causal=causal, window=window, soft_cap=soft_cap))
+    return flatten(g.attention(q, k, v, scale=scale, key=block.name("attn"), causal=causal, **variant))
 
 
 def project_out(block: Reader, x: Node, name: str = "attn_output") -> Node:
@@ -59,22 +63,14 @@ def project_out(block: Reader, x: Node, name: str = "attn_output") -> Node:
     return linear(block, name, block.wanted(x), block.width)
 
 
-def self_attention(
-    block: Reader,
-    x: Node,
-    rope: Rope | None,
-    *,
-    head_norms: bool = False,
-    scale: float | None = None,
-    window: int | None = None,
-    soft_cap: float | None = None,
-) -> Node:
+def self_attention(block: Reader, x: Node, rope: Rope | None, *, head_norms: bool = False, **variant: Any) -> Node:
+    """`variant` has the arguments of `attend`."""
     q, k, v = project(block, x, read_heads(block))
     if head_norms:
         q, k = rms_norm(block, "attn_q_norm", q), rms_norm(block, "attn_k_norm", k)
     if rope:
         q, k = rope.apply(block, q, k)
-    return project_out(block, attend(block, q, k, v, scale=scale, window=window, soft_cap=soft_cap))
+    return project_out(block, attend(block, q, k, v, **variant))
 
 
 def sliding_window(block: Reader, period: int = 0) -> int | None:

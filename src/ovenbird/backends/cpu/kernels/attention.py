@@ -5,20 +5,25 @@ folded from left to right, so the bits are the same whether one thread does them
 """
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 from ovenbird.backends.cache import PAGE_TOKENS
 from ovenbird.backends.cpu.codegen.control import Variable, loop, pieces, repeat, select, tiles, when
 from ovenbird.backends.cpu.codegen.maths import ceil_div, clamp, exp, fma, fold_lanes, isa, maximum, minimum, tanh
-from ovenbird.backends.cpu.codegen.values import F32, I8, I32, Index, Pointer, Value, as_value, constant, vector
+from ovenbird.backends.cpu.codegen.values import F32, I8, I32, I64, Index, Pointer, Value, as_value, constant, vector
 from ovenbird.backends.cpu.kernels.float_matmul import Tile
 from ovenbird.backends.cpu.kernels.kernel import WIDTH, Call, Extent, Kernel, Rows
 from ovenbird.backends.cpu.kernels.pages import PageLayout
+from ovenbird.graph.ops import AttentionInput
 
 SEGMENT = 4 * PAGE_TOKENS
 SPLIT_TOKENS = 4  # the most tokens whose segments are ever shared between threads
 _BLOCK_ROWS = 24  # queries that take their turns on a page while it is in the first-level cache
+_SQUARE = 8  # tokens and columns that are transposed at once
 _NOTHING = -1e30  # the top score of no keys: finite, so that differences are too
 _NEGLIGIBLE = -50.0  # a weight below exp of this is zero, which keeps subnormal numbers out of the sums
 
@@ -50,8 +55,12 @@ class _Partial(NamedTuple):
             (self.values + column).store(combined(column, lanes))
         self.weigh(top, combined(self.size + 1, None))
 
-    def finish(self, out: Pointer) -> None:
-        factor = 1.0 / self.values[self.size + 1]
+    def finish(self, out: Pointer, sink: Value | None) -> None:
+        """A sink is one more score, which takes its share of the weights and has no value."""
+        total = self.values[self.size + 1]
+        if sink is not None:
+            total += exp(sink - self.values[self.size])
+        factor = 1.0 / total
         for column, lanes in pieces(self.size, WIDTH):
             (out + column).store((self.values + column).load(lanes) * factor)
 
@@ -67,6 +76,12 @@ class AttentionShape:
     keys: int = 0
     causal: bool = False
     window: int | None = None
+    radius: int | None = None
+    extras: tuple[AttentionInput, ...] = ()
+
+    @property
+    def heads(self) -> int:
+        return self.layout.heads * self.group_size
 
     @property
     def partial_floats(self) -> int:
@@ -74,7 +89,8 @@ class AttentionShape:
 
     def most_segments(self, longest: int) -> int:
         """The most that one query can see."""
-        return min(math.ceil(longest / SEGMENT), math.ceil((self.window or longest) / SEGMENT) + 1)
+        seen = (self.window or longest) + (SPLIT_TOKENS if "lookahead" in self.extras else 0)
+        return min(math.ceil(longest / SEGMENT), math.ceil(seen / SEGMENT) + 1)
 
     def pieces_per_query(self, call: Call) -> Value:
         """1, or one for each segment if there are too few queries to keep the threads busy."""
@@ -87,13 +103,32 @@ class AttentionShape:
         return _Partial(first + index * self.partial_floats, self.layout.values.size)
 
 
+class _Extras:
+    """The arguments of attention's variants, each as one row per token. A constant is the same row for all.
+
+    The relative bias has its first and last entries repeated PAGE_TOKENS times more, so a page's are adjacent.
+    Sparse attention has a word for each page, with a bit for each key in it that the token sees.
+    """
+
+    def __init__(self, call: Call, names: tuple[AttentionInput, ...]) -> None:
+        self.sinks = call.rows() if "sinks" in names else None
+        self.bias = call.rows() if "relative_bias" in names else None
+        self.lookahead = call.rows(I32) if "lookahead" in names else None
+        self.chosen = call.rows(I32) if "index_keys" in names else None
+
+    def sink(self, token: Value, head: Value) -> Value | None:
+        return self.sinks.at(token)[head] if self.sinks else None
+
+
 @dataclass(frozen=True)
 class Attend(Kernel):
-    """Arguments: the queries as rows, the pages as rows of bytes, the result, and room for partial results."""
+    """Arguments: the queries as rows, the pages as rows of bytes, the result, room for partial results, the extras."""
 
     shape: AttentionShape
     scale: float
     soft_cap: float | None
+    bias_start: int = 0
+    bias_entries: int = 0
 
     @property
     def block_tokens(self) -> int:
@@ -101,11 +136,13 @@ class Attend(Kernel):
 
     @property
     def scratch_bytes(self) -> int:
-        return 4 * self.block_tokens * self.shape.group_size * (SEGMENT + 2 * self.shape.partial_floats)
+        rows = self.block_tokens * self.shape.group_size
+        return 4 * (SEGMENT * WIDTH + rows * (SEGMENT + 2 * self.shape.partial_floats))
 
     def run(self, call: Call) -> None:
         shape = self.shape
         q, pages, out, partials = call.rows(), call.rows(I8), call.pointer(), call.pointer()
+        extras = _Extras(call, shape.extras)
         tokens, parts = call.length(shape.extent), shape.pieces_per_query(call)
         sequences = call.batch.spans if shape.group is not None else 1
         each = select(parts > 1, 1, clamp(tokens // sequences, 1, self.block_tokens))
@@ -116,14 +153,15 @@ class Attend(Kernel):
         end = minimum(first.value + each, tokens)
         with repeat() as over_spans:
             over_spans.leave_if(first.value >= end)
-            block = _Block(self, call, q, pages, head, first.value, end)
+            block = _Block(self, call, q, pages, extras, head, first.value, end)
             oldest = block.low // SEGMENT + part
             newest = ceil_div(block.high, SEGMENT)
             block.attend(oldest, select(parts > 1, minimum(oldest + 1, newest), newest))
             with loop(0, block.rows) as row:
-                query = block.token_of(row) * (shape.layout.heads * shape.group_size) + block.head_of(row)
+                query = block.token_of(row) * shape.heads + block.head_of(row)
                 with when(parts.equals(1)):
-                    block.running(row).finish(out + query * shape.layout.values.size)
+                    sink = extras.sink(block.token_of(row), block.head_of(row))
+                    block.running(row).finish(out + query * shape.layout.values.size, sink)
                 with when(parts > 1):
                     kept = shape.partial(partials, query * parts + part).values
                     for column, lanes in pieces(shape.partial_floats, WIDTH):
@@ -134,14 +172,23 @@ class Attend(Kernel):
 class _Block:
     """The queries of one key head, for adjacent tokens of one sequence. A row is one query."""
 
-    def __init__(self, kernel: Attend, call: Call, q: Rows, pages: Rows, head: Value, first: Value, end: Value) -> None:
+    def __init__(
+        self, kernel: Attend, call: Call, q: Rows, pages: Rows, extras: _Extras, head: Value, first: Value, end: Value
+    ) -> None:
+        self._extras = extras
         self.kernel, self.shape, self.layout = kernel, kernel.shape, kernel.shape.layout
         self._q, self._pages, self._head, self._first = q, pages, head, first
         self._span = call.batch.span_of(first) if self.shape.group is not None else None
         self.end = minimum(end, self._span.end_row) if self._span else end
         self.rows = (self.end - first) * self.shape.group_size
         self.low, self.high = self._visible(first)[0], self._visible(self.end - 1)[1]
-        self._scores = Rows(call.scratch, SEGMENT)
+        if extras.lookahead:  # then the last token need not see furthest
+            furthest = Variable(self.high)
+            with loop(first, self.end) as token:
+                furthest.value = maximum(furthest.value, self._visible(token)[1])
+            self.high = furthest.value
+        self._latent_values = Rows(call.scratch, WIDTH)  # [token, column]
+        self._scores = Rows(self._latent_values.at(SEGMENT), SEGMENT)
         self._partials = self._scores.at(kernel.block_tokens * self.shape.group_size)
 
     def token_of(self, row: Value) -> Value:
@@ -159,25 +206,42 @@ class _Block:
         with loop(first_segment * SEGMENT, end_segment * SEGMENT, SEGMENT) as start:
             low, high = maximum(self.low, start), minimum(self.high, start + SEGMENT)
             page_starts = (low // PAGE_TOKENS * PAGE_TOKENS, high, PAGE_TOKENS)
-            with loop(*page_starts) as position:
+            with self._pages_in_use(page_starts) as position:
                 for row, size in tiles(0, self.rows, isa().float_tiles):
                     self._score([row + offset for offset in range(size)], position)
             with loop(0, self.rows) as row:
                 self._weigh(row, page_starts)
-            for row, size in tiles(0, self.rows, isa().float_tiles):
-                for column, width in pieces(self.layout.values.size, WIDTH):
+            for column, width in pieces(self.layout.values.size, WIDTH):
+                if self.layout.latent:
+                    self._transpose_values(column, width, page_starts)
+                for row, size in tiles(0, self.rows, isa().float_tiles):
                     self._mix([row + offset for offset in range(size)], column, width, page_starts, low)
             with loop(0, self.rows) as row:
                 self.running(row).absorb(self._latest(row))
 
+    @contextmanager
+    def _pages_in_use(self, page_starts: tuple[Value, Value, int]) -> Iterator[Value]:
+        """A loop over pages. Sparse attention skips those in which no token of the block sees a key."""
+        with loop(*page_starts) as position:
+            seen = Variable(constant(0, I32))
+            if chosen := self._extras.chosen:
+                with loop(self._first, self.end) as token, when(position < self._visible(token)[1]):
+                    seen.value |= chosen.at(token)[position // PAGE_TOKENS]
+            with when(seen.value.differs(0)) if chosen else nullcontext():
+                yield position
+
     def _score(self, rows: list[Value], position: Value) -> None:
         """The queries by one page of keys. Its values are needed next, so they are fetched meanwhile."""
         layout, page = self.layout, self._page(position)
-        keys, values = layout.keys_of(page, self._head), layout.values_of(page, self._head)
+        keys = layout.keys_of(page, self._head)
+        if layout.latent:  # its values are in the keys, so the next page is fetched instead
+            ahead = layout.keys_of(self._page(minimum(position + PAGE_TOKENS, self.high - 1)), self._head)
+        else:
+            ahead = layout.values_of(page, self._head)
         queries = [self._q.at(self.token_of(row)) + self.head_of(row) * layout.keys.size for row in rows]
         tile = Tile(len(rows), PAGE_TOKENS)
         with loop(0, layout.keys.size) as column:
-            layout.keys.address(values, 0, column).prefetch()
+            layout.keys.address(ahead, 0, column).prefetch()
             tile.add([query[column] for query in queries], lambda at, lanes: layout.keys.load(keys, at, column, lanes))
         tile.store([self._scores.at(row) + position % SEGMENT for row in rows])
 
@@ -190,8 +254,14 @@ class _Block:
             scores = at.load(PAGE_TOKENS) * self.kernel.scale
             if cap := self.kernel.soft_cap:
                 scores = tanh(scores * (1 / cap)) * cap
-            positions = vector(range(PAGE_TOKENS), I32) + position.to(I32)
-            scores = select((positions >= low) & (positions < high), scores, -math.inf)
+            if self._extras.bias:
+                scores += self._bias(self._extras.bias, row, position)
+            places = vector(range(PAGE_TOKENS), I32)
+            positions = places + position.to(I32)
+            visible = (positions >= low) & (positions < high)
+            if chosen := self._extras.chosen:
+                visible &= (chosen.at(self.token_of(row))[position // PAGE_TOKENS] >> places & 1).differs(0)
+            scores = select(visible, scores, -math.inf)
             at.store(scores)
             tops.value = maximum(scores, tops.value)
         top = fold_lanes(tops.value, maximum)
@@ -203,21 +273,45 @@ class _Block:
             totals.value += weights
         self._latest(row).weigh(top, fold_lanes(totals.value))
 
+    def _bias(self, bias: Rows, row: Value, position: Value) -> Value:
+        """A row's relative bias for the page of keys that starts at `position`."""
+        assert self._span
+        token = self.token_of(row)
+        entries = self.kernel.bias_entries
+        first = clamp(position - self._span.position(token) - self.kernel.bias_start, -PAGE_TOKENS, entries)
+        padded = bias.at(token) + self.head_of(row) * (entries + 2 * PAGE_TOKENS)
+        return (padded + PAGE_TOKENS + first).load(PAGE_TOKENS)
+
+    def _transpose_values(self, column: Index, width: int, page_starts: tuple[Value, Value, int]) -> None:
+        """Copy some columns of a segment's latent keys, which lie as [column, token], to where `_mix` reads values."""
+        layout = self.layout
+        with self._pages_in_use(page_starts) as position, loop(0, PAGE_TOKENS, _SQUARE) as token:
+            keys = layout.keys_of(self._page(position), self._head)
+            for first, count in pieces(width, _SQUARE):
+                columns = [column + first + min(offset, count - 1) for offset in range(_SQUARE)]
+                square = [layout.keys.load(keys, token, each, _SQUARE) for each in columns]
+                for offset, values in enumerate(_transposed(square)):
+                    (self._latent_values.at(position % SEGMENT + token + offset) + first).store(values)
+
     def _mix(
         self, rows: list[Value], column: Index, width: int, page_starts: tuple[Value, Value, int], low: Value
     ) -> None:
         """The weights by some columns of the segment's values, while the next segment's keys are fetched."""
         layout, tile = self.layout, Tile(len(rows), width)
-        with loop(*page_starts) as position:
+
+        def stored(values: Pointer, position: Value, token: Value, at: int, lanes: int) -> Value:
+            if layout.latent:
+                return (self._latent_values.at(position % SEGMENT + token) + at).load(lanes)
+            return layout.values.load(values, token, column + at, lanes)
+
+        with self._pages_in_use(page_starts) as position:
             values = layout.values_of(self._page(position), self._head)
             ahead = layout.keys_of(self._page(minimum(position + SEGMENT, self.high - 1)), self._head)
             weights = [self._scores.at(row) + position % SEGMENT for row in rows]
             with loop(maximum(low - position, 0), minimum(page_starts[1] - position, PAGE_TOKENS)) as token:
-                layout.values.address(ahead, token, column).prefetch()
-                tile.add(
-                    [each[token] for each in weights],
-                    lambda at, lanes: layout.values.load(values, token, column + at, lanes),
-                )
+                if not layout.latent:
+                    layout.values.address(ahead, token, column).prefetch()
+                tile.add([each[token] for each in weights], partial(stored, values, position, token))
         tile.store([self._latest(row).values + column for row in rows])
 
     def _latest(self, row: Value) -> _Partial:
@@ -228,17 +322,36 @@ class _Block:
         shape, span = self.shape, self._span
         if span is None:
             return as_value(0), as_value(shape.keys)
-        high = span.position(token + 1 if shape.causal else span.end_row)
-        return maximum(high - shape.window, 0) if shape.window else as_value(0), high
+        position = span.position(token)
+        end = span.position(span.end_row)
+        if shape.radius is not None:
+            return maximum(position - shape.radius, 0), minimum(position + shape.radius + 1, end)
+        low = maximum(position + 1 - shape.window, 0) if shape.window else as_value(0)
+        if lookahead := self._extras.lookahead:
+            return low, minimum(position + 1 + maximum(lookahead.at(token)[0].to(I64), 0), end)
+        return low, position + 1 if shape.causal else end
 
     def _page(self, position: Value) -> Pointer:
         entry, group = position // PAGE_TOKENS, self.shape.group
         return self._pages.at(self._span.page(group, entry) if self._span and group is not None else entry)
 
 
+def _transposed(rows: list[Value]) -> list[Value]:
+    """A square of 8 by 8, in three rounds of the shuffles that take one instruction on x86 and Arm."""
+
+    def exchange(rows: list[Value], distance: int, low: list[int], shift: int) -> list[Value]:
+        pairs = [(rows[index], rows[index + distance]) for index in range(_SQUARE) if not index & distance]
+        return [a.pick([lane + step for lane in low], b) for a, b in pairs for step in (0, shift)]
+
+    rows = exchange(rows, 1, [0, 8, 1, 9, 4, 12, 5, 13], 2)
+    rows = exchange(rows, 2, [0, 1, 8, 9, 4, 5, 12, 13], 2)
+    rows = exchange(rows, 4, [0, 1, 2, 3, 8, 9, 10, 11], 4)
+    return rows[::2] + rows[1::2]
+
+
 @dataclass(frozen=True)
 class JoinSegments(Kernel):
-    """Finishes what `Attend` left in pieces, if it did. Arguments: the result, and the partial results."""
+    """Finishes what `Attend` left in pieces, if it did. Arguments: the result, the partial results, the extras."""
 
     shape: AttentionShape
 
@@ -248,11 +361,13 @@ class JoinSegments(Kernel):
 
     def run(self, call: Call) -> None:
         shape, out, partials = self.shape, call.pointer(), call.pointer()
-        parts, heads = shape.pieces_per_query(call), shape.layout.heads * shape.group_size
+        extras = _Extras(call, shape.extras)
+        parts = shape.pieces_per_query(call)
         token = call.chunk_of(select(parts > 1, call.length(shape.extent), 0))
         running = shape.partial(call.scratch, 0)
-        with loop(token * heads, (token + 1) * heads) as query:
+        with loop(0, shape.heads) as head:
+            query = token * shape.heads + head
             running.clear()
             with loop(0, parts) as part:
                 running.absorb(shape.partial(partials, query * parts + part))
-            running.finish(out + query * shape.layout.values.size)
+            running.finish(out + query * shape.layout.values.size, extras.sink(token, head))

@@ -19,7 +19,7 @@ from ovenbird.backends.cpu.kernels.kernel import WIDTH, Call, Extent, Kernel, Ro
 from ovenbird.backends.cpu.weights.blocks import RUN
 from ovenbird.graph import ops
 
-FUSABLE = (ops.Unary, ops.Binary, ops.Scale, ops.RmsNorm, ops.Norm, ops.SoftMax)
+FUSABLE = (ops.Unary, ops.Binary, ops.Scale, ops.Clamp, ops.RmsNorm, ops.Norm, ops.SoftMax)
 
 _FUNCTIONS: dict[str, Callable[..., Value]] = {
     "add": operator.add,
@@ -34,6 +34,8 @@ _FUNCTIONS: dict[str, Callable[..., Value]] = {
     "tanh": maths.tanh,
     "softplus": maths.softplus,
     "exp": exp,
+    "abs": abs,
+    "sqrt": sqrt,
     "round_f16": lambda x: isa().from_half(isa().to_half(x)),
 }
 
@@ -98,6 +100,8 @@ class FusedRows(Kernel):
                 return _map(_FUNCTIONS[function], *inputs)
             case ops.Scale(factor, bias):
                 return _map(lambda value: value * factor + bias if bias else value * factor, x)
+            case ops.Clamp(low, high):  # the bounds come first, so that NaN passes through
+                return _map(lambda value: maths.minimum(high, maximum(low, value)), x)
             case ops.RmsNorm(epsilon):
                 return self._normalised(x, epsilon)
             case ops.Norm(epsilon):

@@ -12,6 +12,7 @@ from ovenbird.backends.cpu.codegen.control import loop, pieces
 from ovenbird.backends.cpu.codegen.maths import FLOAT16_MAX, clamp, fold_lanes, isa, maximum, round_to_int
 from ovenbird.backends.cpu.codegen.values import F32, I8, I16, I32, Index, Pointer, Value, as_value
 from ovenbird.backends.cpu.kernels.kernel import Call, Extent, Kernel
+from ovenbird.graph.ops import KVSlot
 
 SCALE_GROUP = 32
 # A scale has four significant bits, so that an int8 times it is exactly a float16 and saving a session loses nothing.
@@ -72,19 +73,36 @@ class HeadLayout:
 
 @dataclass(frozen=True)
 class PageLayout:
-    """One slot's share of a page: every head's keys, then every head's values."""
+    """One slot's share of a page: every head's keys, every head's values, then the index keys of sparse attention.
+
+    A `latent` slot stores no values: they are the first columns of its keys.
+    """
 
     heads: int
     keys: HeadLayout
     values: HeadLayout
+    index: HeadLayout
+    latent: bool
 
     @classmethod
-    def of(cls, heads: int, key_size: int, value_size: int, *, quantised: bool = False) -> "PageLayout":
-        return cls(heads, HeadLayout(key_size, True, quantised), HeadLayout(value_size, False, quantised))
+    def of(cls, slot: KVSlot, *, quantised: bool = False) -> "PageLayout":
+        keys = HeadLayout(slot.key_size, True, quantised)
+        values = HeadLayout(slot.value_size, False, quantised)
+        return cls(slot.heads, keys, values, HeadLayout(slot.index_size, True, quantised), slot.latent)
+
+    @property
+    def sections(self) -> list[tuple[int, HeadLayout]]:
+        """The heads of each of `KVSlot.arrays`, and their layout."""
+        sections = [(self.heads, self.keys)]
+        if not self.latent:
+            sections.append((self.heads, self.values))
+        if self.index.size:
+            sections.append((1, self.index))
+        return sections
 
     @property
     def bytes(self) -> int:
-        return self.heads * (self.keys.bytes + self.values.bytes)
+        return sum(heads * layout.bytes for heads, layout in self.sections)
 
     def keys_of(self, page: Pointer, head: Value) -> Pointer:
         return page + head * self.keys.bytes
@@ -92,10 +110,13 @@ class PageLayout:
     def values_of(self, page: Pointer, head: Value) -> Pointer:
         return page + self.heads * self.keys.bytes + head * self.values.bytes
 
+    def index_of(self, page: Pointer) -> Pointer:
+        return page + (self.bytes - self.index.bytes)
+
 
 @dataclass(frozen=True)
 class StoreKeys(Kernel):
-    """Arguments: the new keys and values as rows, and the pages as rows of bytes.
+    """Arguments: the new rows of each of the layout's sections, and the pages as rows of bytes.
 
     `group` is the cache group whose tables apply. Without one, the rows fill the pages in order.
     """
@@ -105,14 +126,17 @@ class StoreKeys(Kernel):
     group: int | None
 
     def run(self, call: Call) -> None:
-        k, v, pages, layout = call.rows(), call.rows(), call.rows(I8), self.layout
+        sources = [call.rows() for _ in self.layout.sections]
+        pages = call.rows(I8)
         with loop(*call.share_of(self.extent, 256)) as row:
             position, number = row, row // PAGE_TOKENS
             if self.group is not None:
                 span = call.batch.span_of(row)
                 position = span.position(row)
                 number = span.page(self.group, position // PAGE_TOKENS)
-            page, token = pages.at(number), position % PAGE_TOKENS
-            with loop(0, layout.heads) as head:
-                layout.keys.store(layout.keys_of(page, head), token, k.at(row) + head * layout.keys.size)
-                layout.values.store(layout.values_of(page, head), token, v.at(row) + head * layout.values.size)
+            section = pages.at(number)
+            for (heads, layout), source in zip(self.layout.sections, sources, strict=True):
+                with loop(0, heads) as head:
+                    target = section + head * layout.bytes
+                    layout.store(target, position % PAGE_TOKENS, source.at(row) + head * layout.size)
+                section += heads * layout.bytes

@@ -10,8 +10,9 @@ from dataclasses import dataclass
 
 from ovenbird.backends.cpu.codegen.control import Variable, loop, pieces, select, when
 from ovenbird.backends.cpu.codegen.maths import exp, fma
-from ovenbird.backends.cpu.codegen.values import F32, I8, Index, Pointer, Value, constant
+from ovenbird.backends.cpu.codegen.values import F32, I8, I32, I64, Index, Pointer, Value, constant
 from ovenbird.backends.cpu.kernels.kernel import WIDTH, Call, Kernel, Rows
+from ovenbird.graph import ops
 
 _CHUNK_CHANNELS = 1024
 
@@ -43,6 +44,34 @@ class SsmConv(Kernel):
                     (out + token * self.channels + column).store(total)
                     for age, values in enumerate(history[1:]):
                         (state.at(age) + column).store(values)
+
+
+@dataclass(frozen=True)
+class NgramIds(Kernel):
+    """The state has the earlier tokens, latest first, each less the separator: so zero stands for a separator."""
+
+    group: int
+    op: ops.NgramIds
+
+    def run(self, call: Call) -> None:
+        op = self.op
+        states = call.rows(I8)
+        out = call.pointer(I32)
+        tokens = call.pointer(I32)
+        span = call.batch.span(call.chunk_of(call.batch.spans))
+        state = states.at(span.page(self.group, 0)).view(F32)
+        (ages,) = op.slot.shape
+        heads = len(op.sizes) // ages
+        with loop(span.first_row, span.end_row) as row:
+            token = tokens[row].to(I64)
+            earlier = [select(span.position(row).equals(0), 0.0, state[age]) for age in range(ages)]
+            hashed = token * op.multipliers[0]
+            for age in range(ages):
+                hashed ^= (earlier[age].to(I64) + op.separator) * op.multipliers[age + 1]
+                for head in range(age * heads, (age + 1) * heads):
+                    out[row * len(op.sizes) + head] = (hashed % op.sizes[head] + op.offsets[head]).to(I32)
+            for age, kept in enumerate([(token - op.separator).to(F32), *earlier[:-1]]):
+                state[age] = select(token.equals(op.separator), 0.0, kept)
 
 
 @dataclass(frozen=True)

@@ -7,15 +7,16 @@ import numpy as np
 
 from ovenbird.backends.cpu.codegen.control import loop, pieces
 from ovenbird.backends.cpu.codegen.maths import fma, sin_of_turns
-from ovenbird.backends.cpu.codegen.values import F64, I32
+from ovenbird.backends.cpu.codegen.values import F64, I32, constant
 from ovenbird.backends.cpu.kernels.kernel import WIDTH, Call, Extent, Kernel
 from ovenbird.graph import ops
 
 
-def turns_per_position(rope: ops.Rope) -> np.ndarray:
-    """For each rotated value. A pair's first turns backwards, so both are `value * cos + partner * sin`."""
-    turns = np.array(rope.frequencies) / (2 * math.pi)
-    return np.stack([-turns, turns], axis=1 if rope.interleaved else 0).ravel()
+def turns_per_position(rope: ops.Rope, axes: int) -> np.ndarray:
+    """[axes, rotated values]. A pair's first turns backwards, so both are `value * cos + partner * sin`."""
+    follows = np.arange(axes)[:, None] == np.array(rope.axes or [0])
+    turns = follows * np.array(rope.frequencies) / (2 * math.pi)
+    return np.stack([-turns, turns], axis=2 if rope.interleaved else 1).reshape(axes, -1)
 
 
 @dataclass(frozen=True)
@@ -25,12 +26,16 @@ class RopeAngles(Kernel):
     extent: Extent
     rotated: int
     magnitude: float
+    axes: int
 
     def run(self, call: Call) -> None:
         positions, turns, out = call.pointer(I32), call.pointer(F64), call.pointer()
         with loop(*call.share_of(self.extent, 8 * self.rotated)) as token:
             for column, lanes in pieces(self.rotated, 8):
-                angle = (turns + column).load(lanes) * positions[token].to(F64)
+                angle = constant(0, F64, lanes)
+                for axis in range(self.axes):
+                    position = positions[token * self.axes + axis].to(F64)
+                    angle += (turns + axis * self.rotated + column).load(lanes) * position
                 for part, shift in enumerate((0.25, 0.0)):
                     target = out + (token * 2 + part) * self.rotated + column
                     target.store(sin_of_turns(angle + shift) * self.magnitude)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from ovenbird.backends.cpu.buffers import Buffer
-from ovenbird.backends.cpu.lowering import indexing, layout, matmul, sequence
+from ovenbird.backends.cpu.lowering import attention, indexing, layout, matmul, sequence
 from ovenbird.backends.cpu.lowering.context import Lowering
 from ovenbird.graph import ops
 
@@ -15,8 +15,10 @@ LOWERINGS: dict[type[ops.Op], Callable[..., Buffer]] = {
     ops.GetRows: indexing.get_rows,
     ops.TopK: indexing.top_k,
     ops.Take: indexing.take,
+    ops.HeadIds: indexing.head_ids,
     ops.Rope: sequence.rope,
-    ops.Attention: sequence.attention,
+    ops.Attention: attention.attention,
+    ops.NgramIds: sequence.ngram_ids,
     ops.SsmConv: sequence.ssm_conv,
     ops.SsmScan: sequence.ssm_scan,
     ops.GatedDeltaNet: sequence.gated_delta_net,

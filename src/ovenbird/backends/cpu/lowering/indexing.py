@@ -1,5 +1,7 @@
 """Ops that pick values by index."""
 
+import numpy as np
+
 from ovenbird.backends.cpu.buffers import ITEM, Buffer
 from ovenbird.backends.cpu.kernels.packing import GetRows
 from ovenbird.backends.cpu.kernels.selection import Take, TopK
@@ -15,7 +17,7 @@ def get_rows(lowering: Lowering, node: Node, op: ops.GetRows) -> Buffer:
     if not isinstance(table.op, ops.Weight):
         rows = lowering.rows(table, len(table.shape) - 1)
         count = lowering.capacity(extent_of(table.shape[:1]))
-        return gather(lowering, rows, count, lowering.dense(ids), node.shape, 1)
+        return gather(lowering, rows, count, lowering.dense(ids), node.shape, len(ids.shape))
     # Straight from the mapped file, so that only the rows in use ever take memory.
     tensor, out = table.op.tensor, lowering.allocate(node.shape)
     stored = encoded_rows(tensor).reshape(table.dim(0), -1)
@@ -42,3 +44,9 @@ def take(lowering: Lowering, node: Node, op: ops.Take) -> Buffer:
     (x, ids), out = node.inputs, lowering.allocate(node.shape)
     lowering.add(Take(extent_of(x.shape[:-1]), x.dim(-1), node.dim(-1)), *lowering.rows(x), *lowering.rows(ids), out)
     return out
+
+
+def head_ids(lowering: Lowering, node: Node, op: ops.HeadIds) -> Buffer:
+    rows = lowering.capacity(extent_of(node.shape[:1]))
+    ids = Buffer.over(np.tile(np.arange(node.dim(1), dtype=np.int32), (rows, 1)))
+    return ids.window(node.shape, ids.strides)

@@ -1,14 +1,8 @@
 """Ops that look along a sequence."""
 
-import math
-from dataclasses import replace
-
-from ovenbird.backends.cache import PAGE_TOKENS
-from ovenbird.backends.cpu.buffers import ITEM, Buffer
+from ovenbird.backends.cpu.buffers import Buffer
 from ovenbird.backends.cpu.kernels import recurrent
-from ovenbird.backends.cpu.kernels.attention import SPLIT_TOKENS, Attend, AttentionShape, JoinSegments
 from ovenbird.backends.cpu.kernels.kernel import Kernel
-from ovenbird.backends.cpu.kernels.pages import PageLayout, StoreKeys
 from ovenbird.backends.cpu.kernels.rope import Rope, RopeAngles, turns_per_position
 from ovenbird.backends.cpu.lowering.context import Lowering, extent_of
 from ovenbird.backends.cpu.plan import Argument
@@ -17,12 +11,15 @@ from ovenbird.graph import Node, ops
 
 def rope(lowering: Lowering, node: Node, op: ops.Rope) -> Buffer:
     x, positions = node.inputs
-    extent, rotated = extent_of(positions.shape), 2 * len(op.frequencies)
+    extent = extent_of(positions.shape[:1])
+    rotated = 2 * len(op.frequencies)
 
     def angles() -> Buffer:
         with lowering.making(positions, label="rope"):
-            table, turns = lowering.allocate((*positions.shape, 2, rotated)), Buffer.over(turns_per_position(op))
-            lowering.add(RopeAngles(extent, rotated, op.magnitude), lowering.dense(positions), turns, table)
+            table = lowering.allocate((positions.shape[0], 2, rotated))
+            turns = Buffer.over(turns_per_position(op, positions.row_size))
+            kernel = RopeAngles(extent, rotated, op.magnitude, positions.row_size)
+            lowering.add(kernel, lowering.dense(positions), turns, table)
         return table
 
     out = lowering.allocate(node.shape)
@@ -31,37 +28,9 @@ def rope(lowering: Lowering, node: Node, op: ops.Rope) -> Buffer:
     return out
 
 
-def attention(lowering: Lowering, node: Node, op: ops.Attention) -> Buffer:
-    q, k, v = node.inputs
-    shape = AttentionShape(
-        extent_of(q.shape[:1]), PageLayout.of(k.dim(1), k.dim(2), v.dim(2)), q.dim(1) // k.dim(1), None
-    )
-    if op.slot:
-        layout, group = lowering.cache.page_layout(op.slot), lowering.cache.layout.group_of(op.slot)
-        shape = replace(shape, layout=layout, group=group, causal=op.causal, window=op.slot.window)
-    else:
-        shape = replace(shape, keys=k.dim(0))
-
-    def store() -> tuple[Argument, int]:
-        with lowering.making(k, v, label="store keys"):
-            pages: tuple[Argument, int]
-            if op.slot:
-                pages = lowering.cache.rows_of(op.slot)
-            else:
-                pages = (
-                    lowering.allocate((math.ceil(shape.keys / PAGE_TOKENS), shape.layout.bytes // ITEM)),
-                    shape.layout.bytes,
-                )
-            kernel = StoreKeys(extent_of(k.shape[:1]), shape.layout, shape.group)
-            lowering.add(kernel, *lowering.rows(k, 2), *lowering.rows(v, 2), *pages)
-        return pages
-
-    pages, out = lowering.once((op.slot, k, v), store), lowering.allocate(node.shape)
-    segments = shape.most_segments(shape.keys or lowering.limits.context)
-    partials = lowering.allocate((SPLIT_TOKENS, q.dim(1), segments, shape.partial_floats))
-    lowering.add(Attend(shape, op.scale, op.soft_cap), *lowering.rows(q, 2), *pages, out, partials)
-    lowering.add(JoinSegments(shape), out, partials)
-    return out
+def ngram_ids(lowering: Lowering, node: Node, op: ops.NgramIds) -> Buffer:
+    kernel = recurrent.NgramIds(lowering.cache.layout.group_of(op.slot), op)
+    return _recur(lowering, node, op.slot, kernel, [lowering.dense(*node.inputs)])
 
 
 def ssm_conv(lowering: Lowering, node: Node, op: ops.SsmConv) -> Buffer:

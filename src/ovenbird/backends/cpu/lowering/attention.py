@@ -1,0 +1,99 @@
+"""Attention: store the new keys, choose among them if it is sparse, attend, and join what threads did in pieces."""
+
+import math
+from dataclasses import replace
+
+from ovenbird.backends.cache import PAGE_TOKENS
+from ovenbird.backends.cpu.buffers import ITEM, Buffer
+from ovenbird.backends.cpu.kernels.attention import SPLIT_TOKENS, Attend, AttentionShape, JoinSegments
+from ovenbird.backends.cpu.kernels.pages import PageLayout, StoreKeys
+from ovenbird.backends.cpu.kernels.sparse import ChooseBlocks
+from ovenbird.backends.cpu.lowering.context import Lowering, extent_of
+from ovenbird.backends.cpu.plan import Argument
+from ovenbird.graph import Axis, Node, ops
+
+Rows = tuple[Argument, int]
+
+
+def attention(lowering: Lowering, node: Node, op: ops.Attention) -> Buffer:
+    q, k, v = node.inputs[:3]
+    extras = op.by_name(node.inputs[3:])
+    shape = _shape(lowering, op, q, k, v)
+    stored = [k] if shape.layout.latent else [k, v]
+    if "index_keys" in extras:
+        stored.append(extras["index_keys"])
+    pages = lowering.once((op.slot, k, v), lambda: _store(lowering, op, shape, stored))
+
+    kernel = Attend(shape, op.scale, op.soft_cap)
+    arguments: list[Argument] = []
+    if sinks := extras.get("sinks"):
+        arguments += lowering.rows(sinks)
+    if bias := extras.get("relative_bias"):
+        kernel = replace(kernel, bias_start=op.bias_start, bias_entries=bias.dim(-1))
+        arguments += lowering.once(("padded", bias), lambda: _padded_bias(lowering, bias))
+    if lookahead := extras.get("lookahead"):
+        arguments += lowering.rows(lookahead, 0)
+    if index_queries := extras.get("index_queries"):
+        arguments += _choose_blocks(lowering, op, shape, index_queries, pages)
+
+    out = lowering.allocate(node.shape)
+    segments = shape.most_segments(shape.keys or lowering.limits.context)
+    partials = lowering.allocate((SPLIT_TOKENS, q.dim(1), segments, shape.partial_floats))
+    lowering.add(kernel, *lowering.rows(q, 2), *pages, out, partials, *arguments)
+    lowering.add(JoinSegments(shape), out, partials, *arguments)
+    return out
+
+
+def _shape(lowering: Lowering, op: ops.Attention, q: Node, k: Node, v: Node) -> AttentionShape:
+    extent = extent_of(q.shape[:1])
+    group_size = q.dim(1) // k.dim(1)
+    if not op.slot:
+        layout = PageLayout.of(ops.KVSlot("", k.dim(1), k.dim(2), v.dim(2)))
+        return AttentionShape(extent, layout, group_size, None, keys=k.dim(0))
+    return AttentionShape(
+        extent,
+        lowering.cache.page_layout(op.slot),
+        group_size,
+        lowering.cache.layout.group_of(op.slot),
+        causal=op.causal,
+        window=op.slot.window,
+        radius=op.radius,
+        extras=op.extras,
+    )
+
+
+def _store(lowering: Lowering, op: ops.Attention, shape: AttentionShape, sections: list[Node]) -> Rows:
+    """Put the new rows in the cache's pages, or without a slot in pages of their own."""
+    with lowering.making(*sections, label="store keys"):
+        pages: Rows
+        if op.slot:
+            pages = lowering.cache.rows_of(op.slot)
+        else:
+            memory = lowering.allocate((math.ceil(shape.keys / PAGE_TOKENS), shape.layout.bytes // ITEM))
+            pages = memory, shape.layout.bytes
+        sources = [word for section in sections for word in lowering.rows(section, 2)]
+        lowering.add(StoreKeys(extent_of(sections[0].shape[:1]), shape.layout, shape.group), *sources, *pages)
+    return pages
+
+
+def _padded_bias(lowering: Lowering, bias: Node) -> Rows:
+    """The bias with its first and last entries repeated for a page more."""
+    source = lowering.buffer(bias)
+    entries = bias.dim(-1)
+    edge = (*bias.shape[:-1], PAGE_TOKENS)
+    with lowering.making(bias, label="copy"):
+        out = lowering.allocate((*bias.shape[:-1], entries + 2 * PAGE_TOKENS))
+        lowering.evaluate(source, out.window(bias.shape, out.strides, PAGE_TOKENS))
+        for entry, start in (0, 0), (entries - 1, PAGE_TOKENS + entries):
+            repeated = source.window(edge, (*source.strides[:-1], 0), entry * source.strides[-1])
+            lowering.evaluate(repeated, out.window(edge, out.strides, start))
+    return out, out.strides[0] if bias.dynamic_axis else 0
+
+
+def _choose_blocks(lowering: Lowering, op: ops.Attention, shape: AttentionShape, queries: Node, pages: Rows) -> Rows:
+    assert shape.group is not None
+    max_pages = math.ceil(lowering.limits.context / PAGE_TOKENS)
+    chosen = lowering.allocate((Axis.TOKENS, max_pages))
+    kernel = ChooseBlocks(shape.layout, shape.group, queries.dim(1), op.block_size, op.blocks_kept, max_pages)
+    lowering.add(kernel, *lowering.rows(queries, 2), *pages, chosen, max_pages)
+    return chosen, max_pages
