@@ -3,6 +3,7 @@ import pytest
 
 from ovenbird import graph as g
 from ovenbird import run_graph
+from ovenbird.backends.openvino import support
 from ovenbird.backends.openvino.translate import LOWERINGS
 from ovenbird.base.options import MODES
 from tests.backends.op_cases import CASES, values
@@ -10,7 +11,15 @@ from tests.backends.test_ops import assert_matches_reference
 
 
 def test_the_table_has_every_op():
-    assert set(g.ops.Op.__subclasses__()) - set(LOWERINGS) == {g.ops.Weight}
+    assert set(g.ops.Op.__subclasses__()) - set(LOWERINGS) == {g.ops.Weight, g.ops.NgramIds}
+
+
+def test_an_attribute_that_no_lowering_knows_is_left_to_cpu(monkeypatch):
+    (node,) = CASES["latent_attention"]().values()
+    assert support.translatable(node)
+    monkeypatch.setitem(support._ATTRIBUTES, g.ops.KVSlot, "key heads key_size value_size window")
+    assert not support.translatable(node)
+    assert_matches_reference("latent_attention", "openvino")
 
 
 @pytest.mark.peers
