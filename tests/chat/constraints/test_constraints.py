@@ -113,8 +113,6 @@ def nested(depth):
 @pytest.mark.parametrize(
     ("layout", "settings", "cause"),
     [
-        (PLAIN, {"json_schema": {"type": "array", "uniqueItems": True}}, "json_schema .*uniqueItems"),
-        (PLAIN, {"json_schema": {"properties": {"a": {"not": {}}}}}, 'json_schema .*"not"'),
         (PLAIN, {"json_schema": {"type": "strin"}}, "json_schema .*type"),
         (PLAIN, {"json_schema": {"type": "integer", "minimum": 2, "maximum": 1}}, "json_schema .*minimum"),
         (PLAIN, {"json_schema": {"type": "string", "pattern": "("}}, "json_schema .*(pattern|regex)"),

@@ -1,34 +1,41 @@
-"""A grammar in llguidance's dialect of Lark, with the caller's schemas and grammars as its named parts."""
+"""The grammar of one reply, in llguidance's dialect of Lark, with the caller's schemas and grammars as named parts."""
 
+import functools
 import json
-import re
+from collections.abc import Callable
 from typing import Any
 
 from ovenbird.base.errors import OptionError
+from ovenbird.chat.constraints import gbnf, lexemes
+from ovenbird.chat.constraints.lark import literal
+from ovenbird.chat.constraints.notation import JSON, Notation
+from ovenbird.chat.constraints.schema import Schema, check_text
 
-MAX_CHARACTERS = 1 << 20
-MAX_NESTING = 100
+__all__ = ["ANY_TEXT", "Grammar", "literal"]
 
 ANY_TEXT = "/(?s:.*)/"
 
-# A model that may write any amount of white space between JSON's tokens sometimes never stops doing so.
-_ROOMY_JSON = {"whitespace_pattern": r"[ \t]|\n[ \t]{0,40}"}
-_ONE_LINE_JSON = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
-
-
-def literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
-
 
 class Grammar:
-    """Each method that adds a rule or part returns what to write to refer to it. `origin` names a part in errors."""
+    """Each method that adds a rule or part returns what to write to refer to it. `origin` names a part in errors.
 
-    def __init__(self) -> None:
-        self.parts: list[tuple[str, dict[str, Any]]] = []
+    `find_token` gives the id of a token that GBNF names, such as `<think>`.
+    """
+
+    def __init__(self, find_token: Callable[[str], int | None] = lambda spelling: None) -> None:
+        self.parts: list[tuple[str, str]] = []  # origin and source
         self._rules: list[str] = []
+        self._find_token = find_token
 
     def rule(self, body: str) -> str:
         return self._define(f"rule{len(self._rules)}", "", body)
+
+    def recursive(self, build: Callable[[str], str]) -> str:
+        """A rule that mentions itself: `build` gets its name, and returns its body."""
+        index = len(self._rules)
+        name = self.rule("")
+        self._rules[index] = f"{name}: {build(name)}"
+        return name
 
     def shortest(self, pattern: str) -> str:
         """A terminal that ends as soon as it matches."""
@@ -37,61 +44,50 @@ class Grammar:
     def terminal(self, pattern: str) -> str:
         return self._define(f"TERMINAL{len(self._rules)}", "", pattern)
 
-    def schema(self, schema: Any, origin: str, *, one_line: bool = False) -> str:
-        try:
-            schema = json.loads(schema.removeprefix("\ufeff")) if isinstance(schema, str) else schema
-        except (ValueError, RecursionError) as error:
-            raise OptionError(f"{origin} is not valid JSON: {error}") from None
-        if not isinstance(schema, dict) and schema is not True:
-            raise OptionError(f"{origin} must be a JSON Schema object, not {schema!r:.80}")
-        _check_nesting(schema, origin)
-        _check_text(json.dumps(schema, ensure_ascii=False), origin)
-        options = {"x-guidance": _ONE_LINE_JSON if one_line else _ROOMY_JSON}
-        return self._part(origin, "json_schema", options | ({} if schema is True else schema))
+    def schema(
+        self,
+        schema: Any,
+        origin: str,
+        *,
+        one_line: bool = False,
+        notation: Notation = JSON,
+        property: str | None = None,
+    ) -> str:
+        """A value that fits the schema, or that fits one `property` of it."""
+        return self._part(origin, Schema.of(schema, origin).lark(notation, one_line, property))
 
     def regex(self, pattern: str, origin: str) -> str:
         from llguidance import regex_to_lark
 
-        _check_text(pattern, origin)
-        return self._part(origin, "lark_grammar", f"start: /{regex_to_lark(pattern, 'dw') or '(?:)'}/")
+        check_text(pattern, origin)
+        return self._part(origin, f"start: /{regex_to_lark(pattern, 'dw') or '(?:)'}/")
 
     def gbnf_or_lark(self, source: str, origin: str) -> str:
-        from llguidance.gbnf_to_lark import gbnf_to_lark
-
         source = source.removeprefix("\ufeff").replace("\r\n", "\n")
-        _check_text(source, origin)
-        if re.search(r"^[ \t]*[\w-]+\s*::=", source, re.MULTILINE):
+        check_text(source, origin)
+        if gbnf.is_gbnf(source):
             try:
-                source = gbnf_to_lark(source)
-            except Exception as error:  # the converter raises nothing narrower
-                raise OptionError(f"{origin} is not valid GBNF: {error!s:.300}") from None
-        return self._part(origin, "lark_grammar", source)
+                source = _gbnf_as_lark(
+                    source, tuple((name, self._find_token(name)) for name in gbnf.token_names(source))
+                )
+            except ValueError as error:
+                raise OptionError(f"{origin} is not valid GBNF: {error}") from None
+        return self._part(origin, source)
 
     def serialize(self, start: str) -> str:
         main = {"lark_grammar": "\n".join([f"start: {start}", *self._rules])}
-        return json.dumps({"grammars": [main, *(part for _, part in self.parts)]})
+        parts = [{"name": f"part{index}", "lark_grammar": source} for index, (_, source) in enumerate(self.parts)]
+        return json.dumps({"grammars": [main, *parts]})
 
     def _define(self, name: str, attributes: str, body: str) -> str:
         self._rules.append(f"{name}{attributes}: {body}")
         return name
 
-    def _part(self, origin: str, kind: str, content: Any) -> str:
-        name = f"part{len(self.parts)}"
-        self.parts.append((origin, {"name": name, kind: content}))
-        return f"@{name}"
+    def _part(self, origin: str, source: str) -> str:
+        self.parts.append((origin, source))
+        return f"@part{len(self.parts) - 1}"
 
 
-def _check_text(text: str, origin: str) -> None:
-    if len(text) > MAX_CHARACTERS:
-        raise OptionError(f"{origin} has {len(text):,} characters, and the limit is {MAX_CHARACTERS:,}")
-    if re.search("[\ud800-\udfff]", text):
-        raise OptionError(f"{origin} is not valid Unicode: it has a lone surrogate")
-
-
-def _check_nesting(schema: Any, origin: str) -> None:
-    level = [schema]
-    for _ in range(MAX_NESTING):
-        containers = (item for item in level if isinstance(item, dict | list))
-        level = [inner for item in containers for inner in (item.values() if isinstance(item, dict) else item)]
-    if level:
-        raise OptionError(f"{origin} is nested more than {MAX_NESTING} levels deep")
+@functools.lru_cache(maxsize=16)
+def _gbnf_as_lark(source: str, tokens: tuple[tuple[str, int | None], ...]) -> str:
+    return lexemes.as_lark(gbnf.parse(source, dict(tokens).get))

@@ -2,6 +2,7 @@
 
 import json
 import threading
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -9,22 +10,27 @@ import numpy as np
 from ovenbird.base.errors import OptionError
 from ovenbird.chat.constraints.grammar import Grammar
 from ovenbird.chat.constraints.reply import reply_rule
+from ovenbird.chat.constraints.schema import Schema
 from ovenbird.chat.reply.reply_format import MARKUP, ReplyFormat
 from ovenbird.vocabulary.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
-    from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+    from llguidance import LLMatcher, LLTokenizer
 
 
+_CACHED_GRAMMARS = 16
+_SHALLOW_CHARACTERS = 4096  # a grammar this short compiles on any stack
+_STACK_SIZE_LOCK = threading.Lock()  # the size for new threads is one setting for the whole process
 _SPECIAL = b"\xff"  # llguidance's prefix for the tokens that no text matches
 
 
 class Constraint:
     """The state of one reply. `names` are the settings that it enforces."""
 
-    def __init__(self, matcher: "LLMatcher", names: str) -> None:
+    def __init__(self, matcher: "LLMatcher", names: str, schema: Schema | None) -> None:
         self._matcher = matcher
         self._names = names
+        self._schema = schema
 
     @property
     def done(self) -> bool:
@@ -33,15 +39,26 @@ class Constraint:
 
     def mask(self, logits: np.ndarray) -> None:
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-        self._check()
+        self._raise_any_error()
         allowed = np.unpackbits(bits, count=len(logits), bitorder="little").view(bool)
         np.putmask(logits, ~allowed, -np.inf)
 
     def accept(self, token: int) -> None:
         self._matcher.consume_token(token)
-        self._check()
+        self._raise_any_error()
 
-    def _check(self) -> None:
+    def check(self, text: str, tool_calls: Sequence[object] = ()) -> None:
+        """Hold a finished answer to all of its schema, of which a mask can enforce only a part."""
+        if self._schema is None or tool_calls:
+            return
+        try:
+            problem = self._schema.problem(json.loads(text))
+        except (ValueError, RecursionError) as error:
+            problem = f"it is not complete JSON, perhaps because a stop string cut it ({error})"
+        if problem:
+            raise OptionError(f"the reply does not fit json_schema: {problem}", field="json_schema")
+
+    def _raise_any_error(self) -> None:
         if self._matcher.is_error():
             raise OptionError(f"the reply cannot go on under {self._names}: {_summary(self._matcher.get_error())}")
 
@@ -54,26 +71,35 @@ class ConstraintCompiler:
         self._size = size
         self._lock = threading.Lock()
         self._tokenizer: LLTokenizer | None = None
+        self._compiled: dict[tuple[LLTokenizer, str], LLMatcher] = {}  # the one used last comes last
 
     def compile(
         self, format: ReplyFormat, *, json_schema: Any = None, regex: str | None = None, grammar: str | None = None
     ) -> Constraint | None:
-        """None if nothing constrains the reply."""
+        """None if nothing constrains the reply. A grammar that was compiled lately is only copied."""
         given = {"json_schema": json_schema, "regex": regex, "grammar": grammar}
         settings = {name: value for name, value in given.items() if value is not None}
-        rules = Grammar()
+        names = " and ".join([*settings, "tools"] if format.toolset else settings)
+        rules = Grammar(self._vocabulary.find)
         if (start := reply_rule(rules, format, settings)) is None:
             return None
-        from llguidance import LLMatcher
-
-        names, tokenizer = " and ".join([*settings, *["tools"] * bool(format.toolset)]), self._get_tokenizer()
-        for origin, part in rules.parts:  # one by one, so that an error says where it is
-            if problem := LLMatcher.validate_grammar(json.dumps({"grammars": [part]}), tokenizer, limits=_limits()):
-                raise OptionError(f"{origin} cannot be enforced: {_summary(problem)}")
-        matcher = LLMatcher(tokenizer, rules.serialize(start), log_level=0, limits=_limits())
+        schema = None if json_schema is None else Schema.of(json_schema, "json_schema")
+        tokenizer = self._get_tokenizer()
+        key = (tokenizer, rules.serialize(start))
+        with self._lock:
+            matcher = self._compiled.pop(key, None)
+            if matcher is not None:
+                self._compiled[key] = matcher
+                return Constraint(matcher.deep_copy(), names, schema)
+        matcher = _new_matcher(tokenizer, key[1])
         if matcher.is_error():
-            raise OptionError(f"{names} cannot be enforced: {_summary(matcher.get_error())}")
-        return Constraint(matcher, names)
+            raise _refusal(rules, tokenizer, names, matcher.get_error())
+        constraint = Constraint(matcher.deep_copy(), names, schema)
+        with self._lock:
+            self._compiled[key] = matcher
+            if len(self._compiled) > _CACHED_GRAMMARS:
+                del self._compiled[next(iter(self._compiled))]
+        return constraint
 
     def _get_tokenizer(self) -> "LLTokenizer":
         from llguidance import LLTokenizer, TokenizerWrapper
@@ -112,10 +138,41 @@ class _Tokens:
         return [self._byte_ids[byte] for byte in data if byte in self._byte_ids]
 
 
-def _limits() -> "LLParserLimits":
-    from llguidance import LLParserLimits
+def _new_matcher(tokenizer: "LLTokenizer", grammar: str) -> "LLMatcher":
+    from llguidance import LLMatcher, LLParserLimits
 
-    return LLParserLimits(verbose_errors=False)
+    # The defaults stop a reply midway at some 500 optional properties, or in a grammar that works on characters.
+    limits = LLParserLimits(
+        max_items_in_row=50_000,
+        step_max_items=20_000_000,
+        initial_lexer_fuel=20_000_000,
+        step_lexer_fuel=10_000_000,
+        verbose_errors=False,
+    )
+    if len(grammar) < _SHALLOW_CHARACTERS:
+        return LLMatcher(tokenizer, grammar, log_level=0, limits=limits)
+
+    # llguidance recurses once for each rule in a chain, and an overflow of the stack would end the process.
+    made: list[LLMatcher] = []
+    thread = threading.Thread(target=lambda: made.append(LLMatcher(tokenizer, grammar, log_level=0, limits=limits)))
+    stack_mebibytes = 8 + min(len(grammar) // 1024, 1024)
+    with _STACK_SIZE_LOCK:
+        usual = threading.stack_size(stack_mebibytes << 20)
+        try:
+            thread.start()
+        finally:
+            threading.stack_size(usual)
+    thread.join()
+    return made[0]
+
+
+def _refusal(rules: Grammar, tokenizer: "LLTokenizer", names: str, problem: str) -> OptionError:
+    """Names the part of the grammar that is at fault, if one is."""
+    for origin, source in rules.parts:
+        alone = _new_matcher(tokenizer, json.dumps({"grammars": [{"lark_grammar": source}]}))
+        if alone.is_error():
+            return OptionError(f"{origin} cannot be enforced: {_summary(alone.get_error())}")
+    return OptionError(f"{names} cannot be enforced: {_summary(problem)}")
 
 
 def _summary(error: str) -> str:
