@@ -58,7 +58,7 @@ def build_app() -> typer.Typer:
         try:
             command = pkgutil.resolve_name(f"{__package__}.{home}")
         except (ModuleNotFoundError, AttributeError):
-            if full_name in ("embed", "list", "rm"):  # not written yet
+            if full_name == "embed":  # not written yet
                 continue
             raise
         groups[group].command(name)(_supervised(command))

@@ -1,150 +1,66 @@
-// The conversation, and what each control does to it.
+// Starts the page, and follows the address: #ID is a stored conversation, and none is a new one.
 
-import { listChatModels, streamChat } from "./api.js";
+import * as chat from "./chat.js";
+import * as composer from "./composer.js";
+import { byId, isTouchScreen } from "./dom.js";
+import { reportFailure } from "./failure.js";
+import * as library from "./library.js";
+import * as models from "./models.js";
+import { clearProblem, showProblem } from "./problem.js";
 import * as settings from "./settings.js";
-import { editorView, turnView, updateReply } from "./turns.js";
+import * as sidebar from "./sidebar.js";
+import * as store from "./store.js";
 
-const STORAGE_KEY = "ovenbird.turns";
-const byId = (id) => document.getElementById(id);
-const [log, scroller, draft, model, problem] = ["turns", "scroller", "draft", "model", "problem"].map(byId);
-
-let turns = JSON.parse(sessionStorage.getItem(STORAGE_KEY)) ?? [];
-let writing = null; // The AbortController of the reply that is being written.
-
-function render() {
-  log.replaceChildren(...turns.map(turnView));
-  log.ariaBusy = String(writing !== null);
-  byId("send").hidden = writing !== null;
-  byId("stop").hidden = writing === null;
-  try {
-    sessionStorage.setItem(STORAGE_KEY, JSON.stringify(turns));
-  } catch {
-    problem.textContent = "This conversation is too long for the browser to keep, so a reload would lose it.";
-  }
+async function followAddress() {
+  const id = location.hash.slice(1);
+  const conversation = id ? await library.load(id) : library.open();
+  if (id === location.hash.slice(1)) chat.show(conversation);
 }
 
-/** Makes a change, and follows it down unless the reader has scrolled up. */
-function following(change) {
-  const atBottom = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < 40;
-  change();
-  if (atBottom) scroller.scrollTop = scroller.scrollHeight;
+function startNewChat() {
+  if (location.hash) history.pushState(null, "", location.pathname);
+  followAddress();
 }
 
-function report(error) {
-  problem.textContent = error instanceof TypeError ? "The server cannot be reached." : error.message;
-  if (error.status === 401) settings.askForKey();
+function onDeleted(id) {
+  library.forget(id);
+  if (id === chat.current().id) startNewChat();
+  else sidebar.refresh();
 }
 
-/** Makes `history` the conversation, and has the model answer it. */
-async function answer(history) {
-  const system = settings.systemPrompt() ? [{ role: "system", content: settings.systemPrompt() }] : [];
-  const messages = [...system, ...history].map(({ role, content }) => ({ role, content }));
-  const reply = { role: "assistant", content: "", reasoning: "", tokens: 0, seconds: 0 };
-  turns = [...history, reply];
-  writing = new AbortController();
-  problem.textContent = "";
-  render();
-  scroller.scrollTop = scroller.scrollHeight;
-  try {
-    const request = { model: model.value, messages, ...settings.sampling() };
-    await write(reply, log.lastElementChild, streamChat(request, settings.apiKey(), writing.signal));
-  } catch (error) {
-    reply.ending = writing.signal.aborted ? "stopped" : "failed";
-    if (reply.ending === "failed") report(error);
-  }
-  writing = null;
-  following(render);
-}
-
-async function write(reply, view, chunks) {
-  let start, frame;
-  for await (const { choices: [choice], usage } of chunks) {
-    const { content, reasoning_content: reasoning } = choice?.delta ?? {};
-    if (content || reasoning) {
-      start ??= performance.now();
-      reply.content += content ?? "";
-      reply.reasoning += reasoning ?? "";
-      reply.tokens += 1; // Close enough until the true count comes, at the end.
-      reply.seconds = (performance.now() - start) / 1000;
-    }
-    reply.ending ??= choice?.finish_reason;
-    reply.tokens = usage?.completion_tokens ?? reply.tokens;
-    cancelAnimationFrame(frame);
-    frame = requestAnimationFrame(() => following(() => updateReply(view, reply)));
-  }
-}
-
-/** An edited question is answered anew, in place of what followed it. An edited reply is just kept. */
-function edit(index) {
-  const turn = turns[index];
-  const onSave = (content) => {
-    turn.content = content;
-    if (turn.role === "user") answer(turns.slice(0, index + 1));
-    else render();
-  };
-  const editor = editorView(turn, { onSave, onCancel: render });
-  log.children[index].replaceWith(editor);
-  editor.querySelector("textarea").focus();
-}
-
-async function copy(button, source) {
-  if (navigator.clipboard) {
-    await navigator.clipboard.writeText(source.text);
-    button.textContent = "Copied";
-    setTimeout(() => (button.textContent = "Copy"), 1500);
-  } else {
-    getSelection().selectAllChildren(source.view); // Plain HTTP from another machine has no clipboard.
-  }
+async function onChangeElsewhere({ id, deleted }) {
+  if (deleted) return onDeleted(id);
+  sidebar.refresh();
+  if (id !== chat.current().id) return;
+  await chat.current().load();
+  chat.draw();
 }
 
 async function loadModels() {
-  if (model.length) return;
   try {
-    const names = await listChatModels(settings.apiKey());
-    model.replaceChildren(...names.map((name) => new Option(name, name)));
-    problem.textContent = names.length ? "" : "This server has no chat model.";
+    await models.load(chat.current().summary.model);
+    if (!models.chosen()) showProblem("This server has no chat model.", { label: "Look again", run: reconnect });
   } catch (error) {
-    report(error);
+    reportFailure(error, reconnect);
   }
 }
 
-log.addEventListener("click", ({ target }) => {
-  const view = target.closest(".turn");
-  const index = [...log.children].indexOf(view);
-  const code = target.closest("figure")?.querySelector("code");
-  const actions = {
-    "copy": () => copy(target, { text: turns[index].content, view: view.querySelector(".text") }),
-    "copy-code": () => copy(target, { text: code.textContent, view: code }),
-    "edit": () => edit(index),
-    "regenerate": () => answer(turns.slice(0, index)),
-  };
-  actions[target.dataset.action]?.();
-});
+function reconnect() {
+  clearProblem();
+  loadModels();
+}
 
-byId("composer").addEventListener("submit", (event) => {
-  event.preventDefault();
-  if (writing || !draft.value.trim()) return;
-  answer([...turns, { role: "user", content: draft.value }]);
-  draft.value = "";
-});
+const adopted = await library.adoptOldConversation();
+if (adopted) history.replaceState(null, "", `#${adopted}`);
+await followAddress();
 
-draft.addEventListener("keydown", (event) => {
-  // A touch keyboard has no Shift+Enter, so there Enter stays a new line.
-  if (event.key !== "Enter" || event.shiftKey || event.isComposing || matchMedia("(pointer: coarse)").matches) return;
-  event.preventDefault();
-  draft.form.requestSubmit();
-});
-
-byId("stop").addEventListener("click", () => writing?.abort());
-
-byId("new-chat").addEventListener("click", () => {
-  writing?.abort();
-  turns = [];
-  problem.textContent = "";
-  render();
-  draft.focus();
-});
-
-settings.onClose(loadModels);
-following(render);
+addEventListener("hashchange", followAddress);
+byId("new-chat").addEventListener("click", startNewChat);
+composer.listen({ send: chat.send, stop: chat.stop });
+sidebar.listen({ onDeleted });
+settings.onKeyChange(reconnect);
+store.onChangeElsewhere(onChangeElsewhere);
+models.onChange((model) => chat.current().isEmpty || chat.current().update({ model }));
+byId("composer").querySelector("fieldset").disabled = false;
+if (!isTouchScreen()) composer.focus();
 loadModels();

@@ -1,0 +1,88 @@
+// Having the model write a reply: what is sent, and how the stream becomes a turn.
+
+import { streamChat } from "./api.js";
+import * as settings from "./settings.js";
+import * as store from "./store.js";
+
+/**
+ * Adds a reply to `history`, whose first `skipped` turns the model does not get, and calls `onProgress(reply)` as it
+ * grows. A reply that ends with nothing in it is taken back, so the branch that was shown before returns.
+ */
+export async function writeReply(conversation, history, { model, skipped, onProgress }) {
+  const request = { model, messages: messagesOf(history.slice(skipped)), ...settings.sampling() };
+  const shownBefore = conversation.summary.leaf;
+  const fields = { role: "assistant", content: "", reasoning: "", tokens: 0, seconds: 0, model, skipped };
+  const reply = conversation.add(history.at(-1), fields);
+  conversation.writing = new AbortController();
+  const { signal } = conversation.writing;
+  const save = oneAtATime(() => signal.aborted || store.saveTurn(reply));
+  let start;
+  onProgress(reply);
+  try {
+    for await (const { choices, usage } of streamChat(request, settings.apiKey(), signal)) {
+      const { content, reasoning_content: reasoning } = choices[0]?.delta ?? {};
+      if (content || reasoning) {
+        reply.content += content ?? "";
+        reply.reasoning += reasoning ?? "";
+        reply.tokens += 1; // Close enough until the true count comes, at the end.
+        if (start) save();
+        else conversation.keep([reply]);
+        start ??= performance.now();
+        reply.seconds = (performance.now() - start) / 1000;
+      }
+      reply.ending ??= choices[0]?.finish_reason;
+      reply.tokens = usage?.completion_tokens ?? reply.tokens;
+      onProgress(reply);
+    }
+  } catch (error) {
+    reply.ending = signal.aborted ? "stopped" : "failed";
+    if (!signal.aborted) throw error;
+  } finally {
+    const isEmpty = !start && ["stopped", "failed"].includes(reply.ending);
+    if (isEmpty) conversation.discard(reply, shownBefore);
+    else if (signal.reason !== "deleted") await conversation.keep([reply]);
+    conversation.writing = null;
+  }
+}
+
+/** A `skipped` that leaves out the older half of the questions still sent; undefined if only the last is left. */
+export function skipMore(history, skipped) {
+  const questions = [...history.keys()].filter((index) => index >= skipped && history[index].role === "user");
+  return questions.length > 1 ? questions[Math.floor(questions.length / 2)] : undefined;
+}
+
+/** Many chat templates insist that roles alternate, so empty replies are left out and neighbours are joined. */
+function messagesOf(turns) {
+  const joined = [];
+  for (const { role, content, images = [] } of turns) {
+    if (!content.trim() && !images.length) continue;
+    if (joined.at(-1)?.role !== role) joined.push({ role, texts: [], images: [] });
+    if (content) joined.at(-1).texts.push(content);
+    joined.at(-1).images.push(...images);
+  }
+  const system = settings.systemPrompt() ? [{ role: "system", content: settings.systemPrompt() }] : [];
+  return [...system, ...joined.map(({ role, texts, images }) => ({ role, content: contentOf(texts, images) }))];
+}
+
+function contentOf(texts, images) {
+  const text = texts.join("\n\n");
+  if (!images.length) return text;
+  const parts = images.map(({ url }) => ({ type: "image_url", image_url: { url } }));
+  return text ? [...parts, { type: "text", text }] : parts;
+}
+
+/** Calls that come while `work` runs are folded into one more run after it. */
+function oneAtATime(work) {
+  let running = false;
+  let due = false;
+  return async () => {
+    due = true;
+    if (running) return;
+    running = true;
+    while (due) {
+      due = false;
+      await work();
+    }
+    running = false;
+  };
+}
