@@ -26,8 +26,9 @@ from ovenbird.graph.passes.lora import LowRank, adaptable_matrices
 from ovenbird.loading.model import Model
 from ovenbird.models.convert.mapping import interleaved_rows
 
-HIGHEST_RANK = 1024
+MAX_RANK = 1024
 
+_COMPARED_ROWS = 256
 _ADVICE = "merge the adapter into its model"
 _PEFT_CONFIG, _PEFT_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _PEFT_VARIANTS = (
@@ -39,6 +40,7 @@ _OTHER_SENSES = re.compile(
     r"\.(vision_tower|vision_model|visual|audio_tower|multi_modal_projector|embed_(vision|audio))\."
 )
 _PEFT_HALF = re.compile(r"base_model\.model\.(?P<matrix>.+)\.lora_(?P<half>[AB])\.weight")
+_PEFT_COPY = re.compile(r"base_model\.model\.(?:\w+\.)*(?P<module>lm_head|embed_tokens)\.base_layer\.weight")
 _GGUF_HALF = re.compile(r"(?P<matrix>.+)\.lora_(?P<half>[ab])")
 _INTERLEAVED = ("llama", "granite", "mistral3", "smollm3")  # their GGUF files order the rows of Q and K differently
 
@@ -73,9 +75,14 @@ def load_adapter(path: str | os.PathLike[str], model: Model) -> Adapter:
     else:
         changes = _read_gguf(path, model.file)
 
-    shapes, weights, digest = adaptable_matrices(model.graph), {}, hashlib.sha256()
+    shapes = adaptable_matrices(model.graph)
+    weights = {}
+    digest = hashlib.sha256()
     for matrix, down, up, factor in sorted(changes, key=lambda change: change.matrix):
-        if matrix.startswith("token_embd") or matrix not in shapes:
+        is_embedding = matrix.startswith("token_embd")
+        if matrix == "output.weight" and matrix not in shapes:
+            matrix = "token_embd.weight"  # tied; an adapter changes only its matmul, never its lookup
+        if is_embedding or matrix not in shapes:
             raise ModelError(
                 f"{path} changes {matrix}, which {model.name} lacks or cannot adapt; is it the right base?"
             )
@@ -119,6 +126,9 @@ def _read_peft(folder: Path, base: ModelFile) -> Iterator[_Change]:
     tensors = {
         name: t for name, t in read_safetensors(folder / _PEFT_WEIGHTS).items() if not _OTHER_SENSES.search(name)
     }
+    for name in list(tensors):
+        if (copy := _PEFT_COPY.fullmatch(name)) and not _equals_base(tensors.pop(name), copy["module"], base):
+            raise config.unsupported(f"an adapter with its own values for {copy['module']}", _ADVICE)
     names = _name_map(base)
     for module, down, up in _pairs(config, tensors, _PEFT_HALF):
         # Conversion fuses the delta net's matrices and reorders their heads.
@@ -127,6 +137,20 @@ def _read_peft(folder: Path, base: ModelFile) -> Iterator[_Change]:
             raise config.unsupported(f"adapting {module}", _ADVICE)
         divisor = math.sqrt(len(down)) if config.flag("use_rslora", False) else len(down)
         yield _Change(f"{matrix}.weight", down, _in_gguf_order(up, matrix, base), _alpha(config, module) / divisor)
+
+
+def _equals_base(copy: Tensor, module: str, base: ModelFile) -> bool:
+    """PEFT saves the base's own matrix beside an adapter on `lm_head`. One that was resized or trained differs."""
+    is_untied_head = module == "lm_head" and "output.weight" in base.tensors
+    original = base.tensors["output.weight" if is_untied_head else "token_embd.weight"]
+    if copy.shape != original.shape or copy.type not in FLOAT_TYPES:
+        return False
+    rows = range(0, copy.rows, max(1, copy.rows // _COMPARED_ROWS))
+    ours = np.concatenate([original.slice_rows(row, row + 1).to_array() for row in rows])
+    theirs = np.concatenate([copy.slice_rows(row, row + 1).to_array() for row in rows])
+    bits = 8 * original.row_bytes / original.shape[-1]
+    tolerance = max(0.01, 3 / 2**bits)  # what rounding to so few bits may cost
+    return bool(np.linalg.norm(ours - theirs) <= tolerance * np.linalg.norm(ours))
 
 
 def _pairs(
@@ -142,8 +166,8 @@ def _pairs(
     for matrix, pair in halves.items():
         if len(pair) < 2 or pair["a"].shape[0] != pair["b"].shape[1] or 0 in pair["a"].shape + pair["b"].shape:
             raise fields.damaged(f"the factors of {matrix} are incomplete or of different ranks")
-        if (rank := pair["a"].shape[0]) > HIGHEST_RANK:
-            raise fields.unsupported(f"the rank {rank:,} of {matrix}", f"the limit is {HIGHEST_RANK:,}")
+        if (rank := pair["a"].shape[0]) > MAX_RANK:
+            raise fields.unsupported(f"the rank {rank:,} of {matrix}", f"the limit is {MAX_RANK:,}")
         yield matrix, pair["a"].to_array().copy(), pair["b"].to_array()
 
 

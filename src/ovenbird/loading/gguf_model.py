@@ -10,6 +10,7 @@ from ovenbird.formats.gguf import read_gguf
 from ovenbird.formats.model_file import ModelFile
 from ovenbird.loading.description import describe_file
 from ovenbird.loading.model import Model, model_from_file, sampling_defaults
+from ovenbird.loading.ollama import chat
 from ovenbird.loading.ollama.store import Manifest
 from ovenbird.loading.ollama.variants import respell
 from ovenbird.loading.projector import find_projector, is_projector
@@ -24,7 +25,8 @@ def load(source: Source, options: Options) -> Model:
     model = model_from_file(source.name, file, options)
     if source.manifest:
         return _with_manifest(model, source.manifest)
-    return replace(model, projector=find_projector(file))
+    template = model.chat_template or chat.template_of_blob(file.metadata)
+    return replace(model, chat_template=template, projector=find_projector(file))
 
 
 def load_vocabulary(source: Source) -> Vocabulary:
@@ -46,8 +48,14 @@ def _open(source: Source, options: Options) -> ModelFile:
 def _with_manifest(model: Model, manifest: Manifest) -> Model:
     parameters = manifest.json("params")
     stop = parameters.get("stop")
+    parameters["max_tokens"] = parameters.get("num_predict")
+    for setting in ("max_tokens", "seed"):
+        if parameters.get(setting) in (-1, -2):  # Ollama's words for "none"
+            del parameters[setting]
     return replace(
         model,
+        chat_template=model.chat_template or chat.template_of(manifest, model.metadata),
+        preamble=chat.preamble_of(manifest),
         projector=manifest.blobs.get("projector"),
         defaults={**model.defaults, **sampling_defaults(model.name, parameters)},
         stop=tuple(text for text in stop if isinstance(text, str) and text) if isinstance(stop, list) else (),

@@ -26,14 +26,20 @@ from ovenbird.vocabulary.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)
 
-# Each setting's key under `general.sampling`, and the values that it may have.
+# The settings that a model may recommend, with the least and the greatest value of each.
 _SAMPLING = {
-    "temperature": ("temp", 0, 1000),
-    "top_k": ("top_k", 0, 1 << 31),
-    "top_p": ("top_p", 0.001, 1),
-    "min_p": ("min_p", 0, 1),
-    "repeat_penalty": ("penalty_repeat", 0.001, 1000),
+    "temperature": (0, 1000),
+    "top_k": (0, 1 << 31),
+    "top_p": (0.001, 1),
+    "min_p": (0, 1),
+    "repeat_penalty": (0.001, 1000),
+    "presence_penalty": (-1000, 1000),
+    "frequency_penalty": (-1000, 1000),
+    "max_tokens": (1, 1 << 30),
+    "seed": (0, 1 << 62),
 }
+_WHOLE_NUMBERS = ("top_k", "max_tokens", "seed")
+_GGUF_SPELLINGS = {"temperature": "temp", "repeat_penalty": "penalty_repeat"}  # under `general.sampling`
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -55,6 +61,7 @@ class Model:
     head: Head = field(default_factory=Head)
     defaults: Mapping[str, float] = field(default_factory=dict)
     stop: tuple[str, ...] = ()
+    preamble: tuple[Mapping[str, str], ...] = ()  # messages that open every conversation
     projector: Path | None = None  # the `mmproj` file that was published with the model
     mapped: tuple[MappedFile, ...] = ()  # the user's files that weights are still read from
 
@@ -128,14 +135,16 @@ def resident_bytes(graph: Graph) -> int:
 
 def sampling_defaults(name: str, recommended: Mapping[str, Any]) -> dict[str, float]:
     """The usable ones among the settings that a model recommends. A bad one is no reason to refuse the model."""
-    defaults = {}
-    for setting, (_, low, high) in _SAMPLING.items():
+    defaults: dict[str, float] = {}
+    for setting, (low, high) in _SAMPLING.items():
         if (value := recommended.get(setting)) is None:
             continue
         if type(value) not in (int, float) or not low <= value <= high:
             log.warning("%s recommends %s=%.40r, which cannot be used; the usual default applies", name, setting, value)
+        elif setting in _WHOLE_NUMBERS:
+            defaults[setting] = int(value)
         else:
-            defaults[setting] = int(value) if setting == "top_k" else float(f"{value:.6g}")  # 0.7, not 0.69999999
+            defaults[setting] = float(f"{value:.6g}")  # 0.7, not 0.69999999
     return defaults
 
 
@@ -144,7 +153,8 @@ def model_from_file(name: str, file: ModelFile, options: Options, vocabulary: Vo
     if "adapter.type" in file.metadata:
         raise ModelError(f"{file.path} is an adapter; open its base model and give this file as `lora`")
     built = build_model(file, options.context_length)
-    recommended = {setting: file.metadata.get(f"general.sampling.{key}") for setting, (key, _, _) in _SAMPLING.items()}
+    keys = {setting: f"general.sampling.{_GGUF_SPELLINGS.get(setting, setting)}" for setting in _SAMPLING}
+    recommended = {setting: file.metadata.get(key) for setting, key in keys.items()}
     return Model(
         name=name,
         graph=built.graph,
