@@ -65,8 +65,17 @@ def test_a_changed_weight_fails_the_checksum_of_a_task(tmp_path):
         first_logits(writers.saved(tmp_path, content), tmp_path / "cache")
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere LiteRT may log two lines at exit")
-def test_litert_prints_nothing():
-    script = "import sys, ovenbird; ovenbird.Engine(sys.argv[1], threads=1).logits([1, 2])"
+@pytest.mark.skipif(sys.platform == "win32", reason="LiteRT's lines cannot be redirected there")
+def test_litert_prints_nothing_and_standard_error_is_left_alone():
+    script = """
+import os, sys, ovenbird
+from ovenbird.litert.backend import chatter
+os.dup2 = None
+ovenbird.Engine(sys.argv[1], threads=1).logits([1, 2])
+before = os.fstat(2)
+with chatter.logged():
+    assert os.path.samestat(before, os.fstat(2))
+    sys.stderr.write("mine")
+"""
     result = subprocess.run([sys.executable, "-c", script, fixture_path("litert/llama-f32.task")], capture_output=True)
-    assert (result.returncode, result.stdout, result.stderr) == (0, b"", b"")
+    assert (result.returncode, result.stdout, result.stderr) == (0, b"", b"mine")

@@ -1,15 +1,8 @@
 """LiteRT's `CompiledModel`, with NumPy views of its buffers."""
 
-import atexit
 import ctypes
-import logging
 import math
-import os
-import re
-import tempfile
-import threading
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
@@ -18,11 +11,7 @@ import ai_edge_litert
 import numpy as np
 from ai_edge_litert.compiled_model import CompiledModel, CpuOptions, Environment, Options, TensorBuffer
 
-log = logging.getLogger(__name__)
-
-_LITERT_LINE = re.compile("(VERBOSE|INFO|WARNING|ERROR): |└ ".encode())  # the corner starts an error's cause
-_STDERR = 2
-_stderr_lock = threading.Lock()
+from ovenbird.litert.backend import chatter
 
 
 class Call(NamedTuple):
@@ -38,7 +27,7 @@ class NativeGraph:
 
     def __init__(self, graph: Path | bytes, packed: Path | None, threads: int) -> None:
         options = Options(cpu_options=CpuOptions(num_threads=threads, xnnpack_weight_cache_path=str(packed or "")))
-        with _logged_output():
+        with chatter.logged():
             environment = _environment()
             if isinstance(graph, bytes):
                 self._model = CompiledModel.from_buffer(graph, environment=environment, options=options)
@@ -50,14 +39,13 @@ class NativeGraph:
         """A name that is both an input and an output is state: one buffer, which all signatures update in place."""
         model = self._model
         names = model.get_signature_list()[key]
-        with _logged_output():
+        with chatter.logged():
             for name in set(names["inputs"]).intersection(names["outputs"]).difference(self._state):
                 self._state[name] = model.create_input_buffer_by_name(key, name)
             inputs = {n: self._state.get(n) or model.create_input_buffer_by_name(key, n) for n in names["inputs"]}
             outputs = {n: self._state.get(n) or model.create_output_buffer_by_name(key, n) for n in names["outputs"]}
             run = partial(model.run_by_index, model.get_signature_index(key), [*inputs.values()], [*outputs.values()])
             call = Call(run, _views(inputs), _views(outputs))
-        _silence_farewell()
         # A stray NaN in the cache would pass through the mask. Pages that are zero already stay unwritten, so they
         # take no memory, and attention, which reads every row in every step, finds them in the processor's cache.
         for array in call.inputs.values():
@@ -92,35 +80,4 @@ def _library() -> ctypes.CDLL:
 
 @cache
 def _environment() -> Environment:
-    environment = Environment.create()
-    atexit.register(_logged_output()(environment.close))
-    return environment
-
-
-@cache
-def _silence_farewell() -> None:
-    """The first use of a buffer makes a C++ global whose destructor logs, after Python has ended.
-
-    C runs exit handlers in reverse order, so this one closes standard error just before that.
-    """
-    if os.name == "posix" and (register := getattr(libc := ctypes.CDLL(None), "__cxa_atexit", None)):
-        register(libc.close, ctypes.c_void_p(_STDERR), None)
-
-
-@contextmanager
-def _logged_output() -> Iterator[None]:
-    """LiteRT reports its progress on standard error and has no switch for that. Send its lines to the log."""
-    with _stderr_lock, tempfile.TemporaryFile() as captured:
-        original = os.dup(_STDERR)
-        os.dup2(captured.fileno(), _STDERR)
-        try:
-            yield
-        finally:
-            os.dup2(original, _STDERR)
-            os.close(original)
-            captured.seek(0)
-            for line in captured:
-                if _LITERT_LINE.match(line):
-                    log.debug("%s", line.decode(errors="replace").rstrip())
-                else:  # another thread's
-                    os.write(_STDERR, line)
+    return Environment.create()
