@@ -3,19 +3,18 @@
 import argparse
 import json
 from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, Field
 
 from ovenbird import Engine
 
-SCHEMA = {
-    "type": "object",
-    "properties": {
-        "topic": {"type": "string", "maxLength": 40},
-        "places": {"type": "array", "items": {"type": "string", "maxLength": 30}, "maxItems": 3},
-        "mood": {"enum": ["happy", "neutral", "unhappy"]},
-    },
-    "required": ["topic", "places", "mood"],
-    "additionalProperties": False,
-}
+
+class Record(BaseModel):
+    topic: str = Field(max_length=40)
+    places: list[Annotated[str, Field(max_length=30)]] = Field(max_length=3)
+    mood: Literal["happy", "neutral", "unhappy"]
+
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("folder", type=Path)
@@ -25,7 +24,7 @@ arguments = parser.parse_args()
 with Engine(arguments.model) as engine:
     replies = {}
     for path in sorted(arguments.folder.glob("*.txt")):
-        session = engine.session(json_schema=SCHEMA, temperature=0)
+        session = engine.session(json_schema=Record, temperature=0)
         session.add_message("system", "Give the document's topic, the places that it names and its mood, as JSON.")
         session.add_message("user", path.read_text("utf-8-sig"))
         replies[path.name] = session.predict_async()  # returns at once, so the documents share batches

@@ -131,6 +131,13 @@ SAFE = 9007199254740991
         (record(a=True, b=True, c=True) | {"minProperties": 2, "maxProperties": 2}, [{"a": 1, "c": 1}], [{"b": 1}]),
         ({"minProperties": 1, "maxProperties": 2, "type": "object"}, [{"a": 1}], [{}, dict.fromkeys("abc")]),
         ({"items": {"enum": ["a", "b"]}, "uniqueItems": True, "minItems": 1}, [["b", "a"]], [[], ["a", "a"]]),
+        (
+            {"items": {"enum": [*range(64)]}, "uniqueItems": True, "maxItems": 3},
+            [[], [63, 6, 3]],
+            [[6, 1, 6], [*range(4)]],
+        ),
+        ({"type": "number", "exclusiveMinimum": 0}, [1e-05, 1.5e20], [-1e-05, 0]),
+        ({"type": "number", "minimum": -1, "maximum": 1}, [1e-05, -1e-05], [1e20, -1e20]),
         # An object that lists properties, and is silent on others, is closed: over all the parts that describe it.
         (Person.model_json_schema(), [{"name": "", "age": 1}], [{"name": "", "age": 1, "job": ""}]),
         ({"allOf": [record(a=INTEGER), record(b=INTEGER)]}, [{"a": 1, "b": 2}], [{"a": 1, "c": 2}]),

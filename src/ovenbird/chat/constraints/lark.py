@@ -10,6 +10,7 @@ from collections import defaultdict
 
 MAX_RULES = 100_000
 MAX_REPEATS = 1 << 24  # no reply is this long, so a greater bound is as good as none
+MAX_DISTINCT = 64  # the bits in the parameter of one of llguidance's rules
 _RULE = re.compile(r"r\d+")
 
 
@@ -29,6 +30,7 @@ class Rules:
     def __init__(self) -> None:
         self._terminals: dict[str, str] = {}
         self._rules: dict[str, list[list[str]]] = {}
+        self._parametric: list[str] = []
 
     def terminal(self, body: str) -> str:
         return self._terminals.setdefault(body, f"T{len(self._terminals)}")
@@ -49,12 +51,24 @@ class Rules:
             alternatives.append([rule + times(max(low, 1), high)])
         return self.rule(*alternatives)
 
+    def distinct(self, terminals: list[str], separator: list[str], low: int, high: int | None) -> str:
+        """One or more of `terminals`, in any order and none twice. The parameter has a bit for each that was used."""
+        high = len(terminals) if high is None else min(high, len(terminals))
+        if high < max(low, 1):
+            return self.rule()
+        item = f"item{len(self._parametric)}"
+        rest = f"rest{len(self._parametric)}"
+        choices = [f"{terminal} {rest}::set_bit({bit}) %if bit_clear({bit})" for bit, terminal in enumerate(terminals)]
+        more = f"{' '.join(separator)} {item}::_ %if bit_count_lt(_, {high})"
+        self._parametric += [f"{item}::_: {' | '.join(choices)}", f'{rest}::_: "" %if bit_count_ge(_, {low}) | {more}']
+        return self.rule([f"{item}::0x0"])
+
     def source(self, start: str) -> str | None:
         """The grammar without its dead ends, into which a model could otherwise be led. None if nothing is left."""
         live = self._live_alternatives()
         if start not in live:
             return None
-        lines = [f"start: {start}"]
+        lines = [f"start: {start}", *self._parametric]
         for name, alternatives in live.items():
             lines.append(f"{name}: " + " | ".join(" ".join(symbols) or '""' for symbols in alternatives))
         lines += [f"{name}: {body}" for body, name in self._terminals.items()]

@@ -116,8 +116,8 @@ def _parse(pattern: str) -> _Item:
     """`pattern` is known to be valid."""
     groups = [_Item("(")]
     flags = "".join(re.findall(r"\(\?([a-zA-Z]+)[-:)]", pattern))  # taken to hold throughout, which only allows more
-    if set(flags) & set("mx") or re.search(r"\[:\^?\w+:\]", pattern):
-        return groups[0]
+    if set(flags) & set("mx") or re.search(r"\[:\^?\w+:\]|&&\[", pattern):
+        return groups[0]  # Rust's and POSIX's additions are left to the final check
     for token in _TOKEN.finditer(pattern):
         items = groups[-1].branches[-1]
         if opener := token["open"]:

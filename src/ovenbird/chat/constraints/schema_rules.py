@@ -7,12 +7,13 @@ nothing but JSON.
 
 import functools
 import json
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ovenbird.chat.constraints.conjunction import Conjunction, alternatives
 from ovenbird.chat.constraints.dialects import Node
-from ovenbird.chat.constraints.lark import Rules, literal
+from ovenbird.chat.constraints.lark import MAX_DISTINCT, Rules, literal
 from ovenbird.chat.constraints.notation import Notation
 from ovenbird.chat.constraints.pattern import Patterns
 from ovenbird.chat.constraints.string_formats import FORMATS
@@ -20,7 +21,6 @@ from ovenbird.chat.constraints.string_formats import FORMATS
 MAX_PROPERTIES = 4096
 MAX_SUBSCHEMAS = 100_000
 _MAX_COUNTING_RULES = 10_000  # past this, minProperties and maxProperties are left to the final check
-_MAX_UNIQUE_CHOICES = 8  # the same for uniqueItems, which takes a rule for each subset
 _MAX_BOUND = 1e18  # the same for the bounds of a number
 
 _INTEGER = "/-?(0|[1-9][0-9]*)/"
@@ -123,7 +123,8 @@ class SchemaRules:
             schema = json.dumps({"x-guidance": {"whitespace_flexible": False}, "type": kind, "allOf": bounds})
             problem = _problem_with(schema)
             if not problem:
-                return self._rules.rule([f"%json {schema}"])
+                exponents = [] if kind == "integer" or way.all("multipleOf") else _exponent_forms(way)
+                return self._rules.rule([f"%json {schema}"], *([form] for form in exponents))
             if "Unsatisfiable" in problem:
                 self._reason = problem.partition("\n")[0].rpartition("Unsatisfiable schema: ")[2]
                 return self._rules.rule()
@@ -179,30 +180,19 @@ class SchemaRules:
         return self._rules.rule([self._value(way.item(0)), rest])
 
     def _distinct_items(self, way: Conjunction, low: int, high: int | None) -> str | None:
-        """One item or more from a short list of words, none of them twice."""
+        """One item or more from a list of choices, none of them twice."""
         if not any(way.all("uniqueItems")) or way.all("prefixItems"):
             return None
-        words: set[str] = set()
+        symbols = []
         for item in self._ways(way.item(0)):
             choices = item.choices()
-            if choices is None or not all(isinstance(choice, str) for choice in choices):
+            if choices is None or any(isinstance(choice, list | dict) for choice in choices):
                 return None
-            words.update(choices)
-            if len(words) > _MAX_UNIQUE_CHOICES:
-                return None
-
-        @functools.cache
-        def more(left: frozenset[str]) -> str:
-            count = len(words) - len(left) + 1
-            rule = self._rules.rule()
-            for word in sorted(left):
-                if count >= low:
-                    self._rules.add(rule, [self._constant(word)])
-                if high is None or count < high:
-                    self._rules.add(rule, [self._constant(word), *self._comma, more(left - {word})])
-            return rule
-
-        return more(frozenset(words))
+            symbols += map(self._constant, choices)
+        symbols = list(dict.fromkeys(symbols))
+        if len(symbols) > MAX_DISTINCT:
+            return None
+        return self._rules.distinct(symbols, self._comma, low, high)
 
     def _object(self, way: Conjunction) -> str:
         """Named properties in their order, then any others. Built from the end, for each number already written."""
@@ -279,6 +269,18 @@ class SchemaRules:
         if self._notation.quoted_keys:
             return self._quoted(content)
         return self._rules.terminal(f"{content} & {_BARE_KEY}" if is_free else content)
+
+
+def _exponent_forms(way: Conjunction) -> list[str]:
+    """llguidance masks the exponent of a number with bounds, so 1e-05 would become 1. These forms are within them."""
+    low = max(way.all("minimum") + way.all("exclusiveMinimum"), default=-math.inf)
+    high = min(way.all("maximum") + way.all("exclusiveMaximum"), default=math.inf)
+    forms = [("", "-", 0, 1), ("", r"\+?", 1, math.inf), ("-", "-", -1, 0), ("-", r"\+?", -math.inf, -1)]
+    return [
+        rf"/{sign}[1-9](\.[0-9]+)?[eE]{exponent_sign}0*[1-9][0-9]?/"
+        for sign, exponent_sign, least, most in forms
+        if low <= least and most <= high
+    ]
 
 
 def _contradict(patterns: list[str], low: int, high: int | None) -> bool:
