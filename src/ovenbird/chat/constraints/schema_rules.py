@@ -183,7 +183,7 @@ class SchemaRules:
         """One item or more from a list of choices, none of them twice."""
         if not any(way.all("uniqueItems")) or way.all("prefixItems"):
             return None
-        symbols = []
+        symbols: list[str] = []
         for item in self._ways(way.item(0)):
             choices = item.choices()
             if choices is None or any(isinstance(choice, list | dict) for choice in choices):
