@@ -3,11 +3,15 @@
 import os
 from pathlib import Path
 
+import gguf
 import numpy as np
 import pytest
 
+from ovenbird.formats.gguf_header import Strings
+
 ROOT = Path(__file__).parents[1]
 _FOLDERS = (ROOT / "tests/fixtures", Path(os.environ.get("OVENBIRD_FIXTURES", ROOT.parent / "shared/fixtures")))
+_OUTSIDE = ("vocab/", "audio/jfk", "more-models/", "vision/")
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEVICES = ("reference", "cpu", "openvino")
@@ -15,11 +19,38 @@ MODELS = sorted(path.name for path in (_FOLDERS[0] / "models").iterdir())
 
 
 def fixture_path(name):
-    """A file of the committed fixtures, or of the larger set outside the project; skips the test if neither has it."""
+    """A committed fixture, or a file from outside the project. Only for want of an outside file does a test skip."""
     for folder in _FOLDERS:
         if (folder / name).exists():
             return folder / name
-    pytest.skip(f"{name} is only in the larger fixture set; point OVENBIRD_FIXTURES at it")
+    if str(name).startswith(_OUTSIDE):
+        pytest.skip(f"{name} is not ours to commit; set OVENBIRD_FIXTURES as tests/fixtures/README.md says")
+    raise FileNotFoundError(f"{name} is missing from tests/fixtures")
+
+
+def llama_cpp_path(name):
+    """A file of llama.cpp's source tree."""
+    tree = os.environ.get("OVENBIRD_LLAMA_CPP")
+    if not tree:
+        pytest.skip(f"llama.cpp's {name} is not ours to commit; point OVENBIRD_LLAMA_CPP at its source tree")
+    return Path(tree) / name
+
+
+def write_gguf(path, metadata, tensors=()):
+    """A GGUF file with this metadata and these `Tensor`s, as `read_gguf` gives them."""
+    writer = gguf.GGUFWriter(path, metadata.get("general.architecture", "llama"))
+    for key, value in metadata.items():
+        value = value.tolist() if isinstance(value, np.ndarray | np.generic) else value
+        value = list(value) if isinstance(value, Strings) else value
+        if key != "general.architecture":
+            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+    for name, tensor in dict(tensors).items():
+        writer.add_tensor(name, tensor.data.reshape(*tensor.shape[:-1], -1), raw_dtype=tensor.type)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
 
 
 def expected_logits(model):

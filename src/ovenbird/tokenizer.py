@@ -83,4 +83,4 @@ class Tokenizer:
 
     @cached_property
     def _infill(self) -> Infill:
-        return Infill(self._vocabulary, self._vocabulary._fields.values)
+        return Infill(self._vocabulary)

@@ -1,7 +1,10 @@
 import errno
+import os
 import signal
+import stat
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -37,3 +40,25 @@ def test_a_full_disk_keeps_the_earlier_file_and_names_it(tmp_path):
 def test_an_error_never_names_the_temporary_file(tmp_path):
     with pytest.raises(FileNotFoundError, match=r"notes'"), atomic_path(tmp_path / "absent" / "notes") as partial:
         partial.touch()
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs modes and links")
+def test_a_private_file_stays_private_and_a_link_stays_a_link(tmp_path):
+    path = tmp_path / "notes"
+    path.touch(0o600)
+    link = tmp_path / "link"
+    link.symlink_to(path)
+    with atomic_path(link) as partial:
+        partial.write_text("later")
+        assert stat.S_IMODE(partial.stat().st_mode) == 0o600
+    assert (link.is_symlink(), path.read_text(), stat.S_IMODE(path.stat().st_mode)) == (True, "later", 0o600)
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs a FIFO")
+def test_a_fifo_is_written_to(tmp_path):
+    os.mkfifo(path := tmp_path / "pipe")
+    with ThreadPoolExecutor() as pool:
+        received = pool.submit(path.read_text)
+        with atomic_path(path) as partial:
+            partial.write_text("through")
+        assert (received.result(), path.is_fifo()) == ("through", True)

@@ -103,6 +103,26 @@ def test_what_would_give_wrong_text_is_refused_by_name(model, peft, changes, mes
         load_adapter(peft(**changes), model)
 
 
+@pytest.mark.parametrize(("name", "head"), [("llama", "output.weight"), ("gemma", "token_embd.weight")])
+def test_an_adapter_on_lm_head_with_pefts_copy_of_the_matrix(name, head, tmp_path):
+    base = load_model(fixture_path(f"models/{name}/model.gguf"), Options())
+    matrix = base.file.tensors[head].to_array()
+    up = np.random.default_rng(0).normal(size=(len(matrix), 2)).astype(np.float32)
+
+    def adapter(copy):
+        tensors = {"lora_A": matrix[:2], "lora_B": up, "base_layer": copy}
+        named = {f"base_model.model.lm_head.{key}.weight": values for key, values in tensors.items()}
+        save_file(named, tmp_path / "adapter_model.safetensors")
+        (tmp_path / "adapter_config.json").write_text('{"peft_type": "LORA", "lora_alpha": 2}')
+        return load_adapter(tmp_path, base)
+
+    plain, adapted = run(base, [adapter(matrix)], list(range(10, 30)), [[0], [1]])
+    assert relative_error(adapted, plain + plain[:, :2] @ up.T) < 1e-3
+    for other in (matrix * 1.1, matrix[1:]):
+        with pytest.raises(ModelError, match="its own values for lm_head"):
+            adapter(other)
+
+
 def test_files_that_are_not_this_models_adapter(model, tmp_path):
     with pytest.raises(ModelError, match="not an adapter"):
         load_adapter(model.file.path, model)
@@ -134,13 +154,25 @@ def test_any_damage_gives_an_adapter_or_a_model_error(model, tmp_path_factory, c
 @pytest.mark.peers
 @pytest.mark.parametrize("name", ["qwen2", "qwen3", "gemma3", "granite", "smollm3", "phi3", "gpt2", "lfm2", "gemma4"])
 def test_other_architectures_match_peft(name, tmp_path):
+    assert error_from_peft(name, "all-linear", tmp_path) < 0.005
+
+
+@pytest.mark.peers
+@pytest.mark.filterwarnings("ignore:.*(embedding|tie)")
+@pytest.mark.parametrize("name", ["llama", "gemma3"])
+def test_an_adapter_on_lm_head_matches_peft(name, tmp_path):
+    assert error_from_peft(name, ["q_proj", "lm_head"], tmp_path) < 0.005
+    assert "base_model.model.lm_head.base_layer.weight" in load_file(tmp_path / "adapter_model.safetensors")
+
+
+def error_from_peft(name, targets, tmp_path):
     import torch
     from peft import LoraConfig, get_peft_model
     from transformers import AutoModelForCausalLM
 
     torch.manual_seed(0)
     base = AutoModelForCausalLM.from_pretrained(fixture_path(f"models/{name}/checkpoint"), dtype=torch.float32)
-    config = LoraConfig(r=3, lora_alpha=1, use_rslora=True, target_modules="all-linear", init_lora_weights=False)
+    config = LoraConfig(r=3, lora_alpha=1, use_rslora=True, target_modules=targets, init_lora_weights=False)
     adapted, tokens = get_peft_model(base, config).eval(), list(range(10, 30))
     adapted.save_pretrained(tmp_path)
     expected = adapted(torch.tensor([tokens])).logits[0].detach().numpy()
@@ -149,4 +181,4 @@ def test_other_architectures_match_peft(name, tmp_path):
     program = compile_graph(graph, Options(device="reference"), 32)
     batch = Batch([Span(tokens, 0, [[1]] * len(program.cache.layout.groups), len(tokens))])
     logits = program.run(batch, {scale_key(0): np.ones((len(tokens), 1), np.float32)})["logits"]
-    assert relative_error(logits, expected) < 0.005
+    return relative_error(logits, expected)

@@ -12,7 +12,7 @@ import pytest
 
 from ovenbird import ModelError
 from ovenbird.loading.hub_files import Reference, pick_files
-from tests.support import fixture_path
+from tests.support import fixture_path, write_gguf
 
 LISTING = [
     "README.md", "M-BF16.gguf", "M-F16.gguf", "M-Q4_K_M.gguf", "M-UD-Q4_K_M.gguf", "M-UD-Q4_K_XL.gguf", "M-IQ4_XS.gguf",
@@ -53,6 +53,38 @@ def test_a_mistyped_path_is_not_sent_to_the_hub(text):
     assert Reference.parse(text) is None
 
 
+@pytest.mark.parametrize(
+    ("pick", "listing", "expected"),
+    [
+        (
+            "Q8_0",
+            [f"{kind}X-Q8_0.gguf" for kind in ("dflash-", "dspark-", "eagle3-", "mtp-", "mmproj-", "")],
+            "X-Q8_0.gguf",
+        ),
+        (None, ["X-F16.gguf", "X-Q8_0.gguf", "dflash-X-Q4_K_M.gguf"], "X-Q8_0.gguf"),
+        (None, ["X-Q5_K_M.gguf", "X-Q6_K.gguf", "X-mmproj-F16.gguf", "X-imatrix.gguf"], "X-Q5_K_M.gguf"),
+    ],
+)
+def test_the_choice_is_llama_cpps_and_never_a_drafter_or_a_projector(pick, listing, expected):
+    assert pick_files(Reference("a/b", pick), listing) == [expected]
+
+
+@pytest.mark.parametrize(
+    ("address", "pick"),
+    [
+        ("https://huggingface.co/a/b", None),
+        ("https://huggingface.co/a/b/tree/main", None),
+        ("https://huggingface.co/a/b/blob/main/config.json", None),
+        ("hf.co/a/b:Q8_0", "Q8_0"),
+        ("https://huggingface.co/a/b/blob/main/Q8_0/X%2B-Q8_0.gguf", "Q8_0/X+-Q8_0.gguf"),
+        ("https://huggingface.co/a/b/resolve/main/X-Q8_0.gguf?download=true", "X-Q8_0.gguf"),
+        ("https://huggingface.co/a/b?show_file_info=X-Q8_0.gguf", "X-Q8_0.gguf"),
+    ],
+)
+def test_a_pasted_address(address, pick):
+    assert Reference.parse(address) == ("a/b", pick)
+
+
 class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
         body = self.do_HEAD()
@@ -87,14 +119,19 @@ def hub(tmp_path):
     def python(*arguments, **variables):
         variables |= {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path / "home")}
         variables |= {"HF_HUB_CACHE": str(tmp_path / "hub"), "OVENBIRD_CACHE_DIR": str(tmp_path), "HF_TOKEN": ""}
+        variables["OLLAMA_MODELS"] = str(tmp_path / "ollama")
         return subprocess.run([sys.executable, *arguments], env=os.environ | variables, capture_output=True, text=True)
 
     server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
     checkpoint, shards = folder("models/llama/checkpoint"), folder("split")
+    model = fixture_path("models/llama/model.gguf").read_bytes()
+    projector = write_gguf(tmp_path / "projector", {"general.architecture": "clip"}).read_bytes()
     server.repositories = {
         "owner/checkpoint": checkpoint | {"pytorch_model.bin": b"unwanted", "onnx/model.onnx": b"unwanted"},
         "owner/gguf": {name.replace("llama", "F16/llama-F16"): data for name, data in shards.items()},
         "owner/exotic": checkpoint | {"config.json": b'{"model_type": "exotic"}'},
+        "owner/words": checkpoint | {"tokenizer.json": b'{"model": {"type": "WordLevel", "vocab": {"a": 0}}}'},
+        "owner/seeing": {"X-F16.gguf": model, "X-Q8_0.gguf": model + b"\0", "mmproj-F16.gguf": projector},
         "gated/model": checkpoint,
     }
     server.repositories["owner/gguf"]["llama-Q8_0.gguf"] = b"unwanted"
@@ -148,6 +185,7 @@ def test_a_connection_that_is_cut_leaves_no_half_file_in_use(hub, tmp_path):
         ("gated/model", {}, "hf auth login"),
         ("owner/absent", {}, "check the name"),
         ("owner/exotic", {}, "'exotic' is not supported"),
+        ("owner/words", {}, "WordLevel"),
         ("owner/checkpoint", {"HF_HUB_OFFLINE": "1"}, "cannot download owner/checkpoint"),
     ],
 )
@@ -157,3 +195,29 @@ def test_a_failure_is_one_message_before_any_weights_are_fetched(hub, name, vari
     assert message in result.stderr.splitlines()[-1]
     assert "Traceback" not in result.stderr
     assert not any("safetensors" in request for request in hub.requests)
+
+
+def test_a_projector_comes_with_its_model_and_rm_deletes_only_our_downloads(hub, tmp_path):
+    script = """
+import pathlib, sys
+from huggingface_hub import hf_hub_download
+from ovenbird.base.options import Options
+from ovenbird.loading import local, model
+cache = Options().cache_folder
+def show():
+    print(*sorted(found.name for found in local.local_models(cache)))
+print(model.load_model("owner/seeing:F16", Options()).projector.name)
+hf_hub_download("owner/seeing", "X-Q8_0.gguf")  # as another tool would
+model.load_model("owner/checkpoint", Options())
+show()
+for name in ("owner/seeing:F16", "owner/seeing:Q8_0", "owner/checkpoint"):
+    removal = local.remove(name, cache)
+    print(removal.freed > 400_000, len(removal.left))
+show()
+"""
+    result = hub.python("-c", script)
+    everything = "owner/checkpoint owner/seeing:F16 owner/seeing:Q8_0"
+    expected = ["mmproj-F16.gguf", everything, "True 0", "False 1", "True 0", "owner/seeing:Q8_0"]
+    assert result.stdout.splitlines() == expected, result.stderr
+    assert not list(tmp_path.glob("models/*.entry"))
+    assert not list(tmp_path.glob("hub/*checkpoint/blobs/*"))

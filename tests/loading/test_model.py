@@ -1,5 +1,3 @@
-import hashlib
-import json
 import shutil
 import struct
 from concurrent.futures import ThreadPoolExecutor
@@ -20,11 +18,6 @@ GGUF = fixture_path("models/llama/model.gguf")
 
 
 @pytest.fixture
-def options(tmp_path):
-    return Options(device="reference", cache_dir=tmp_path / "cache")
-
-
-@pytest.fixture
 def checkpoint(tmp_path):
     return shutil.copytree(fixture_path("models/llama/checkpoint"), tmp_path / "tiny")
 
@@ -34,27 +27,6 @@ def conversions(monkeypatch):
     targets, write_gguf = [], converted.write_gguf
     monkeypatch.setattr(converted, "write_gguf", lambda *given: targets.append(given[1]) or write_gguf(*given))
     return targets
-
-
-@pytest.fixture
-def ollama(tmp_path, monkeypatch):
-    """A function that puts a model with these layers in a store laid out as Ollama's."""
-    store = tmp_path / "ollama"
-    monkeypatch.setenv("OLLAMA_MODELS", str(store))
-    (store / "blobs").mkdir(parents=True)
-
-    def add(place, **contents):
-        layers = []
-        for kind, content in contents.items():
-            digest = hashlib.sha256(content).hexdigest()
-            (store / f"blobs/sha256-{digest}").write_bytes(content)
-            layers.append({"mediaType": f"application/vnd.ollama.image.{kind}", "digest": f"sha256:{digest}"})
-        manifest = store / "manifests" / place
-        manifest.parent.mkdir(parents=True)
-        manifest.write_text(json.dumps({"schemaVersion": 2, "layers": layers}))
-        return manifest
-
-    return add
 
 
 def error_of(model, options):
@@ -154,33 +126,6 @@ def test_progress_goes_to_the_listener_and_is_not_printed(checkpoint, options, c
     assert capfd.readouterr() == ("", "")
 
 
-@pytest.mark.parametrize(
-    ("name", "place"),
-    [
-        ("tiny", "registry.ollama.ai/library/tiny/latest"),
-        ("tiny3.2:1b-q4_k_m", "registry.ollama.ai/library/tiny3.2/1b-q4_K_M"),
-        ("someone/tiny:1b", "registry.ollama.ai/someone/tiny/1b"),
-        ("hf.co/Owner/Tiny-GGUF:F16", "hf.co/Owner/Tiny-GGUF/F16"),
-    ],
-)
-def test_ollamas_models_are_read_in_place_with_their_parameters(ollama, options, name, place):
-    ollama(place, template=b"{{ .Prompt }}", model=GGUF.read_bytes(), params=b'{"stop": ["END"], "temperature": 1}')
-    model = load_model(f"ollama:{name}", options)
-    assert (model.name, model.file.path.parent.name) == (name, "blobs")
-    assert (model.defaults, model.stop) == ({"temperature": 1}, ("END",))
-
-
-def test_what_ollama_lacks_or_would_run_differently_is_explained(ollama, options):
-    ollama("registry.ollama.ai/library/tuned/latest", model=GGUF.read_bytes(), adapter=b"GGUF")
-    ollama("registry.ollama.ai/library/remote/cloud")
-    ollama("registry.ollama.ai/library/cut/latest").write_text('{"layers": [')
-    ollama("registry.ollama.ai/library/odd/latest").write_text('{"layers": [{"mediaType": "", "digest": "../x"}]}')
-    messages = {"absent:1b": "ollama pull absent:1b", "tuned": "as `lora`", "remote:cloud": "no GGUF"}
-    for name, message in (messages | {"cut": "not valid JSON", "odd": "damaged", "../x": "not a model's name"}).items():
-        with pytest.raises(ModelError, match=message):
-            load_model(f"ollama:{name}", options)
-
-
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_long_trained_context_takes_no_memory_until_it_is_used(device, tmp_path):
     entry, path = b"llama.context_length" + struct.pack("<I", 4), tmp_path / "long.gguf"
@@ -193,3 +138,27 @@ def test_a_long_trained_context_takes_no_memory_until_it_is_used(device, tmp_pat
     program.run(Batch([Span([5, 6], 0, [[1]])]))
     assert model.context_length == 1 << 20  # 512 MiB of keys and values
     assert process.memory_info().rss - before < 64 << 20
+
+
+def test_cp_over_an_open_model_is_an_error_and_a_rename_over_it_is_harmless(tmp_path, options):
+    path = shutil.copyfile(GGUF, tmp_path / "model.gguf")
+    other = fixture_path("models/qwen2/model.gguf")
+    renamed_over = load_model(path, options)
+    shutil.copyfile(GGUF, tmp_path / "new").replace(path)
+    copied_over = load_model(path, options)
+    copied_over.check_unchanged()
+    shutil.copyfile(other, path)
+    for call in (copied_over.check_unchanged, copied_over.digest, lambda: copied_over.compile(options)):
+        with pytest.raises(ModelError, match=r"model\.gguf was written to"):
+            call()
+    path.write_bytes(b"")
+    assert copied_over.vocabulary.encode("the") == renamed_over.vocabulary.encode("the")
+    assert error_of(renamed_over, options) < 0.002
+
+
+def test_a_table_that_is_only_looked_up_is_not_counted_as_resident(options):
+    untied = load_model(GGUF, options)
+    tied = load_model(fixture_path("models/gemma/model.gguf"), options)
+    sizes = [{name: tensor.data.nbytes for name, tensor in model.file.tensors.items()} for model in (untied, tied)]
+    assert untied.resident_bytes == sum(sizes[0].values()) - sizes[0]["token_embd.weight"]
+    assert tied.resident_bytes == sum(sizes[1].values())

@@ -23,14 +23,19 @@ def load(name):
     return Vocabulary.from_metadata(read_gguf(path).metadata, path), path
 
 
+def llama_cpp_cases(path):
+    """The texts that llama.cpp keeps beside a vocabulary, and their ids."""
+    separator = "\n__ggml_vocab_test__\n"
+    texts = Path(f"{path}.inp").read_bytes().decode().removesuffix(separator).split(separator)
+    return texts, [[int(token) for token in line.split()] for line in Path(f"{path}.out").read_text().splitlines()]
+
+
 @pytest.mark.parametrize(
     "name", ["llama-spm", "gpt-2", "deepseek-coder", "bert-bge", *MORE], ids=lambda n: Path(n).stem
 )
 def test_llama_cpp_cases(name):
     vocabulary, path = load(name)
-    separator = "\n__ggml_vocab_test__\n"
-    texts = Path(f"{path}.inp").read_bytes().decode().removesuffix(separator).split(separator)
-    expected = [[int(token) for token in line.split()] for line in Path(f"{path}.out").read_text().splitlines()]
+    texts, expected = llama_cpp_cases(path)
     assert [vocabulary.encode(text) for text in texts] == expected
     if "bert" not in path.name:
         assert [vocabulary.decode(ids) for ids in expected] == texts

@@ -173,12 +173,15 @@ def _pairs(
 
 def _name_map(base: ModelFile) -> gguf.TensorNameMap:
     name = base.metadata["general.architecture"]
-    architecture = next(key for key, known in gguf.MODEL_ARCH_NAMES.items() if known == name)
+    known = {spelling: key for key, spelling in gguf.MODEL_ARCH_NAMES.items()}
+    architecture = known.get(name, gguf.MODEL_ARCH.LLAMA)  # the package may be older than the architecture
     return gguf.get_tensor_name_map(architecture, int(base.metadata[f"{name}.block_count"]))
 
 
 def _gguf_name(names: gguf.TensorNameMap, module: str) -> str | None:
     module = module.replace("language_model.", "")
+    if module == "lm_head":  # the map leaves it out for architectures that always tie it
+        return "output"
     spellings = (module, f"model.{module}", module.partition(".")[2])
     return next(filter(None, map(names.get_name, spellings)), None)
 

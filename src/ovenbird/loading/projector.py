@@ -28,7 +28,7 @@ def find_projector(model: ModelFile) -> Path | None:
     for name in rank_projectors(path.relative_to(folder).as_posix(), listing):
         with suppress(ModelError):  # half downloaded, for one
             projector = read_gguf(folder / name)
-            if _fits(projector, model) and (only_model or _share_a_name(projector, model)):
+            if _fits(projector, model) and (snapshot or _is_named_for(projector, model, only_model)):
                 return folder / name
     return None
 
@@ -38,7 +38,11 @@ def _fits(projector: ModelFile, model: ModelFile) -> bool:
     return is_projector(projector) and str(projector.metadata.get("clip.vision.projection_dim", width)) == str(width)
 
 
-def _share_a_name(projector: ModelFile, model: ModelFile) -> bool:
+def _is_named_for(projector: ModelFile, model: ModelFile, only_model: bool) -> bool:
+    """A name like mmproj-F16.gguf says nothing, so it counts only if the folder has no other model."""
     title = str(model.metadata.get("general.name", ""))
-    same_title = bool(title) and title == str(projector.metadata.get("general.name"))
-    return same_title or base_name(projector.path.name) == base_name(model.path.name)
+    if title and title == str(projector.metadata.get("general.name")):
+        return True
+    name = base_name(projector.path.name)
+    model_name = base_name(model.path.name)
+    return name == model_name or (only_model and (name == "model" or model_name.startswith(name)))

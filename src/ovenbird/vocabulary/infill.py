@@ -1,11 +1,10 @@
 """Fill-in-the-middle prompts, which ask a code model for the text between a prefix and a suffix."""
 
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable
 
 from ovenbird.base.errors import InputError
 from ovenbird.vocabulary.special_tokens import INFILL_SPELLINGS
-from ovenbird.vocabulary.vocabulary import KEY_PREFIX, Vocabulary
+from ovenbird.vocabulary.vocabulary import Vocabulary
 
 # The keys that name each marker in a GGUF file: today's, and an older one.
 _KEYS = {
@@ -18,13 +17,15 @@ _KEYS = {
 
 
 class Infill:
-    def __init__(self, vocabulary: Vocabulary, metadata: Mapping[str, Any]) -> None:
+    """The markers that a vocabulary has, by its metadata or by their spellings, and the prompts made of them."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
         self._markers: dict[str, int] = {}
         for role, keys in _KEYS.items():
-            named = [metadata.get(f"{KEY_PREFIX}{key}_token_id") for key in keys]
+            named = [vocabulary.named_id(key) for key in keys]
             for token in [*named, *map(vocabulary.find, INFILL_SPELLINGS[role])]:
-                if type(token) is int and 0 <= token < len(vocabulary):
+                if token is not None:
                     self._markers.setdefault(role, token)
         # Codestral puts the suffix first, and so needs no marker for the middle.
         self._suffix_first = vocabulary.find("[SUFFIX]") is not None and "suffix" not in self._markers

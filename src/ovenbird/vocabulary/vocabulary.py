@@ -54,7 +54,7 @@ class Vocabulary:
         self.find = self.spellings.find
         self._bytes: dict[int, bytes] = {}
 
-        self.bos, self.eos = self._named_id("bos"), self._named_id("eos")
+        self.bos, self.eos = self.named_id("bos"), self.named_id("eos")
         usually_adds = self._pre.add_bos if self._pre else self._kind != "t5"
         always_adds = self._kind in ("gemma4", "bert")  # early Gemma 4 files say otherwise, wrongly
         self.add_bos = self.bos is not None and (always_adds or fields.flag("add_bos_token", usually_adds))
@@ -79,6 +79,11 @@ class Vocabulary:
 
     def is_control(self, token: int) -> bool:
         return token in self.control_ids
+
+    def named_id(self, name: str) -> int | None:
+        """The token that the file gives a role such as "eot" or "fim_pre"."""
+        token = self._fields.count(f"{name}_token_id", _USUAL_IDS[self._kind].get(name, -1), least=-1, most=1 << 32)
+        return token if 0 <= token < len(self) else None
 
     def encode(
         self, text: str, *, add_bos: bool = False, parse_special: bool = False, continues: bool = False
@@ -171,7 +176,7 @@ class Vocabulary:
 
     @cached_property
     def _encoder(self) -> encoders.Encoder:
-        fields, spellings, unknown = self._fields, self.spellings, self._named_id("unknown")
+        fields, spellings, unknown = self._fields, self.spellings, self.named_id("unknown")
         control_ids = self.control_ids
 
         def find(spelling: str) -> int | None:
@@ -206,7 +211,7 @@ class Vocabulary:
 
     def _read_closing(self) -> int | None:
         """The token that follows a text to embed, if the model wants one."""
-        if self._kind == "bert" and (separator := self._named_id("seperator")) is not None:
+        if self._kind == "bert" and (separator := self.named_id("seperator")) is not None:
             return separator
         return self.eos if self._fields.flag("add_eos_token", self._kind == "t5") else None
 
@@ -220,7 +225,7 @@ class Vocabulary:
             return {token for token in map(self.find, spellings) if token is not None}
 
         endings = spelled(ENDINGS) - spelled(ending for sign, ending in FALSE_ENDINGS if spelled([sign]))
-        named = (self._named_id(name) for name in ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep"))
+        named = (self.named_id(name) for name in ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep"))
         self.end_ids = frozenset(endings.union(self._id_list("eos_token_ids"), (t for t in named if t is not None)))
         self.control_ids = frozenset(of_type(*_CONTROL_TYPES) | endings | spelled(INFILL_MARKERS))
         self.added_ids = frozenset(of_type(TokenType.USER_DEFINED) - self.control_ids)
@@ -246,10 +251,6 @@ class Vocabulary:
         if self._kind == "llama" and self._fields.flag("add_space_prefix", True):
             return "first" if scheme == "first" else "always"
         return scheme if self._pre and not self._byte_level else "never"
-
-    def _named_id(self, name: str) -> int | None:
-        token = self._fields.count(f"{name}_token_id", _USUAL_IDS[self._kind].get(name, -1), least=-1, most=1 << 32)
-        return token if 0 <= token < len(self) else None
 
     def _strings(self, key: str, least: int) -> StringIndex:
         value: Any = self._fields.values.get(KEY_PREFIX + key)

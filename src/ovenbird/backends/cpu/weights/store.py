@@ -32,6 +32,7 @@ log = logging.getLogger(__name__)
 
 _PIECE_BYTES = 8 << 20  # packed and released at a time, so that no large tensor is ever in memory twice
 _SHARE_OF_MEMORY = 0.8  # that weights may take; the rest is for the KV cache and activations
+_DENSE_SHARE = 0.5  # of that room, for a mixture's other weights; the rest caches the experts in use
 _PLANE_SKEW = 320  # keeps a strip's panels out of the same sets of the cache
 
 
@@ -121,7 +122,7 @@ class WeightStore:
             return self._map(packings) if self._mapped else self._pack_privately(packings)
         experts = {tensor: packing for tensor, packing in packings.items() if packing.experts > 1}
         dense = {tensor: packing for tensor, packing in packings.items() if packing.experts == 1}
-        if self._mapped or _size(dense) > room / 2:
+        if self._mapped or _size(dense) > _DENSE_SHARE * room:
             return self._map_huge(packings)
         return self._map_huge(experts) | self._pack_privately(dense)
 

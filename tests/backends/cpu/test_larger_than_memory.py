@@ -1,0 +1,59 @@
+"""A mixture on a machine that has, by its own account, too little memory for it."""
+
+import shutil
+from contextlib import closing
+
+import numpy as np
+import pytest
+
+from ovenbird import DeviceError
+from ovenbird.backends.batch import Batch, Span
+from ovenbird.backends.cpu.weights import store
+from ovenbird.base.options import Options
+from ovenbird.base.progress import listening
+from ovenbird.loading.model import load_model
+from tests.support import fixture_path
+
+MIXTURE = fixture_path("models/qwen3moe/model.gguf")
+
+
+@pytest.fixture
+def logits(tmp_path, monkeypatch):
+    """A function that runs the mixture with so many bytes of memory free."""
+    options = Options(device="cpu", threads=1, cache_dir=tmp_path, context_length=32)
+
+    def run(free):
+        monkeypatch.setattr(store, "free_memory", lambda: free)
+        with closing(load_model(MIXTURE, options).compile(options)) as program:
+            return program.run(Batch([Span(list(range(10, 30)), 0, [[1]], 20)]))["logits"].copy()
+
+    return run
+
+
+def test_the_experts_are_packed_once_to_disk_and_give_the_same_bits(logits, tmp_path, monkeypatch):
+    expected = logits(free=1 << 30)
+    assert not list(tmp_path.glob("weights/*.entry"))
+    heard = []
+    with listening(lambda *report: heard.append(report)):
+        np.testing.assert_array_equal(logits(free=1), expected)
+        (entry,) = tmp_path.glob("weights/*.entry")
+        assert heard[-1] == ("Packing weights into the cache", entry.stat().st_size, entry.stat().st_size)
+        heard.clear()
+        np.testing.assert_array_equal(logits(free=1), expected)
+        assert not heard
+    whole = entry.stat().st_size
+    entry.write_bytes(entry.read_bytes()[:-1])
+    np.testing.assert_array_equal(logits(free=1), expected)
+
+    entry.unlink()
+    monkeypatch.setattr(store, "_DENSE_SHARE", 1)  # a tiny mixture is mostly dense
+    np.testing.assert_array_equal(logits(free=whole), expected)
+    (experts,) = tmp_path.glob("weights/*.entry")
+    assert experts.stat().st_size < 0.8 * whole
+
+    experts.unlink()
+    full = shutil.disk_usage(tmp_path)._replace(free=10)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: full)
+    with pytest.raises(DeviceError, match=r"do not fit in memory.*GB are free.*cache_dir"):
+        logits(free=1)
+    assert not list(tmp_path.glob("weights/*.entry"))

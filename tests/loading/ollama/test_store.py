@@ -1,0 +1,83 @@
+import json
+
+import pytest
+
+from ovenbird import Engine, ModelError, TemplateError
+from ovenbird.loading.model import load_model
+from tests.support import fixture_path
+
+GGUF = fixture_path("models/llama/model.gguf")
+TINY = "registry.ollama.ai/library/tiny/latest"
+TURNS = b"{{ range .Messages }}[{{ .Role }}] {{ .Content }}\n{{ end }}[assistant]"
+
+
+@pytest.mark.parametrize(
+    ("name", "place"),
+    [
+        ("tiny", "registry.ollama.ai/library/tiny/latest"),
+        ("tiny3.2:1b-q4_k_m", "registry.ollama.ai/library/tiny3.2/1b-q4_K_M"),
+        ("someone/tiny:1b", "registry.ollama.ai/someone/tiny/1b"),
+        ("hf.co/Owner/Tiny-GGUF:F16", "hf.co/Owner/Tiny-GGUF/F16"),
+    ],
+)
+def test_ollamas_models_are_read_in_place_with_their_parameters(ollama, options, name, place):
+    ollama(place, template=b"{{ .Prompt }}", model=GGUF.read_bytes(), params=b'{"stop": ["END"], "temperature": 1}')
+    model = load_model(f"ollama:{name}", options)
+    assert (model.name, model.file.path.parent.name) == (name, "blobs")
+    assert (model.defaults, model.stop) == ({"temperature": 1}, ("END",))
+
+
+def test_what_ollama_lacks_or_would_run_differently_is_explained(ollama, options):
+    ollama("registry.ollama.ai/library/tuned/latest", model=GGUF.read_bytes(), adapter=b"GGUF")
+    ollama("registry.ollama.ai/library/remote/cloud")
+    ollama("registry.ollama.ai/library/cut/latest").write_text('{"layers": [')
+    ollama("registry.ollama.ai/library/odd/latest").write_text('{"layers": [{"mediaType": "", "digest": "../x"}]}')
+    messages = {"absent:1b": "ollama pull absent:1b", "tuned": "as `lora`", "remote:cloud": "no GGUF"}
+    for name, message in (messages | {"cut": "not valid JSON", "odd": "damaged", "../x": "not a model's name"}).items():
+        with pytest.raises(ModelError, match=message):
+            load_model(f"ollama:{name}", options)
+
+
+def test_every_sampling_parameter_applies(ollama, options, caplog):
+    sampling = {"top_k": 20, "min_p": 0.1, "repeat_penalty": 1.2, "presence_penalty": 1.5, "frequency_penalty": 0.5}
+    parameters = sampling | {"num_predict": 7, "seed": -1, "num_gpu": 0}
+    ollama(TINY, model=GGUF.read_bytes(), params=json.dumps(parameters).encode())
+    assert load_model("ollama:tiny", options).defaults == sampling | {"max_tokens": 7}
+    assert not caplog.text
+
+
+def prompt_of(messages):
+    with Engine("ollama:tiny", device="reference") as engine, engine.session(max_tokens=1) as session:
+        for role, content in messages:
+            session.add_message(role, content)
+        reply = session.predict()
+        return engine.tokenizer.decode(session.tokens[: reply.usage.prompt_tokens], special=False)
+
+
+def test_a_conversation_opens_with_the_manifests_system_prompt_and_examples(ollama):
+    examples = b'[{"role": "user", "content": "One?"}, {"role": "assistant", "content": "Two."}]'
+    ollama(TINY, model=GGUF.read_bytes(), template=TURNS, system=b"Count {{ on }}.", messages=examples)
+    opening = "[system] Count {{ on }}.\n[user] One?\n[assistant] Two.\n"
+    assert prompt_of([("user", "Three?")]) == opening + "[user] Three?\n[assistant]"
+    own = prompt_of([("system", "Be brief."), ("user", "Three?")])
+    assert "Be brief." in own
+    assert "Count" not in own
+
+
+def test_a_renderer_chooses_a_template_of_ours(ollama):
+    ollama(TINY, model=GGUF.read_bytes(), template=b"{{ .Prompt }}", config=b'{"renderer": "gemma4-small"}')
+    assert prompt_of([("user", "Hi")]) == "<|turn>user\nHi<turn|>\n<|turn>model\n"
+
+
+@pytest.mark.parametrize(
+    ("layers", "message"),
+    [
+        ({"template": b"{{ .Prompt }}"}, "probably a base model"),
+        ({"template": b'{{ template "x" }}'}, "Go syntax.*template is not supported"),
+        ({"config": b'{"renderer": "unheard-of"}'}, "renderer 'unheard-of'"),
+    ],
+)
+def test_a_model_that_cannot_chat_still_opens_and_says_why(ollama, layers, message):
+    ollama(TINY, model=GGUF.read_bytes(), **layers)
+    with pytest.raises(TemplateError, match=message):
+        prompt_of([("user", "Hi")])
