@@ -6,14 +6,15 @@ import typer
 
 from ovenbird.base.errors import OptionError
 from ovenbird.base.extras import needing_extra
-from ovenbird.cli.flags import ENGINE, SETTINGS, Flag, ModelArgument, only, pairs, with_flags
+from ovenbird.cli.flags import ENGINE, SETTINGS, Flag, only, pairs, size, with_flags
 from ovenbird.cli.terminal import note
-from ovenbird.server.config import Access, Models, is_loopback
+from ovenbird.server.config import Access, Models, is_loopback, parse_duration
 
 MODELS = {
     "alias": Flag(str, "The name that clients call MODEL by.", "NAME"),
     "embedding_model": Flag(str, "Also serve this model, for /v1/embeddings.", "MODEL"),
     "adapter": Flag(list[str], "Serve a LoRA adapter of MODEL under a name; may be repeated.", "NAME=PATH", pairs),
+    "truncate": Flag(bool, "Cut texts that are too long to embed or rerank, instead of refusing them."),
 }
 # Defaults for what a request leaves out.
 DEFAULTS = only(
@@ -21,19 +22,29 @@ DEFAULTS = only(
     *("max_tokens", "temperature", "top_k", "top_p", "min_p", "seed", "template_options", "lora", "lora_scale"),
     *("repeat_penalty", "presence_penalty", "frequency_penalty"),
 )
-_SPEECH = {"speech_model": Flag(str, "Also serve this Whisper model, for /v1/audio.", "MODEL")}
+_SERVING = {
+    "speech_model": Flag(str, "Also serve this Whisper model, for /v1/audio.", "MODEL"),
+    "memory": Flag(str, "The most for all models together, such as 12G. Default: what is free.", "SIZE", size),
+    "keep_alive": Flag(
+        str,
+        "How long an idle model stays loaded; -1 is for ever. Default: 5m, and for ever for a single MODEL.",
+        "TIME",
+        parse_duration,
+    ),
+}
+_MODELS_HELP = "Files, folders, owner/repo[:QUANT] or ollama:NAME:TAG. Default: all that `ovenbird list` shows."
 
 
 def _option(summary: str, metavar: str, **rules: Any) -> Any:
     return typer.Option(help=summary, metavar=metavar, **rules)
 
 
-@with_flags(others=MODELS | _SPEECH, options=ENGINE, defaults=DEFAULTS)
+@with_flags(others=MODELS | _SERVING, options=ENGINE, defaults=DEFAULTS)
 def serve(
-    model: ModelArgument,
+    models: Annotated[list[str] | None, typer.Argument(metavar="[MODEL]...", help=_MODELS_HELP)] = None,
     host: Annotated[str, _option("The address to listen on.", "ADDRESS")] = Access.host,
     port: Annotated[int, _option("0 takes any free port.", "N", min=0, max=65535)] = Access.port,
-    api_key: Annotated[str | None, _option("Require this bearer token.", "KEY", envvar="OVENBIRD_API_KEY")] = None,
+    api_key: Annotated[str | None, _option("Require this key.", "KEY", envvar="OVENBIRD_API_KEY")] = None,
     allow_host: Annotated[list[str] | None, _option("Accept this Host header; may be repeated.", "NAME")] = None,
     allow_origin: Annotated[list[str] | None, _option("Allow CORS from this origin; may be repeated.", "URL")] = None,
     max_requests: Annotated[int, _option("Answer 429 beyond this many at once.", "N", min=1)] = Access.max_requests,
@@ -45,10 +56,11 @@ def serve(
     options: dict[str, Any],
     defaults: dict[str, Any],
 ) -> None:
-    """Serve OpenAI's API and a chat page."""
+    """Serve OpenAI's, Anthropic's and Ollama's APIs, and a chat page."""
     if api_key is not None and (not api_key or api_key != api_key.strip()):
         raise OptionError("--api-key is empty, or begins or ends with a space, so no client could send it")
-    models = Models(model=model, options=options, defaults=defaults, **others)
+    first, *more = models or [None]
+    served = Models(model=first, more_models=tuple(more), options=options, defaults=defaults, **others)
     access = Access(
         host=host,
         port=port,
@@ -68,9 +80,9 @@ def serve(
         with needing_extra("ray", "serving with replicas", OptionError):
             from ovenbird.server.cluster import serve as cluster
 
-            cluster.serve(models, access, announce, replicas=replicas or 1, address=ray_address)
+            cluster.serve(served, access, announce, replicas=replicas or 1, address=ray_address)
     else:
         with needing_extra("server", "ovenbird serve", OptionError):
             from ovenbird.server.http import standalone
 
-            standalone.serve(models, access, announce)
+            standalone.serve(served, access, announce)

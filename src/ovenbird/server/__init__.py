@@ -1,5 +1,7 @@
-"""OpenAI's API over Ovenbird's public one.
+"""Other servers' APIs over Ovenbird's public one.
 
-`openai` turns requests into answers and knows nothing of HTTP, so `batch` uses it without the `server` extra.
-`http` puts it on a socket, and `cluster` on Ray.
+    socket -> http/ -> a dialect's Request -> catalog -> generate() or embed() -> Engine
+
+`openai`, `anthropic`, `ollama` and `llama` (llama-server) are the dialects. Each only translates, and knows nothing of
+HTTP, so `batch` uses them without the `server` extra. `http` puts them on a socket, and `cluster` on Ray.
 """

@@ -1,56 +1,62 @@
-"""The models of one process, and which of them a request means."""
+"""The models that a server offers, and which of them a request means."""
 
 import asyncio
+import math
 import re
+import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
-from dataclasses import dataclass, field
-from typing import Any, Generic, Self, TypeVar
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from typing import Any, Self
 
-from ovenbird import Engine, OptionError, Reply, Transcriber
-from ovenbird.loading.sources import is_whisper, locate
-from ovenbird.server.config import Models
+from ovenbird import Engine, ModelError, OptionError, Reply, Transcriber
+from ovenbird.base.memory import BUDGET
+from ovenbird.base.options import Options
+from ovenbird.loading import hub
+from ovenbird.loading.local import LocalModel, local_models
+from ovenbird.loading.sources import Source, locate
+from ovenbird.server.card import EMBEDDING_JOBS, LANGUAGE_JOBS, SPEECH_JOBS, Card, read_card
+from ovenbird.server.config import KEEP_ALIVE_SECONDS, Models
 from ovenbird.server.errors import ApiError
+from ovenbird.server.residency import Residency, Slot
+from ovenbird.server.served import Served
+from ovenbird.settings import Settings
 
-_Runner = TypeVar("_Runner", Engine, Transcriber)
-_T = TypeVar("_T")
-
-# The other options describe the main model alone.
+# The other options describe a language model.
 _SHARED_OPTIONS = ("device", "threads", "cache_dir", "device_properties")
 _SPEECH_OPTIONS = (*_SHARED_OPTIONS, "quantize", "mode")
 _FILE_OR_REPOSITORY = re.compile(r"[/\\]|^ollama:|\.(gguf|bin|task|litertlm|safetensors)$", re.IGNORECASE)
-
-
-@dataclass(frozen=True)
-class Served(Generic[_Runner]):
-    """A name that requests can ask for. `jobs` are what it can do, and `settings` what its sessions start from."""
-
-    name: str
-    runner: _Runner
-    jobs: tuple[str, ...]
-    source: str
-    settings: Mapping[str, Any] = field(default_factory=dict)
-    _workers: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(4, "ovenbird-request"))
-
-    async def run(self, call: Callable[..., _T], *arguments: Any) -> _T:
-        """Make a long blocking call on this model's own threads, where it holds up no other model's requests."""
-        return await asyncio.get_running_loop().run_in_executor(self._workers, call, *arguments)
-
-    def close(self) -> None:
-        self._workers.shutdown(cancel_futures=True)
+_MAX_NAMES_OFFERED = 20
 
 
 class Catalog:
-    """Everything is opened here, at the start. A request only chooses among these names."""
+    """A request only chooses among the names here, so it can neither open a file nor start a download.
+
+    One model that was named alone is loaded at the start, and stays. Of several, each is loaded when it is wanted.
+    """
 
     def __init__(self, models: Models) -> None:
         self.created = int(time.time())
         self.served: dict[str, Served[Any]] = {}
         self.reply_listeners: list[Callable[[str, Reply], None]] = []
+        self._models = models
+        self._local: dict[tuple[str, float], Served[Any]] = {}
+        self._looking = threading.Lock()
         with ExitStack() as self._resources:
-            self._open(models)
+            if models.memory:
+                self._resources.callback(setattr, BUDGET, "limit", BUDGET.limit)
+                BUDGET.limit = models.memory
+            self._residency = Residency()
+            self._resources.callback(self._residency.close)
+            if models.model and not models.more_models:
+                self._add_single(models.model)
+            else:
+                self._add_several([models.model, *models.more_models] if models.model else [])
+            self._add_companions()
+            self._named = self.served
+            self._look_for_local_models()
             self._resources = self._resources.pop_all()
 
     def __enter__(self) -> Self:
@@ -59,60 +65,188 @@ class Catalog:
     def __exit__(self, *exception: object) -> None:
         self._resources.close()
 
-    def find(self, name: str, job: str) -> Served[Any]:
-        """Where one model does the job, any plain name means it, so a client needs only a new base URL."""
-        able = [served for served in self.served.values() if job in served.jobs]
-        named = self.served.get(name) or next((one for one in self.served.values() if one.source == name), None)
+    async def listing(self) -> list[Served[Any]]:
+        """Every model, with any that have come to this machine since the start."""
+        if not self._models.model:
+            await asyncio.to_thread(self._look_for_local_models)
+        return list(self.served.values())
+
+    async def named(self, name: str) -> Served[Any]:
+        if served := await self._look_up(name):
+            return served
+        raise ApiError(f"{name!r:.100} is not served", status=404, field="model", code="model_not_found")
+
+    async def find(self, name: str, job: str | None) -> Served[Any]:
+        """Where only one of the named models does the job, any plain name means it: a client needs only a new URL."""
+        named = await self._look_up(name)
+        able = [served for served in self.served.values() if job is None or job in served.jobs]
         if named in able:
             return named
         if job == "embeddings":  # A chat model can embed, but one that does nothing else is there to be used.
-            able = [served for served in able if "chat" not in served.jobs] or able
-        if not named and able and (not name or (len(able) == 1 and not _FILE_OR_REPOSITORY.search(name))):
+            able = [served for served in able if "chat" not in served.jobs or served.card.is_embedder] or able
+        elif job is None:
+            able = [served for served in able if "chat" in served.jobs] or able
+        is_plain = self._models.model and not _FILE_OR_REPOSITORY.search(name)
+        if not named and able and (not name or (len(able) == 1 and is_plain)):
             return able[0]
-        offer = f"use {' or '.join(repr(one.name) for one in able)}" if able else f"no model here does {job}"
+        names = " or ".join(repr(one.name) for one in able[:_MAX_NAMES_OFFERED])
+        offer = f"use {names}" if able else f"no model here does {job or 'anything'}"
         if named:
-            raise ApiError(f"{name!r} is not a model for {job}; {offer}", param="model")
-        raise ApiError(f"{name!r:.100} is not served; {offer}", status=404, param="model", code="model_not_found")
+            raise ApiError(f"{name!r} is not a model for {job}; {offer}", field="model")
+        raise ApiError(f"{name!r:.100} is not served; {offer}", status=404, field="model", code="model_not_found")
 
-    def announce(self, served: Served[Engine], reply: Reply) -> None:
-        for listener in self.reply_listeners:
-            listener(served.name, reply)
+    async def _look_up(self, name: str) -> Served[Any] | None:
+        if not self._match(name):
+            await self.listing()
+        return self._match(name)
 
-    def _open(self, models: Models) -> None:
-        shared = _pick(models.options, _SHARED_OPTIONS)
-        if is_whisper(locate(models.model).path):
-            if unusable := [*set(models.options) - set(_SPEECH_OPTIONS), *models.defaults, *models.adapter]:
-                raise OptionError(f"{unusable[0]} does not apply to the speech model {models.model}; leave it out")
-            self._add_transcriber(models.model, models.alias, models.options)
-        else:
-            engine = self._add_engine(models.model, models.alias, models.options, models.defaults)
-            for name, path in models.adapter.items():
-                self._add(Served(name, engine, ("chat",), name, {**models.defaults, "lora": path}))
-        if models.embedding_model:
-            embedder = self._resources.enter_context(Engine(models.embedding_model, **shared))
-            self._add(Served(embedder.name, embedder, ("embeddings", "tokens"), models.embedding_model))
-        if models.speech_model:
-            self._add_transcriber(models.speech_model, None, shared)
+    def _match(self, name: str) -> Served[Any] | None:
+        """As in Ollama, case does not matter, and `:latest` may be added or left out."""
+        served = self.served
+        if name in served:
+            return served[name]
+        wanted = _plain(name)
+        by_name = (one for one in served.values() if _plain(one.name) == wanted)
+        by_spelling = [one for one in served.values() if wanted in map(_plain, one.spellings)]
+        return next(by_name, by_spelling[0] if len(by_spelling) == 1 else None)
 
-    def _add_engine(
-        self, source: str, alias: str | None, options: Mapping[str, Any], settings: Mapping[str, Any]
-    ) -> Engine:
-        engine = self._resources.enter_context(Engine(source, **options))
-        jobs = ("chat", "embeddings", "tokens") if engine.can_generate else ("embeddings", "tokens")
-        self._add(Served(alias or engine.name, engine, jobs, source, settings))
-        return engine
+    def _add_single(self, typed: str) -> None:
+        models = self._models
+        source = locate(typed)
+        card = read_card(source)
+        if source.format.speech:
+            unusable = [*set(models.options) - set(_SPEECH_OPTIONS), *models.defaults, *models.adapter]
+            if unusable:
+                raise OptionError(f"{unusable[0]} does not apply to the speech model {typed}; leave it out")
+        base = self._serve(typed, source, card, models.options, name=models.alias, pinned=True)
+        self._add(base)
+        for name, path in models.adapter.items():
+            self._add(replace(base, name=name, spellings=(), settings={**models.defaults, "lora": path}, base=base))
 
-    def _add_transcriber(self, source: str, alias: str | None, options: Mapping[str, Any]) -> None:
-        transcriber = self._resources.enter_context(Transcriber(source, **options))
-        self._add(Served(alias or transcriber.name, transcriber, ("transcription",), source))
+    def _add_several(self, typed_names: list[str]) -> None:
+        """Each is found now, and downloaded if need be, but not loaded."""
+        models = self._models
+        particular = {
+            "alias": models.alias,
+            "adapter": models.adapter,
+            "lora": models.defaults.get("lora"),
+            "draft": models.options.get("draft", "lookup") != "lookup",
+        }
+        for flag, value in particular.items():
+            if value:
+                raise OptionError(f"--{flag} belongs to one model; name one MODEL, or leave it out", field=flag)
+        # A bad flag should stop the server now, not fail every request.
+        Options(**{name: value for name, value in models.options.items() if name not in ("chat_template", "draft")})
+        Settings().updated(models.defaults)
+
+        sources = {typed: locate(typed) for typed in typed_names}
+        for typed, name in _distinct_names(sources).items():
+            self._add(self._on_demand(typed, sources[typed], name))
+
+    def _add_companions(self) -> None:
+        models = self._models
+        for typed, jobs in ((models.embedding_model, EMBEDDING_JOBS), (models.speech_model, SPEECH_JOBS)):
+            if typed:
+                source = locate(typed)
+                card = read_card(source)
+                if card.jobs == LANGUAGE_JOBS or SPEECH_JOBS in (jobs, card.jobs):
+                    card.jobs = jobs
+                self._add(self._serve(typed, source, card, _pick(models.options, _SHARED_OPTIONS), pinned=True))
+
+    def _look_for_local_models(self) -> None:
+        if self._models.model:
+            return
+        with self._looking, hub.offline():
+            served = dict(self._named)
+            for local in local_models(Options(cache_dir=self._models.options.get("cache_dir")).cache_folder):
+                with suppress(ModelError):  # It has just been removed.
+                    one = self._local_model(local, local.name if local.label in served else local.label)
+                    served.setdefault(one.name, one)
+            self.served = served
+
+    def _local_model(self, local: LocalModel, name: str) -> Served[Any]:
+        """A model that is pulled again is a new one, and the old one is unloaded as any idle model is."""
+        key = (local.name, local.modified)
+        if key not in self._local:
+            self._local[key] = self._on_demand(local.name, locate(local.name), name)
+            self._local[key].card.size = local.size
+            self._resources.callback(self._local[key].close)
+        self._local[key].name = name
+        return self._local[key]
+
+    def _on_demand(self, typed: str, source: Source, name: str) -> Served[Any]:
+        """One of several models, which takes those of the options that apply to its kind."""
+        card = read_card(source)
+        options = dict(self._models.options)
+        if card.jobs != LANGUAGE_JOBS or card.is_embedder:
+            options = _pick(options, _SHARED_OPTIONS)
+        if card.format != "safetensors":
+            options.pop("quantize", None)
+        return self._serve(typed, source, card, options, name=name)
+
+    def _serve(
+        self,
+        typed: str,
+        source: Source,
+        card: Card,
+        options: Mapping[str, Any],
+        *,
+        name: str | None = None,
+        pinned: bool = False,
+    ) -> Served[Any]:
+        models = self._models
+        name = name or source.name
+        card.context_length = options.get("context_length") or card.context_length
+        if "chat_template" in options:
+            card.set_template(options["chat_template"])
+
+        def open_model() -> Engine | Transcriber:
+            if card.jobs == SPEECH_JOBS:
+                return Transcriber(typed, **options)
+            engine = Engine(typed, **options)
+            card.learn_from(engine)
+            return engine
+
+        usual_keep_alive = math.inf if pinned else KEEP_ALIVE_SECONDS
+        slot = Slot(name, open_model, usual_keep_alive if models.keep_alive is None else models.keep_alive, pinned)
+        return Served(
+            name=name,
+            spellings=(typed, source.name, source.path.name),
+            card=card,
+            slot=slot,
+            residency=self._residency,
+            settings=models.defaults if "chat" in card.jobs else {},
+            truncate=models.truncate,
+            on_reply=self._announce,
+        )
 
     def _add(self, served: Served[Any]) -> None:
         self._resources.callback(served.close)
         if served.name in self.served:
             raise OptionError(f"two models are named {served.name!r}; rename one with --alias or --adapter")
-        if served.settings:  # A bad default or adapter should stop the server now, not fail every request.
-            served.runner.session(**served.settings).close()
         self.served[served.name] = served
+        if served.slot.pinned:
+            with self._residency.loaded_now(served.slot):
+                if served.settings:  # A bad default or adapter should stop the server now, not fail every request.
+                    served.runner.session(**served.settings).close()
+
+    def _announce(self, name: str, reply: Reply) -> None:
+        for listener in self.reply_listeners:
+            listener(name, reply)
+
+
+def _distinct_names(sources: Mapping[str, Source]) -> dict[str, str]:
+    """Models of one name, such as two files model.gguf, are called by their folders too, or else as they were typed."""
+    names = {typed: source.name for typed, source in sources.items()}
+    longer = {typed: f"{source.path.absolute().parent.name}/{source.name}" for typed, source in sources.items()}
+    for fallback in (longer, {typed: typed for typed in sources}):
+        counts = Counter(names.values())
+        names = {typed: name if counts[name] == 1 else fallback[typed] for typed, name in names.items()}
+    return names
+
+
+def _plain(name: str) -> str:
+    return name.lower().removesuffix(":latest")
 
 
 def _pick(options: Mapping[str, Any], names: tuple[str, ...]) -> dict[str, Any]:

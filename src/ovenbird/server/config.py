@@ -1,22 +1,40 @@
 """What a server serves, and to whom."""
 
 import ipaddress
+import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+KEEP_ALIVE_SECONDS = 300.0
+
+_UNIT_SECONDS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
+_CENTURY = 3e9
+_NUMBER = r"\d{1,18}(?:\.\d{1,18})?"
+_TERM = re.compile(rf"({_NUMBER})({'|'.join(_UNIT_SECONDS)})")
+_DURATION = re.compile(rf"[-+]?(?:{_TERM.pattern}){{1,6}}")
+
 
 @dataclass(frozen=True, kw_only=True)
 class Models:
-    """`adapter` maps names to paths, `options` go to `Engine`, and `defaults` fill in what a request leaves out."""
+    """With no `model`, every local one is served. `options` go to `Engine`, and `defaults` fill in requests.
 
-    model: str
+    `adapter` maps names to paths. `keep_alive` is the seconds that an idle model stays loaded, and `memory` the bytes
+    that all of them may take together.
+    """
+
+    model: str | None = None
+    more_models: tuple[str, ...] = ()
     alias: str | None = None
     embedding_model: str | None = None
     speech_model: str | None = None
     adapter: Mapping[str, str] = field(default_factory=dict)
     options: Mapping[str, Any] = field(default_factory=dict)
     defaults: Mapping[str, Any] = field(default_factory=dict)
+    truncate: bool = False
+    keep_alive: float | None = None
+    memory: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,3 +57,17 @@ def is_loopback(host: str) -> bool:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return host == "localhost"
+
+
+def parse_duration(value: Any) -> float:
+    """Seconds, from a number or from a text such as "90s" or "1h30m", as Ollama takes them. Negative is for ever."""
+    if type(value) in (int, float):
+        seconds = value
+    elif isinstance(value, str) and re.fullmatch(f"[-+]?{_NUMBER}", value):
+        seconds = float(value)
+    elif isinstance(value, str) and _DURATION.fullmatch(value):
+        seconds = sum(float(number) * _UNIT_SECONDS[unit] for number, unit in _TERM.findall(value))
+        seconds = -seconds if value.startswith("-") else seconds
+    else:
+        raise ValueError("it must be a number of seconds, or a duration such as '10m' or '1h30m'")
+    return float(seconds) if 0 <= seconds < _CENTURY else math.inf

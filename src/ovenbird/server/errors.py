@@ -1,20 +1,25 @@
-"""A failed request, as OpenAI reports one."""
+"""A failed request. Each dialect has its own way to report one."""
 
 import logging
-from typing import Any
 
 from ovenbird.base.errors import OvenbirdError
 
 log = logging.getLogger(__name__)
-_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+
+CONTEXT_OVERFLOW = "context_length_exceeded"
 
 
 class ApiError(OvenbirdError):
-    """`param` is the request's field that is at fault, and `code` a word for programs to branch on."""
+    """`field` is the request's field that is at fault, and `code` a word for programs to branch on."""
 
-    def __init__(self, message: str, *, status: int = 400, param: str | None = None, code: str | None = None) -> None:
-        super().__init__(f"{param}: {message}" if param else message)
-        self.status, self.param, self.code = status, param, code
+    def __init__(self, message: str, *, status: int = 400, field: str | None = None, code: str | None = None) -> None:
+        super().__init__(f"{field}: {message}" if field else message, field=field)
+        self.cause = message
+        self.status = status
+        self.code = code
+
+    def against(self, field: str) -> "ApiError":
+        return ApiError(self.cause, status=self.status, field=field, code=self.code)
 
     @classmethod
     def of(cls, error: Exception) -> "ApiError":
@@ -23,7 +28,3 @@ class ApiError(OvenbirdError):
             return error
         log.error("a request failed", exc_info=error)
         return cls("the server failed; its log has the cause", status=500)
-
-    def body(self) -> dict[str, Any]:
-        kind = "server_error" if self.status >= 500 else _TYPES.get(self.status, "invalid_request_error")
-        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}

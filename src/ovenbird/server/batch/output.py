@@ -12,7 +12,7 @@ import filelock
 from ovenbird.base.errors import InputError
 from ovenbird.base.files import atomic_path
 from ovenbird.server.batch.work import Work
-from ovenbird.server.openai.request import Json
+from ovenbird.server.request import Json
 
 log = logging.getLogger(__name__)
 

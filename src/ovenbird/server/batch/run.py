@@ -15,8 +15,8 @@ from ovenbird.server.batch.output import ID_PREFIX, BatchOutput
 from ovenbird.server.batch.work import Work
 from ovenbird.server.catalog import Catalog
 from ovenbird.server.errors import ApiError
-from ovenbird.server.openai import JSON_ENDPOINTS
-from ovenbird.server.openai.request import Json, Request, new_id, parse_json
+from ovenbird.server.openai import JSON_ENDPOINTS, error_body
+from ovenbird.server.request import Json, Request, new_id, parse_json
 
 _WAITING_PER_RUNNING = 8  # Results are written in order, so this many can wait behind a slow one.
 
@@ -79,7 +79,7 @@ class _Run:
                 raise ApiError("a line must be a JSON object with a custom_id, a url and a body")
             custom_id = entry["custom_id"]
             if (first := self._first_use.setdefault(custom_id, line.number)) != line.number:
-                raise ApiError(f"line {first} has the same one", param="custom_id")
+                raise ApiError(f"line {first} has the same one", field="custom_id")
             return custom_id, _request(entry)
         except ApiError as error:
             return custom_id, error
@@ -92,7 +92,7 @@ class _Run:
                 status, body, failure = 200, await anext(answer), None
         except Exception as cause:
             error = ApiError.of(cause)
-            status, body = error.status, error.body()
+            status, body = error.status, error_body(error)
             code = error.code or body["error"]["type"]
             failure = {"code": code, "message": f"line {line.number}: {error}", "line": line.number}
         response = {"status_code": status, "request_id": new_id("req_"), "body": body}
@@ -102,12 +102,12 @@ class _Run:
 def _request(entry: dict[str, Any]) -> Request:
     url = entry.get("url", "/v1/chat/completions")
     if entry.get("method", "POST") != "POST":
-        raise ApiError("it must be 'POST'", param="method")
+        raise ApiError("it must be 'POST'", field="method")
     if not isinstance(url, str) or url not in JSON_ENDPOINTS:
-        raise ApiError(f"it must be one of {', '.join(JSON_ENDPOINTS)}", param="url")
+        raise ApiError(f"it must be one of {', '.join(JSON_ENDPOINTS)}", field="url")
     request = JSON_ENDPOINTS[url].parse(entry.get("body"))
     if request.streams:
-        raise ApiError("a batch cannot stream; leave it out", param="stream")
+        raise ApiError("a batch cannot stream; leave it out", field="stream")
     return request
 
 

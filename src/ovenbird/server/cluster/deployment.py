@@ -22,7 +22,7 @@ from ovenbird.server.errors import ApiError
 from ovenbird.server.http.app import create_app
 from ovenbird.server.http.guards import guard
 from ovenbird.server.http.metrics import Metrics
-from ovenbird.server.http.wire import ends_response, error_response, server_sent_event
+from ovenbird.server.http.wire import dialect_for, ends_response, error_response, framed
 
 _ROUTER = "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter"
 _RELAYED = ("type", "http_version", "method", "scheme", "path", "query_string", "headers")
@@ -82,7 +82,8 @@ class Gateway:
 
     def __init__(self, replicas: Any, access: Access) -> None:
         _listen_on_the_nodes_address_only()
-        self._replicas, self._access = replicas, access
+        self._replicas = replicas
+        self._access = access
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
         return Router(default=guard(self._relay, self._access))
@@ -91,11 +92,12 @@ class Gateway:
         try:
             body = await Request(scope, receive).body()
         except ApiError as error:
-            return await error_response(error)(scope, receive, send)
+            return await error_response(error, scope)(scope, receive, send)
         replicas = self._replicas.options(stream=True, session_id=prefix_key(body))
         messages = replicas.remote({name: scope[name] for name in _RELAYED}, body)
         # The status line is held back until there is a body, so that a failure can always be reported.
-        start, is_streaming = None, False
+        start = None
+        is_streaming = False
         try:
             async for message in messages:
                 if "status" in message:
@@ -110,8 +112,9 @@ class Gateway:
         except (RayError, RayServeException):
             failure = ApiError("the replica that had this request has failed; send it again", status=503)
             if not is_streaming:
-                return await error_response(failure)(scope, receive, send)
-            await send({"type": "http.response.body", "body": server_sent_event(failure.body())})
+                return await error_response(failure, scope)(scope, receive, send)
+            dialect = dialect_for(scope)
+            await send({"type": "http.response.body", "body": framed(dialect.error_body(failure), dialect)})
         finally:
             messages.cancel()
 

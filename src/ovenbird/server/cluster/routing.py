@@ -6,7 +6,7 @@ import json
 from typing import Any
 
 from ovenbird.server.errors import ApiError
-from ovenbird.server.openai.request import parse_json
+from ovenbird.server.request import parse_json
 
 _PROMPT_CHARACTERS = 256
 

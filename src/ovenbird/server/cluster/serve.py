@@ -7,7 +7,6 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from unittest import mock
 
 from ovenbird.base.errors import DeviceError
 from ovenbird.base.host import usable_cores
@@ -80,8 +79,14 @@ def _drain(seconds: int) -> None:
 
 def _start_private_cluster(cores: int) -> None:
     import ray
+    from ray._private.node import Node
 
     # Even with the dashboard and the usage statistics off, Ray starts a process for them, which asks the metadata
     # services of three clouds where it is. Serve does not need that process, and no option leaves it out.
-    with mock.patch("ray._private.node.Node.start_api_server"):
+    # This replaces a private method, which is why pyproject.toml pins Ray to one minor version.
+    start_api_server = Node.start_api_server
+    Node.start_api_server = lambda *arguments, **options: None
+    try:
         ray.init("local", num_cpus=cores, include_dashboard=False, **_LOGGING)
+    finally:
+        Node.start_api_server = start_api_server

@@ -10,9 +10,9 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ovenbird.server import limits
 from ovenbird.server.config import Access, is_loopback
+from ovenbird.server.dialects import FORM_ROUTES
 from ovenbird.server.errors import ApiError
 from ovenbird.server.http.wire import ends_response, error_response
-from ovenbird.server.openai import FORM_ENDPOINTS
 
 
 def guard(app: ASGIApp, access: Access) -> ASGIApp:
@@ -27,21 +27,23 @@ class _Admission:
     """Refuses strangers, and work beyond `max_requests`, before a byte of the body is read."""
 
     def __init__(self, app: ASGIApp, access: Access) -> None:
-        self._app, self._access = app, access
+        self._app = app
+        self._access = access
         self._tickets: set[object] = set()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":  # There are no WebSocket routes, so this turns those away.
             return None
-        headers, is_work = Headers(scope=scope), scope["method"] == "POST"
+        headers = Headers(scope=scope)
+        is_work = scope["method"] == "POST"
         try:
             self._check_site(headers.get("host", ""), headers.get("origin"))
             if is_work or not _is_public(scope["path"]):
-                self._check_key(headers.get("authorization", ""))
+                self._check_key(headers)
             if is_work and len(self._tickets) >= self._access.max_requests:
                 raise ApiError("the queue is full; try again shortly", status=429, code="rate_limit_exceeded")
         except ApiError as error:
-            return await error_response(error)(scope, receive, send)
+            return await error_response(error, scope)(scope, receive, send)
         ticket = object()
 
         async def leaving_at_the_end(message: Message) -> None:
@@ -58,7 +60,8 @@ class _Admission:
 
     def _check_site(self, host: str, origin: str | None) -> None:
         """Any web page can send to a loopback port, by its address or through a DNS name that points there."""
-        access, name = self._access, _host_name(host)
+        access = self._access
+        name = _host_name(host)
         checks_host = is_loopback(access.host) or access.allowed_hosts
         if checks_host and not is_loopback(name) and name not in access.allowed_hosts:
             raise ApiError("this Host header is not the server's name; --allow-host adds one", status=403)
@@ -66,11 +69,13 @@ class _Admission:
         if origin is not None and origin not in origins and "*" not in origins:
             raise ApiError("pages of this Origin may not use the server; --allow-origin lets one in", status=403)
 
-    def _check_key(self, authorization: str) -> None:
+    def _check_key(self, headers: Headers) -> None:
+        """OpenAI's and Ollama's clients send a bearer token, and Anthropic's has a header of its own."""
         key = self._access.api_key
-        scheme, _, offered = authorization.encode("latin-1").partition(b" ")
-        if key is not None and not (scheme.lower() == b"bearer" and secrets.compare_digest(offered, key.encode())):
-            message = "the API key is missing or wrong; send it as 'Authorization: Bearer KEY'"
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        offered = (token if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
+        if key is not None and not any(secrets.compare_digest(one.encode("latin-1"), key.encode()) for one in offered):
+            message = "the API key is missing or wrong; send it as 'Authorization: Bearer KEY' or 'x-api-key: KEY'"
             raise ApiError(message, status=401, code="invalid_api_key")
 
 
@@ -102,14 +107,15 @@ class _Connection:
                 answering.cancel()
 
         async with asyncio.TaskGroup() as tasks:
-            answering, watching = tasks.create_task(answer()), tasks.create_task(watch())
+            answering = tasks.create_task(answer())
+            watching = tasks.create_task(watch())
 
 
 class _Body:
     def __init__(self, scope: Scope, receive: Receive) -> None:
         self.read = asyncio.Event()
         self._receive = receive
-        self._limit = limits.UPLOAD_BYTES if scope["path"] in FORM_ENDPOINTS else limits.BODY_BYTES
+        self._limit = limits.UPLOAD_BYTES if scope["path"] in FORM_ROUTES else limits.BODY_BYTES
         self._announced = int(Headers(scope=scope).get("content-length", 0))
         self._received = 0
 
@@ -135,7 +141,7 @@ class _Body:
 
 def _is_public(path: str) -> bool:
     """The page has to load before it can ask for the key, and health probes carry none."""
-    return path in ("/", "/health") or path.startswith("/page/")
+    return path in ("/", "/health", "/v1/health") or path.startswith("/page/")
 
 
 def _host_name(header: str) -> str:

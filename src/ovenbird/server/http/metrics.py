@@ -10,10 +10,10 @@ from prometheus_client.registry import Collector
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from ovenbird import Reply
+from ovenbird import Engine, Reply
 from ovenbird.server.catalog import Catalog
+from ovenbird.server.dialects import FORM_ROUTES, JSON_ROUTES
 from ovenbird.server.http.wire import ends_response
-from ovenbird.server.openai import FORM_ENDPOINTS, JSON_ENDPOINTS
 
 log = logging.getLogger(__name__)
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
@@ -54,8 +54,13 @@ class Metrics(Collector):
         return Response(prometheus.generate_latest(self._registry), media_type=prometheus.CONTENT_TYPE_LATEST)
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
-        # An adapter shares its base model's engine, and has no tokenizer job of its own.
-        stats = {name: one.runner.stats() for name, one in self._catalog.served.items() if "tokens" in one.jobs}
+        models = [served for served in self._catalog.served.values() if not served.base]  # Adapters share its engine.
+        runners = {served.name: served.runner for served in models}
+        loaded = GaugeMetricFamily("ovenbird_model_loaded", "1 while the model is in memory.", labels=["model"])
+        for model, runner in runners.items():
+            loaded.add_metric([model], runner is not None)
+        yield loaded
+        stats = {model: runner.stats() for model, runner in runners.items() if isinstance(runner, Engine)}
         for field, (name, summary) in _GAUGES.items():
             gauge = GaugeMetricFamily(f"ovenbird_{name}", summary, labels=["model"])
             for model, figures in stats.items():
@@ -67,9 +72,10 @@ class Metrics(Collector):
 
         async def counted(scope: Scope, receive: Receive, send: Send) -> None:
             route = scope.get("path")
-            if route not in JSON_ENDPOINTS and route not in FORM_ENDPOINTS:
+            if route not in JSON_ROUTES and route not in FORM_ROUTES:
                 return await app(scope, receive, send)
-            start, announced, status = time.perf_counter(), _HUNG_UP, _HUNG_UP
+            start = time.perf_counter()
+            announced = status = _HUNG_UP
 
             async def noting_status(message: Message) -> None:
                 nonlocal announced, status

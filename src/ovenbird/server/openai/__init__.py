@@ -1,12 +1,17 @@
-"""One file per endpoint: the request's schema, and how it is answered."""
+"""OpenAI's API. One file for each route has the request's schema, and how it is answered."""
 
+from ovenbird.server.dialect import Dialect
+from ovenbird.server.errors import ApiError
+from ovenbird.server.openai.tokens import DetokenizeRequest, TokenizeRequest
 from ovenbird.server.openai.audio import TranscriptionRequest, TranslationRequest
 from ovenbird.server.openai.chat import ChatRequest
 from ovenbird.server.openai.completions import CompletionRequest
 from ovenbird.server.openai.embeddings import EmbeddingRequest
-from ovenbird.server.openai.request import Request
+from ovenbird.server.openai.models import list_models, retrieve_model
 from ovenbird.server.openai.responses import ResponseRequest
-from ovenbird.server.openai.tokens import DetokenizeRequest, TokenizeRequest
+from ovenbird.server.request import Json, Request
+
+_ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 JSON_ENDPOINTS: dict[str, type[Request]] = {
     "/v1/chat/completions": ChatRequest,
@@ -20,3 +25,22 @@ FORM_ENDPOINTS: dict[str, type[Request]] = {
     "/v1/audio/transcriptions": TranscriptionRequest,
     "/v1/audio/translations": TranslationRequest,
 }
+
+
+def error_body(error: ApiError) -> Json:
+    kind = "server_error" if error.status >= 500 else _ERROR_TYPES.get(error.status, "invalid_request_error")
+    return {"error": {"message": str(error), "type": kind, "param": error.field, "code": error.code}}
+
+
+def _also_without_v1(routes: Json) -> Json:
+    """As llama-server has them, for a client whose base URL lacks the /v1."""
+    return routes | {path.removeprefix("/v1"): route for path, route in routes.items()}
+
+
+OPENAI = Dialect(
+    requests=_also_without_v1(JSON_ENDPOINTS),
+    forms=_also_without_v1(FORM_ENDPOINTS),
+    queries=_also_without_v1({"/v1/models": list_models, "/v1/models/{model:path}": retrieve_model}),
+    error_body=error_body,
+    says_done=True,
+)

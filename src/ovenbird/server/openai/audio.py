@@ -8,10 +8,10 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import ConfigDict, Field, WithJsonSchema
 
-from ovenbird import Segment, Transcript
-from ovenbird.server.catalog import Catalog
+from ovenbird import Segment, Transcriber, Transcript
 from ovenbird.server.errors import ApiError
-from ovenbird.server.openai.request import Answer, Json, Request
+from ovenbird.server.request import Answer, Json, Request
+from ovenbird.server.served import Served
 
 _PLAIN_TYPES = {"text": "text/plain", "srt": "text/plain", "vtt": "text/vtt"}
 
@@ -20,8 +20,14 @@ class TranscriptionRequest(Request):
     """The fields of a form, so numbers and flags come as strings. `file` is an open binary file."""
 
     model_config = ConfigDict(strict=False)
+    JOB = "transcription"
     INPUT = "file"
-    NEUTRAL: ClassVar = {"timestamp_granularities": ["segment"], "chunking_strategy": "auto"}
+    NEUTRAL: ClassVar = {
+        "timestamp_granularities": ["segment"],
+        "chunking_strategy": "auto",
+        "include": [],
+        "known_speaker_names": [],
+    }
     TASK: ClassVar = "transcribe"
 
     file: Annotated[Any, WithJsonSchema({"type": "string", "format": "binary"})]
@@ -35,12 +41,12 @@ class TranscriptionRequest(Request):
     def plain_type(self) -> str | None:
         return _PLAIN_TYPES.get(self.response_format)
 
-    async def answer(self, catalog: Catalog) -> Answer:
+    async def respond(self, served: Served[Transcriber]) -> Answer:
         if not hasattr(self.file, "read"):
-            raise ApiError("this must be an uploaded recording, not a name or an address", param="file")
+            raise ApiError("this must be an uploaded recording, not a name or an address", field="file")
         if self.stream and self.response_format not in ("json", "text"):
-            raise ApiError(f"{self.response_format} cannot be streamed; use json or text", param="response_format")
-        served, loop = catalog.find(self.model, "transcription"), asyncio.get_running_loop()
+            raise ApiError(f"{self.response_format} cannot be streamed; use json or text", field="response_format")
+        loop = asyncio.get_running_loop()
         segments: asyncio.Queue[Segment | None] = asyncio.Queue()
         abandoned = threading.Event()
 
@@ -66,8 +72,7 @@ class TranscriptionRequest(Request):
             while self.stream and (segment := await segments.get()):
                 yield {"type": "transcript.text.delta", "delta": segment.text if started else segment.text.lstrip()}
                 started = True
-            with self.naming_fields():
-                transcript = await working
+            transcript = await working
         finally:
             abandoned.set()
             working.cancel()

@@ -9,13 +9,14 @@ from pydantic import Field
 
 from ovenbird import Chunk, Engine, Reply
 from ovenbird.server import limits
-from ovenbird.server.catalog import Catalog
-from ovenbird.server.openai.generation import GenerationRequest, Prompt
-from ovenbird.server.openai.request import Answer, Json, Shape, new_id
+from ovenbird.server.generate import Prompt, generate
+from ovenbird.server.request import Answer, Json, Shape, new_id
+from ovenbird.server.sampling import GenerationRequest
+from ovenbird.server.served import Served
 
 
 class Choice(Protocol):
-    """How an endpoint spells one reply: streamed, as an opening and then pieces, or whole."""
+    """How a route spells one reply: streamed, as an opening and then pieces, or whole."""
 
     def opening(self) -> Iterable[Json]: ...
 
@@ -40,35 +41,38 @@ class ChoicesRequest(GenerationRequest):
     def prompts(self) -> Sequence[Prompt]: ...
 
     @abstractmethod
-    def settings(self) -> Json: ...
+    def choice(self, engine: Engine, prompt: Prompt, tokens: list[int]) -> Choice: ...
 
-    @abstractmethod
-    def choice(self, engine: Engine, index: int) -> Choice: ...
-
-    async def answer(self, catalog: Catalog) -> Answer:
-        served, prompts = catalog.find(self.model, "chat"), self.prompts()
-        count = len(prompts) * self.n
+    async def respond(self, served: Served[Engine]) -> Answer:
+        prompts = self.prompts()
         kind = self.STREAMED_OBJECT if self.stream else self.OBJECT
         head: Json = {"id": new_id(self.ID_PREFIX), "object": kind, "created": int(time.time()), "model": served.name}
         if self.stream_options.include_usage:
             head["usage"] = None
-        finished: dict[int, Reply] = {}
-        async with self.generating(catalog, served, prompts, self.settings(), self.n) as chunks:
-            choices = [self.choice(served.runner, index) for index in range(count)]
-            for index, choice in enumerate(choices if self.stream else ()):
+
+        async with generate(served, prompts, self.settings(served.settings), self.n) as replies:
+            choices = [
+                self.choice(served.runner, prompt, tokens)
+                for prompt, tokens in zip(prompts, replies.prompt_tokens, strict=True)
+                for _ in range(self.n)
+            ]
+            if not self.stream:
+                finished = await replies.finished()
+                yield head | {"choices": await served.run(_whole, choices, finished), "usage": self._usage(finished)}
+                return
+
+            yield {}
+            for index, choice in enumerate(choices):
                 for piece in choice.opening():
                     yield head | {"choices": [_indexed(index, piece)]}
-            async for index, chunk in chunks:
-                for piece in choices[index].pieces(chunk) if self.stream else ():
+            ended: dict[int, Reply] = {}
+            async for index, chunk in replies:
+                for piece in choices[index].pieces(chunk):
                     yield head | {"choices": [_indexed(index, piece)]}
                 if chunk.reply:
-                    finished[index] = chunk.reply
-        replies = [finished[index] for index in range(count)]
-        if not self.stream:
-            whole = [_indexed(index, choices[index].whole(reply)) for index, reply in enumerate(replies)]
-            yield head | {"choices": whole, "usage": self._usage(replies)}
-        elif self.stream_options.include_usage:
-            yield head | {"choices": [], "usage": self._usage(replies)}
+                    ended[index] = chunk.reply
+        if self.stream_options.include_usage:
+            yield head | {"choices": [], "usage": self._usage([ended[index] for index in sorted(ended)])}
 
     def _usage(self, replies: Sequence[Reply]) -> Json:
         """A prompt counts once, however many choices it has."""
@@ -82,6 +86,10 @@ class ChoicesRequest(GenerationRequest):
             "prompt_tokens_details": {"cached_tokens": sum(usage.cached_tokens for usage in each[:: self.n])},
             "completion_tokens_details": {"reasoning_tokens": sum(usage.reasoning_tokens for usage in each)},
         }
+
+
+def _whole(choices: Sequence[Choice], replies: Sequence[Reply]) -> list[Json]:
+    return [_indexed(index, choice.whole(replies[index])) for index, choice in enumerate(choices)]
 
 
 def _indexed(index: int, choice: Json) -> Json:

@@ -8,10 +8,11 @@ from typing import Literal
 
 from ovenbird import Chunk, Logprob, Reply
 from ovenbird.server.errors import ApiError
-from ovenbird.server.openai.generation import logprob_entries, text_logprobs
-from ovenbird.server.openai.request import Json, new_id
+from ovenbird.server.logprobs import logprob_entries, text_logprobs
+from ovenbird.server.openai.response_tools import Toolbox, custom_input
+from ovenbird.server.request import Json, new_id
 
-_Kind = Literal["message", "reasoning", "function_call"]
+_Kind = Literal["message", "reasoning", "function_call", "custom_tool_call"]
 
 
 @dataclass
@@ -26,8 +27,12 @@ class _Item:
     logprobs: list[Json] = field(default_factory=list)
 
     @property
+    def is_call(self) -> bool:
+        return self.kind in ("function_call", "custom_tool_call")
+
+    @property
     def place(self) -> Json:
-        content = {} if self.kind == "function_call" else {"content_index": 0}
+        content = {} if self.is_call else {"content_index": 0}
         return {"item_id": self.id, "output_index": self.index, **content}
 
     def part(self) -> Json:
@@ -40,17 +45,25 @@ class _Item:
         head = {"id": self.id, "type": self.kind, "status": status, **self.fields}
         if self.kind == "function_call":
             return head | {"arguments": "".join(self.pieces)}
+        if self.kind == "custom_tool_call":
+            return head | {"input": custom_input("".join(self.pieces))}
         return head | {"content": [] if status == "in_progress" else [self.part()]}
 
 
-_ID_PREFIXES = {"message": "msg_", "reasoning": "rs_", "function_call": "fc_"}
-_EVENT_STEMS = {"message": "output_text", "reasoning": "reasoning_text", "function_call": "function_call_arguments"}
+_ID_PREFIXES = {"message": "msg_", "reasoning": "rs_", "function_call": "fc_", "custom_tool_call": "ctc_"}
+_EVENT_STEMS = {
+    "message": "output_text",
+    "reasoning": "reasoning_text",
+    "function_call": "function_call_arguments",
+    "custom_tool_call": "custom_tool_call_input",
+}
 
 
 class ResponseWriter:
     """After the last event, `response` is the whole answer."""
 
-    def __init__(self, described: Json) -> None:
+    def __init__(self, described: Json, toolbox: Toolbox) -> None:
+        self._toolbox = toolbox
         empty = {"error": None, "incomplete_details": None, "usage": None}
         self.response: Json = described | empty | {"status": "in_progress", "output": []}
         self._numbers = itertools.count()
@@ -63,6 +76,9 @@ class ResponseWriter:
         async for chunk in chunks:
             for event in self._write(chunk):
                 yield event
+
+    def still_in_progress(self) -> Json | None:
+        return self._event("in_progress", response=self.response) if self.response["status"] == "in_progress" else None
 
     def failure(self, error: ApiError) -> Json:
         self.response = self.response | {"status": "failed", "error": {"code": "server_error", "message": str(error)}}
@@ -78,7 +94,11 @@ class ResponseWriter:
         for call in chunk.tool_calls:
             if call.id:
                 yield from self._close("completed")
-            yield from self._append("function_call", call.arguments, call_id=call.id, name=call.name)
+                tool = self._toolbox.called(call.name or "")
+                kind: _Kind = "custom_tool_call" if tool.is_custom else "function_call"
+                yield from self._append(kind, call.arguments, call_id=call.id, **tool.naming())
+            elif self._item and self._item.is_call:
+                yield from self._append(self._item.kind, call.arguments)
         if chunk.reply:
             yield from self._finish(chunk.reply)
 
@@ -87,22 +107,30 @@ class ResponseWriter:
             yield from self._close("completed")
             self._item = _Item(kind, len(self.response["output"]), new_id(_ID_PREFIXES[kind]), fields)
             yield self._event("output_item.added", output_index=self._item.index, item=self._item.body("in_progress"))
-            if kind != "function_call":
+            if not self._item.is_call:
                 yield self._event("content_part.added", **self._item.place, part=self._item.part())
-        entries, self._held_logprobs = logprob_entries(self._held_logprobs), []
-        if text:
+        entries = logprob_entries(self._held_logprobs)
+        self._held_logprobs = []
+        if kind == "custom_tool_call":  # Its input is a string inside the arguments, and is sent when that is whole.
+            self._item.pieces.append(text)
+        elif text:
             self._item.pieces.append(text)
             self._item.logprobs += entries
             extra = {"logprobs": entries} if kind == "message" else {}
             yield self._event(f"{_EVENT_STEMS[kind]}.delta", **self._item.place, delta=text, **extra)
 
     def _close(self, status: str) -> Iterator[Json]:
-        item, self._item = self._item, None
+        item = self._item
+        self._item = None
         if item is None:
             return
-        body, done = item.body(status), f"{_EVENT_STEMS[item.kind]}.done"
+        body = item.body(status)
+        done = f"{_EVENT_STEMS[item.kind]}.done"
         if item.kind == "function_call":
             yield self._event(done, **item.place, name=body["name"], arguments=body["arguments"])
+        elif item.kind == "custom_tool_call":
+            yield self._event("custom_tool_call_input.delta", **item.place, delta=body["input"])
+            yield self._event(done, **item.place, input=body["input"])
         else:
             part = item.part()
             yield self._event(done, **item.place, **{key: part[key] for key in ("text", "logprobs") if key in part})

@@ -1,67 +1,33 @@
 """/v1/responses. Nothing is stored, so each request brings its whole conversation."""
 
 import time
+from functools import cached_property
 from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
+from ovenbird import Engine
 from ovenbird.server import limits
-from ovenbird.server.catalog import Catalog
-from ovenbird.server.errors import ApiError
-from ovenbird.server.openai.conversation import (
-    Content,
-    ConversationRequest,
-    Effort,
-    FormatType,
-    Function,
-    Schema,
-    ToolMode,
-    format_settings,
-    text_of,
-)
-from ovenbird.server.openai.request import Answer, Json, List, Shape, new_id
+from ovenbird.server.conversation import ConversationRequest, Schema, ToolMode, TopLogprobs
+from ovenbird.server.generate import Chat, generate
+from ovenbird.server.openai.content import FormatType, Verbosity, format_settings
 from ovenbird.server.openai.response_events import ResponseWriter
+from ovenbird.server.openai.response_items import Item, ToolsItem, messages_of
+from ovenbird.server.openai.response_tools import Tool, Toolbox
+from ovenbird.server.request import Answer, Json, List, Shape, new_id
+from ovenbird.server.served import Served
 
 
-class MessageItem(Shape):
-    type: Literal["message"] = "message"
-    role: Literal["system", "developer", "user", "assistant"]
-    content: Content
-
-
-class CallItem(Shape):
-    type: Literal["function_call"]
-    call_id: str
+class NamedTool(Shape):
+    type: Literal["function", "custom"]
     name: str
-    arguments: str
-
-
-class CallOutputItem(Shape):
-    type: Literal["function_call_output"]
-    call_id: str
-    output: Content
-
-
-class ReasoningItem(Shape):
-    type: Literal["reasoning"]
-    content: Content | None = None
-
-
-Item = MessageItem | CallItem | CallOutputItem | ReasoningItem
-
-
-class _OfTypeFunction(Shape):
-    type: Literal["function"]
-
-
-class FunctionTool(Function, _OfTypeFunction):
-    """`type` is checked first, so that a built-in tool is refused for what it is, not for lacking a name."""
+    namespace: str | None = None
 
 
 class AllowedTools(Shape):
     type: Literal["allowed_tools"]
     mode: ToolMode
-    tools: List[FunctionTool]
+    tools: List[NamedTool]
 
 
 class Format(Shape):
@@ -72,95 +38,84 @@ class Format(Shape):
 
 class Text(Shape):
     format: Format = Format(schema=None)
-    verbosity: Literal["medium"] | None = None
-
-
-class Reasoning(Shape):
-    effort: Effort | None = None
+    verbosity: Verbosity | None = None  # a hint that only OpenAI's own models were trained to follow
 
 
 class ResponseRequest(ConversationRequest):
     INPUT = "input"
-    HARMLESS = ConversationRequest.HARMLESS - {"metadata"} | {"stream_options", "max_tool_calls", "client_metadata"}
-    NEUTRAL: ClassVar = {**ConversationRequest.NEUTRAL, "background": False}
-    RENAMED: ClassVar = {
-        "max_tokens": "max_output_tokens",
-        "json_schema": "text",
-        "template_options": "chat_template_kwargs",
+    HARMLESS = ConversationRequest.HARMLESS | {"stream_options", "max_tool_calls", "client_metadata"}
+    NEUTRAL: ClassVar = {
+        **ConversationRequest.NEUTRAL,
+        "background": False,
+        "previous_response_id": "",
+        "conversation": None,
+        "prompt": None,
+        "moderation": None,
+        "n": 1,
     }
+    SHAPED_FIELDS: ClassVar = {"json_schema": "text"}
 
     input: str | Annotated[List[Item], Field(min_length=1, max_length=limits.MESSAGES)] = Field(examples=["Hello"])
     instructions: str | None = None
-    max_output_tokens: int | None = Field(None, ge=1)
     include: List[str] = Field([])
     metadata: dict[str, str] = Field({}, fail_fast=True)
-    reasoning: Reasoning = Reasoning()
     text: Text = Text()
-    tools: List[FunctionTool] = Field([], max_length=limits.TOOLS)
-    tool_choice: ToolMode | FunctionTool | AllowedTools = "auto"
+    top_logprobs: TopLogprobs | None = None
+    tools: List[Tool] = Field([], max_length=limits.TOOLS)
+    tool_choice: ToolMode | NamedTool | AllowedTools = "auto"
     truncation: Literal["auto", "disabled"] = "disabled"
 
-    async def answer(self, catalog: Catalog) -> Answer:
-        served, messages = catalog.find(self.model, "chat"), self.messages()
-        writer = ResponseWriter(self._described(served.name))
-        async with self.generating(catalog, served, [tuple(messages)], self._settings()) as chunks:
-            events = writer.events(chunk async for _, chunk in chunks)
+    _writer: ResponseWriter | None = None
+
+    async def respond(self, served: Served[Engine]) -> Answer:
+        async with generate(served, [Chat(self.messages())], self.settings(served.settings)) as replies:
+            self._writer = writer = ResponseWriter(self._described(served.name), self._toolbox)
             try:
-                async for event in events:
+                async for event in writer.events(chunk async for _, chunk in replies):
                     if self.stream:
                         yield event
             except Exception as error:
                 if not self.stream:
                     raise
-                yield writer.failure(ApiError.of(error))
+                yield writer.failure(self.blame(error))
         if not self.stream:
             yield writer.response
 
+    def heartbeat(self) -> Json | None:
+        """Codex gives up on a stream that has no event for five minutes, and does not count comments."""
+        return self._writer.still_in_progress() if self._writer else None
+
     def messages(self) -> list[Json]:
-        """A reply's reasoning, text and calls are separate items here, and one assistant message in a template."""
-        messages: list[Json] = [{"role": "system", "content": self.instructions}] if self.instructions else []
+        system = [{"role": "system", "content": self.instructions}] if self.instructions else []
         if isinstance(self.input, str):
-            return [*messages, {"role": "user", "content": self.input}]
+            return [*system, {"role": "user", "content": self.input}]
+        return [*system, *messages_of(self.input)]
 
-        def reply() -> Json:
-            if not messages or messages[-1]["role"] != "assistant":
-                messages.append({"role": "assistant", "content": ""})
-            return messages[-1]
-
-        for item in self.input:
-            match item:
-                case ReasoningItem():
-                    reply()["reasoning_content"] = text_of(item.content)
-                case CallItem():
-                    call = {"name": item.name, "arguments": item.arguments}
-                    reply().setdefault("tool_calls", []).append({"id": item.call_id, "function": call})
-                case CallOutputItem():
-                    messages.append({"role": "tool", "tool_call_id": item.call_id, "content": text_of(item.output)})
-                case MessageItem(role="assistant"):
-                    reply()["content"] += text_of(item.content)
-                case MessageItem():
-                    messages.append({"role": item.role, "content": text_of(item.content)})
-        return messages
-
-    def _settings(self) -> Json:
+    def shaped_settings(self) -> Json:
         wants_logprobs = "message.output_text.logprobs" in self.include or self.top_logprobs
         return {
-            "max_tokens": self.max_output_tokens,
             "logprobs": self.top_logprobs or 0 if wants_logprobs else None,
             "overflow": "drop_oldest" if self.truncation == "auto" else None,
             **format_settings(self.text.format.type, self.text.format.value),
-            **self.template_settings(self.reasoning.effort),
+            **self.reasoning_settings(),
             **self._tool_settings(),
         }
 
+    @cached_property
+    def _toolbox(self) -> Toolbox:
+        items = self.input if isinstance(self.input, list) else []
+        return Toolbox([*self.tools, *(tool for item in items if isinstance(item, ToolsItem) for tool in item.tools)])
+
     def _tool_settings(self) -> Json:
+        toolbox = self._toolbox
         match self.tool_choice:
-            case FunctionTool(name=name):
-                return self.named_tool_settings(self.tools, name)
+            case NamedTool(name=name, namespace=namespace):
+                return self.named_tool_settings(toolbox.functions, toolbox.function_name(name, namespace))
             case AllowedTools(mode=mode, tools=allowed):
-                return self.tool_settings(self.tools, mode, [tool.name for tool in allowed])
+                names = [toolbox.function_name(tool.name, tool.namespace) for tool in allowed]
+                return self.tool_settings(toolbox.functions, mode, names)
             case mode:
-                return self.tool_settings(self.tools, mode)
+                return self.tool_settings(toolbox.functions, mode)
 
     def _described(self, model: str) -> Json:
         """A response repeats the request that it answers."""

@@ -2,12 +2,14 @@
 
 from pydantic import Field
 
+from ovenbird import Engine
 from ovenbird.server import limits
-from ovenbird.server.catalog import Catalog
-from ovenbird.server.openai.request import Answer, Request, TokenIds
+from ovenbird.server.request import Answer, Request, TokenIds
+from ovenbird.server.served import Served
 
 
 class TokenizeRequest(Request):
+    JOB = "tokens"
     INPUT = "content"
 
     content: str = Field(max_length=limits.TOKENIZE_CHARACTERS)
@@ -15,29 +17,31 @@ class TokenizeRequest(Request):
     parse_special: bool = True
     with_pieces: bool = False
 
-    async def answer(self, catalog: Catalog) -> Answer:
-        served = catalog.find(self.model, "tokens")
+    async def respond(self, served: Served[Engine]) -> Answer:
         tokenizer = served.runner.tokenizer
 
         def tokenize() -> list[object]:
             ids = tokenizer.encode(self.content, add_bos=self.add_special, parse_special=self.parse_special)
             if not self.with_pieces:
-                return ids
-            pieces = {token: {"id": token, "piece": tokenizer.decode([token])} for token in set(ids)}
+                return list(ids)
+            pieces = {token: {"id": token, "piece": _text_or_bytes(tokenizer.piece(token))} for token in set(ids)}
             return [pieces[token] for token in ids]
 
-        with self.naming_fields():
-            tokens = await served.run(tokenize)
-        yield {"tokens": tokens}
+        yield {"tokens": await served.run(tokenize)}
 
 
 class DetokenizeRequest(Request):
+    JOB = "tokens"
     INPUT = "tokens"
 
     tokens: TokenIds
 
-    async def answer(self, catalog: Catalog) -> Answer:
-        served = catalog.find(self.model, "tokens")
-        with self.naming_fields():
-            content = await served.run(served.runner.tokenizer.decode, self.tokens)
-        yield {"content": content}
+    async def respond(self, served: Served[Engine]) -> Answer:
+        yield {"content": await served.run(served.runner.tokenizer.decode, self.tokens)}
+
+
+def _text_or_bytes(piece: bytes) -> str | list[int]:
+    try:
+        return piece.decode()
+    except UnicodeDecodeError:  # It is a part of a character.
+        return list(piece)

@@ -1,0 +1,141 @@
+"""Anthropic's content blocks, as chat messages."""
+
+import re
+from collections.abc import Iterator
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from ovenbird.server.conversation import DataUrl, call_entry, content_of, image_part, text_part
+from ovenbird.server.request import Json, List, Shape, filled
+
+# Claude Code opens its system prompt with this. It differs in every request, so no prefix would ever be cached.
+_BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:[^\n]*\n?")
+
+
+class TextBlock(Shape):
+    type: Literal["text"]
+    text: str
+
+
+class Base64Source(Shape):
+    type: Literal["base64"]
+    media_type: Annotated[str, Field(pattern=r"^image/[\w.+-]+$")]
+    data: str
+
+
+class UrlSource(Shape):
+    type: Literal["url"]
+    url: DataUrl
+
+
+class ImageBlock(Shape):
+    type: Literal["image"]
+    source: Base64Source | UrlSource
+
+
+class TextSource(Shape):
+    type: Literal["text"]
+    data: str
+
+
+class ContentSource(Shape):
+    type: Literal["content"]
+    content: str | List[TextBlock | ImageBlock]
+
+
+class DocumentBlock(Shape):
+    type: Literal["document"]
+    source: TextSource | ContentSource
+    title: str | None = None
+    context: str | None = None
+
+
+class SearchResultBlock(Shape):
+    type: Literal["search_result"]
+    title: str
+    source: str
+    content: List[TextBlock]
+
+
+class ToolReferenceBlock(Shape):
+    type: Literal["tool_reference"]
+    tool_name: str
+
+
+Readable = TextBlock | ImageBlock | DocumentBlock | SearchResultBlock | ToolReferenceBlock
+
+
+class ToolResultBlock(Shape):
+    type: Literal["tool_result"]
+    tool_use_id: str
+    content: str | List[Readable] | None = None
+    is_error: bool | None = None
+
+
+class ToolUseBlock(Shape):
+    type: Literal["tool_use"]
+    id: str
+    name: str
+    input: Json
+
+
+class ThinkingBlock(Shape):
+    type: Literal["thinking"]
+    thinking: str
+
+
+class OpaqueBlock(Shape):
+    """Left in a conversation by Anthropic's own servers, which alone can read it."""
+
+    type: Literal["redacted_thinking", "server_tool_use", "web_search_tool_result"]
+
+
+Block = Readable | ToolResultBlock | ToolUseBlock | ThinkingBlock | OpaqueBlock
+
+
+class Turn(Shape):
+    role: Literal["user", "assistant", "system"]
+    content: str | List[Block]
+
+    def messages(self) -> Iterator[Json]:
+        """Each tool result is a message of its own, before whatever else the turn says."""
+        blocks = _blocks(self.content)
+        results = [block for block in blocks if isinstance(block, ToolResultBlock)]
+        for result in results:
+            failure = [text_part("Error:")] if result.is_error else []
+            content = content_of([*failure, *_parts(result.content)])
+            yield {"role": "tool", "tool_call_id": result.tool_use_id, "content": content}
+
+        parts = list(_parts(blocks))
+        calls = [call_entry(block.id, block.name, block.input) for block in blocks if isinstance(block, ToolUseBlock)]
+        reasoning = "".join(block.thinking for block in blocks if isinstance(block, ThinkingBlock))
+        if parts or calls or reasoning or not results:
+            extras = filled(tool_calls=calls, reasoning_content=reasoning)
+            yield {"role": self.role, "content": content_of(parts), **extras}
+
+
+def system_text(system: str | list[TextBlock]) -> str:
+    texts = [system] if isinstance(system, str) else [block.text for block in system]
+    return "\n\n".join(filter(None, (_BILLING_LINE.sub("", text) for text in texts)))
+
+
+def _blocks(content: str | list | None) -> list[Block]:
+    return [TextBlock(type="text", text=content)] if isinstance(content, str) else content or []
+
+
+def _parts(content: str | list | None) -> Iterator[Json]:
+    for block in _blocks(content):
+        match block:
+            case TextBlock(text=text) | ToolReferenceBlock(tool_name=text):
+                yield text_part(text)
+            case ImageBlock(source=Base64Source(media_type=media_type, data=data)):
+                yield image_part(f"data:{media_type};base64,{data}")
+            case ImageBlock(source=UrlSource(url=url)):
+                yield image_part(url)
+            case DocumentBlock(source=source):
+                yield from (text_part(text) for text in (block.title, block.context) if text)
+                yield from _parts(source.data if isinstance(source, TextSource) else source.content)
+            case SearchResultBlock():
+                yield text_part(f"{block.title} ({block.source})")
+                yield from _parts(block.content)

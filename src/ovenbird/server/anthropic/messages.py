@@ -1,0 +1,123 @@
+"""/v1/messages and /v1/messages/count_tokens"""
+
+from typing import Annotated, ClassVar, Literal
+
+from pydantic import Field
+
+from ovenbird import Engine
+from ovenbird.server import limits
+from ovenbird.server.anthropic.blocks import TextBlock, Turn, system_text
+from ovenbird.server.anthropic.events import MessageWriter
+from ovenbird.server.conversation import ConversationRequest, Effort, Function, Schema, ToolMode
+from ovenbird.server.generate import Chat, generate, render
+from ovenbird.server.request import Answer, Json, List, Shape, other_than, skip
+from ovenbird.server.served import Served
+
+_MODES: dict[str, ToolMode] = {"auto": "auto", "any": "required", "none": "none"}
+
+
+class ClientTool(Shape):
+    type: Literal["custom"] | None = None
+    name: str
+    description: str | None = None
+    input_schema: Schema
+    strict: bool | None = None
+
+    def function(self) -> Function:
+        return Function(name=self.name, description=self.description, parameters=self.input_schema, strict=self.strict)
+
+
+class BuiltInTool(Shape):
+    """One that Anthropic runs, or that only its models know, such as `web_search_20250305`."""
+
+    type: Annotated[str, other_than("custom")]
+
+
+class ToolChoice(Shape):
+    type: Literal["auto", "any", "none", "tool"]
+    name: str = ""
+    disable_parallel_tool_use: bool | None = None
+
+
+class OutputFormat(Shape):
+    type: Literal["json_schema"]
+    value: Schema = Field(alias="schema")
+
+
+class OutputConfig(Shape):
+    effort: Effort | None = None
+    format: OutputFormat | None = None
+
+
+class MessagesRequest(ConversationRequest):
+    INPUT = "messages"
+    HARMLESS = ConversationRequest.HARMLESS | {
+        *("cache_control", "context_management", "diagnostics", "inference_geo", "speed"),
+        *("user_profile_id", "workspace_id"),
+    }
+    NEUTRAL: ClassVar = {**ConversationRequest.NEUTRAL, "container": None, "mcp_servers": [], "thread": None, "n": 1}
+    SHAPED_FIELDS: ClassVar = {"json_schema": "output_config", "continue_final_message": "messages"}
+    DEFAULTS: ClassVar = {"template_options": {"enable_thinking": False}}  # Here a model thinks only when asked to.
+
+    messages: List[Turn] = Field(
+        min_length=1, max_length=limits.MESSAGES, examples=[[{"role": "user", "content": "Hello"}]]
+    )
+    system: str | List[TextBlock] = ""
+    tools: List[ClientTool | BuiltInTool] = Field([], max_length=limits.TOOLS)
+    tool_choice: ToolChoice = ToolChoice(type="auto")
+    output_config: OutputConfig = OutputConfig()
+    output_format: OutputFormat | None = None  # the name that `output_config.format` had as a beta
+
+    async def respond(self, served: Served[Engine]) -> Answer:
+        settings = self.settings(served.settings)
+        writer = MessageWriter(served.name, settings.get("max_tokens"))
+        async with generate(served, [Chat(self.chat_messages())], settings) as replies:
+            if not self.stream:
+                (reply,) = await replies.finished()
+                yield writer.whole(reply)
+                return
+            yield writer.start(len(replies.prompt_tokens[0]))
+            async for _, chunk in replies:
+                for event in writer.events(chunk):
+                    yield event
+
+    def heartbeat(self) -> Json:
+        return {"type": "ping"}
+
+    def chat_messages(self) -> list[Json]:
+        system = system_text(self.system)
+        opening = [{"role": "system", "content": system}] if system else []
+        return [*opening, *(message for turn in self.messages for message in turn.messages())]
+
+    def shaped_settings(self) -> Json:
+        shape = self.output_config.format or self.output_format
+        last = list(self.messages[-1].messages())[-1]
+        return {
+            "json_schema": shape.value if shape else None,
+            "continue_final_message": (last["role"] == "assistant" and "tool_calls" not in last) or None,
+            **self.reasoning_settings(self.output_config.effort),
+            **self._tool_settings(),
+        }
+
+    def _tool_settings(self) -> Json:
+        functions = []
+        for tool in self.tools:
+            if isinstance(tool, ClientTool):
+                functions.append(tool.function())
+            else:
+                skip("hosted tool", tool.type)
+        choice = self.tool_choice
+        if choice.type == "tool":
+            settings = self.named_tool_settings(functions, choice.name)
+        else:
+            settings = self.tool_settings(functions, _MODES[choice.type])
+        return settings | {"parallel_tool_calls": False} if choice.disable_parallel_tool_use else settings
+
+
+class CountTokensRequest(MessagesRequest):
+    @property
+    def streams(self) -> bool:
+        return False
+
+    async def respond(self, served: Served[Engine]) -> Answer:
+        yield {"input_tokens": len(await render(served, self.chat_messages(), self.settings(served.settings)))}

@@ -1,0 +1,159 @@
+"""What can be said of a model without loading it, from its header or its config.json."""
+
+import hashlib
+import logging
+import math
+import re
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from ovenbird import Engine
+from ovenbird.base.errors import OvenbirdError
+from ovenbird.formats.checkpoint import read_json
+from ovenbird.formats.gguf import read_gguf
+from ovenbird.loading.model_formats import CHECKPOINT, GGUF
+from ovenbird.loading.sources import Source
+from ovenbird.models.head import RANK_POOLING
+
+log = logging.getLogger(__name__)
+
+LANGUAGE_JOBS = ("chat", "embeddings", "tokens")
+EMBEDDING_JOBS = ("embeddings", "tokens")
+RERANKING_JOBS = ("rerank", "tokens")
+SPEECH_JOBS = ("transcription",)
+
+_REASONS = re.compile(r"<think>|enable_thinking|reasoning_content|\[THINK\]|<\|channel\|>")
+_GENERATING_CLASS = re.compile(r"ForCausalLM|ForConditionalGeneration|LMHeadModel")
+
+
+@dataclass(kw_only=True)
+class Card:
+    """`jobs` are the kinds of request that a model answers. The other `abilities` are tools, thinking, insert, vision.
+
+    Loading the model corrects whatever its header left open. `metadata` has the header's single values.
+    """
+
+    jobs: tuple[str, ...] = LANGUAGE_JOBS
+    abilities: set[str] = field(default_factory=set)
+    is_embedder: bool = False  # a decoder that was trained to embed, though it may still write
+    context_length: int | None = None
+    format: str = ""
+    family: str = ""
+    parameters: int = 0
+    weight_type: str = ""
+    size: int = 0
+    modified: float = 0.0
+    digest: str = ""
+    template: str = ""
+    metadata: Mapping[str, Any] = field(default_factory=dict)
+
+    def learn_from(self, engine: Engine) -> None:
+        if getattr(engine, "can_rerank", False):
+            self.jobs = RERANKING_JOBS
+        elif not engine.can_generate:
+            self.jobs = EMBEDDING_JOBS
+        self.context_length = engine.context_length
+        if engine.tokenizer.can_infill:
+            self.abilities.add("insert")
+
+    def set_template(self, template: object) -> None:
+        self.template = template if isinstance(template, str) else ""
+        self.abilities.discard("thinking")
+        if _REASONS.search(self.template):
+            self.abilities.add("thinking")
+
+
+def read_card(source: Source) -> Card:
+    """A damaged model gets a card too: what is wrong with it is for the request that loads it to hear."""
+    card = Card()
+    try:
+        _read_files(card, source)
+        card.format = source.format.name
+        if source.format.speech:
+            card.jobs = SPEECH_JOBS
+            card.family = "whisper"
+        elif source.format is GGUF:
+            _read_gguf(card, source)
+        elif source.format is CHECKPOINT:
+            _read_checkpoint(card, source)
+    except (OvenbirdError, OSError) as error:
+        log.info("%s cannot be described: %s", source.name, error)
+    if "chat" in card.jobs and not card.is_embedder:
+        card.abilities.add("tools")  # A template that has none is taught a syntax.
+    return card
+
+
+def _read_files(card: Card, source: Source) -> None:
+    files = [file for file in source.path.iterdir() if file.is_file()] if source.path.is_dir() else [source.path]
+    states = [file.stat() for file in files]
+    card.size = sum(state.st_size for state in states)
+    card.modified = max((state.st_mtime for state in states), default=0.0)
+    # Clients use the digest to tell models apart, which does not take reading gigabytes.
+    identity = source.manifest.path.read_bytes() if source.manifest else ascii((source.path, card.modified)).encode()
+    card.digest = hashlib.sha256(identity).hexdigest()
+
+
+def _read_gguf(card: Card, source: Source) -> None:
+    file = read_gguf(source.path)
+    values = {key: value for key, value in file.metadata.items() if _is_single(value)}
+    card.family = str(values.get("general.architecture", ""))
+    card.set_template(values.pop("tokenizer.chat_template", None))
+    card.metadata = values
+    card.context_length = _count(values.get(f"{card.family}.context_length"))
+
+    pooling = values.get(f"{card.family}.pooling_type")
+    if pooling == RANK_POOLING or "cls.output.weight" in file.tensors:
+        card.jobs = RERANKING_JOBS
+    elif values.get(f"{card.family}.attention.causal") is False:
+        card.jobs = EMBEDDING_JOBS
+    elif pooling:
+        card.is_embedder = True
+    if {"tokenizer.ggml.fim_pre_token_id", "tokenizer.ggml.prefix_token_id"} & values.keys():
+        card.abilities.add("insert")
+
+    weights: Counter[str] = Counter()
+    for tensor in file.tensors.values():
+        weights[tensor.type.name] += math.prod(tensor.shape)
+    card.parameters = weights.total()
+    card.weight_type = _file_type(values.get("general.file_type")) or max(weights, key=weights.__getitem__, default="")
+
+
+def _read_checkpoint(card: Card, source: Source) -> None:
+    config = read_json(source.path / "config.json")
+    text_config = config["text_config"] if isinstance(config.get("text_config"), dict) else config
+    card.format = "safetensors"
+    card.family = str(config.get("model_type", ""))
+    card.context_length = _count(text_config.get("max_position_embeddings") or text_config.get("n_positions"))
+    card.weight_type = str(config.get("dtype") or config.get("torch_dtype") or "")
+    card.metadata = {"general.architecture": card.family}
+
+    classes = str(config.get("architectures") or "")
+    if "ForSequenceClassification" in classes:
+        card.jobs = RERANKING_JOBS
+    elif classes and not _GENERATING_CLASS.search(classes):
+        card.jobs = EMBEDDING_JOBS
+    elif (source.path / "modules.json").exists():
+        card.is_embedder = True
+
+    if (template := source.path / "chat_template.jinja").exists():
+        card.set_template(template.read_bytes().decode(errors="replace"))
+    elif (tokenizer := source.path / "tokenizer_config.json").exists():
+        card.set_template(read_json(tokenizer).get("chat_template"))
+
+
+def _file_type(number: object) -> str:
+    """Such as Q4_K_M, which names a mixture of types."""
+    from gguf.constants import LlamaFileType
+
+    names = {kind.value: kind.name for kind in LlamaFileType if kind is not LlamaFileType.GUESSED}
+    return names.get(number, "").removeprefix("MOSTLY_").removeprefix("ALL_") if isinstance(number, int) else ""
+
+
+def _is_single(value: object) -> bool:
+    return isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value))
+
+
+def _count(value: object) -> int | None:
+    return value if type(value) is int and value > 0 else None

@@ -1,0 +1,136 @@
+"""What the dialects' conversations share: content parts, tools, answer formats and the switch for reasoning."""
+
+from collections.abc import Iterable, Sequence
+from typing import Annotated, Any, Literal
+
+import pydantic_core
+from pydantic import AfterValidator, Field
+
+from ovenbird import ToolCall
+from ovenbird.server import limits
+from ovenbird.server.errors import ApiError
+from ovenbird.server.request import Json, Shape
+from ovenbird.server.sampling import GenerationRequest, bounded
+
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+ToolMode = Literal["none", "auto", "required"]
+Schema = Annotated[Json, AfterValidator(bounded)]
+TopLogprobs = Annotated[int, Field(ge=0, le=limits.TOP_LOGPROBS)]
+
+ANY_OBJECT = {"type": "object"}
+
+
+def _holding_its_data(url: str) -> str:
+    if not url.startswith("data:"):
+        raise ValueError("an image must come as a data: URL; the server reads no path and fetches no address")
+    return url
+
+
+DataUrl = Annotated[str, AfterValidator(_holding_its_data)]
+
+
+def text_part(text: str) -> Json:
+    return {"type": "text", "text": text}
+
+
+def image_part(url: str) -> Json:
+    return {"type": "image_url", "image_url": {"url": url}}
+
+
+def content_of(parts: Iterable[Json]) -> str | list[Json]:
+    """A message's content: a string where that says the same as the parts."""
+    match list(parts):
+        case []:
+            return ""
+        case [{"type": "text", "text": text}]:
+            return text
+        case several:
+            return several
+
+
+def call_entry(call_id: str, name: str, arguments: str | Json) -> Json:
+    """One of an assistant message's `tool_calls`."""
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def parsed_arguments(call: ToolCall) -> Json | None:
+    """None for a call that was cut short."""
+    try:
+        arguments = pydantic_core.from_json(call.arguments or "{}", allow_inf_nan=False)
+    except ValueError:
+        return None
+    return arguments if isinstance(arguments, dict) else None
+
+
+class Function(Shape):
+    name: str
+    description: str | None = None
+    parameters: Schema | None = None
+    strict: bool | None = None
+
+
+class Reasoning(Shape):
+    """OpenAI's, with OpenRouter's additions."""
+
+    effort: Effort | None = None
+    enabled: bool | None = None
+    max_tokens: int | None = Field(None, ge=0)
+
+
+class Thinking(Shape):
+    """Anthropic's."""
+
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
+    budget_tokens: int | None = Field(None, ge=0)
+
+
+class ConversationRequest(GenerationRequest):
+    """Clients ask for reasoning in each other's words, so every dialect takes them all."""
+
+    parallel_tool_calls: bool = True
+    reasoning_effort: Effort | None = None
+    reasoning: Reasoning = Reasoning()
+    thinking: Thinking | None = None
+    think: bool | Effort | None = None
+    enable_thinking: bool | None = None
+
+    def reasoning_settings(self, effort: Effort | None = None) -> Json:
+        effort = self.think if isinstance(self.think, str) else self.reasoning_effort or self.reasoning.effort or effort
+        switches = (
+            self.enable_thinking,
+            self.think,
+            self.reasoning.enabled,
+            self.thinking and self.thinking.type != "disabled",
+            effort and effort != "none",
+        )
+        enabled = next((switch for switch in switches if isinstance(switch, bool)), None)
+        options = {"enable_thinking": enabled, "reasoning_effort": effort}
+        return {
+            "template_options": {name: value for name, value in options.items() if value is not None},
+            "reasoning_budget": self.thinking.budget_tokens if self.thinking else self.reasoning.max_tokens,
+        }
+
+    def tool_settings(self, functions: Sequence[Function], mode: ToolMode, allowed: list[str] | None = None) -> Json:
+        """With `allowed`, only the functions of those names are offered."""
+        _check_offered(allowed or [], functions)
+        tools = [
+            {"type": "function", "function": function.model_dump(include=set(Function.model_fields), exclude_none=True)}
+            for function in functions
+            if allowed is None or function.name in allowed
+        ]
+        if tools:
+            return {"tools": tools, "tool_choice": mode, "parallel_tool_calls": self.parallel_tool_calls}
+        if mode == "required":
+            raise ApiError("a tool call is required, but there are no tools", field="tool_choice")
+        return {}
+
+    def named_tool_settings(self, functions: Sequence[Function], name: str) -> Json:
+        """All the tools stay in the prompt, so that it keeps its cached prefix."""
+        _check_offered([name], functions)
+        choice: Any = {"type": "function", "function": {"name": name}}
+        return self.tool_settings(functions, "required") | {"tool_choice": choice}
+
+
+def _check_offered(names: list[str], functions: Sequence[Function]) -> None:
+    if unknown := set(names) - {function.name for function in functions}:
+        raise ApiError(f"{min(unknown)!r:.100} is not among the tools", field="tool_choice")

@@ -1,0 +1,95 @@
+"""/completion and /infill"""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from pydantic import Field
+
+from ovenbird import Chunk, Engine, Reply
+from ovenbird.server import limits
+from ovenbird.server.conversation import TopLogprobs
+from ovenbird.server.generate import Infill, Prompt, generate
+from ovenbird.server.logprobs import logprob_entries, text_logprobs
+from ovenbird.server.request import Answer, Json, List, Shape, TokenIds, filled
+from ovenbird.server.sampling import GenerationRequest
+from ovenbird.server.served import Served
+
+
+class LlamaCompletionRequest(GenerationRequest):
+    INPUT = "prompt"
+    HARMLESS = GenerationRequest.HARMLESS | {"id_slot", "n_keep", "n_cache_reuse", "response_fields"}
+    NEUTRAL: ClassVar = {**GenerationRequest.NEUTRAL, "seed": -1, "n_cmpl": 1, "n": 1, "post_sampling_probs": False}
+
+    prompt: str | TokenIds = Field(examples=["Once upon a time"])
+    n_probs: TopLogprobs = 0
+    return_tokens: bool = False
+
+    def to_continue(self) -> Prompt:
+        return self.prompt
+
+    def shaped_settings(self) -> Json:
+        return {"logprobs": self.n_probs or None}
+
+    async def respond(self, served: Served[Engine]) -> Answer:
+        async with generate(served, [self.to_continue()], self.settings(served.settings)) as replies:
+            if not self.stream:
+                (reply,) = await replies.finished()
+                yield await served.run(self._piece, reply) | _ending(reply, served.name)
+                return
+            yield {}
+            async for _, chunk in replies:
+                yield self._piece(chunk) | (_ending(chunk.reply, served.name) if chunk.reply else {"stop": False})
+
+    def _piece(self, source: Chunk | Reply) -> Json:
+        tokens = source.tokens if self.stream or self.return_tokens else []
+        probabilities = logprob_entries(text_logprobs(source), with_ids=True)
+        return {"index": 0, "content": source.text, "tokens": tokens, **filled(completion_probabilities=probabilities)}
+
+
+class ExtraFile(Shape):
+    filename: str = "tmp"
+    text: str
+
+
+class InfillRequest(LlamaCompletionRequest):
+    """`prompt` is the start of what goes between the prefix and the suffix."""
+
+    INPUT = "input_prefix"
+
+    prompt: str = ""
+    input_prefix: str
+    input_suffix: str
+    input_extra: List[ExtraFile] = Field([], max_length=limits.MESSAGES)
+
+    def to_continue(self) -> Prompt:
+        files = [(file.filename, file.text) for file in self.input_extra]
+        return Infill(self.input_prefix, self.input_suffix, self.prompt, files)
+
+
+def _ending(reply: Reply, model: str) -> Json:
+    usage = reply.usage
+    stop_string = getattr(reply, "stop_string", None)
+    return {
+        "stop": True,
+        "model": model,
+        "stop_type": "limit" if reply.finish_reason == "length" else "word" if stop_string else "eos",
+        "stopping_word": stop_string or "",
+        "truncated": False,
+        "tokens_predicted": usage.completion_tokens,
+        "tokens_evaluated": usage.prompt_tokens,
+        "tokens_cached": usage.cached_tokens,
+        "timings": {
+            "cache_n": usage.cached_tokens,
+            **_speed("prompt", usage.prompt_tokens - usage.cached_tokens, reply.timings.first_token),
+            **_speed("predicted", usage.completion_tokens, reply.timings.total - reply.timings.first_token),
+        },
+    }
+
+
+def _speed(stage: str, tokens: int, seconds: float) -> Mapping[str, Any]:
+    return {
+        f"{stage}_n": tokens,
+        f"{stage}_ms": 1000 * seconds,
+        f"{stage}_per_token_ms": 1000 * seconds / tokens if tokens else 0,
+        f"{stage}_per_second": tokens / seconds if seconds else 0,
+    }

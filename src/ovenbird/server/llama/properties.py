@@ -1,0 +1,45 @@
+"""/props and /apply-template"""
+
+import ovenbird
+from ovenbird import Engine
+from ovenbird.server.catalog import Catalog
+from ovenbird.server.generate import render
+from ovenbird.server.openai.chat import ChatRequest
+from ovenbird.server.request import Answer, Json
+from ovenbird.server.served import Served
+
+_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repeat_penalty", "presence_penalty", "frequency_penalty")
+
+
+async def properties(catalog: Catalog, name: str) -> Json:
+    served: Served[Engine] = await catalog.find(name, "tokens")
+    async with served.in_use():
+        engine = served.runner
+        tokenizer = engine.tokenizer
+        settings = engine.defaults.updated(served.settings)
+        limit = -1 if settings.max_tokens is None else settings.max_tokens
+        parameters = {setting: getattr(settings, setting) for setting in _SAMPLING}
+        return {
+            "default_generation_settings": {
+                "n_ctx": engine.context_length,
+                "params": parameters | {"n_predict": limit, "max_tokens": limit},
+            },
+            "total_slots": 1,  # Every request may use the whole context.
+            "model_alias": served.name,
+            "model_path": served.name,
+            "chat_template": served.card.template,
+            "bos_token": "" if tokenizer.bos_id is None else tokenizer.decode([tokenizer.bos_id]),
+            "eos_token": "" if tokenizer.eos_id is None else tokenizer.decode([tokenizer.eos_id]),
+            "modalities": {"vision": "vision" in served.card.abilities, "audio": False},
+            "build_info": f"ovenbird {ovenbird.__version__}",
+        }
+
+
+class ApplyTemplateRequest(ChatRequest):
+    @property
+    def streams(self) -> bool:
+        return False
+
+    async def respond(self, served: Served[Engine]) -> Answer:
+        tokens = await render(served, self.chat().messages, self.settings(served.settings))
+        yield {"prompt": await served.run(served.runner.tokenizer.decode, tokens)}

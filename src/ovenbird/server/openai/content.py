@@ -1,0 +1,75 @@
+"""The content parts and answer formats of chat completions and responses."""
+
+from typing import Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from ovenbird.server.conversation import ANY_OBJECT, DataUrl, Schema, content_of, image_part, text_part
+from ovenbird.server.request import Json, List, Shape
+
+FormatType = Literal["text", "json_object", "json_schema"]
+Verbosity = Literal["low", "medium", "high"]
+
+
+class TextPart(Shape):
+    type: Literal["text", "input_text", "output_text", "reasoning_text"]
+    text: str
+
+
+class RefusalPart(Shape):
+    type: Literal["refusal"]
+    text: str = Field(alias="refusal")
+
+
+class ImageUrl(Shape):
+    url: DataUrl
+
+
+class ImagePart(Shape):
+    type: Literal["image_url", "input_image"]
+    image_url: ImageUrl | DataUrl
+
+
+Content = str | List[TextPart | RefusalPart | ImagePart]
+
+
+class NamedSchema(Shape):
+    value: Schema | None = Field(None, alias="schema")
+
+
+class ResponseFormat(NamedSchema):
+    """llama-server also takes a schema right here, beside the type."""
+
+    type: FormatType
+    json_schema: NamedSchema | None = None
+
+    @model_validator(mode="after")
+    def _is_complete(self) -> Self:
+        if self.type == "json_schema" and self.json_schema is None and self.value is None:
+            raise ValueError("the type 'json_schema' needs the field json_schema")
+        return self
+
+    def settings(self) -> Json:
+        return format_settings(self.type, (self.json_schema or self).value)
+
+
+def parts_of(content: Content | None) -> list[Json]:
+    if not isinstance(content, list):
+        return [text_part(content)] if content else []
+    return [_part(part) for part in content]
+
+
+def neutral_content(content: Content | None) -> str | list[Json]:
+    return content_of(parts_of(content))
+
+
+def _part(part: TextPart | RefusalPart | ImagePart) -> Json:
+    if not isinstance(part, ImagePart):
+        return text_part(part.text)
+    return image_part(part.image_url if isinstance(part.image_url, str) else part.image_url.url)
+
+
+def format_settings(kind: FormatType, schema: Any) -> Json:
+    if kind == "text":
+        return {}
+    return {"json_schema": ANY_OBJECT if schema is None else schema}

@@ -1,0 +1,129 @@
+"""The tools of /v1/responses, as the plain functions that a chat template knows."""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+import pydantic_core
+from pydantic import ConfigDict, Field
+
+from ovenbird.server import limits
+from ovenbird.server.conversation import Function
+from ovenbird.server.errors import ApiError
+from ovenbird.server.request import Json, List, Shape, filled, other_than, skip
+
+_ONE_STRING = {
+    "type": "object",
+    "properties": {"input": {"type": "string"}},
+    "required": ["input"],
+    "additionalProperties": False,
+}
+
+
+class FunctionTool(Function):
+    type: Literal["function"]
+
+
+class CustomFormat(Shape):
+    type: Literal["text", "grammar"]
+    syntax: str | None = None
+    definition: str | None = Field(None, max_length=limits.SCHEMA_BYTES)
+
+
+class CustomTool(Shape):
+    """It takes free text, such as a patch."""
+
+    type: Literal["custom"]
+    name: str
+    description: str | None = None
+    format: CustomFormat | None = None
+
+
+class Namespace(Shape):
+    type: Literal["namespace"]
+    name: str
+    description: str = ""
+    tools: List[FunctionTool | CustomTool] = Field(max_length=limits.TOOLS)
+
+
+class HostedTool(Shape):
+    """One that OpenAI runs, or that only its models know, such as `web_search`."""
+
+    model_config = ConfigDict(extra="allow")
+
+    type: Annotated[str, other_than("function", "custom", "namespace")]
+
+
+Tool = FunctionTool | CustomTool | Namespace | HostedTool
+
+
+@dataclass(frozen=True)
+class Offered:
+    """A tool under the client's name for it."""
+
+    name: str
+    namespace: str | None = None
+    is_custom: bool = False
+
+    def naming(self) -> Json:
+        return {"name": self.name, **filled(namespace=self.namespace)}
+
+
+class Toolbox:
+    """The model calls a namespace's tool by a name that joins the two, and a custom tool with one string argument."""
+
+    def __init__(self, tools: Sequence[Tool]) -> None:
+        self.functions: list[Function] = []
+        self._offered: dict[str, Offered] = {}
+        for namespace, tool in _flattened(tools):
+            name = joined_name(namespace, tool.name)
+            self.functions.append(_function(name, tool))
+            self._offered[name] = Offered(tool.name, namespace, isinstance(tool, CustomTool))
+        if len(self.functions) > limits.TOOLS:
+            raise ApiError(f"{len(self.functions):,} tools are over the limit of {limits.TOOLS}", field="tools")
+
+    def called(self, name: str) -> Offered:
+        return self._offered.get(name) or Offered(name)
+
+    def function_name(self, name: str, namespace: str | None) -> str:
+        """For a `tool_choice`, which may leave the namespace out."""
+        if namespace or name in self._offered:
+            return joined_name(namespace, name)
+        return next((joined for joined, tool in self._offered.items() if tool.name == name), name)
+
+
+def joined_name(namespace: str | None, name: str) -> str:
+    return f"{namespace.removesuffix('__')}__{name}" if namespace else name
+
+
+def custom_arguments(text: str) -> str:
+    return json.dumps({"input": text}, ensure_ascii=False)
+
+
+def custom_input(arguments: str) -> str:
+    """As much of it as was written. If the model ignored the schema, its arguments are all that there is."""
+    try:
+        parsed = pydantic_core.from_json(arguments, allow_partial="trailing-strings")
+    except ValueError:
+        return arguments
+    return parsed["input"] if isinstance(parsed, dict) and isinstance(parsed.get("input"), str) else arguments
+
+
+def _flattened(tools: Sequence[Tool]) -> Iterator[tuple[str | None, FunctionTool | CustomTool]]:
+    for tool in tools:
+        if isinstance(tool, Namespace):
+            yield from ((tool.name, member) for member in tool.tools)
+        elif isinstance(tool, HostedTool):
+            skip("hosted tool", tool.type)
+        else:
+            yield None, tool
+
+
+def _function(name: str, tool: FunctionTool | CustomTool) -> Function:
+    if isinstance(tool, FunctionTool):
+        return tool.model_copy(update={"name": name})
+    description = tool.description or ""
+    if tool.format and tool.format.definition:
+        description += f"\n\nThe input must match this {tool.format.syntax} grammar:\n{tool.format.definition}"
+    return Function(name=name, description=description.strip() or None, parameters=_ONE_STRING)
