@@ -19,4 +19,4 @@ def dialect_of(path: str, headers: Container[str]) -> Dialect:
         return OLLAMA
     if path.startswith("/v1/messages") or (path.startswith("/v1/models") and "anthropic-version" in headers):
         return ANTHROPIC
-    return LLAMA if path in LLAMA.requests else OPENAI
+    return LLAMA if path in LLAMA.requests or path in LLAMA.queries else OPENAI

@@ -140,6 +140,8 @@ def _add(prompt: Prompt, session: Session, engine: Engine) -> None:
         case Infill(prefix, suffix, middle, files):
             texts = [prefix, suffix, middle, *(text for file in files or () for text in file)]
             check_may_fit(sum(map(len, texts)), engine, "the prompt")
+            if not engine.tokenizer.can_infill:
+                raise InputError("the model has no fill-in-the-middle tokens; use a code model", field="suffix")
             session.add_query_chunk(engine.tokenizer.infill(prefix, suffix, middle=middle, files=files))
         case _:
             check_may_fit(len(prompt), engine, "the prompt")

@@ -28,18 +28,24 @@ log = logging.getLogger(__name__)
 
 @dataclass(eq=False)
 class Slot:
-    """One model's place in memory. `keep_alive` is the seconds that it stays when idle. If `pinned`, it yields to none.
+    """One model's place in memory. If it is `pinned`, it never yields that to another model.
 
     `runner` is an Engine or a Transcriber, or None while the model is not loaded.
     """
 
     name: str
     open: Callable[[], Any]
-    keep_alive: float
+    usual_keep_alive: float
     pinned: bool = False
     runner: Any = None
     users: int = 0
+    asked_keep_alive: float | None = None  # by a request, until the model is unloaded
     last_used: float = 0.0
+
+    @property
+    def keep_alive(self) -> float:
+        """The seconds that it stays loaded when idle."""
+        return self.usual_keep_alive if self.asked_keep_alive is None else self.asked_keep_alive
 
     @property
     def expires(self) -> float:
@@ -96,8 +102,9 @@ class Residency:
 
     def set_keep_alive(self, slot: Slot, seconds: float) -> None:
         with self._changed:
-            slot.keep_alive = seconds
-            self._changed.notify_all()
+            if slot.runner is not None:
+                slot.asked_keep_alive = seconds
+                self._changed.notify_all()
 
     def close(self) -> None:
         BUDGET.reclaimers.remove(self._reclaim)
@@ -206,6 +213,7 @@ class Residency:
         log.info("unloading %s", slot.name)
         runner = slot.runner
         slot.runner = None
+        slot.asked_keep_alive = None
         self._loaded.remove(slot)
         return runner
 

@@ -85,7 +85,9 @@ class _Stream(Response):
                     ending = b"data: [DONE]\n\n" if dialect.says_done and "type" not in event else b""
         except Exception as error:
             if not self._started:
-                return await error_response(ApiError.of(error), scope)(scope, receive, send)
+                keeping_alive.cancel()
+                await error_response(ApiError.of(error), scope)(scope, receive, send)
+                return
             ending = framed(dialect.error_body(ApiError.of(error)), dialect)
         finally:
             keeping_alive.cancel()

@@ -11,7 +11,15 @@ from pydantic import PrivateAttr
 
 from ovenbird import Chunk, Engine, Reply
 from ovenbird.server.catalog import Catalog
-from ovenbird.server.conversation import ANY_OBJECT, ConversationRequest, Schema, TopLogprobs, content_of, image_part, text_part
+from ovenbird.server.conversation import (
+    ANY_OBJECT,
+    ConversationRequest,
+    Schema,
+    TopLogprobs,
+    content_of,
+    image_part,
+    text_part,
+)
 from ovenbird.server.errors import ApiError
 from ovenbird.server.generate import Prompt, generate
 from ovenbird.server.logprobs import logprob_entries, text_logprobs
@@ -49,7 +57,9 @@ class OllamaRequest(ConversationRequest):
         options = body.get("options") if isinstance(body, dict) else None
         if not isinstance(options, dict):
             return super().parse(body)
-        settings = {name: value for name, value in cls.declared_fields(options, "options.").items() if name in SETTING_OF}
+        settings = {
+            name: value for name, value in cls.declared_fields(options, "options.").items() if name in SETTING_OF
+        }
         if settings.get("seed") == -1:  # Ollama's word for a random one
             del settings["seed"]
         if settings.get("num_predict") == 0:  # and for no limit

@@ -2,13 +2,13 @@
 
 from ovenbird.server.dialect import Dialect
 from ovenbird.server.errors import ApiError
-from ovenbird.server.openai.tokens import DetokenizeRequest, TokenizeRequest
 from ovenbird.server.openai.audio import TranscriptionRequest, TranslationRequest
 from ovenbird.server.openai.chat import ChatRequest
 from ovenbird.server.openai.completions import CompletionRequest
 from ovenbird.server.openai.embeddings import EmbeddingRequest
 from ovenbird.server.openai.models import list_models, retrieve_model
 from ovenbird.server.openai.responses import ResponseRequest
+from ovenbird.server.openai.tokens import DetokenizeRequest, TokenizeRequest
 from ovenbird.server.request import Json, Request
 
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
