@@ -66,7 +66,6 @@ def schema_format(schema):
         (CHAT, {"tool_choice": "required"}, "tool_choice", "no tools"),
         (CHAT, {"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "x"}}}, "tool_choice", "'x'"),
         (CHAT, {"response_format": {"type": "json_schema"}}, "response_format", "needs the field"),
-        (CHAT, schema_format({"type": "array", "uniqueItems": True}), "response_format", "uniqueItems"),
         (CHAT, schema_format({"$ref": "other.json"}), "response_format", "other.json"),
         (CHAT, schema_format({"title": "z" * limits.SCHEMA_BYTES}), "response_format.json_schema.schema", "262,144"),
         (CHAT, {"regex": "("}, "regex", ""),

@@ -70,7 +70,7 @@ def test_other_endpoints(run):
         (b'{"custom_id": "x"}', "x", "body"),
         (line("first").encode(), "first", "line 1 has the same"),
         (line("x", "/v1/images").encode(), "x", "url"),
-        (line("x", temperature=9).encode(), "x", "temperature"),
+        (line("x", temperature=-9).encode(), "x", "temperature"),
         (line("x", stream=True).encode(), "x", "cannot stream"),
         (line("x", logit_bias={"9999": 1}).encode(), "x", "logit_bias"),
     ],
@@ -103,7 +103,7 @@ def test_a_half_written_record_is_written_again(run, target, kept):
 
 
 def test_only_mended_and_added_lines_run_again(run):
-    first, _ = run([line("a"), line("b", temperature=9)])
+    first, _ = run([line("a"), line("b", temperature=-9)])
     results = run([line("new"), line("a"), line("b")])
     assert results[0] == first
     assert [(result["custom_id"], result["error"]) for result in results] == [("a", None), ("new", None), ("b", None)]

@@ -59,8 +59,8 @@ def serve(
     """Serve OpenAI's, Anthropic's and Ollama's APIs, and a chat page."""
     if api_key is not None and (not api_key or api_key != api_key.strip()):
         raise OptionError("--api-key is empty, or begins or ends with a space, so no client could send it")
-    first, *more = models or [None]
-    served = Models(model=first, more_models=tuple(more), options=options, defaults=defaults, **others)
+    first = models[0] if models else None
+    served = Models(model=first, more_models=tuple(models or ())[1:], options=options, defaults=defaults, **others)
     access = Access(
         host=host,
         port=port,

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Annotated, Any, Literal
 
 import pydantic_core
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, Field, NonNegativeInt
 
 from ovenbird import ToolCall
 from ovenbird.server import limits
@@ -74,14 +74,14 @@ class Reasoning(Shape):
 
     effort: Effort | None = None
     enabled: bool | None = None
-    max_tokens: int | None = Field(None, ge=0)
+    max_tokens: NonNegativeInt | None = None
 
 
 class Thinking(Shape):
     """Anthropic's."""
 
     type: Literal["enabled", "adaptive", "between_tools", "disabled"]
-    budget_tokens: int | None = Field(None, ge=0)
+    budget_tokens: NonNegativeInt | None = None
 
 
 class ConversationRequest(GenerationRequest):

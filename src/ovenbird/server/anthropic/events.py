@@ -34,7 +34,7 @@ class MessageWriter:
     def start(self, prompt_tokens: int) -> Json:
         """How much of the prompt is cached is known only later, so the last usage corrects this one."""
         usage = {"input_tokens": prompt_tokens, "output_tokens": 0}
-        message = self._head | {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
+        message: Json = self._head | {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
         return {"type": "message_start", "message": message}
 
     def events(self, chunk: Chunk) -> Iterator[Json]:
