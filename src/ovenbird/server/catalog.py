@@ -12,7 +12,6 @@ from dataclasses import replace
 from typing import Any, Self
 
 from ovenbird import Engine, ModelError, OptionError, Reply, Transcriber
-from ovenbird.base.memory import BUDGET
 from ovenbird.base.options import Options
 from ovenbird.loading import hub
 from ovenbird.loading.local import LocalModel, local_models
@@ -45,9 +44,6 @@ class Catalog:
         self._local: dict[tuple[str, float], Served[Any]] = {}
         self._looking = threading.Lock()
         with ExitStack() as self._resources:
-            if models.memory:
-                self._resources.callback(setattr, BUDGET, "limit", BUDGET.limit)
-                BUDGET.limit = models.memory
             self._residency = Residency()
             self._resources.callback(self._residency.close)
             if models.model and not models.more_models:
