@@ -71,6 +71,45 @@ def test_each_pre_tokenizer_is_told_from_the_others(names):
     assert name == same_cuts.get(first, first)
 
 
+CONTRACTION = "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+LEAD = r"[^\r\n\p{L}\p{N}]?"
+UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
+LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+CL100K = rf"{CONTRACTION}|{LEAD}\p{{L}}+|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{SPACES}"
+O200K = (
+    rf"{LEAD}{UPPER}*{LOWER}+{CONTRACTION}?|{LEAD}{UPPER}+{LOWER}*{CONTRACTION}?|\p{{N}}{{1,3}}"
+    rf"| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{SPACES}"
+)
+QWEN35 = rf"{CONTRACTION}|{LEAD}[\p{{L}}\p{{M}}]+|\p{{N}}| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|{SPACES}"
+TEKKEN = O200K.replace(f"{CONTRACTION}?", "").replace("{1,3}", "")
+
+
+@pytest.mark.parametrize(
+    ("pattern", "behavior", "whole_words", "name"),
+    [
+        pytest.param(O200K, "Isolated", False, "gpt-4o", id="gpt-oss, Muse Glimmer"),
+        pytest.param(O200K, "Isolated", True, "granite-embed-multi-97m", id="Inkling 2"),
+        pytest.param(QWEN35, "Isolated", False, "qwen35", id="Qwen4"),
+        pytest.param(TEKKEN, "Isolated", True, "tekken", id="Nemotron"),
+        pytest.param(CL100K, "Removed", False, "dbrx", id="Granite 4"),
+        pytest.param(CL100K, "Isolated", True, "llama-bpe", id="GLM"),
+    ],
+)
+def test_published_patterns_are_recognised_and_add_no_bos(pattern, behavior, whole_words, name, folder):
+    split = {"type": "Split", "pattern": {"Regex": pattern}, "behavior": behavior, "invert": behavior == "Removed"}
+    spell = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": False}
+    description = toy_description(pre_tokenizer={"type": "Sequence", "pretokenizers": [split, spell]})
+    description["model"]["ignore_merges"] = whole_words
+    description["post_processor"] = spell
+    (folder / "tokenizer.json").write_text(json.dumps(description))
+    (folder / "tokenizer_config.json").write_text('{"bos_token": "<s>"}')
+    metadata = metadata_from_folder(folder)
+    vocabulary = Vocabulary.from_metadata(metadata, folder)
+    assert metadata["tokenizer.ggml.pre"] == name
+    assert (vocabulary.bos is None, vocabulary.add_bos) == (False, False)
+
+
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [

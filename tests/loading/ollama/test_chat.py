@@ -46,7 +46,7 @@ GO_CASES = [
         "A",
     ),
     ("{{ with index .Messages 1 }}{{ .Role }}{{ end }}{{ with .Tools }}x{{ else }}{{ .System }}{{ end }}", "userS"),
-    ('{{ (index .Messages 0).Content | printf "%q=%s" "k" }} {{ or "" `}}` }} {{ not 0 }}', '"k"=S }} true'),
+    ('{{ (index .Messages 0).Content | printf "%q=%s" "k" }} {{ or "" `}}` }} {{ not .Messages }}', '"k"=S }} false'),
     ('{{ len (printf "a%*s" (len .Messages) "") }} {% raw %} {# \\n #}', "5 {% raw %} {# \\n #}"),
 ]
 

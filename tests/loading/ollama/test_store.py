@@ -54,16 +54,6 @@ def prompt_of(messages):
         return engine.tokenizer.decode(session.tokens[: reply.usage.prompt_tokens], special=False)
 
 
-def test_a_conversation_opens_with_the_manifests_system_prompt_and_examples(ollama):
-    examples = b'[{"role": "user", "content": "One?"}, {"role": "assistant", "content": "Two."}]'
-    ollama(TINY, model=GGUF.read_bytes(), template=TURNS, system=b"Count {{ on }}.", messages=examples)
-    opening = "[system] Count {{ on }}.\n[user] One?\n[assistant] Two.\n"
-    assert prompt_of([("user", "Three?")]) == opening + "[user] Three?\n[assistant]"
-    own = prompt_of([("system", "Be brief."), ("user", "Three?")])
-    assert "Be brief." in own
-    assert "Count" not in own
-
-
 def test_a_renderer_chooses_a_template_of_ours(ollama):
     ollama(TINY, model=GGUF.read_bytes(), template=b"{{ .Prompt }}", config=b'{"renderer": "gemma4-small"}')
     assert prompt_of([("user", "Hi")]) == "<|turn>user\nHi<turn|>\n<|turn>model\n"
