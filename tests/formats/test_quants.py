@@ -1,9 +1,8 @@
-import gguf
 import numpy as np
 import pytest
 
 from ovenbird.formats.gguf import read_gguf
-from ovenbird.formats.quants import FLOAT_TYPES, FORMATS, WIDENED_TYPES, loaded_bytes, split_blocks
+from ovenbird.formats.quants import FLOAT_TYPES, FORMATS, split_blocks
 from ovenbird.formats.tensor import Tensor, row_bytes
 from tests.support import fixture_path
 
@@ -27,23 +26,15 @@ def rebuilt(parts, shape):
 def test_parts_give_the_exact_values(kind, group):
     tensor, block_format = random_tensor(kind), FORMATS[kind]
     parts = split_blocks(tensor, group)
-    expected = gguf.quants.dequantize(tensor.data.reshape(80, -1), kind).reshape(tensor.shape)
+    expected = tensor.to_array()
     np.testing.assert_array_equal(rebuilt(parts, tensor.shape), expected, strict=True)
     assert parts.integers.dtype == np.int8
     assert parts.integers.shape == (*parts.scales.shape, group or block_format.group)
     assert (parts.integers.min(), parts.integers.max()) == (block_format.low, block_format.high)
 
 
-@pytest.mark.parametrize("kind", sorted(WIDENED_TYPES), ids=lambda kind: kind.name)
-@np.errstate(all="ignore")
-def test_widened_types_have_no_minimum_and_take_what_is_estimated(kind):
-    tensor = random_tensor(kind)
-    integers, scales, minimums = split_blocks(tensor, 16)
-    assert minimums is None
-    assert loaded_bytes(tensor) == integers.nbytes + scales.nbytes
-
-
-@EACH_TYPE
+# tests/models/test_weight_types.py has llama.cpp make files of the two that have no fixture.
+@pytest.mark.parametrize("kind", [kind for kind in FORMATS if kind.name not in ("Q1_0", "Q2_0")], ids=lambda k: k.name)
 def test_files_quantised_by_llama_cpp(kind):
     tensors = read_gguf(fixture_path(f"quants/{kind.name}.gguf")).tensors.values()
     assert kind in {tensor.type for tensor in tensors}

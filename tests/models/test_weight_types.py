@@ -11,16 +11,26 @@ from tests.support import expected_logits, fixture_path, relative_error
 
 TYPES = (
     "BF16", "IQ1_M", "IQ1_S", "IQ2_S", "IQ2_XS", "IQ2_XXS", "IQ3_S", "IQ3_XXS", "IQ4_NL", "IQ4_XS", "MXFP4", "Q2_K",
-    "Q3_K", "Q4_0", "Q4_1", "Q4_K", "Q5_0", "Q5_1", "Q5_K", "Q6_K", "Q8_0", "TQ1_0", "TQ2_0",
+    "Q3_K", "Q4_0", "Q4_1", "Q4_K", "Q5_0", "Q5_1", "Q5_K", "Q6_K", "Q8_0", "TQ1_0", "TQ2_0", "Q1_0", "Q2_0",
 )  # fmt: skip
+
+
+def quantised_file(kind, folder):
+    if kind not in ("Q1_0", "Q2_0"):
+        return fixture_path(f"quants/{kind}.gguf")
+    from benchmarks.llama import quantize
+
+    quantize(fixture_path("quants/BF16.gguf"), folder / "model.gguf", kind)
+    return folder / "model.gguf"
 
 
 @pytest.mark.peers
 @pytest.mark.parametrize("device", ["cpu", "openvino"])
 @pytest.mark.parametrize("kind", TYPES)
-def test_logits_are_about_as_exact_as_those_of_llama_cpp(kind, device):
-    path, (tokens, _) = fixture_path(f"quants/{kind}.gguf"), expected_logits("llama")
+def test_logits_are_about_as_exact_as_those_of_llama_cpp(kind, device, tmp_path):
+    path, (tokens, _) = quantised_file(kind, tmp_path), expected_logits("llama")
     file = read_gguf(path)
+    assert kind in {tensor.type.name for tensor in file.tensors.values()}
     floats = {name: Tensor.from_array(name, tensor.to_array()) for name, tensor in file.tensors.items()}
     exact = outputs_of(replace(file, tensors=floats), tokens)
     theirs = relative_error(llama_cpp_logits(path, tokens), exact)

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
-from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGUFValueType
+from gguf import GGUF_DEFAULT_ALIGNMENT, GGUFValueType
 
 from ovenbird.base.errors import ModelError
-from ovenbird.formats.tensor import TensorType, row_bytes
+from ovenbird.formats.tensor import BLOCK_SIZES, TensorType, row_bytes
 
 MAGIC = b"GGUF"
 MAX_KEYS = 1 << 16
@@ -185,13 +185,13 @@ def _read_placement(cursor: _Cursor, number: int, alignment: int) -> Placement:
     axes = cursor.count(_MAX_AXES, _U32, "dimensions")
     shape = tuple(reversed([cursor.number(_U64) for _ in range(axes)])) or (1,)
     kind, offset = cursor.number(_U32), cursor.number(_U64)
-    if kind not in GGML_QUANT_SIZES:
+    if kind not in BLOCK_SIZES:
         label = _RETIRED_TYPES.get(kind, f"number {kind}")
         cursor.fail(f"has the unsupported weight type {label}", "use another quantisation, such as Q4_K_M or Q8_0")
     kind = TensorType(kind)
     if 0 in shape:
         cursor.fail(f"has a zero dimension in its shape {list(shape)}")
-    if shape[-1] % (block := GGML_QUANT_SIZES[kind][0]):
+    if shape[-1] % (block := BLOCK_SIZES[kind][0]):
         cursor.fail(f"has rows of {shape[-1]} values, which {kind.name} blocks of {block} cannot hold")
     if offset % alignment:
         cursor.fail(f"has the offset {offset}, which is no multiple of the alignment {alignment}")

@@ -4,6 +4,7 @@ A type is one function here. Its parameters are the block's fields, in the order
 decorator lists, each as an array [blocks, items]. Integer results may wrap around: they are read as int8.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
@@ -13,7 +14,7 @@ import gguf
 import numpy as np
 from numpy import ndarray
 
-from ovenbird.formats.tensor import Tensor, TensorType
+from ovenbird.formats.tensor import BLOCK_SIZES, Tensor, TensorType
 
 
 class Parts(NamedTuple):
@@ -37,9 +38,8 @@ class BlockFormat:
 
 FORMATS: dict[TensorType, BlockFormat] = {}
 FLOAT_TYPES = (TensorType.F32, TensorType.F16, TensorType.BF16)
-# No kernel reads these as they are: the cpu backend widens them to int8, with a float32 scale for every 16.
-WIDENED_TYPES = frozenset(kind for kind in TensorType if kind.name.startswith(("IQ1", "IQ2", "IQ3", "TQ1", "TQ2")))
-WIDENED_GROUP = 16
+# The bytes of a block on the cpu backend, for the types that it recodes into more than their file has.
+_PACKED_BLOCK_BYTES = {"IQ1_S": 54, "IQ1_M": 58, "IQ2_XXS": 70, "IQ2_XS": 78, "IQ3_XXS": 102, "TQ1_0": 66}
 
 
 def split_blocks(tensor: Tensor, group: int | None = None) -> Parts:
@@ -64,8 +64,8 @@ def split_blocks(tensor: Tensor, group: int | None = None) -> Parts:
 
 def loaded_bytes(tensor: Tensor) -> int:
     """The memory that a weight takes on the cpu backend."""
-    values = tensor.rows * tensor.shape[-1]
-    return values + 4 * values // WIDENED_GROUP if tensor.type in WIDENED_TYPES else tensor.data.nbytes
+    values, size = BLOCK_SIZES[tensor.type]
+    return math.prod(tensor.shape) // values * _PACKED_BLOCK_BYTES.get(tensor.type.name, size)
 
 
 def _block(name: str, fields: str, group: int, low: int, high: int) -> Callable[[Callable[..., Parts]], None]:
@@ -91,7 +91,7 @@ def _times(d: ndarray, factors: ndarray) -> ndarray:
 
 
 @cache
-def _grid(name: str) -> ndarray:
+def codebook_values(name: str) -> ndarray:
     """An IQ type's codebook, as int8 [entries, values]."""
     codec = getattr(gguf.quants, name)
     codec.init_grid()
@@ -100,7 +100,8 @@ def _grid(name: str) -> ndarray:
 
 def _signed(grid: str, entries: ndarray, signs: ndarray) -> ndarray:
     """Codebook entries, negated where a bit of the bytes `signs` is set."""
-    return _grid(grid).take(entries, axis=0).reshape(len(entries), -1) * (1 - 2 * _bits(signs, 1).view(np.int8))
+    magnitudes = codebook_values(grid).take(entries, axis=0).reshape(len(entries), -1)
+    return magnitudes * (1 - 2 * _bits(signs, 1).view(np.int8))
 
 
 def _with_parity(sevens: ndarray) -> ndarray:
@@ -111,7 +112,7 @@ def _with_parity(sevens: ndarray) -> ndarray:
 
 def _shifted(entries: ndarray, down: ndarray) -> ndarray:
     """IQ1's entries of -1, 0 and 1, each group moved up or down by an eighth, in eighths."""
-    eighths = 8 * _grid("IQ1_S").take(entries, axis=0).reshape(*down.shape, -1)
+    eighths = 8 * codebook_values("IQ1_S").take(entries, axis=0).reshape(*down.shape, -1)
     return eighths + (1 - 2 * down.astype(np.int8))[..., None]
 
 
@@ -197,6 +198,16 @@ def _(d: ndarray, factor_high: ndarray, factor_low: ndarray, codes: ndarray) -> 
 @_block("MXFP4", "u1 16u1", 32, -12, 12)
 def _(exponent: ndarray, codes: ndarray) -> Parts:
     return Parts(_FP4_VALUES[_bits(codes, 4, 16)], np.ldexp(np.float32(1), exponent.astype(np.int32) - 128))
+
+
+@_block("Q1_0", "f2 16u1", 32, -1, 1)
+def _(d: ndarray, signs: ndarray) -> Parts:
+    return Parts(2 * _bits(signs, 1) - 1, d)
+
+
+@_block("Q2_0", "f2 16u1", 32, -1, 2)
+def _(d: ndarray, low: ndarray) -> Parts:
+    return Parts(_bits(low, 2) - 1, d)
 
 
 @_block("TQ1_0", "32u1 16u1 4u1 f2", 32, -1, 1)

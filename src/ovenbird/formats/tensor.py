@@ -5,17 +5,64 @@ import math
 import mmap
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from enum import IntEnum
 from functools import cached_property
 
 import gguf
 import numpy as np
-from gguf import GGMLQuantizationType as TensorType
 
-__all__ = ["Tensor", "TensorType", "identity_within", "row_bytes"]
+__all__ = ["BLOCK_SIZES", "Tensor", "TensorType", "identity_within", "row_bytes"]
+
+
+class TensorType(IntEnum):
+    """ggml's numbers for its types. Each equals its namesake in the `gguf` package, which lacks Q2_0."""
+
+    F32 = 0
+    F16 = 1
+    Q4_0 = 2
+    Q4_1 = 3
+    Q5_0 = 6
+    Q5_1 = 7
+    Q8_0 = 8
+    Q8_1 = 9
+    Q2_K = 10
+    Q3_K = 11
+    Q4_K = 12
+    Q5_K = 13
+    Q6_K = 14
+    Q8_K = 15
+    IQ2_XXS = 16
+    IQ2_XS = 17
+    IQ3_XXS = 18
+    IQ1_S = 19
+    IQ4_NL = 20
+    IQ3_S = 21
+    IQ2_S = 22
+    IQ4_XS = 23
+    I8 = 24
+    I16 = 25
+    I32 = 26
+    I64 = 27
+    F64 = 28
+    IQ1_M = 29
+    BF16 = 30
+    TQ1_0 = 34
+    TQ2_0 = 35
+    MXFP4 = 39
+    NVFP4 = 40
+    Q1_0 = 41
+    Q2_0 = 42
+
+
+# The values and the bytes in a block of each type.
+BLOCK_SIZES = {
+    kind: (64, 18) if kind == TensorType.Q2_0 else gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType(kind)]
+    for kind in TensorType
+}
 
 
 def row_bytes(kind: TensorType, columns: int) -> int:
-    block_values, block_bytes = gguf.GGML_QUANT_SIZES[kind]
+    block_values, block_bytes = BLOCK_SIZES[kind]
     return columns // block_values * block_bytes
 
 
@@ -46,7 +93,7 @@ class Tensor:
     @classmethod
     def from_array(cls, name: str, values: np.ndarray, kind: TensorType = TensorType.F32) -> "Tensor":
         values = np.ascontiguousarray(values, np.int32 if kind == TensorType.I32 else np.float32)
-        encoded = values if kind == TensorType.I32 else gguf.quants.quantize(values, kind)
+        encoded = values if kind == TensorType.I32 else gguf.quants.quantize(values, gguf.GGMLQuantizationType(kind))
         return cls(name, kind, values.shape, encoded.reshape(-1).view(np.uint8))
 
     @property
@@ -76,7 +123,10 @@ class Tensor:
         """The exact values, as float32 (int32 for an integer tensor)."""
         if self.type == TensorType.I32:
             return self.data.view(np.int32).reshape(self.shape)
-        return gguf.quants.dequantize(self.data.reshape(self.rows, -1), self.type).reshape(self.shape)
+        if self.type in (TensorType.Q1_0, TensorType.Q2_0):  # which `gguf` cannot read
+            return _dequantize_plain(self.data, self.type).reshape(self.shape)
+        kind = gguf.GGMLQuantizationType(self.type)
+        return gguf.quants.dequantize(self.data.reshape(self.rows, -1), kind).reshape(self.shape)
 
     def release(self) -> None:
         """Hand the file's pages back to the system, once a backend has its own copy. They can still be read."""
@@ -89,3 +139,11 @@ class Tensor:
                 offset = self.data.ctypes.data - whole.ctypes.data
                 lead = offset % mmap.PAGESIZE
                 owner.madvise(mmap.MADV_DONTNEED, offset - lead, lead + self.data.nbytes)
+
+
+def _dequantize_plain(data: np.ndarray, kind: TensorType) -> np.ndarray:
+    """A block is a float16 scale, then a code of one or two bits for each value, lowest bits first."""
+    levels, width = ((-1, 1), 1) if kind == TensorType.Q1_0 else ((-1, 0, 1, 2), 2)
+    blocks = data.reshape(-1, BLOCK_SIZES[kind][1])
+    codes = blocks[:, 2:, None] >> np.arange(0, 8, width, dtype=np.uint8) & (1 << width) - 1
+    return blocks[:, :2].copy().view(np.float16)[..., None] * np.array(levels, np.float32)[codes]

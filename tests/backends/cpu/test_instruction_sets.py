@@ -15,7 +15,15 @@ from ovenbird.backends.cpu.weights.quants import ENCODINGS
 from tests.backends.test_ops import assert_matches_reference
 
 # Between them: signed, table and offset weights, float16 both ways, fused multiply-add and every tile size.
-SAMPLE = ["weights-Q8_0", "weights-Q6_K", "weights-IQ4_NL", "float_matmuls", "activations", "attention-odd-sizes"]
+SAMPLE = [
+    "weights-Q8_0",
+    "weights-Q6_K",
+    "weights-IQ4_NL",
+    "weights-IQ3_S",
+    "float_matmuls",
+    "activations",
+    "attention-odd-sizes",
+]
 
 
 @dataclass(frozen=True)
@@ -23,7 +31,10 @@ class SixteenLanes(Isa):
     """AVX-512's shapes with portable arithmetic, so that its layouts and tiles are tested on any processor."""
 
     name = "sixteen-lanes"
-    lanes, float_tiles, token_tiles = Avx512Vnni.lanes, Avx512Vnni.float_tiles, Avx512Vnni.token_tiles
+    lanes = Avx512Vnni.lanes
+    sum_registers = Avx512Vnni.sum_registers
+    float_tiles = Avx512Vnni.float_tiles
+    token_tiles = Avx512Vnni.token_tiles
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,3 @@
-import gguf
 import numpy as np
 import psutil
 import pytest
@@ -7,7 +6,7 @@ from ovenbird import graph as g
 from ovenbird import run_graph
 from ovenbird.backends.batch import Batch, Span
 from ovenbird.formats.quants import FORMATS
-from ovenbird.formats.tensor import Tensor, TensorType, row_bytes
+from ovenbird.formats.tensor import BLOCK_SIZES, Tensor, TensorType, row_bytes
 from tests.backends.openvino.programs import kernels, program_of
 from tests.support import relative_error
 
@@ -16,11 +15,11 @@ COLUMNS = 512
 
 def random_tensor(kind, *rows):
     """Random bytes are valid blocks of any type, once those with wild scales are left out."""
-    random, (block_values, block_bytes) = np.random.default_rng(kind), gguf.GGML_QUANT_SIZES[kind]
+    random, (block_values, block_bytes) = np.random.default_rng(kind), BLOCK_SIZES[kind]
     count = np.prod(rows) * COLUMNS // block_values
     blocks = random.integers(0, 256, (16 * count, block_bytes), np.uint8)
     with np.errstate(all="ignore"):
-        sizes = np.abs(gguf.quants.dequantize(blocks, kind)).max(1)
+        sizes = np.abs(Tensor("", kind, (len(blocks), block_values), blocks.ravel()).to_array()).max(1)
     return Tensor(kind.name, kind, (*rows, COLUMNS), blocks[(sizes > 1e-4) & (sizes < 1e3)][:count].ravel())
 
 

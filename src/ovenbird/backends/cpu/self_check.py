@@ -7,7 +7,6 @@ from contextlib import closing
 from itertools import pairwise
 
 import numpy as np
-from gguf import GGML_QUANT_SIZES
 
 from ovenbird import graph as g
 from ovenbird.backends.batch import Batch, Span
@@ -19,13 +18,13 @@ from ovenbird.backends.program import Limits, Program
 from ovenbird.backends.reference.program import ReferenceProgram
 from ovenbird.base.disk_cache import cache_key
 from ovenbird.base.options import Options
-from ovenbird.formats.tensor import Tensor, TensorType
+from ovenbird.formats.tensor import BLOCK_SIZES, Tensor, TensorType
 
 log = logging.getLogger(__name__)
 
 MakeProgram = Callable[[g.Graph, Options, CacheLayout, Limits, Compiler], Program]
 _ROWS, _COLUMNS = 70, 512
-_TOKEN_COUNTS = (1, 2, 23)  # between them they take a tile of every size
+_TOKEN_COUNTS = (1, 2, 3, 4, 15, 22, 25)  # between them they take every path and every size of tile
 _TOLERANCE = 0.03
 
 
@@ -66,7 +65,7 @@ def _agrees(compiler: Compiler, kind: TensorType, make_program: MakeProgram) -> 
 
 def random_tensor(kind: TensorType, shape: tuple[int, ...], random: np.random.Generator) -> Tensor:
     """Random bytes, kept to the blocks whose values are of an ordinary size."""
-    values, size = GGML_QUANT_SIZES[kind]
+    values, size = BLOCK_SIZES[kind]
     blocks = random.integers(0, 256, (4096, size), np.uint8)
     with np.errstate(all="ignore"):
         largest = np.abs(Tensor("", kind, (len(blocks), values), blocks.ravel()).to_array()).max(axis=1)

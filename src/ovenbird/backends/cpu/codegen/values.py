@@ -200,3 +200,15 @@ class Pointer:
     def prefetch(self) -> None:
         """Start to read the cache line. The address need not be valid."""
         call("llvm.prefetch.p0", VOID, self, constant(0, I32), constant(3, I32), constant(1, I32))
+
+
+def constant_array(name: str, data: bytes, element: Type) -> Pointer:
+    """Read-only data that is compiled into the routine, once for each name."""
+    module = builder().module
+    if name not in module.globals:
+        array = ir.GlobalVariable(module, ir.ArrayType(I8, len(data)), name)
+        array.initializer = ir.Constant(array.value_type, bytearray(data))
+        array.global_constant = True
+        array.linkage = "private"
+        array.align = 64
+    return Pointer.at(Value(builder().ptrtoint(module.globals[name], I64)), element)

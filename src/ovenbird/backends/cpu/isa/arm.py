@@ -11,6 +11,7 @@ from ovenbird.backends.cpu.isa.portable import ModernIsa
 class NeonDotprod(ModernIsa):
     name = "neon-dotprod"
     features = frozenset({"neon", "dotprod"})
+    sum_registers = 24
     float_tiles = (3, 2, 1)
     token_tiles = (8, 4, 2, 1)
     signed_weights = True

@@ -1,8 +1,8 @@
 """The primitives that differ between instruction sets, in IR that any processor runs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, Protocol
 
 from llvmlite import ir
 
@@ -26,11 +26,26 @@ from ovenbird.backends.cpu.codegen.values import (
 Panel = Callable[[int], Value]
 
 
+class Activations(Protocol):
+    """32 quantised activations of one token: see kernels/activations.py."""
+
+    integers: Pointer
+
+    @property
+    def multiplier(self) -> Value: ...
+
+    @property
+    def paired_multiplier(self) -> Value: ...
+
+    def sum(self, columns: range) -> Value: ...
+
+
 @dataclass(frozen=True)
 class Isa:
     name: ClassVar[str] = "portable"
     features: ClassVar[frozenset[str]] = frozenset()  # what the host must have, by LLVM's names
     lanes: ClassVar[int] = 4  # float32 values in a register
+    sum_registers: ClassVar[int] = 8  # how many registers a float matmul can give to its sums
     float_tiles: ClassVar[tuple[int, ...]] = (1,)  # rows of 32 float sums that fit in registers, then smaller tiles
     token_tiles: ClassVar[tuple[int, ...]] = (2, 1)  # tokens whose sums with two panels fit, then smaller tiles
     signed_weights: ClassVar[bool] = False  # whether `add_products` takes them as they are
@@ -52,6 +67,19 @@ class Isa:
                 row[:] = [self.add_products(total, each, four) for total, each in zip(row, weights, strict=True)]
         return sums
 
+    def scaled_dots(
+        self, panels: Sequence[Panel], tokens: Sequence[Activations], columns: range, largest: int, offset: float
+    ) -> Iterator[list[Value]]:
+        """For each token in turn, `dots` as floats: less the weights' offset, and times the token's multiplier."""
+        sums = self.dots(panels, [x.integers for x in tokens], quads_of(columns), largest)
+        for row, x in zip(sums, tokens, strict=True):
+            multiplier = x.multiplier.spread(self.lanes)
+            if offset:
+                correction = (x.sum(columns) * -offset).spread(self.lanes)
+                yield [self.fma(total.to(F32), multiplier, correction) for total in row]
+            else:
+                yield [total.to(F32) * multiplier for total in row]
+
     def add_products(self, total: Value, weights: Value, x: Value) -> Value:
         """In each lane, `total` plus the products of four bytes of weights and four of `x`."""
         w, x = weights.view(I16), x.view(I16)
@@ -66,6 +94,10 @@ class Isa:
         """Each byte, from 0 to 15, replaced by its entry."""
         entries, indices = vector(table, I8), quad.view(I8)
         return vector([entries[indices[lane]] for lane in range(indices.lanes)]).view(I32)
+
+    def gather(self, table: Pointer, indices: Value) -> Value:
+        """The table's entry for each lane. AVX2's own instruction for this is slower than separate loads."""
+        return vector([table[indices[lane]] for lane in range(indices.lanes)])
 
     def fma(self, a: Value, b: Value, c: Value) -> Value:
         return a * b + c
@@ -113,6 +145,10 @@ class ModernIsa(Isa):
 
     def _instruction(self, text: str) -> None:
         builder().asm(ir.FunctionType(VOID, []), text, "", [], side_effect=True)
+
+
+def quads_of(columns: range) -> range:
+    return range(columns.start // 4, columns.stop // 4)
 
 
 def _shift_signed(x: Value, count: int) -> Value:

@@ -1,11 +1,23 @@
 """AVX2, and the two forms of VNNI."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
-from ovenbird.backends.cpu.codegen.values import I8, I16, I32, Pointer, Value, call, constant, type_of, vector
-from ovenbird.backends.cpu.isa.portable import ModernIsa, Panel
+from ovenbird.backends.cpu.codegen.values import (
+    F32,
+    I8,
+    I16,
+    I32,
+    Pointer,
+    Value,
+    alike,
+    call,
+    constant,
+    type_of,
+    vector,
+)
+from ovenbird.backends.cpu.isa.portable import Activations, ModernIsa, Panel, quads_of
 
 _MAX_PAIR_SUM = 128  # of two adjacent activations' sum: see kernels/activations.py
 
@@ -14,8 +26,9 @@ _MAX_PAIR_SUM = 128  # of two adjacent activations' sum: see kernels/activations
 class X86(ModernIsa):
     features = frozenset({"avx2", "fma", "f16c"})
     lanes = 8
+    sum_registers = 12
     float_tiles: ClassVar[tuple[int, ...]] = (3, 2, 1)
-    token_tiles = (6, 4, 2, 1)
+    token_tiles = (4, 3, 2, 1)
     register = "x"
     byte_shuffle: ClassVar[str] = "llvm.x86.avx2.pshuf.b"
 
@@ -29,28 +42,57 @@ class X86(ModernIsa):
 
 @dataclass(frozen=True)
 class Avx2(X86):
+    """Without VNNI, bytes are multiplied into 16-bit sums of pairs, and a second multiplication widens those.
+
+    Sums stay in 16 bits for as many quads as cannot overflow, which saves up to one instruction in three.
+    """
+
     name = "avx2"
 
     def dots(self, panels: Sequence[Panel], tokens: Sequence[Pointer], quads: range, largest: int) -> list[list[Value]]:
-        # Sums stay in 16 bits where they cannot overflow, which saves one instruction in three.
-        narrow = len(quads) * largest * _MAX_PAIR_SUM < 2**15
-        sums: dict[tuple[int, int], Value] = {}
+        ones = constant(1, I16, 16)
+        sums = [[constant(0, I32, 8)] * len(panels) for _ in tokens]
+        span = _narrow_quads(largest)
+        for first in range(0, len(quads), span):
+            for row, narrow in zip(sums, self._narrow_dots(panels, tokens, quads[first : first + span]), strict=True):
+                row[:] = [self.pin(total + _widen(each, ones)) for total, each in zip(row, narrow, strict=True)]
+        return sums
+
+    def scaled_dots(
+        self, panels: Sequence[Panel], tokens: Sequence[Activations], columns: range, largest: int, offset: float
+    ) -> Iterator[list[Value]]:
+        quads = quads_of(columns)
+        if len(quads) > _narrow_quads(largest):
+            yield from super().scaled_dots(panels, tokens, columns, largest, offset)
+            return
+        # The multiplication that widens the sums applies the multiplier for nothing.
+        sums = list(self._narrow_dots(panels, [x.integers for x in tokens], quads))
+        for row, x in zip(sums, tokens, strict=True):
+            multiplier = x.paired_multiplier.spread(8).view(I16)
+            dots = [_widen(total, multiplier).to(F32) for total in row]
+            yield [self.fma(*alike(x.sum(columns), -offset, dot)) for dot in dots] if offset else dots
+
+    def _narrow_dots(self, panels: Sequence[Panel], tokens: Sequence[Pointer], quads: range) -> Iterator[list[Value]]:
+        """Each token's 16-bit sums, as soon as they are complete."""
+        sums: list[list[Value]] = [[] for _ in tokens]
         for index in quads:
             weights = [panel(index).view(I8) for panel in panels]
-            for token, x in enumerate(tokens):
+            for row, x in zip(sums, tokens, strict=True):
                 four = self.quad_at(x, index).view(I8)
-                for panel in range(len(panels)):
-                    pairs = call("llvm.x86.avx2.pmadd.ub.sw", type_of(I16, 16), weights[panel], four)
-                    term = pairs if narrow else _add_pairs(pairs)
-                    sums[token, panel] = self.pin(sums[token, panel] + term if index > quads.start else term)
-        return [
-            [_add_pairs(sums[token, panel]) if narrow else sums[token, panel] for panel in range(len(panels))]
-            for token in range(len(tokens))
-        ]
+                terms = [call("llvm.x86.avx2.pmadd.ub.sw", type_of(I16, 16), each, four) for each in weights]
+                if row:
+                    terms = [total + term for total, term in zip(row, terms, strict=True)]
+                row[:] = map(self.pin, terms) if len(quads) > 1 else terms
+                if index == quads[-1]:
+                    yield row
 
 
-def _add_pairs(x: Value) -> Value:
-    return call("llvm.x86.avx2.pmadd.wd", type_of(I32, 8), x, constant(1, I16, 16))
+def _narrow_quads(largest: int) -> int:
+    return (2**15 - 1) // (largest * _MAX_PAIR_SUM)
+
+
+def _widen(pairs: Value, factors: Value) -> Value:
+    return call("llvm.x86.avx2.pmadd.wd", type_of(I32, 8), pairs, factors)
 
 
 @dataclass(frozen=True)
@@ -68,6 +110,7 @@ class Avx512Vnni(AvxVnni):
     name = "avx512-vnni"
     features = X86.features | {"avx512f", "avx512bw", "avx512vl", "avx512vnni"}
     lanes = 16
+    sum_registers = 24
     float_tiles = (6, 3, 2, 1)
     token_tiles = (8, 4, 2, 1)
     register = "v"

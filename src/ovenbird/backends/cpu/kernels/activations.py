@@ -1,17 +1,27 @@
 """Activations as the quantised matmuls read them: int8, with a scale for every 32.
 
+A block's scale is a 15-bit multiplier times a unit that the whole row shares. So AVX2 applies it with the integer
+multiplication that it needs anyway to widen its sums, and the unit is applied once, to the finished result.
+
 The scale keeps the sum of each adjacent pair within 128, as well as each value. A pair times any two unsigned bytes
 then fits in 16 bits, so AVX2 needs no sign trick for 8-bit weights and sums 5- and 6-bit ones without widening.
-Blocks are stored column by column, so that the same block of successive tokens is adjacent.
+
+Blocks are stored column by column, so that the same block of successive tokens is adjacent. One more block, after the
+row's last, holds the unit.
 """
 
-from ovenbird.backends.cpu.codegen.control import select
-from ovenbird.backends.cpu.codegen.maths import fold_lanes, maximum, round_to_int
-from ovenbird.backends.cpu.codegen.values import F32, I8, I32, Pointer, Value
+from collections.abc import Callable
+
+from ovenbird.backends.cpu.codegen.control import Variable, loop, select
+from ovenbird.backends.cpu.codegen.maths import fold_lanes, maximum, minimum, round_to_int
+from ovenbird.backends.cpu.codegen.values import F32, I8, I32, Index, Pointer, Value, constant
+from ovenbird.backends.cpu.kernels.kernel import Rows
 from ovenbird.backends.cpu.weights.blocks import RUN
 
 _SUMMED = (range(RUN), range(RUN // 2), range(RUN // 2, RUN))
-BLOCK_BYTES = RUN + 4 * (1 + len(_SUMMED))
+_PAIRED_MULTIPLIER, _MULTIPLIER, _SUMS = range(3)  # the words that follow a block's integers
+_MAX_MULTIPLIER = 2**15 - 1
+BLOCK_BYTES = RUN + 4 * (_SUMS + len(_SUMMED))
 
 
 def block_stride(rows: Value) -> Value:
@@ -19,27 +29,66 @@ def block_stride(rows: Value) -> Value:
     return (rows | 1) * BLOCK_BYTES
 
 
+def quantised_bytes(rows: int, columns: int) -> int:
+    return (rows | 1) * (columns // RUN + 1) * BLOCK_BYTES
+
+
+def quantiser_scratch_bytes(columns: int) -> int:
+    return 4 * (columns + columns // RUN)
+
+
 class ActivationBlock:
-    """The integers, their scale, and the sums of all and of each half of them, for weights with an offset."""
+    """The integers, their multiplier, and the multiplied sums of all and of each half, for weights with an offset."""
 
     def __init__(self, address: Pointer) -> None:
         self.integers = address
-        self._floats = (address + RUN).view(F32)
+        self._words = (address + RUN).view(F32)
 
     @property
-    def scale(self) -> Value:
-        return self._floats[0]
+    def multiplier(self) -> Value:
+        return self._words[_MULTIPLIER]
+
+    @property
+    def paired_multiplier(self) -> Value:
+        """The multiplier as an integer, in both halves of a word."""
+        return self._words.view(I32)[_PAIRED_MULTIPLIER]
 
     def sum(self, columns: range) -> Value:
-        return self._floats[1 + _SUMMED.index(columns)]
+        return self._words[_SUMS + _SUMMED.index(columns)]
 
-    def store(self, x: Value) -> None:
-        pairs = x + x.pick(lane ^ 1 for lane in range(RUN))
-        # As integers, magnitudes keep their order and NaN is the largest, so damage reaches the result.
-        largest = fold_lanes(maximum(abs(x).view(I32), abs(pairs).view(I32)), maximum).view(F32)
-        scale = largest / 127.0  # rounding may add 1 to a pair
-        integers = round_to_int(x * select(scale > 1e-37, 1.0 / scale, 0.0))
-        low, high = (fold_lanes(integers.pick(half)) for half in _SUMMED[1:])
+    def store(self, integers: Value, multiplier: Value) -> None:
         self.integers.store(integers.to(I8))
-        for index, number in enumerate([scale, low + high, low, high]):
-            self._floats[index] = number.to(F32)
+        self._words.view(I32)[_PAIRED_MULTIPLIER] = multiplier * 0x10001
+        self._words[_MULTIPLIER] = multiplier.to(F32)
+        low, high = (fold_lanes(integers.pick(half)) for half in _SUMMED[1:])
+        for index, total in enumerate([low + high, low, high]):
+            self._words[_SUMS + index] = (total * multiplier).to(F32)
+
+
+def unit_of(blocks: Rows, runs: Index) -> Pointer:
+    """Where the unit is, for a row of `runs` blocks."""
+    return blocks.at(runs).view(F32)
+
+
+def quantise_row(read: Callable[[Index, int], Value], columns: int, blocks: Rows, scratch: Pointer) -> None:
+    """One pass finds each block's peak and so the row's unit. A second rounds the values."""
+    runs = columns // RUN
+    peaks = (scratch + columns).view(I32)
+    # As integers, magnitudes keep their order and NaN is the largest, so damage reaches the result.
+    row_peak = Variable(constant(0, I32))
+    with loop(0, runs) as run:
+        x = read(run * RUN, RUN)
+        (scratch + run * RUN).store(x)
+        pairs = x + x.pick(lane ^ 1 for lane in range(RUN))
+        peak = fold_lanes(maximum(abs(x).view(I32), abs(pairs).view(I32)), maximum)
+        peaks[run] = peak
+        row_peak.value = maximum(peak, row_peak.value)
+
+    unit = row_peak.value.view(F32) / (127.0 * _MAX_MULTIPLIER)  # 127, as rounding may add 1 to a pair
+    unit_of(blocks, runs).store(unit)
+    per_unit = select(unit > 1e-37, 1.0 / unit, 0.0)
+    with loop(0, runs) as run:
+        needed = peaks[run].view(F32) * (per_unit / 127.0)
+        multiplier = minimum(needed, _MAX_MULTIPLIER - 1.0).to(I32) + 1
+        x = (scratch + run * RUN).load(RUN)
+        ActivationBlock(blocks.at(run)).store(round_to_int(x * (per_unit / multiplier.to(F32))), multiplier)

@@ -1,13 +1,20 @@
-"""A strip of float weights by float32 activations, and the register tile that attention shares with it."""
+"""Float matmul: one strip of weights times float32 activations, as a sum of outer products kept in registers.
+
+Attention multiplies with the same register tile.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
+from itertools import product
 
 from ovenbird.backends.cpu.codegen.control import Variable, loop, tiles
 from ovenbird.backends.cpu.codegen.maths import fma, isa
-from ovenbird.backends.cpu.codegen.values import F32, Pointer, Value, constant
-from ovenbird.backends.cpu.kernels.strips import PLANES, READ_AHEAD, Product, Strip
+from ovenbird.backends.cpu.codegen.values import F32, I8, Pointer, Value, constant
+from ovenbird.backends.cpu.kernels.strips import LINE, PLANES, READ_AHEAD, Product, Strip
 from ovenbird.backends.cpu.weights.blocks import Float
+
+FLOAT_TILE_TOKENS = 6
 
 
 class Tile:
@@ -19,11 +26,14 @@ class Tile:
         self._sums = [[Variable(constant(0, F32, size)) for _ in range(rows)] for _, size in self._parts]
 
     def add(self, factors: Sequence[Value], load: Callable[[int, int], Value]) -> None:
-        """Add to each row its factor times the values that `load(start, lanes)` gives, one vector at a time."""
-        for part, sums in zip(self._parts, self._sums, strict=True):
-            shared = load(*part)
-            for factor, total in zip(factors, sums, strict=True):
-                total.value = fma(factor, shared, total.value)
+        """Add to each row its factor times the values that `load(start, lanes)` gives."""
+        cells = list(product(range(len(self._parts)), range(len(factors))))
+        if len(factors) > len(self._parts):  # the shorter side waits in registers while the longer one passes
+            cells.sort(key=lambda cell: cell[1])
+        shared = cache(lambda part: load(*self._parts[part]))
+        for part, row in cells:
+            total = self._sums[part][row]
+            total.value = fma(factors[row], shared(part), total.value)
 
     def store(self, rows: Sequence[Pointer]) -> None:
         for (start, _), sums in zip(self._parts, self._sums, strict=True):
@@ -38,20 +48,29 @@ class FloatMatmul(Product):
     encoding: Float
 
     def multiply(self, strip: Strip) -> None:
-        for first, size in tiles(0, strip.tokens, isa().float_tiles):
-            self._multiply_tile(strip, [first + row for row in range(size)])
+        registers = isa().sum_registers
+        for first, size in tiles(0, strip.tokens, range(min(FLOAT_TILE_TOKENS, registers // 2), 0, -1)):
+            # Half as many planes, if need be, so that a weight is widened once for as many tokens as possible.
+            planes = PLANES if size * PLANES <= registers else PLANES // 2
+            with loop(0, PLANES, planes) as plane:
+                self._multiply_tile(strip, plane, planes, [first + row for row in range(size)])
 
-    def _multiply_tile(self, strip: Strip, tokens: list[Value]) -> None:
+    def _multiply_tile(self, strip: Strip, first_plane: Value, planes: int, tokens: list[Value]) -> None:
         encoding, lanes = self.encoding, isa().lanes
         rows = [(strip.x + token * strip.x_stride).view(F32) for token in tokens]
-        tile = Tile(len(tokens), PLANES * lanes)
-        with loop(0, strip.blocks) as column:
-            offset = column * (lanes * encoding.size)
-            (strip.panel(column % PLANES) + offset + READ_AHEAD).prefetch()
+        panels = [strip.panel(first_plane + plane).view(encoding.element) for plane in range(planes)]
+        tile = Tile(len(tokens), planes * lanes)
+
+        def add(column: Value) -> None:
             tile.add(
                 [row[column] for row in rows],
-                lambda start, _: encoding.widen(
-                    (strip.panel(start // lanes) + offset).view(encoding.element).load(lanes)
-                ),
+                lambda start, _: encoding.widen((panels[start // lanes] + column * lanes).load(lanes)),
             )
-        tile.store([strip.out + token * strip.out_stride for token in tokens])
+
+        line_columns = LINE // (lanes * encoding.size)
+        for first, count in tiles(0, strip.blocks, (line_columns, 1)):
+            for panel in panels:
+                ((panel + first * lanes).view(I8) + READ_AHEAD).prefetch()
+            for column in range(count):
+                add(first + column)
+        tile.store([strip.out + token * strip.out_stride + first_plane * lanes for token in tokens])

@@ -14,9 +14,8 @@ from ovenbird.backends.cpu.codegen import maths
 from ovenbird.backends.cpu.codegen.control import Variable, loop, pieces
 from ovenbird.backends.cpu.codegen.maths import exp, fold_lanes, isa, maximum, sqrt
 from ovenbird.backends.cpu.codegen.values import F32, I8, Index, Pointer, Value, constant
-from ovenbird.backends.cpu.kernels.activations import BLOCK_BYTES, ActivationBlock, block_stride
+from ovenbird.backends.cpu.kernels.activations import BLOCK_BYTES, block_stride, quantise_row, quantiser_scratch_bytes
 from ovenbird.backends.cpu.kernels.kernel import WIDTH, Call, Extent, Kernel, Rows
-from ovenbird.backends.cpu.weights.blocks import RUN
 from ovenbird.graph import ops
 
 FUSABLE = (ops.Unary, ops.Binary, ops.Scale, ops.Clamp, ops.RmsNorm, ops.Norm, ops.SoftMax)
@@ -73,6 +72,10 @@ class FusedRows(Kernel):
     def columns(self) -> int:
         return self.lengths[-1]
 
+    @property
+    def scratch_bytes(self) -> int:
+        return quantiser_scratch_bytes(self.columns) if self.target == "quantised" else 0
+
     def run(self, call: Call) -> None:
         with loop(*call.share_of(self.extent, self.columns)) as row:
             target = call.pointer()
@@ -81,8 +84,7 @@ class FusedRows(Kernel):
                 target[row] = self._reduce(read)
             elif self.target == "quantised":
                 blocks = Rows(target.view(I8) + row * BLOCK_BYTES, block_stride(call.length(self.extent)))
-                with loop(0, self.columns // RUN) as block:
-                    ActivationBlock(blocks.at(block)).store(read(block * RUN, RUN))
+                quantise_row(read, self.columns, blocks, call.scratch)
             else:
                 first, stride = self._row_of(target, self.target, row), self.target.strides[-1]
                 for column, lanes in pieces(self.columns, WIDTH):

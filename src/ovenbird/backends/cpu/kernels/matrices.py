@@ -7,6 +7,7 @@ from ovenbird.backends.cpu.codegen.control import Variable, call_address, loop, 
 from ovenbird.backends.cpu.codegen.maths import ceil_div, clamp, isa, maximum, minimum
 from ovenbird.backends.cpu.codegen.values import I8, I32, I64, Index, Pointer, Value
 from ovenbird.backends.cpu.kernels.activations import BLOCK_BYTES, block_stride
+from ovenbird.backends.cpu.kernels.float_matmul import FLOAT_TILE_TOKENS
 from ovenbird.backends.cpu.kernels.kernel import Call, Extent, Kernel, Rows
 from ovenbird.backends.cpu.kernels.quant_matmul import SCRATCH_BYTES
 from ovenbird.backends.cpu.kernels.strips import PLANES, TOKEN_GROUP
@@ -86,7 +87,7 @@ class MulMat(_Matmuls):
         groups = ceil_div(rows, TOKEN_GROUP)
         chunk = call.chunk_of(groups * strips)
         # A group's strips follow one another, so that its activations stay in the cache while the weights stream by.
-        tile = isa().token_tiles[0]
+        tile = isa().token_tiles[0] if self.quantised else FLOAT_TILE_TOKENS
         each = ceil_div(ceil_div(rows, groups), tile) * tile
         first = chunk // strips * each
         matrix, strip = _find_strip(matrices, chunk % strips)

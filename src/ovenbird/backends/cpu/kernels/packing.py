@@ -7,7 +7,8 @@ from ovenbird.backends.cpu.codegen.maths import ceil_div, clamp, isa, minimum
 from ovenbird.backends.cpu.codegen.values import F32, I8, I32, I64, Pointer, vector
 from ovenbird.backends.cpu.kernels.kernel import WIDTH, Call, Extent, Kernel
 from ovenbird.backends.cpu.kernels.strips import LINE, PLANES
-from ovenbird.backends.cpu.weights.blocks import Block, Encoding, Float, PackedBlock, Quant
+from ovenbird.backends.cpu.weights.blocks import Block, Encoding, Float, Quant
+from ovenbird.backends.cpu.weights.packed import packed_block, packed_size
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class Pack(Kernel):
             firsts = [source.at(minimum((strip * PLANES + plane) * lanes + lane, rows - 1)) for lane in range(lanes)]
             with loop(0, blocks) as block:
                 sources = [first + block * encoding.size for first in firsts]
-                target = planes.at(plane) + (strip * blocks + block) * (encoding.size * lanes)
+                target = planes.at(plane) + (strip * blocks + block) * (packed_size(encoding) * lanes)
                 if isinstance(encoding, Quant):
                     _pack_block(encoding, sources, target, call.scratch.view(I8))
                 else:
@@ -40,12 +41,12 @@ class Pack(Kernel):
 
 def _pack_block(quant: Quant, sources: list[Pointer], target: Pointer, scratch: Pointer) -> None:
     rows = [Block(quant.fields, source, 1) for source in sources]
-    packed, interleaved = PackedBlock(quant, target), Block(quant.fields, scratch, len(rows))
+    interleaved = Block(quant.fields, scratch, len(rows))
     for field in quant.fields:
         with loop(0, field.count) as index:
             elements = vector([row.at(field.name, index).load() for row in rows])
-            (interleaved if field.recoded else packed).at(field.name, index).store(elements)
-    packed.recode(interleaved)
+            interleaved.at(field.name, index).store(elements)
+    packed_block(quant, target).fill(interleaved)
 
 
 @dataclass(frozen=True)
@@ -78,5 +79,5 @@ def _dequantise(quant: Quant, source: Pointer, target: Pointer) -> None:
             integers = vector(quads[at : at + 4])
             if quant.table:
                 integers = isa().look_up(quant.table, integers.pick([*range(4)] * (isa().lanes // 4))).pick(range(4))
-            values = (integers.view(I8).to(I32) - quant.offset).to(F32) * scale[0]
+            values = (integers.view(I8).to(I32).to(F32) - quant.offset) * scale[0]
             (target + start + 4 * at).store(values if base is None else values - base[0])

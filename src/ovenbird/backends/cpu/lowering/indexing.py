@@ -7,7 +7,7 @@ from ovenbird.backends.cpu.kernels.packing import GetRows
 from ovenbird.backends.cpu.kernels.selection import Take, TopK
 from ovenbird.backends.cpu.lowering.context import Lowering, extent_of
 from ovenbird.backends.cpu.weights.blocks import FLOAT32
-from ovenbird.backends.cpu.weights.store import encoded_rows, encoding_of
+from ovenbird.backends.cpu.weights.store import encoding_of
 from ovenbird.graph import Node, ops
 from ovenbird.graph.node import Shape
 
@@ -20,7 +20,7 @@ def get_rows(lowering: Lowering, node: Node, op: ops.GetRows) -> Buffer:
         return gather(lowering, rows, count, lowering.dense(ids), node.shape, len(ids.shape))
     # Straight from the mapped file, so that only the rows in use ever take memory.
     tensor, out = table.op.tensor, lowering.allocate(node.shape)
-    stored = encoded_rows(tensor).reshape(table.dim(0), -1)
+    stored = tensor.data.reshape(table.dim(0), -1)
     kernel = GetRows(extent_of(ids.shape), encoding_of(tensor), table.row_size)
     lowering.add(kernel, Buffer.over(stored), stored.shape[1], len(stored), lowering.dense(ids), out)
     return out

@@ -4,14 +4,14 @@ import math
 
 from ovenbird.backends.cpu.buffers import ITEM, Buffer, fixed_lengths
 from ovenbird.backends.cpu.kernels import convolution
-from ovenbird.backends.cpu.kernels.activations import BLOCK_BYTES
+from ovenbird.backends.cpu.kernels.activations import quantised_bytes
 from ovenbird.backends.cpu.kernels.fused_rows import Apply, FusedRows, Operand
 from ovenbird.backends.cpu.kernels.matrices import MulMat, MulMatByExpert, Route
 from ovenbird.backends.cpu.kernels.packing import Pack
 from ovenbird.backends.cpu.lowering.context import Lowering, constant_matrix, extent_of, is_quantised
 from ovenbird.backends.cpu.lowering.indexing import gather
 from ovenbird.backends.cpu.plan import Argument
-from ovenbird.backends.cpu.weights.blocks import FLOAT32, RUN
+from ovenbird.backends.cpu.weights.blocks import FLOAT32
 from ovenbird.backends.cpu.weights.store import PackedMatrix, Packing
 from ovenbird.graph import Node, ops
 
@@ -110,8 +110,8 @@ def _siblings(lowering: Lowering, node: Node) -> list[Node]:
 
 
 def _quantise(lowering: Lowering, x: Node | Buffer) -> tuple[Buffer, int]:
-    blocks = (lowering.capacity(extent_of(x.shape[:-1])) + 1) * fixed_lengths(x.shape)[-1] // RUN
-    return lowering.evaluate(x, lowering.allocate((blocks * BLOCK_BYTES // ITEM,)), "quantised"), 0
+    size = quantised_bytes(lowering.capacity(extent_of(x.shape[:-1])), fixed_lengths(x.shape)[-1])
+    return lowering.evaluate(x, lowering.allocate((size // ITEM,)), "quantised"), 0
 
 
 def _packed(lowering: Lowering, matmul: Node) -> PackedMatrix:

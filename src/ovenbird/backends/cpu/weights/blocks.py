@@ -1,8 +1,7 @@
-"""The vocabulary in which quant types are described, and the layout of their blocks in memory."""
+"""The vocabulary in which quant types are described, and how a kernel reads the fields of their blocks."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cache, partial
 from itertools import accumulate
 
 from ovenbird.backends.cpu.codegen.maths import isa
@@ -42,19 +41,16 @@ class Quant:
     quad: Callable[["Block", int], Value] = field(repr=False)
     scaling: Callable[["Block", int], Scaling] = field(repr=False)
     group: int = field(default=RUN, repr=False)
-    offset: int = field(default=0, repr=False)
+    offset: float = field(default=0, repr=False)
     table: tuple[int, ...] = field(default=(), repr=False)
 
     @property
-    def largest(self) -> int | None:
-        """The largest integer after the table, or None if they are signed."""
-        if self.table:
-            return max(self.table) if min(self.table) >= 0 else None
-        return (1 << self.bits) - 1 if self.bits < 8 else None
+    def runs(self) -> int:
+        return self.values // RUN
 
     @property
     def size(self) -> int:
-        """Bytes in a block, in the file and in memory alike."""
+        """Bytes in a block of the file."""
         return sum(each.size for each in self.fields)
 
 
@@ -87,27 +83,6 @@ class Block:
     def bits_of_byte(self, name: str, byte: int, shift: int, width: int) -> Value:
         """`width` bits at `shift` of one byte of a field of words."""
         return self(name, byte // 4) >> byte % 4 * 8 + shift & (1 << width) - 1
-
-
-class PackedBlock(Block):
-    """A block as matmuls read it: its integers are recoded into `bit_fields`, the same way for every type."""
-
-    def __init__(self, quant: Quant, address: Pointer) -> None:
-        words = Field("words", I32, quant.values // RUN * quant.bits)
-        super().__init__([*(each for each in quant.fields if not each.recoded), words], address, isa().lanes)
-        self._quant = quant
-
-    def quad_reader(self, run: Value) -> Callable[[int], Value]:
-        """A function from a quad's number in the run to its integers. Each word is loaded when first needed."""
-        bits = self._quant.bits
-        return partial(bit_fields.decode, cache(lambda word: self("words", run * bits + word)), bits)
-
-    def recode(self, source: Block) -> None:
-        quant = self._quant
-        for run in range(quant.values // RUN):
-            quads = [quant.quad(source, column) for column in range(run * RUN, (run + 1) * RUN, 4)]
-            for word, value in enumerate(bit_fields.encode(quads, quant.bits), run * quant.bits):
-                self.at("words", word).store(value)
 
 
 @dataclass(frozen=True, eq=False)

@@ -3,6 +3,7 @@
 from ovenbird.backends.cpu.codegen.control import select
 from ovenbird.backends.cpu.codegen.values import F32, I8, I16, I32, Value
 from ovenbird.backends.cpu.weights.blocks import BFLOAT16, FLOAT16, FLOAT32, Block, Encoding, Field, Quant, Scaling
+from ovenbird.backends.cpu.weights.codebooks import CODEBOOK_QUANTS
 
 _D, _M = Field("d", I16), Field("m", I16)
 
@@ -21,12 +22,34 @@ def _nibbles(block: Block, column: int) -> Value:
 
 
 def _five_bits(block: Block, column: int) -> Value:
-    """Bit i of `high` is column i's fifth. The matmul moves four adjacent bits into four bytes."""
-    return _nibbles(block, column) | ((block("high") >> column & 15) * 0x00204081 & 0x01010101) << 4
+    return _nibbles(block, column) | _one_bit(block, column, "high") << 4
+
+
+def _one_bit(block: Block, column: int, name: str = "q") -> Value:
+    """Bit i of the field is column i's. The multiplication moves four adjacent bits into four bytes."""
+    return block.bits_of_byte(name, column // 8, column % 8, 4) * 0x00204081 & 0x01010101
+
+
+def _two_bits(block: Block, column: int) -> Value:
+    """A byte holds four adjacent columns."""
+    byte = block.bits_of_byte("q", column // 4, 0, 8)
+    return (byte | byte << 6 | byte << 12 | byte << 18) & 0x03030303
+
+
+def _trits(block: Block, column: int) -> Value:
+    """A byte is a fraction of 256 with five base-3 digits. Stretches of 32, 16 and 4 bytes give a digit at a time."""
+    first_column, first_byte, size = next(s for s in ((240, 48, 4), (160, 32, 16), (0, 0, 32)) if s[0] <= column)
+    digit, byte = divmod(column - first_column, size)
+    fractions = block("q", (first_byte + byte) // 4).view(I8) * 3**digit
+    return (fractions.to(I16, signed=False) * 3 >> 8).to(I8).view(I32)
 
 
 def _scale(block: Block, group: int) -> Scaling:
     return block.half("d"), None
+
+
+def _doubled_scale(block: Block, group: int) -> Scaling:
+    return block.half("d") * 2.0, None
 
 
 def _scale_and_base(block: Block, group: int) -> Scaling:
@@ -92,12 +115,6 @@ _IQ4_TABLE = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 8
 _FP4_TABLE = tuple(12 + sign * doubled for sign in (1, -1) for doubled in (0, 1, 2, 3, 4, 6, 8, 12))
 _K_SCALES = Field("scales", I32, 3)
 
-# What the other types widen to, without loss.
-WIDENED = Quant(
-    "widened", 32, (Field("scales", F32, 2), _integers("q", 32)), 8, _bytes,
-    lambda block, group: (block("scales", group), None), group=16,
-)  # fmt: skip
-
 _ENCODINGS: tuple[Encoding, ...] = (
     FLOAT32,
     FLOAT16,
@@ -128,6 +145,11 @@ _ENCODINGS: tuple[Encoding, ...] = (
         "IQ4_XS", 256, (_D, Field("high", I16), Field("low", I32), _integers("q", 128)), 4,
         _nibbles, _iq4_xs_scaling, table=_IQ4_TABLE,
     ),
+    Quant("Q1_0", 128, (_D, _integers("q", 16)), 1, _one_bit, _doubled_scale, offset=0.5),
+    Quant("Q2_0", 64, (_D, _integers("q", 16)), 2, _two_bits, _scale, offset=1),
+    Quant("TQ1_0", 256, (_integers("q", 52), _D), 2, _trits, _scale, offset=1),
+    Quant("TQ2_0", 256, (_integers("q", 64), _D), 2, _k_two_bits, _scale, offset=1),
+    *CODEBOOK_QUANTS,
 )  # fmt: skip
 
 ENCODINGS = {encoding.name: encoding for encoding in _ENCODINGS}

@@ -20,12 +20,12 @@ from ovenbird.backends.cpu.kernels.quant_matmul import QuantMatmul
 from ovenbird.backends.cpu.kernels.strips import PLANES
 from ovenbird.backends.cpu.plan import Plan, Step
 from ovenbird.backends.cpu.weights.blocks import Encoding, Quant
-from ovenbird.backends.cpu.weights.quants import ENCODINGS, WIDENED
+from ovenbird.backends.cpu.weights.packed import packed_size
+from ovenbird.backends.cpu.weights.quants import ENCODINGS
 from ovenbird.base.disk_cache import cache_key
 from ovenbird.base.errors import DeviceError
 from ovenbird.base.host import free_memory, reserve
 from ovenbird.base.progress import reporter
-from ovenbird.formats.quants import split_blocks
 from ovenbird.formats.tensor import Tensor
 
 log = logging.getLogger(__name__)
@@ -64,7 +64,7 @@ class Packing:
 
     @property
     def panel_bytes(self) -> int:
-        return self.blocks * self.encoding.size * self.lanes
+        return self.blocks * packed_size(self.encoding) * self.lanes
 
     @property
     def plane_stride(self) -> int:
@@ -79,20 +79,7 @@ PackedMatrix = tuple[Packing, Buffer]
 
 
 def encoding_of(tensor: Tensor) -> Encoding:
-    return ENCODINGS.get(tensor.type.name, WIDENED)
-
-
-def encoded_rows(tensor: Tensor) -> np.ndarray:
-    """The tensor's rows as bytes in `encoding_of(tensor)`: the file's own, unless the type has no kernel."""
-    if encoding_of(tensor) is not WIDENED:
-        return tensor.data.reshape(tensor.rows, -1)
-    rows = np.empty((tensor.rows, tensor.shape[-1] // WIDENED.values, WIDENED.size), np.uint8)
-    step = max(1, _PIECE_BYTES // tensor.shape[-1])
-    for start in range(0, tensor.rows, step):
-        integers, scales, _ = split_blocks(tensor.slice_rows(start, start + step), WIDENED.group)
-        parts = [part.reshape(len(part), rows.shape[1], -1).view(np.uint8) for part in (scales, integers)]
-        rows[start : start + step] = np.concatenate(parts, axis=2)
-    return rows.reshape(tensor.rows, -1)
+    return ENCODINGS[tensor.type.name]
 
 
 class WeightStore:
@@ -175,7 +162,7 @@ class WeightStore:
             for start in range(0, packing.rows, piece_rows):
                 first = expert * packing.rows
                 piece = tensor.slice_rows(first + start, first + min(start + piece_rows, packing.rows))
-                source = encoded_rows(piece)
+                source = piece.data.reshape(piece.rows, -1)
                 target = memory[(expert * packing.strips + start // packing.strip_rows) * packing.panel_bytes :]
                 arguments = (source.ctypes.data, source.shape[1], len(source), packing.blocks)
                 step = Step("pack", Pack(packing.encoding), (*arguments, target.ctypes.data, packing.plane_stride))
