@@ -6,13 +6,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from gguf import GGML_QUANT_SIZES
 
 from ovenbird.base.disk_cache import DiskCache
 from ovenbird.base.errors import ModelError
 from ovenbird.formats.mapped import MappedFile
 from ovenbird.formats.model_file import ModelFile
-from ovenbird.formats.tensor import Tensor, TensorType, row_bytes
+from ovenbird.formats.tensor import BLOCK_SIZES, Tensor, TensorType, row_bytes
 
 MAGIC = b"lmgg"
 SIZES = (
@@ -97,7 +96,7 @@ def _read_tensor(reader: _Reader, version: int) -> Tensor:
     name = str(reader.take(name_length, "tensor name"), "utf-8", "replace")
     if (kind := _TYPES.get(type_number)) is None:
         raise ModelError(f"{reader.path}: the tensor {name!r} has ggml type {type_number}, which is not supported")
-    block_values = GGML_QUANT_SIZES[kind][0]
+    block_values = BLOCK_SIZES[kind][0]
     if block_values > 1 and version != _QUANT_VERSION:
         raise ModelError(f"{reader.path} is quantised in format {version}, not {_QUANT_VERSION}; quantise it again")
     if shape[-1] % block_values:

@@ -12,7 +12,7 @@ from gguf import GGUFValueType
 
 from ovenbird.base.errors import OptionError
 from ovenbird.base.files import atomic_path
-from ovenbird.formats.tensor import Tensor, TensorType, row_bytes
+from ovenbird.formats.tensor import BLOCK_SIZES, Tensor, TensorType, row_bytes
 from ovenbird.models.convert.conversion import Planned
 
 Progress = Callable[[int, int], None]
@@ -82,7 +82,7 @@ def write_planned(
 def _stored_type(name: str, planned: Planned, quantize: TensorType | None, is_output: bool) -> TensorType:
     if len(planned.shape) == 1 or not name.endswith(".weight") or any(part in name for part in _ALWAYS_F32):
         return TensorType.F32
-    block = gguf.GGML_QUANT_SIZES[quantize or planned.type][0]
+    block = BLOCK_SIZES[quantize or planned.type][0]
     if quantize is None or planned.shape[-1] % block:
         return planned.type
     return TensorType.Q8_0 if is_output and block > 1 else quantize  # errors there reach the logits undamped

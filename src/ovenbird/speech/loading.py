@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
-from gguf import GGML_QUANT_SIZES
 
 from ovenbird.base.disk_cache import DiskCache, cache_key
 from ovenbird.base.errors import ModelError, OptionError
@@ -18,7 +17,7 @@ from ovenbird.formats.fields import Fields
 from ovenbird.formats.mapped import MappedFile
 from ovenbird.formats.model_file import ModelFile
 from ovenbird.formats.quants import FLOAT_TYPES
-from ovenbird.formats.tensor import Tensor, TensorType, identity_within, row_bytes
+from ovenbird.formats.tensor import BLOCK_SIZES, Tensor, TensorType, identity_within, row_bytes
 from ovenbird.formats.whisper_cpp import read_whisper_cpp
 from ovenbird.loading.convert_output import chosen_type
 from ovenbird.loading.sources import Source, kind_of
@@ -88,7 +87,7 @@ def _quantized(file: ModelFile, kind: TensorType, cache: DiskCache, report: Call
 
 def _type_for(tensor: Tensor, kind: TensorType) -> TensorType:
     """Only matrices change. Those that make the logits keep eight bits, since nothing after them damps an error."""
-    block = GGML_QUANT_SIZES[kind][0]
+    block = BLOCK_SIZES[kind][0]
     if len(tensor.shape) != 2 or not tensor.name.endswith(".weight") or tensor.shape[-1] % block:
         return tensor.type
     return TensorType.Q8_0 if block > 1 and ".blocks." not in tensor.name else kind
