@@ -30,6 +30,18 @@ def _listed(value: str) -> str:
     return f"([{value}] if {value} is string else {value} or [])" if value.endswith('["type"]') else value
 
 
+def _equals_any(value: str, *others: str) -> str:
+    return " or ".join(f"{value} == {other}" for other in others)
+
+
+def _index(value: str, *keys: str) -> str:
+    return _listed(value) + "".join(f"[{key}]" for key in keys)
+
+
+def _slice(value: str, start: str = "", stop: str = "") -> str:
+    return f"{value}[{start}:{stop}]"
+
+
 def _printf(form: str, *values: str) -> str:
     pieces = re.split(r"(%\*?.)", json.loads(form))
     remaining = list(values)
@@ -52,15 +64,15 @@ _FUNCTIONS: Mapping[str, Callable[..., str]] = {
     "and": lambda *values: " and ".join(values),
     "or": lambda *values: " or ".join(values),
     "not": "not {}".format,
-    "eq": lambda value, *others: " or ".join(f"{value} == {other}" for other in others),
+    "eq": _equals_any,
     "ne": "{} != {}".format,
     "lt": "{} < {}".format,
     "le": "{} <= {}".format,
     "gt": "{} > {}".format,
     "ge": "{} >= {}".format,
     "len": lambda value: f"({_listed(value)} or '') | length",
-    "index": lambda value, *keys: _listed(value) + "".join(f"[{key}]" for key in keys),
-    "slice": lambda value, start="", stop="": f"{value}[{start}:{stop}]",
+    "index": _index,
+    "slice": _slice,
     "print": lambda *values: " ~ ".join(f"go_print({value})" for value in values),
     "printf": _printf,
     "json": "go_json({})".format,
