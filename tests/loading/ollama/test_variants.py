@@ -96,8 +96,27 @@ def test_the_scale_of_gemma_4s_experts_applies(tmp_path, options):
 
 def test_gemma_3_out_of_the_store_has_its_local_rope_and_a_template(tmp_path, options):
     tokens, expected = expected_logits("gemma3")
-    base = tiny("gemma3").metadata["gemma3.rope.freq_base_swa"]
-    file = edited(tiny("gemma3"), {"rope.freq_base_swa": None, "rope.local.freq_base": base})
+    metadata = tiny("gemma3").metadata
+    changes = {
+        "rope.freq_base_swa": None,
+        "rope.local.freq_base": metadata["gemma3.rope.freq_base_swa"],
+        "/tokenizer.ggml.tokens": [*metadata["tokenizer.ggml.tokens"], "<image_soft_token>"],
+        "/tokenizer.ggml.token_type": np.append(metadata["tokenizer.ggml.token_type"], 4),
+    }
+    file = edited(tiny("gemma3"), changes)
     model = load_model(write_gguf(tmp_path / "blob", file.metadata, file.tensors), options)
     assert relative_error(outputs_of(model.file, tokens), expected) < 0.002
     assert "<start_of_turn>" in model.chat_template
+    assert max(model.vocabulary.encode("<image_soft_token>")) < model.vocabulary_size
+
+
+def test_embedding_gemma(tmp_path, options):
+    width = tiny("gemma3").metadata["gemma3.embedding_length"]
+    up, down = (np.random.default_rng(0).normal(size=shape) for shape in [(32, width), (width, 32)])
+    file = edited(tiny("gemma3"), {"pooling_type": 1}, {"dense.0.weight": up, "dense.1.weight": down})
+    file = renamed(file, {"^output_norm": "norm"})
+    model = load_model(write_gguf(tmp_path / "blob", file.metadata, file.tensors), options)
+    pooled = np.ones(width, np.float32)
+    expected = down @ up @ pooled
+    assert not model.causal
+    assert relative_error(model.head.apply(pooled), expected / np.linalg.norm(expected)) < 1e-5

@@ -34,6 +34,10 @@ def _equals_any(value: str, *others: str) -> str:
     return " or ".join(f"{value} == {other}" for other in others)
 
 
+def _length(value: str) -> str:
+    return f"({_listed(value)} or '') | length"
+
+
 def _index(value: str, *keys: str) -> str:
     return _listed(value) + "".join(f"[{key}]" for key in keys)
 
@@ -70,7 +74,7 @@ _FUNCTIONS: Mapping[str, Callable[..., str]] = {
     "le": "{} <= {}".format,
     "gt": "{} > {}".format,
     "ge": "{} >= {}".format,
-    "len": lambda value: f"({_listed(value)} or '') | length",
+    "len": _length,
     "index": _index,
     "slice": _slice,
     "print": lambda *values: " ~ ".join(f"go_print({value})" for value in values),

@@ -12,6 +12,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from gguf import TokenType
 
 from ovenbird.formats.fields import Fields
 from ovenbird.formats.gguf_header import Strings
@@ -82,6 +83,10 @@ def respell(file: ModelFile) -> ModelFile:
 
 
 def _gemma3(edit: _Edit) -> None:
+    types = edit.metadata.get(_TOKENIZER + "token_type")
+    table = edit.tensors.get("token_embd.weight")
+    if table and isinstance(types, np.ndarray) and len(types) > table.rows:  # the image's token has no embedding
+        edit.metadata[_TOKENIZER + "token_type"] = np.where(np.arange(len(types)) < table.rows, types, TokenType.UNUSED)
     if "dense.0.weight" in edit.tensors:
         _embedding_gemma(edit)
     elif "rope.local.freq_base" in edit.fields:
