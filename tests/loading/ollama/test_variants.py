@@ -119,4 +119,4 @@ def test_embedding_gemma(tmp_path, options):
     pooled = np.ones(width, np.float32)
     expected = down @ up @ pooled
     assert not model.causal
-    assert relative_error(model.head.apply(pooled), expected / np.linalg.norm(expected)) < 1e-5
+    assert relative_error(model.head.apply(pooled), expected) < 1e-5
