@@ -8,17 +8,20 @@ import sys
 import tempfile
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import httpx
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
-from ovenbird.server.config import Access
+from ovenbird.formats.gguf import read_gguf
+from ovenbird.server.catalog import Catalog
+from ovenbird.server.config import Access, Models
 from ovenbird.server.http import standalone
-from tests.support import fixture_path
+from tests.support import fixture_path, write_gguf
 
 TINY = str(fixture_path("models/llama/model.gguf"))
 TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
@@ -48,12 +51,27 @@ class Server:
     def __post_init__(self):
         self.url = f"http://127.0.0.1:{self.port}"
         self.http = httpx.Client(base_url=self.url, timeout=PATIENCE, trust_env=False)
+        self._others = ExitStack()
         self._transport = openai.DefaultHttpxClient(trust_env=False)
         options = {"base_url": f"{self.url}/v1", "api_key": "unused", "max_retries": 0, "http_client": self._transport}
         # The strict client checks every answer against OpenAI's types. Those leave out two things that OpenAI sends
         # too: base64 embeddings, and a null finish_reason in a stream of completions.
         self.client = openai.OpenAI(**options, _strict_response_validation=True)
         self.lenient = openai.OpenAI(**options)
+
+    @cached_property
+    def anthropic(self):
+        import anthropic
+
+        transport = self._others.enter_context(anthropic.DefaultHttpxClient(trust_env=False))
+        options = {"base_url": self.url, "api_key": "unused", "max_retries": 0, "timeout": PATIENCE}
+        return anthropic.Anthropic(**options, http_client=transport, _strict_response_validation=True)
+
+    @cached_property
+    def ollama(self):
+        import ollama
+
+        return self._others.enter_context(ollama.Client(self.url, timeout=PATIENCE, trust_env=False))
 
     def chat(self, **fields):
         return self.client.chat.completions.create(**{"model": "model", "messages": HELLO, "max_tokens": 8} | fields)
@@ -80,6 +98,7 @@ class Server:
     def close(self):
         self.http.close()
         self._transport.close()
+        self._others.close()
 
 
 @contextmanager
@@ -117,6 +136,21 @@ def in_process(*arguments):
             finally:
                 process.kill()
         assert "Traceback" not in log.read_text(), log.read_text()
+
+
+@contextmanager
+def serving(model=None, *more_models, options=TINY_OPTIONS, **fields):
+    """A server with a catalog of its own, which is its `catalog`."""
+    models = Models(model=model and str(model), more_models=tuple(map(str, more_models)), options=options, **fields)
+    with Catalog(models) as catalog, in_thread(catalog) as server:
+        server.catalog = catalog
+        yield server
+
+
+def variant(path, changes):
+    """The tiny model with other metadata."""
+    file = read_gguf(TINY)
+    return write_gguf(path, {**file.metadata, **changes}, file.tensors)
 
 
 def wait_until(condition, interval=0.02):

@@ -21,7 +21,7 @@ def test_listing(server):
         server.client.models.retrieve("owner/other")
 
 
-@pytest.mark.parametrize("name", ["gpt-4o", "", TINY])
+@pytest.mark.parametrize("name", ["gpt-4o", "", TINY, "model.gguf", "Model:latest"])
 def test_the_only_model_answers_to_any_plain_name(server, name):
     assert server.chat(model=name).model == "model"
 

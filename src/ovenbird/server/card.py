@@ -16,6 +16,7 @@ from ovenbird.formats.gguf import read_gguf
 from ovenbird.loading.model_formats import CHECKPOINT, GGUF
 from ovenbird.loading.sources import Source
 from ovenbird.models.head import RANK_POOLING
+from ovenbird.vocabulary.special_tokens import INFILL_SPELLINGS
 
 log = logging.getLogger(__name__)
 
@@ -137,10 +138,15 @@ def _read_checkpoint(card: Card, source: Source) -> None:
     elif (source.path / "modules.json").exists():
         card.is_embedder = True
 
+    tokenizer_file = source.path / "tokenizer_config.json"
+    tokenizer = read_json(tokenizer_file) if tokenizer_file.exists() else {}
     if (template := source.path / "chat_template.jinja").exists():
         card.set_template(template.read_bytes().decode(errors="replace"))
-    elif (tokenizer := source.path / "tokenizer_config.json").exists():
-        card.set_template(read_json(tokenizer).get("chat_template"))
+    else:
+        card.set_template(tokenizer.get("chat_template"))
+    added_tokens = str(tokenizer.get("added_tokens_decoder"))
+    if any(spelling in added_tokens for spelling in INFILL_SPELLINGS["prefix"]):
+        card.abilities.add("insert")
 
 
 def _file_type(number: object) -> str:

@@ -28,7 +28,7 @@ class OllamaToolCall(Shape):
 
 
 class OllamaMessage(Shape):
-    role: Annotated[Literal["system", "developer", "user", "assistant", "tool"], BeforeValidator(_lower)]
+    role: Annotated[Literal["system", "developer", "user", "assistant", "tool", "thinking"], BeforeValidator(_lower)]
     content: str | None = None
     thinking: str | None = None
     images: List[str] | None = None
@@ -58,6 +58,8 @@ class OllamaChatRequest(OllamaRequest):
         messages: list[Json] = []
         unanswered: dict[str, str] = {}  # each call's tool, by the call's id
         for place, message in enumerate(self.messages):
+            if message.role == "thinking":  # Continue's record of earlier reasoning, which Ollama passes over too
+                continue
             calls = [
                 call_entry(call.id or f"call_{place}_{index}", call.function.name, call.function.arguments or {})
                 for index, call in enumerate(message.tool_calls or ())

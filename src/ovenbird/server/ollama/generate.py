@@ -42,7 +42,7 @@ class OllamaGenerateRequest(OllamaRequest):
         for field in ("system", "images", "context"):
             if getattr(self, field):
                 raise ApiError("this needs the chat template, so it cannot go with raw or suffix", field=field)
-        return Infill(self.prompt, self.suffix) if self.suffix and not self.raw else self.prompt
+        return Infill(self.prompt, self.suffix) if self.suffix else self.prompt
 
     def content(self, text: str = "", reasoning: str = "", reply: Reply | None = None) -> Json:
         return {"response": text, **filled(thinking=reasoning)}

@@ -13,6 +13,8 @@ from ovenbird.server.served import Served
 
 # Clients choose features by Ollama's version, so this is one whose routes and fields are served.
 _API_VERSION = "0.14.0"
+# Continue looks for ".Suffix" in a template, to tell whether the model fills in the middle.
+_INFILL_NOTE = "{# A prompt may have a .Suffix #}"
 _FOR_EVER_SECONDS = 100 * 365 * 86400
 
 
@@ -43,8 +45,8 @@ class ShowRequest(Request):
         count = {"general.parameter_count": card.parameters} if card.parameters else {}
         yield {
             "modelfile": "",
-            "parameters": "",
-            "template": card.template,
+            "parameters": f"num_ctx {card.context_length}" if card.context_length else "",
+            "template": card.template + (_INFILL_NOTE if "insert" in card.abilities else ""),
             "details": _details(card),
             "model_info": {"general.architecture": card.family, **card.metadata, **count, **context},
             "capabilities": _capabilities(served),
