@@ -21,8 +21,9 @@ MODELS = sorted(path.name for path in (_FOLDERS[0] / "models").iterdir())
 def fixture_path(name):
     """A committed fixture, or a file from outside the project. Only for want of an outside file does a test skip."""
     for folder in _FOLDERS:
-        if (folder / name).exists():
-            return folder / name
+        for path in (folder / name, folder / f"more-{name}"):  # the larger set has its models in two folders
+            if path.exists():
+                return path
     if str(name).startswith(_OUTSIDE):
         pytest.skip(f"{name} is not ours to commit; set OVENBIRD_FIXTURES as tests/fixtures/README.md says")
     raise FileNotFoundError(f"{name} is missing from tests/fixtures")

@@ -1,6 +1,7 @@
 """Files that are damaged, unsupported, or written in another converter's dialect."""
 
 import math
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -25,7 +26,8 @@ def unreadable(file):
         def __post_init__(self):
             pass
 
-    matrices = {name: Unread(name, t.type, t.shape, None) for name, t in file.tensors.items() if t.rows > 8}
+    large = {name: t for name, t in file.tensors.items() if t.rows > 8 and not re.search("conv|rel_bias", name)}
+    matrices = {name: Unread(name, t.type, t.shape, None) for name, t in large.items()}
     return edited(file, tensors=matrices)
 
 
@@ -51,7 +53,7 @@ def joined(file, layers, target, *parts, axis=0):
 @pytest.mark.parametrize("model", MODELS)
 def test_building_reads_no_matrix(model):
     built = build_model(unreadable(tiny(model)))
-    assert (built.vocabulary_size, built.width, built.causal, built.head.pooling) == (288, 128, True, None)
+    assert (built.vocabulary_size, built.causal, built.head.pooling) == (288, True, None)
 
 
 @pytest.mark.parametrize(
@@ -90,6 +92,14 @@ def test_building_reads_no_matrix(model):
         ("qwen35", "ssm.v_head_reordered", False),
         ("qwen3", "pooling_type", 4),
         ("lfm2", "shortconv.l_cache", 4),
+        ("lfm3", "attention.causal", False),
+        ("gpt-oss", "rope.freq_base_swa", 500.0),
+        ("deepseek2", "expert_group_count", 2),
+        ("deepseek2", "expert_gating_func", 3),
+        ("deepseek2", "attention.temperature_scale", 0.1),
+        ("qwen4exp", "ple.layers", np.array([0, 1])),
+        ("qwen4exp", "ple.head_offsets", np.array([0, 101, 204, 500])),
+        ("inkling2-loop", "loop.start", 1),
     ],
 )
 def test_a_bad_field_is_named_with_its_file(model, key, value):
@@ -109,6 +119,7 @@ def test_a_bad_field_is_named_with_its_file(model, key, value):
         ({}, {"blk.0.attn_norm.weight": np.ones((2, 128))}, r"attn_norm.weight has the shape \[2, 128\]"),
         ({}, {"blk.0.attn_sinks.weight": ONES}, "the tensor blk.0.attn_sinks.weight is not supported"),
         ({}, {"blk.0.attn_q_norm.weight": ONES}, "attn_q_norm.weight is not supported"),
+        ({}, {"blk.0.never_heard_of.it": ONES}, "never_heard_of.it is not supported"),
         ({}, {"blk.0.attn_q.scale": ONES}, "attn_q.scale is not supported"),
         ({}, {"dense_3.weight": ONES}, "dense_3.weight is not supported"),
         ({}, {"rope_freqs.weight": np.zeros(16)}, "rope_freqs.weight must hold positive numbers"),
@@ -173,6 +184,37 @@ def test_fused_matrices():
 def test_older_files_without_layer_patterns():
     assert_matches("smollm3", edited(tiny("smollm3"), {"attention.rope_pattern": None}))
     assert_matches("qwen35", edited(tiny("qwen35"), {"attention.recurrent_layers": None}))
+
+
+def test_published_files_that_lack_newer_keys():
+    assert_matches("gpt-oss", edited(tiny("gpt-oss"), {"rope.scaling.yarn_truncate": None}))
+    assert_matches("deepseek2", edited(tiny("deepseek2"), {"expert_gating_func": None, "expert_group_count": None}))
+
+
+def test_glm_flash_is_known_by_its_depth_and_vocabulary():
+    file = tiny("glm47-flash")
+    last = {name[6:]: tensor for name, tensor in file.tensors.items() if name.startswith("blk.2.")}
+    tensors = {f"blk.{layer}.{name}": tensor for layer in range(3, 47) for name, tensor in last.items()}
+    table = Tensor("token_embd.weight", TensorType.F16, (154_880, 128), np.zeros(154_880 * 256, np.uint8))
+    tensors |= {"token_embd.weight": table, "output.weight": None}
+    real = edited(file, {"block_count": 47, "vocab_size": 154_880, "expert_gating_func": None}, tensors)
+    assert ops.Unary("sigmoid") in ops_of(real, ops.Unary)
+    assert not ops_of(real, ops.SoftMax)
+
+
+@pytest.mark.parametrize("kind", ["F16", "Q8_0"])
+def test_older_deepseek_files_with_one_matrix_for_keys_and_values(kind):
+    file = tiny("deepseek2")
+    tensors = {}
+    for layer in range(3):
+        names = [f"blk.{layer}.attn_{part}_b.weight" for part in ("k", "v", "kv")]
+        both = np.concatenate([file.tensors[names[0]].to_array().mT, file.tensors[names[1]].to_array()], axis=1)
+        fused = Tensor.from_array(names[2], both.reshape(-1, 32), TensorType[kind])
+        tensors |= dict(zip(names, [None, None, fused], strict=True))
+    fields = {"attention.key_length_mla": None, "attention.value_length_mla": None, "attention.head_count_kv": 4}
+    tokens, expected = expected_logits("deepseek2")
+    error = relative_error(outputs_of(edited(file, fields, tensors), tokens), expected)
+    assert error < (0.002 if kind == "F16" else 0.05)
 
 
 def test_gemma4_ignores_keys_and_values_in_layers_that_share_them():

@@ -139,6 +139,10 @@ class Sessions(RuleBasedStateMachine):
     ("kind", "options", "examples"),
     [
         *[(kind, {}, 15) for kind in KINDS],
+        *[(kind, {}, 5) for kind in ("gpt-oss", "deepseek2", "qwen4exp")],
+        *[pytest.param(kind, {}, 5, marks=pytest.mark.peers) for kind in ("inkling2-loop", "lfm3", "granitehybrid")],
+        pytest.param("deepseek2", {"device": "openvino", "mode": "stateful"}, 3, marks=pytest.mark.peers),
+        pytest.param("qwen4exp", {"device": "openvino"}, 3, marks=pytest.mark.peers),
         *[(kind, {"draft": fixture_path("models/llama/model.gguf")}, 5) for kind in ("gemma3", "qwen35")],
         *[(kind, {"draft": "lookup"}, 5) for kind in ("llama", "mamba2")],
         ("gemma3", {"device": "openvino"}, 3),

@@ -15,6 +15,7 @@ INDEX = "model.safetensors.index.json"
 MAX_JSON_BYTES = 64 << 20
 
 _FLOAT_TYPES = {"F32": TensorType.F32, "F16": TensorType.F16, "BF16": TensorType.BF16}
+_INTEGER_TYPES = {"U8": TensorType.I8, "I64": TensorType.I64}
 _BUFFER_TYPES = ("I64", "BOOL")  # position ids and masks, which older checkpoints saved beside their weights
 _LENGTH_BYTES = 8
 
@@ -48,14 +49,15 @@ def weight_files(folder: Path) -> list[str]:
     return sorted(set(names))
 
 
-def read_checkpoint(folder: Path) -> dict[str, Tensor]:
+def read_checkpoint(folder: Path, integers: tuple[str, ...] = ()) -> dict[str, Tensor]:
+    """`integers` has the endings of the names of integer tensors that are wanted too."""
     names = weight_files(folder)
     if not (folder / names[0]).exists() and any(folder.glob("pytorch_model*.bin")):
         raise ModelError(f"{folder} has only pickled weights, which are unsafe to open; save them as safetensors")
-    return {key: tensor for name in names for key, tensor in read_safetensors(folder / name).items()}
+    return {key: tensor for name in names for key, tensor in read_safetensors(folder / name, integers).items()}
 
 
-def read_safetensors(path: Path) -> dict[str, Tensor]:
+def read_safetensors(path: Path, integers: tuple[str, ...] = ()) -> dict[str, Tensor]:
     """The file's weights. The library checks the header; it cannot map bfloat16 for NumPy, so that part is ours."""
     from safetensors import SafetensorError, safe_open
 
@@ -70,8 +72,9 @@ def read_safetensors(path: Path) -> dict[str, Tensor]:
     tensors = {}
     for name in names:
         kind, shape, (first, last) = (header[name][field] for field in ("dtype", "shape", "data_offsets"))
-        if kind in _FLOAT_TYPES:
-            tensors[name] = Tensor(name, _FLOAT_TYPES[kind], tuple(shape) or (1,), content[first:last])
+        types = _INTEGER_TYPES if name.endswith(integers) else _FLOAT_TYPES
+        if kind in types:
+            tensors[name] = Tensor(name, types[kind], tuple(shape) or (1,), content[first:last])
         elif kind not in _BUFFER_TYPES and not name.endswith(".attn.bias"):
             raise ModelError(f"{path}: the type {kind} of {name} is not supported; use F32, F16 or BF16 weights")
     return tensors

@@ -78,6 +78,15 @@ class Fields:
     def entries(self, key: str, length: int) -> list["Fields"]:
         return [self.entry(key, length, index) for index in range(length)]
 
+    def counts(self, key: str, length: int | None = None, *, most: int = MAX_COUNT) -> list[int]:
+        """A list of whole numbers from 0. Without a `length` it may have any, or be absent."""
+        if length is None and key not in self:
+            return []
+        if not self.is_list(key):
+            raise self._wrong(key, self.values.get(self.prefix + key), "a list")
+        entries = self.entries(key, len(self.values[self.prefix + key]) if length is None else length)
+        return [entry.count("", least=0, most=most) for entry in entries]
+
     def section(self, key: str) -> "Fields":
         """A nested object, which may be absent."""
         nested = self._scalar(key, {})

@@ -24,6 +24,7 @@ from ovenbird.formats.quants import FLOAT_TYPES, FORMATS
 from ovenbird.formats.tensor import Tensor
 from ovenbird.graph.passes.lora import LowRank, adaptable_matrices
 from ovenbird.loading.model import Model
+from ovenbird.models import architectures
 from ovenbird.models.convert.mapping import interleaved_rows
 
 MAX_RANK = 1024
@@ -42,7 +43,6 @@ _OTHER_SENSES = re.compile(
 _PEFT_HALF = re.compile(r"base_model\.model\.(?P<matrix>.+)\.lora_(?P<half>[AB])\.weight")
 _PEFT_COPY = re.compile(r"base_model\.model\.(?:\w+\.)*(?P<module>lm_head|embed_tokens)\.base_layer\.weight")
 _GGUF_HALF = re.compile(r"(?P<matrix>.+)\.lora_(?P<half>[ab])")
-_INTERLEAVED = ("llama", "granite", "mistral3", "smollm3")  # their GGUF files order the rows of Q and K differently
 
 
 @dataclass(frozen=True, eq=False)
@@ -199,9 +199,10 @@ def _alpha(config: Fields, module: str) -> float:
 
 def _in_gguf_order(up: np.ndarray, matrix: str, base: ModelFile) -> np.ndarray:
     architecture = base.metadata["general.architecture"]
-    if architecture not in _INTERLEAVED or not matrix.endswith((".attn_q", ".attn_k")):
+    interleaves = architectures.declared(architecture, "INTERLEAVES_PAIRS", False)
+    if not interleaves or not matrix.endswith((".attn_q", ".attn_k")):
         return up
     sizes = Fields(base.path, base.metadata, f"{architecture}.")
-    heads = sizes.count("attention.head_count")
-    heads = sizes.count("attention.head_count_kv", heads) if matrix.endswith("k") else heads
+    usual_size = sizes.count("embedding_length") // sizes.count("attention.head_count")
+    heads = max(1, len(up) // sizes.count("attention.key_length", usual_size))
     return up if len(up) % (2 * heads) else up[interleaved_rows(len(up), heads)]  # a wrong shape is refused later

@@ -10,7 +10,6 @@ from ovenbird.formats.model_file import ModelFile
 from ovenbird.loading.convert_output import QUANTIZE_TYPES, Progress, chosen_type, write_planned
 from ovenbird.loading.sentence_transformers import MODULE_FILES, convert_modules
 from ovenbird.models import architectures, build_model
-from ovenbird.models.architectures import gemma_embedding
 from ovenbird.models.convert.classifier import is_cross_encoder
 from ovenbird.models.convert.conversion import Conversion
 from ovenbird.vocabulary.importers.tokenizer_files import TOKENIZER_FILES, metadata_from_folder
@@ -29,11 +28,6 @@ CHECKPOINT_FILES = (
     *TOKENIZER_FILES,
 )
 
-# Multimodal models whose text part, given text alone, computes just what its own model type does.
-_WRAPPERS = (
-    "gemma3", "gemma4", "gemma4_unified", "idefics3", "internvl", "lfm2_vl", "llava", "llava_next", "llava_onevision",
-    "mistral3", "qwen2_5_vl", "qwen2_audio", "qwen2_vl", "qwen3_5", "qwen3_5_moe", "qwen3_vl", "smolvlm", "voxtral",
-)  # fmt: skip
 _HEADS = ("Classification", "QuestionAnswering", "Reward")
 _SAMPLING = {"temperature": "temp", "top_p": "top_p", "min_p": "min_p", "repetition_penalty": "penalty_repeat"}
 
@@ -62,7 +56,7 @@ def convert_checkpoint(
     """
     kind = chosen_type(quantize)
     architecture, config = _read_config(folder)
-    conversion = Conversion(config, read_checkpoint(folder))
+    conversion = Conversion(config, read_checkpoint(folder, architectures.declared(architecture, "INTEGER_TENSORS")))
     architectures.load(architecture).convert(conversion)
     convert_modules(folder, conversion)
     _settle_output(conversion)
@@ -79,22 +73,18 @@ def _read_config(folder: Path) -> tuple[str, Fields]:
     """The architecture, and the text model's settings with transformers' defaults filled in."""
     path = folder / "config.json"
     values = read_json(path)
-    outer, known = Fields(path, values), architectures.by_model_type()
+    outer = Fields(path, values)
     if values.get("model_type") == "whisper":
         raise ModelError(f"{folder} is a Whisper speech model; use `ovenbird transcribe` or ovenbird.Transcriber")
+    architecture, config = architectures.of_checkpoint(outer)
     if "quantization_config" in outer:
         method = dict(outer.section("quantization_config").items()).get("quant_method", "another tool")
-        raise outer.unsupported(f"a checkpoint quantised by {method!s:.40}", "use the original one, or a GGUF")
-    if values.get("model_type") in _WRAPPERS and isinstance(text := values.get("text_config"), dict):
-        tied = {"tie_word_embeddings": True} if values.get("tie_word_embeddings") else {}
-        values = {"model_type": f"{values['model_type']}_text", **text, **tied}
-    model_type = Fields(path, values).choice("model_type", sorted(known))
-    module = architectures.load(known[model_type])
+        if method not in architectures.declared(architecture, "QUANTIZATIONS"):
+            raise outer.unsupported(f"a checkpoint quantised by {method!s:.40}", "use the original one, or a GGUF")
     has_head = any(head in str(outer.values.get("architectures")) for head in _HEADS)
-    if has_head and not (getattr(module, "HAS_CROSS_ENCODERS", False) and is_cross_encoder(outer)):
+    if has_head and not (architectures.declared(architecture, "HAS_CROSS_ENCODERS", False) and is_cross_encoder(outer)):
         raise outer.unsupported(f"the head of {outer.values['architectures']!s:.80}")
-    architecture = "gemma-embedding" if gemma_embedding.claims(values) else known[model_type]
-    return architecture, Fields(path, module.MODEL_TYPES[model_type] | values)
+    return architecture, config
 
 
 def _settle_output(conversion: Conversion) -> None:

@@ -21,6 +21,7 @@ QUANTIZE_TYPES = ("q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "f16", "bf16", "f32")
 
 # llama.cpp needs these in float32, like every vector. They are small, and routers are sensitive.
 _ALWAYS_F32 = ("norm.", "conv1d.", ".conv.", "ffn_gate_inp", "position_embd.", "token_types.", "cls.", "rel_b.")
+_ALWAYS_F32 += ("_conv.", "_clip.", "_query.", "attn_rel_bias.", "_ctrl_")
 _VALUE_TYPES = {
     "bool": GGUFValueType.BOOL,
     "int": GGUFValueType.UINT32,
@@ -28,6 +29,7 @@ _VALUE_TYPES = {
     "float": GGUFValueType.FLOAT32,
     "float32": GGUFValueType.FLOAT32,
     "str": GGUFValueType.STRING,
+    "uint64": GGUFValueType.UINT64,
     "uint8": GGUFValueType.UINT8,
 }
 

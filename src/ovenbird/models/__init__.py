@@ -36,7 +36,7 @@ class BuiltModel:
 def build_model(file: ModelFile, context_length: int | None = None) -> BuiltModel:
     """Check the file against its architecture and build its graph. No matrix is read."""
     general = Fields(file.path, file.metadata)
-    architecture = general.choice("general.architecture", architectures.names())
+    architecture = architectures.of_file(general)
     general.refuse("prism.hadamard.version")  # weights stored rotated, under the usual names
     model = Reader(file, architecture, context_length)
     if is_reranker(model):
@@ -54,7 +54,7 @@ def build_model(file: ModelFile, context_length: int | None = None) -> BuiltMode
         architecture=architecture,
         trained_context=model.trained_context,
         context_length=model.context_length,
-        vocabulary_size=embedding_table(model).dim(0),
+        vocabulary_size=graph.outputs["logits"].dim(1) if "logits" in graph.outputs else embedding_table(model).dim(0),
         width=model.width,
         head=head,
         causal=all(node.op.causal for node in graph.nodes if isinstance(node.op, ops.Attention)),

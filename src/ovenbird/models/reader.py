@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, Literal, Self
 
-import gguf
 import numpy as np
 
 from ovenbird import graph as g
@@ -22,8 +21,8 @@ Pooling = Literal["mean", "cls", "last"]
 POOLINGS: tuple[Pooling | None, ...] = (None, "mean", "cls", "last")  # in the order of GGUF's numbers
 MAX_LAYERS = 1024
 MAX_HEAD_SIZE = 4096
-_LAYER_TENSOR = re.compile(r"blk\.(\d{1,9})\.(.+?)(\.weight|\.bias|\.scale)?")
-_LAYER_PARTS = {name.removeprefix("blk.{bid}.") for name in gguf.TENSOR_NAMES.values() if "rot_embd" not in name}
+_LAYER_TENSOR = re.compile(r"blk\.(\d{1,9})\.(.+)")
+_HARMLESS_PARTS = re.compile(r"^nextn\.|rot_embd|inv_freq")  # prediction heads, and copies of RoPE's frequencies
 _HEADS = ("cls.output.", "dense.", "dense_2.", "dense_3.", "output.")  # they change what comes out
 
 
@@ -106,15 +105,15 @@ class Reader(Fields):
         self._accounted.update(map(self.name, names))
 
     def check_leftovers(self) -> None:
-        """A known part that the graph left out means a variant whose text would be wrong. Others do no harm."""
+        """A tensor of a layer that the graph left out means a variant whose text would be wrong. Others do no harm."""
         leftovers = [name for name in self._tensors if name not in self._accounted]
         in_layers = [match for name in leftovers if (match := _LAYER_TENSOR.fullmatch(name))]
         predictors = {int(match[1]) for match in in_layers if match[2].startswith("nextn.")}
-        known = [match for match in in_layers if match[2] in _LAYER_PARTS and not match[2].startswith("nextn.")]
-        variants = [match[0] for match in known if int(match[1]) < self.layers]
+        parts = [match for match in in_layers if not _HARMLESS_PARTS.search(match[2])]
+        variants = [match[0] for match in parts if int(match[1]) < self.layers]
         if variants := variants + [name for name in leftovers if name.startswith(_HEADS)]:
             raise self.unsupported(f"a {self.prefix[:-1]} model with the tensor {variants[0]}")
-        for match in known:
+        for match in parts:
             if int(match[1]) >= self._stored_layers and int(match[1]) not in predictors:
                 raise self.damaged(
                     f"{self.prefix}block_count is {self._stored_layers}, but it has the tensor {match[0]}"

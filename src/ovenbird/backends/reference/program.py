@@ -3,6 +3,7 @@
 import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -12,11 +13,32 @@ from ovenbird.backends.guard import Guard
 from ovenbird.backends.program import Arrays, Limits
 from ovenbird.backends.reference import stateful, stateless
 from ovenbird.base.options import Options
+from ovenbird.formats.tensor import Tensor
 from ovenbird.graph import Graph, Node, ops
 
 
 def compile_graph(graph: Graph, options: Options, layout: CacheLayout, limits: Limits) -> "ReferenceProgram":
     return ReferenceProgram(graph, layout, limits)
+
+
+class _Table:
+    """A weight whose rows are decoded as they are looked up, because a table of n-grams may not fit in memory."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor = tensor
+
+    def __getitem__(self, ids: np.ndarray) -> np.ndarray:
+        tensor = self._tensor
+        shape = (*ids.shape, *tensor.shape[1:])
+        rows = tensor.data.reshape(tensor.shape[0], -1)[ids]
+        return Tensor(tensor.name, tensor.type, shape, rows.ravel()).to_array() if ids.size else np.empty(shape)
+
+
+def _values(graph: Graph, node: Node, op: ops.Weight) -> Any:
+    looked_up = all(
+        isinstance(reader.op, ops.GetRows) and node is not reader.inputs[1] for reader in graph.readers[node]
+    )
+    return _Table(op.tensor) if looked_up and node not in graph.outputs.values() else op.tensor.to_array()
 
 
 class ReferenceProgram:
@@ -31,7 +53,7 @@ class ReferenceProgram:
     def recompile(self, graph: Graph) -> None:
         self._graph = graph
         self._guard = Guard(graph, self.cache.layout, self.limits)
-        self._weights = {node: node.op.tensor.to_array() for node in graph.nodes if isinstance(node.op, ops.Weight)}
+        self._weights = {node: _values(graph, node, node.op) for node in graph.nodes if isinstance(node.op, ops.Weight)}
 
     def run(self, batch: Batch, inputs: Arrays | None = None, outputs: Sequence[str] | None = None) -> Arrays:
         self._inputs |= {key: array.copy() for key, array in self._guard.check(batch, inputs).items()}

@@ -8,6 +8,7 @@ from ovenbird.models.layers.rope import Rope
 from ovenbird.models.layers.stack import Outputs
 from ovenbird.models.reader import Reader
 
+WRAPPERS = ("gemma3",)
 MODEL_TYPES = {"gemma3_text": gemma2.DEFAULTS | {"max_position_embeddings": 131072, "rope_theta": 1e6}}
 PERIOD = 6
 LOCAL_ROPE = Rope(local=True)

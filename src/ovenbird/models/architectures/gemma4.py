@@ -18,6 +18,7 @@ _DEFAULTS = gemma3.MODEL_TYPES["gemma3_text"] | {
     "hidden_size_per_layer_input": 256,
     "rope_parameters": {"rope_type": "proportional", "partial_rotary_factor": 0.25},
 }
+WRAPPERS = ("gemma4", "gemma4_unified")
 MODEL_TYPES = {"gemma4_text": _DEFAULTS, "gemma4_unified_text": _DEFAULTS | {"hidden_size_per_layer_input": 0}}
 _NAMES = gemma2.NAMES | {
     "embed_tokens_per_layer": "per_layer_token_embd",
@@ -42,7 +43,7 @@ def build(model: Reader) -> Outputs:
     x = gemma.scaled_embeddings(model)
     size = model.count("embedding_length_per_layer_input", 0, least=0)
     extras = _per_layer_inputs(model, x, size) if size else None
-    sandwich = gemma2.sandwich_layer(_Attention(model), _network)
+    sandwich = gemma2.sandwich_layer(_Attention(model), _mlp)
 
     def layer(block: Reader, x: Node) -> Node:
         x = sandwich(block, x)
@@ -88,7 +89,7 @@ class _Attention:
         return project_out(block, attend(owner, q, k, v, scale=1, window=window))
 
 
-def _network(block: Reader, x: Node) -> Node:
+def _mlp(block: Reader, x: Node) -> Node:
     dense = gemma2.normed_mlp(block, x)
     if not block.has("ffn_gate_inp.weight"):
         return dense

@@ -4,14 +4,15 @@ from ovenbird import graph as g
 from ovenbird.graph import Node
 from ovenbird.models.architectures.qwen3 import attention
 from ovenbird.models.convert.conversion import Conversion
-from ovenbird.models.convert.mapping import convert_decoder, drop_channel_axis, key_heads, layers_of_type
+from ovenbird.models.convert.mapping import convert_decoder, drop_channel_axis, key_heads, layer_types
 from ovenbird.models.layers.attention import project_out
 from ovenbird.models.layers.basic import convolve, gated_feed_forward, linear, split
 from ovenbird.models.layers.stack import Outputs, decoder, pre_norm_layer
 from ovenbird.models.reader import Reader
 
+WRAPPERS = ("lfm2_vl",)
 MODEL_TYPES = {"lfm2": {"rope_theta": 1e6, "norm_eps": 1e-5, "conv_L_cache": 3, "tie_word_embeddings": True}}
-_NAMES = {
+NAMES = {
     "embedding_norm": "token_embd_norm",
     "operator_norm": "attn_norm",
     "conv.conv": "shortconv.conv",
@@ -25,6 +26,7 @@ _NAMES = {
     "feed_forward.w2": "ffn_down",
     "feed_forward.w3": "ffn_up",
 }
+KINDS = ("conv", "full_attention")
 
 
 def build(model: Reader) -> Outputs:
@@ -35,22 +37,25 @@ def build(model: Reader) -> Outputs:
 
 
 def mixer(block: Reader, x: Node) -> Node:
-    if block.count("attention.head_count_kv", least=0):
-        return attention(block, x)
+    return attention(block, x) if block.count("attention.head_count_kv", least=0) else short_convolution(block, x)
+
+
+def short_convolution(block: Reader, x: Node) -> Node:
     width = block.width
     before, after, x = split(linear(block, "shortconv.in_proj", x, 3 * width), width, width, width)
     x = convolve(block, "shortconv.conv", g.mul(before, x), block.count("shortconv.l_cache", least=2))
     return project_out(block, g.mul(after, x), "shortconv.out_proj")
 
 
-def convert(conversion: Conversion) -> None:
+def convert(conversion: Conversion, names: dict[str, str] = NAMES, kinds: tuple[str, ...] = KINDS) -> None:
     config = conversion.config
-    convert_decoder(conversion, _NAMES)
+    convert_decoder(conversion, names)
     drop_channel_axis(conversion, "shortconv.conv.weight")
     conversion.copy_counts({"shortconv.l_cache": "conv_L_cache"})
     conversion.copy_numbers({"attention.layer_norm_rms_epsilon": "norm_eps"})
-    present = [f"blk.{index}.shortconv.conv.weight" in conversion.tensors for index in range(conversion.layers)]
-    convolves = layers_of_type(conversion, "conv", present)
+    convolves = [f"blk.{index}.shortconv.conv.weight" in conversion.tensors for index in range(conversion.layers)]
+    if "layer_types" in config:
+        convolves = [kind == "conv" for kind in layer_types(conversion, kinds)]
     conversion.metadata["attention.head_count_kv"] = [0 if conv else key_heads(config) for conv in convolves]
     # The configuration has the size before a chain of adjustments; the matrices have it after.
     if up := conversion.tensors.get("blk.0.ffn_up.weight"):

@@ -18,6 +18,8 @@ _LLAMA = {
     "max_position_embeddings": 2048,
 }
 _MISTRAL = _LLAMA | {"intermediate_size": 14336, "num_key_value_heads": 8, "max_position_embeddings": 131072}
+WRAPPERS = ("idefics3", "llava", "llava_next", "smolvlm", "voxtral")
+INTERLEAVES_PAIRS = True
 MODEL_TYPES = {
     "llama": _LLAMA,
     "mistral": _MISTRAL | {"sliding_window": 4096},

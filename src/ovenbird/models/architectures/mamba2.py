@@ -1,4 +1,4 @@
-"""Mamba-2, such as Codestral Mamba: a state space recurrence in every layer, and no attention or feed-forward part."""
+"""Mamba-2, such as Codestral Mamba: a state space recurrence in every layer, and no attention or MLP."""
 
 import numpy as np
 
@@ -12,19 +12,22 @@ from ovenbird.models.layers.stack import Outputs, decoder
 from ovenbird.models.reader import Reader
 
 MODEL_TYPES = {"mamba2": {"layer_norm_epsilon": 1e-5, "conv_kernel": 4, "state_size": 128, "n_groups": 8}}
-_NAMES = {
+MIXER_NAMES = {
+    "in_proj": "ssm_in",
+    "conv1d": "ssm_conv1d",
+    "dt_bias": "ssm_dt.bias",
+    "A_log": "ssm_a",
+    "D": "ssm_d",
+    "norm": "ssm_norm",
+    "out_proj": "ssm_out",
+}
+NAMES = {
     "embeddings": "token_embd",
     "embedding": "token_embd",
     "norm_f": "output_norm",
     "lm_head": "output",
     "norm": "attn_norm",
-    "mixer.in_proj": "ssm_in",
-    "mixer.conv1d": "ssm_conv1d",
-    "mixer.dt_bias": "ssm_dt.bias",
-    "mixer.A_log": "ssm_a",
-    "mixer.D": "ssm_d",
-    "mixer.norm": "ssm_norm",
-    "mixer.out_proj": "ssm_out",
+    **{f"mixer.{name}": target for name, target in MIXER_NAMES.items()},
 }
 _CONTEXT = 1 << 20  # the state has a fixed size, so any length would do
 
@@ -55,9 +58,6 @@ def mixer(block: Reader, x: Node) -> Node:
 def convert(conversion: Conversion) -> None:
     config = conversion.config
     config.choice("hidden_act", ("silu", "swish"), "silu")
-    limits = config.values.get("time_step_limit")
-    if limits not in (None, [0, float("inf")], [0, {"__float__": "Infinity"}]):
-        raise config.unsupported(f"time_step_limit = {limits!s:.40}")
     conversion.copy_counts(
         {
             "embedding_length": "hidden_size",
@@ -70,8 +70,17 @@ def convert(conversion: Conversion) -> None:
     conversion.copy_numbers({"attention.layer_norm_rms_epsilon": "layer_norm_epsilon"})
     inner = config.count("num_heads") * config.count("head_dim", 64)
     conversion.metadata |= {"context_length": _CONTEXT, "ssm.inner_size": inner}
-    conversion.rename(_NAMES)
+    conversion.rename(NAMES)
+    convert_mixers(conversion)
+
+
+def convert_mixers(conversion: Conversion) -> None:
+    """Give the mixers' small tensors their form in GGUF. They must have their names, and the metadata its sizes."""
+    key = conversion.config.spelling("mamba_dt_limit", "time_step_limit")
+    limits = conversion.config.values.get(key)
+    if limits not in (None, [0, float("inf")], [0, {"__float__": "Infinity"}]):
+        raise conversion.config.unsupported(f"{key} = {limits!s:.40}")
     drop_channel_axis(conversion, "ssm_conv1d.weight")
     conversion.update("ssm_a", lambda logs: -np.exp(logs).reshape(-1, 1))
     conversion.update("ssm_d", lambda values: values.reshape(-1, 1))
-    conversion.update("ssm_norm.weight", lambda values: values.reshape(config.count("n_groups"), -1))
+    conversion.update("ssm_norm.weight", lambda values: values.reshape(conversion.metadata["ssm.group_count"], -1))

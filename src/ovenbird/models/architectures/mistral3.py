@@ -12,6 +12,8 @@ from ovenbird.models.layers.rope import Rope, original_context
 from ovenbird.models.layers.stack import Outputs, decoder, pre_norm_layer
 from ovenbird.models.reader import Reader
 
+WRAPPERS = ("mistral3",)
+INTERLEAVES_PAIRS = True
 MODEL_TYPES = {"ministral3": {"head_dim": 128, "rms_norm_eps": 1e-5}}
 _OLLAMA_KEYS = {
     "rope.scaling.beta_fast": "rope.scaling.yarn_beta_fast",

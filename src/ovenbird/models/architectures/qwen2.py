@@ -8,6 +8,7 @@ from ovenbird.models.layers.rope import Rope
 from ovenbird.models.layers.stack import Outputs, decoder, pre_norm_layer
 from ovenbird.models.reader import Reader
 
+WRAPPERS = ("internvl", "llava_onevision", "qwen2_5_vl", "qwen2_audio", "qwen2_vl")
 MODEL_TYPES = {
     "qwen2": {
         "max_position_embeddings": 32768,

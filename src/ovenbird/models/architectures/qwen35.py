@@ -4,6 +4,7 @@ import numpy as np
 
 from ovenbird import graph as g
 from ovenbird.graph import Node
+from ovenbird.graph.ops import UnaryFunction
 from ovenbird.models.convert.conversion import Conversion
 from ovenbird.models.convert.mapping import (
     all_but_every,
@@ -13,14 +14,15 @@ from ovenbird.models.convert.mapping import (
     rope_settings,
 )
 from ovenbird.models.layers.attention import attend, project, project_out, read_heads
-from ovenbird.models.layers.basic import convolve, flatten, gated, gated_feed_forward, heads, linear, rms_norm, split
+from ovenbird.models.layers.basic import convolve, flatten, gated, gated_feed_forward, heads, linears, rms_norm, split
 from ovenbird.models.layers.rope import Rope
 from ovenbird.models.layers.stack import Outputs, Part, decoder, pre_norm_layer
 from ovenbird.models.reader import Reader
 
 DEFAULTS = {"head_dim": 256, "partial_rotary_factor": 0.25}
+WRAPPERS = ("qwen3_5",)
 MODEL_TYPES = {"qwen3_5_text": DEFAULTS}
-_NAMES = {
+NAMES = {
     "post_attention_layernorm": "post_attention_norm",
     "linear_attn.in_proj_qkv": "attn_qkv",
     "linear_attn.in_proj_z": "attn_gate",
@@ -43,47 +45,44 @@ def build(model: Reader, mlp: Part = gated_feed_forward) -> Outputs:
 
 
 def mixer(block: Reader, x: Node) -> Node:
-    recurs = not block.ends_period(block.count("full_attention_interval", _PERIOD))
-    return delta_net(block, x) if block.flag("attention.recurrent_layers", recurs) else attention(block, x)
+    return delta_net(block, x) if is_recurrent(block) else attention(block, x)
 
 
-def attention(block: Reader, x: Node) -> Node:
+def is_recurrent(block: Reader) -> bool:
+    by_period = not block.ends_period(block.count("full_attention_interval", _PERIOD))
+    return block.flag("attention.recurrent_layers", by_period)
+
+
+def attention(block: Reader, x: Node, index: g.SparseIndex | None = None) -> Node:
     """Each query head is followed by its gate. For text, the three axes of the model's RoPE have one position."""
     sizes = read_heads(block)
     q, k, v = project(block, x, sizes._replace(queries=2 * sizes.queries))
     q, gate = split(heads(q, 2 * sizes.key_size), sizes.key_size, sizes.key_size)
     q, k = Rope().apply(block, rms_norm(block, "attn_q_norm", q), rms_norm(block, "attn_k_norm", k))
-    return project_out(block, gated("sigmoid", flatten(gate), attend(block, q, k, v)))
+    return project_out(block, gated("sigmoid", flatten(gate), attend(block, q, k, v, index=index)))
 
 
-def delta_net(block: Reader, x: Node) -> Node:
+def delta_net(block: Reader, x: Node, gate_activation: UnaryFunction = "silu") -> Node:
     inner, key_size = block.count("ssm.inner_size"), block.count("ssm.state_size")
     count = block.divisor("ssm.time_step_rank", inner)
     keys = block.divisor("ssm.group_count", count) * key_size
     if keys != count * key_size and not block.flag("ssm.v_head_reordered", True):
         raise block.unsupported(f"{block.prefix}ssm.v_head_reordered = false", "download the model again")
-    mixed, gate = _pair(block, x, "attn_qkv_gate", attn_qkv=2 * keys + inner, attn_gate=inner)
-    beta, alpha = _pair(block, x, "ssm_beta_alpha", ssm_beta=count, ssm_alpha=count)
+    mixed, gate = linears(block, x, "attn_qkv_gate", attn_qkv=2 * keys + inner, attn_gate=inner)
+    beta, alpha = linears(block, x, "ssm_beta_alpha", ssm_beta=count, ssm_alpha=count)
     mixed = g.unary("silu", convolve(block, "ssm_conv1d", mixed, block.count("ssm.conv_kernel", least=2)))
     q, k, v = split(mixed, keys, keys, inner)
     q, k = (g.scale(g.rms_norm(heads(part, key_size), _UNIT_EPSILON / key_size), key_size**-0.5) for part in (q, k))
     step = g.add(alpha, block.weight("ssm_dt" if block.has("ssm_dt") else "ssm_dt.bias", count))  # Ollama's name first
     decay = g.mul(g.unary("softplus", step), block.weight("ssm_a", count))
     y = g.gated_delta_net(q, k, heads(v, inner // count), decay, g.unary("sigmoid", beta), key=block.name("state"))
-    y = gated("silu", heads(gate, inner // count), rms_norm(block, "ssm_norm", y))
+    y = gated(gate_activation, heads(gate, inner // count), rms_norm(block, "ssm_norm", y))
     return project_out(block, flatten(y), "ssm_out")
 
 
-def _pair(block: Reader, x: Node, fused: str, **sizes: int) -> list[Node]:
-    """Two projections, which newer files keep in one matrix."""
-    if block.has(f"{fused}.weight"):
-        return split(linear(block, fused, x, sum(sizes.values())), *sizes.values())
-    return [linear(block, name, x, size) for name, size in sizes.items()]
-
-
-def convert(conversion: Conversion) -> None:
+def convert(conversion: Conversion, names: dict[str, str] = NAMES) -> None:
     config, rope = conversion.config, rope_settings(conversion.config)
-    convert_decoder(conversion, _NAMES)
+    convert_decoder(conversion, names)
     conversion.copy_counts(
         {
             "ssm.conv_kernel": "linear_conv_kernel_dim",
@@ -93,7 +92,7 @@ def convert(conversion: Conversion) -> None:
         }
     )
     period = config.count("full_attention_interval", _PERIOD)
-    sections = [part.count("", least=0) for part in rope.entries("mrope_section", 3)] if "mrope_section" in rope else []
+    sections = rope.counts("mrope_section", 3) if "mrope_section" in rope else []
     conversion.metadata |= {
         "ssm.inner_size": config.count("linear_num_value_heads") * config.count("linear_value_head_dim"),
         "full_attention_interval": period,

@@ -10,6 +10,7 @@ from ovenbird.models.layers.experts import experts
 from ovenbird.models.layers.stack import Outputs
 from ovenbird.models.reader import Reader
 
+WRAPPERS = ("qwen3_5_moe",)
 MODEL_TYPES = {"qwen3_5_moe_text": qwen35.DEFAULTS}
 
 

@@ -8,6 +8,7 @@ from ovenbird.models.layers.rope import Rope
 from ovenbird.models.layers.stack import Outputs, decoder, pre_norm_layer
 from ovenbird.models.reader import Reader
 
+INTERLEAVES_PAIRS = True
 MODEL_TYPES = {"smollm3": {"rope_theta": 2e6, "tie_word_embeddings": True}}
 _PERIOD = 4
 

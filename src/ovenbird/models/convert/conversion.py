@@ -20,7 +20,9 @@ log = logging.getLogger(__name__)
 Rearrange = Callable[[np.ndarray], np.ndarray]
 
 _PIECE_VALUES = 1 << 20
-_WRAPPERS = re.compile(r"(?:(?:model|language_model|text_model|transformer|backbone|bert|roberta|mpnet|distilbert)\.)*")
+_PREFIXES = re.compile(
+    r"(?:(?:model|language_model|text_model|llm|transformer|backbone|bert|roberta|mpnet|distilbert)\.)*"
+)
 _IN_LAYER = re.compile(r"(?:layers?|h|encoder\.layers?)\.(\d{1,9})\.(.+)")
 _ONE_EXPERT = re.compile(r"(.+\.experts)\.(\d{1,9})\.(.+)")
 _SUFFIXES = {"weight": "weight", "bias": "bias", "gamma": "weight", "beta": "bias"}
@@ -64,10 +66,16 @@ class Planned:
 
     def outline(self, name: str) -> Tensor:
         """A tensor with the right shape, to check the plan with. Its values are right unless it is rearranged."""
-        if len(self.sources) == 1:
-            return Tensor(name, self.type, self.shape, self.sources[0].data)
         size = math.prod(self.shape[:-1]) * row_bytes(self.type, self.shape[-1])
+        if len(self.sources) == 1 and len(self.sources[0].data) == size:
+            return Tensor(name, self.type, self.shape, self.sources[0].data)
         return Tensor(name, self.type, self.shape, np.broadcast_to(np.uint8(0), size))
+
+
+def matrices_of(stack: Tensor) -> tuple[Tensor, ...]:
+    """The matrices of [count, rows, columns], without a copy."""
+    count, rows, _ = stack.shape
+    return tuple(stack.slice_rows(index * rows, (index + 1) * rows) for index in range(count))
 
 
 class Conversion:
@@ -95,9 +103,12 @@ class Conversion:
         would get wrong; outside them it belongs to a part that we do not run, such as a vision tower.
         """
         experts: dict[str, dict[int, Tensor]] = {}
+        predictors = self.config.count("num_nextn_predict_layers", 0, least=0)  # layers that only draft tokens
         for full_name, tensor in self._checkpoint.items():
-            name, prefix = _WRAPPERS.sub("", full_name, count=1), ""
+            name, prefix = _PREFIXES.sub("", full_name, count=1), ""
             if layer := _IN_LAYER.fullmatch(name):
+                if self.layers <= int(layer[1]) < self.layers + predictors:
+                    continue
                 name, prefix = layer[2], f"blk.{int(layer[1])}."
             if expert := _ONE_EXPERT.fullmatch(name):
                 name = f"{expert[1]}.{expert[3]}"
@@ -141,6 +152,26 @@ class Conversion:
         for name in self.named(ending):
             planned = self.tensors[name]
             self.tensors[name] = Planned(planned.shape[::-1], planned.sources, np.transpose)
+
+    def split_rows(self, name: str, rows: Mapping[str, int]) -> None:
+        """Part each layer's matrix `name` into matrices with these names and numbers of rows."""
+        for full_name in self.named(name):
+            source = self.take(full_name, sum(rows.values()), None)
+            start = 0
+            for part, count in rows.items():
+                self.tensors[full_name.removesuffix(name) + part] = Planned.of(source.slice_rows(start, start + count))
+                start += count
+
+    def take(self, name: str, *shape: int | None) -> Tensor:
+        """Remove a tensor from the plan, to make others of it. It must have this shape; `None` is any length."""
+        if name not in self.tensors:
+            raise self.config.damaged(f"the tensor that becomes {name} is missing")
+        source, *others = self.tensors[name].sources
+        fits = len(shape) == len(source.shape) and all(n in (None, m) for n, m in zip(shape, source.shape, strict=True))
+        if others or not fits:
+            raise self._misshapen(name)
+        del self.tensors[name]
+        return source
 
     def split_experts(self) -> None:
         """Part gates and ups that a checkpoint keeps in one tensor, which llama.cpp reads for few architectures."""

@@ -31,6 +31,7 @@ DECODER_NAMES = {
     "mlp.up_proj": "ffn_up",
     "mlp.down_proj": "ffn_down",
     "mlp.gate": "ffn_gate_inp",
+    "mlp.gate.e_score_correction_bias": "exp_probs_b.bias",
     "mlp.experts.gate_proj.weight": "ffn_gate_exps.weight",
     "mlp.experts.up_proj.weight": "ffn_up_exps.weight",
     "mlp.experts.down_proj.weight": "ffn_down_exps.weight",
@@ -39,7 +40,7 @@ DECODER_NAMES = {
 }
 _ROPE_TYPES = ("default", "mrope", "linear", "llama3", "yarn", "longrope", "su", "proportional")
 _BESIDE_ROPE = ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
-_NEVER_TURNS = 1e30
+_NEVER_ROTATES = 1e30
 
 
 def convert_decoder(
@@ -74,11 +75,27 @@ def key_heads(config: Fields) -> int:
 
 
 def convert_experts(conversion: Conversion) -> None:
-    count = conversion.config.spelling("num_local_experts", "num_experts")
+    count = conversion.config.spelling("n_routed_experts", "num_local_experts", "num_experts")
     conversion.copy_counts({"expert_count": count, "expert_used_count": "num_experts_per_tok"})
     if "moe_intermediate_size" in conversion.config:
         conversion.copy_counts({"expert_feed_forward_length": "moe_intermediate_size"})
     conversion.split_experts()
+
+
+def convert_router(conversion: Conversion, gating: int) -> None:
+    """The settings of a router in the style of DeepSeek's."""
+    config = conversion.config
+    conversion.metadata |= {
+        "expert_gating_func": gating,
+        "expert_weights_norm": config.flag("norm_topk_prob"),
+        "expert_weights_scale": config.number("routed_scaling_factor", 1),
+        "expert_group_count": config.count("n_group", 1),
+        "expert_group_used_count": config.count("topk_group", 1),
+    }
+
+
+def layer_types(conversion: Conversion, known: Sequence[str], key: str = "layer_types") -> list[str]:
+    return [entry.choice("", known) for entry in conversion.config.entries(key, conversion.layers)]
 
 
 def drop_channel_axis(conversion: Conversion, ending: str) -> None:
@@ -90,8 +107,7 @@ def layers_of_type(conversion: Conversion, kind: str, otherwise: Sequence[bool])
     """Which layers are of `kind` and not full attention. Older configurations have no list, but imply `otherwise`."""
     if "layer_types" not in conversion.config:
         return list(otherwise)
-    entries = conversion.config.entries("layer_types", conversion.layers)
-    return [entry.choice("", (kind, "full_attention")) == kind for entry in entries]
+    return [each == kind for each in layer_types(conversion, (kind, "full_attention"))]
 
 
 def all_but_every(conversion: Conversion, period: int) -> list[bool]:
@@ -149,8 +165,8 @@ def convert_rope(conversion: Conversion, head: int) -> None:
         slowed = np.interp(turns, [rope.number("low_freq_factor"), rope.number("high_freq_factor")], [1, 0])
         conversion.add("rope_freqs.weight", 1 / (1 - slowed + slowed / factor))
     elif kind == "proportional":
-        turning = np.arange(head // 2) < head * share // 2
-        conversion.add("rope_freqs.weight", np.where(turning, rope.number("factor", 1), _NEVER_TURNS))
+        rotating = np.arange(head // 2) < head * share // 2
+        conversion.add("rope_freqs.weight", np.where(rotating, rope.number("factor", 1), _NEVER_ROTATES))
     elif kind in ("longrope", "su") or "long_factor" in rope:  # the first Phi-3 releases call it "yarn"
         for length in ("long", "short"):
             factors = [entry.number("") for entry in rope.entries(f"{length}_factor", size // 2)]
@@ -167,14 +183,13 @@ def convert_rope(conversion: Conversion, head: int) -> None:
 
 
 def _yarn(rope: Fields, factor: float) -> dict[str, object]:
-    if not rope.flag("truncate", True):
-        raise rope.unsupported(f"{rope.prefix}truncate = false")
     above, below = (rope.number(key, 0, least=0) for key in ("mscale", "mscale_all_dim"))
     usual = yarn_magnitude(factor)
     magnitude = yarn_magnitude(factor, above) / yarn_magnitude(factor, below) if above and below else usual
     return {
         "rope.scaling.type": "yarn",
         "rope.scaling.factor": factor,
+        "rope.scaling.yarn_truncate": rope.flag("truncate", True),
         "rope.scaling.attn_factor": rope.number("attention_factor", magnitude) / usual,
         "rope.scaling.yarn_beta_fast": rope.number("beta_fast", 32),
         "rope.scaling.yarn_beta_slow": rope.number("beta_slow", 1),

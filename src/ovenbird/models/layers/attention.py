@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from ovenbird import graph as g
 from ovenbird.graph import Node
-from ovenbird.models.layers.basic import flatten, heads, linear, rms_norm, split
+from ovenbird.models.layers.basic import flatten, gated, heads, linear, rms_norm, split
 from ovenbird.models.layers.rope import Rope
 from ovenbird.models.reader import MAX_HEAD_SIZE, Reader
 
@@ -71,6 +71,20 @@ def self_attention(block: Reader, x: Node, rope: Rope | None, *, head_norms: boo
     if rope:
         q, k = rope.apply(block, q, k)
     return project_out(block, attend(block, q, k, v, **variant))
+
+
+def gated_attention(block: Reader, x: Node, rope: Rope | None, *, window: int | None, gate_per_head: bool) -> Node:
+    """Attention with normalised heads, whose result passes a sigmoid gate computed from `x`."""
+    sizes = read_heads(block)
+    q, k, v = project(block, x, sizes)
+    q = rms_norm(block, "attn_q_norm", q)
+    k = rms_norm(block, "attn_k_norm", k)
+    if rope:
+        q, k = rope.apply(block, q, k)
+    gate_size = 1 if gate_per_head else sizes.value_size
+    gate = heads(linear(block, "attn_gate", x, sizes.queries * gate_size), gate_size)
+    y = heads(attend(block, q, k, v, window=window), sizes.value_size)
+    return project_out(block, flatten(gated("sigmoid", gate, y)))
 
 
 def sliding_window(block: Reader, period: int = 0) -> int | None:

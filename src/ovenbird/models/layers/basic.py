@@ -1,4 +1,6 @@
-"""Projections, norms and feed-forward networks."""
+"""Projections, norms and MLPs."""
+
+import functools
 
 from ovenbird import graph as g
 from ovenbird.graph import Node
@@ -11,9 +13,16 @@ def linear(block: Reader, name: str, x: Node, size: int) -> Node:
     return _biased(block, name, g.mul_mat(block.weight(f"{name}.weight", size, x.dim(-1)), x))
 
 
-def rms_norm(block: Reader, name: str | None, x: Node) -> Node:
+def linears(block: Reader, x: Node, fused: str, **sizes: int) -> list[Node]:
+    """Several projections of `x` by name, which some files keep in the one matrix `fused`."""
+    if block.has(f"{fused}.weight"):
+        return split(linear(block, fused, x, sum(sizes.values())), *sizes.values())
+    return [linear(block, name, x, size) for name, size in sizes.items()]
+
+
+def rms_norm(block: Reader, name: str | None, x: Node, epsilon: float | None = None) -> Node:
     """Without a name, the norm has no learned scale."""
-    x = g.rms_norm(x, block.number("attention.layer_norm_rms_epsilon"))
+    x = g.rms_norm(x, epsilon or block.number("attention.layer_norm_rms_epsilon"))
     return g.mul(x, block.weight(f"{name}.weight", x.dim(-1))) if name else x
 
 
@@ -33,6 +42,15 @@ def heads(x: Node, size: int) -> Node:
 
 def flatten(x: Node) -> Node:
     return g.reshape(x, (x.shape[0], -1))
+
+
+def sum_heads(x: Node) -> Node:
+    """[tokens, heads, size] summed to [tokens, size]."""
+    return functools.reduce(g.add, split(flatten(x), *[x.dim(2)] * x.dim(1)))
+
+
+def soft_capped(x: Node, cap: float) -> Node:
+    return g.scale(g.unary("tanh", g.scale(x, 1 / cap)), cap)
 
 
 def scaled(x: Node, factor: float) -> Node:

@@ -1,43 +1,71 @@
-"""A mixture of experts: each token goes through the few feed-forward networks that a router picks for it."""
+"""A mixture of experts: each token goes through the few MLPs that a router picks for it."""
 
-import functools
+from collections.abc import Callable
+from functools import partial
 
 from ovenbird import graph as g
 from ovenbird.graph import Node
 from ovenbird.graph.ops import UnaryFunction
-from ovenbird.models.layers.basic import flatten, gated, linear, split
+from ovenbird.models.layers.basic import gated, linear, scaled, split, sum_heads
 from ovenbird.models.reader import Reader
+
+SOFTMAX, SIGMOID = 1, 2  # GGUF's numbers for a router's gating function
+Gating = Callable[[Node, Node], Node]  # from the gate and up projections to what the down projection takes
 
 
 def route(block: Reader, x: Node) -> tuple[Node, Node]:
     """The ids of each token's experts, and their shares of its result."""
     count = block.count("expert_count")
+    groups = block.count("expert_group_count", 0, least=0)
+    if 0 < block.count("expert_group_used_count", groups, least=0) < groups:
+        raise block.unsupported(f"routing within groups of experts ({block.prefix}expert_group_count = {groups})")
+    function = block.count("expert_gating_func", SOFTMAX, least=0)
+    if function > SIGMOID:
+        raise block.unsupported(f"{block.prefix}expert_gating_func = {function}")
     scores = linear(block, "ffn_gate_inp", x, count)
+    odds = g.unary("sigmoid", scores) if function == SIGMOID else g.soft_max(scores)
+    if block.has("exp_probs_b.bias"):  # it balances the load: it changes the choice, but not the shares
+        scores = g.add(odds, block.weight("exp_probs_b.bias", count))
     ids = g.top_k(scores, block.count("expert_used_count", most=count))
-    odds = g.soft_max(scores)
     scales = block.weight("ffn_down_exps.scale", count) if block.has("ffn_down_exps.scale") else None
     shares = g.take(g.mul(odds, scales) if scales else odds, ids)
-    if not block.flag("expert_weights_norm", True):
-        return ids, shares
-    return ids, g.div(shares, g.sum_rows(g.take(odds, ids) if scales else shares))
+    if block.flag("expert_weights_norm", True):
+        shares = g.div(shares, g.sum_rows(g.take(odds, ids) if scales else shares))
+    return ids, scaled(shares, block.number("expert_weights_scale", 0, least=0) or 1)
 
 
-def mix(block: Reader, x: Node, ids: Node, shares: Node, activation: UnaryFunction = "silu") -> Node:
-    count, used = block.count("expert_count"), ids.dim(1)
-    size = block.count(block.spelling("expert_feed_forward_length", "feed_forward_length"))
+def expert_size(block: Reader) -> int:
+    return block.count(block.spelling("expert_feed_forward_length", "feed_forward_length"))
 
-    def by_experts(name: str, rows: Node, length: int) -> Node:
-        return g.mul_mat_id(block.weight(f"ffn_{name}_exps.weight", count, length, rows.dim(-1)), rows, ids)
 
+def expert_linear(block: Reader, name: str, x: Node, ids: Node, size: int) -> Node:
+    """[tokens, 1 or chosen, in] by the chosen experts' matrices `name`, plus their biases if the file has them."""
+    count = block.count("expert_count")
+    y = g.mul_mat_id(block.weight(f"{name}.weight", count, size, x.dim(-1)), x, ids)
+    return g.add(y, g.get_rows(block.weight(f"{name}.bias", count, size), ids)) if block.has(f"{name}.bias") else y
+
+
+def weighted_sum(results: Node, shares: Node) -> Node:
+    return sum_heads(g.mul(results, g.reshape(shares, (*shares.shape, 1))))
+
+
+def mix(block: Reader, x: Node, ids: Node, shares: Node, activation: UnaryFunction | Gating = "silu") -> Node:
+    """The chosen experts' gated MLPs, summed by their shares."""
+    size = expert_size(block)
     x = g.reshape(x, (x.shape[0], 1, -1))
     if block.has("ffn_gate_up_exps.weight"):
-        gate, up = split(by_experts("gate_up", x, 2 * size), size, size)
+        gate, up = split(expert_linear(block, "ffn_gate_up_exps", x, ids, 2 * size), size, size)
     else:
-        gate, up = by_experts("gate", x, size), by_experts("up", x, size)
-    results = by_experts("down", gated(activation, gate, up), block.width)
-    weighted = flatten(g.mul(results, g.reshape(shares, (*shares.shape, 1))))
-    return functools.reduce(g.add, split(weighted, *[block.width] * used))
+        gate = expert_linear(block, "ffn_gate_exps", x, ids, size)
+        up = expert_linear(block, "ffn_up_exps", x, ids, size)
+    gating = partial(gated, activation) if isinstance(activation, str) else activation
+    return weighted_sum(expert_linear(block, "ffn_down_exps", gating(gate, up), ids, block.width), shares)
 
 
-def experts(block: Reader, x: Node) -> Node:
-    return mix(block, x, *route(block, x))
+def experts(block: Reader, x: Node, activation: UnaryFunction | Gating = "silu") -> Node:
+    return mix(block, x, *route(block, x), activation)
+
+
+def is_dense(block: Reader) -> bool:
+    """Whether this is one of the first layers, which some mixtures give a plain MLP."""
+    return block.layer < block.count("leading_dense_block_count", 0, least=0)

@@ -11,10 +11,14 @@ from ovenbird.models.reader import Reader
 
 @dataclass(frozen=True)
 class Rope:
-    """A `local` one belongs to a windowed layer: it has a base and a size of its own, and is never scaled."""
+    """A `local` one belongs to a windowed layer: it has a base and a size of its own, and is never scaled.
+
+    `damping` stands in for the file's `yarn_log_multiplier`, which takes back some of YaRN's magnitude.
+    """
 
     interleaved: bool = False
     local: bool = False
+    damping: float | None = None
 
     def apply(self, block: Reader, *tensors: g.Node) -> list[g.Node]:
         model, head_size, suffix = block.block(None), tensors[0].dim(-1), "_swa" if self.local else ""
@@ -24,7 +28,7 @@ class Rope:
         base = model.number(f"rope.freq_base{suffix}", 10_000, least=1.001)
         frequencies, magnitude = base_frequencies(base, size), 1.0
         if not self.local:
-            frequencies, magnitude = _stretched(model, frequencies / _factors(model, size // 2), base)
+            frequencies, magnitude = _stretched(model, frequencies / _factors(model, size // 2), base, self.damping)
         return [
             g.rope(x, model.positions, frequencies, interleaved=self.interleaved, magnitude=magnitude) for x in tensors
         ]
@@ -52,10 +56,10 @@ def _factors(model: Reader, pairs: int) -> np.ndarray:
     factors = model.array(name, pairs)
     if not np.all(factors > 1e-6):
         raise model.damaged(f"the tensor {name} must hold positive numbers")
-    return np.where(factors < 1e20, factors, np.inf)  # files say "does not turn" with a huge divisor
+    return np.where(factors < 1e20, factors, np.inf)  # files say "does not rotate" with a huge divisor
 
 
-def _stretched(model: Reader, frequencies: np.ndarray, base: float) -> tuple[np.ndarray, float]:
+def _stretched(model: Reader, frequencies: np.ndarray, base: float, damping: float | None) -> tuple[np.ndarray, float]:
     kind = model.choice("rope.scaling.type", ("none", "linear", "yarn", "longrope"), "linear")
     factor = model.number("rope.scaling.factor", model.number("rope.scale_linear", 0, least=0), least=0) or 1.0
     magnitude = model.number("rope.scaling.attn_factor", 1)
@@ -64,13 +68,20 @@ def _stretched(model: Reader, frequencies: np.ndarray, base: float) -> tuple[np.
     if kind != "yarn":
         return frequencies, magnitude
 
-    # YaRN keeps the pairs that turn often in the original context, slows those that turn less than once, and blends.
-    def pair_that_turns(times: float) -> float:
+    # YaRN keeps the pairs that rotate often within the original context, slows those that never complete a
+    # rotation, and blends those in between.
+    def pair_that_rotates(times: float) -> float:
         return len(frequencies) * math.log(original_context(model) / (2 * math.pi * times)) / math.log(base)
 
-    first = max(math.floor(pair_that_turns(model.number("rope.scaling.yarn_beta_fast", 32))), 0)
-    last = min(math.ceil(pair_that_turns(model.number("rope.scaling.yarn_beta_slow", 1))), 2 * len(frequencies) - 1)
+    first = pair_that_rotates(model.number("rope.scaling.yarn_beta_fast", 32))
+    last = pair_that_rotates(model.number("rope.scaling.yarn_beta_slow", 1))
+    if model.flag("rope.scaling.yarn_truncate", True):
+        first = math.floor(first)
+        last = math.ceil(last)
+    first = max(first, 0)
+    last = min(last, 2 * len(frequencies) - 1)
     slowed = np.clip((np.arange(len(frequencies)) - first) / max(last - first, 0.001), 0, 1)
-    damping = model.number("rope.scaling.yarn_log_multiplier", 0, least=0)
+    if damping is None:
+        damping = model.number("rope.scaling.yarn_log_multiplier", 0, least=0)
     magnitude *= yarn_magnitude(factor) / yarn_magnitude(factor, damping)
     return frequencies * (1 - slowed + slowed / factor), magnitude

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from ovenbird import graph as g
 from ovenbird.base.errors import OptionError
 from ovenbird.graph import Node
-from ovenbird.models.layers.basic import gated_feed_forward, linear, rms_norm, scaled
+from ovenbird.models.layers.basic import gated_feed_forward, linear, rms_norm, scaled, soft_capped
 from ovenbird.models.reader import Reader
 
 Part = Callable[[Reader, Node], Node]
@@ -41,12 +41,12 @@ def outputs(model: Reader, hidden: Node, *, scale: float = 1.0, soft_cap: float 
     logits = linear(model, "output", hidden, table.dim(0)) if model.has("output.weight") else g.mul_mat(table, hidden)
     logits = scaled(logits, scale)
     if soft_cap:
-        logits = g.scale(g.unary("tanh", g.scale(logits, 1 / soft_cap)), soft_cap)
+        logits = soft_capped(logits, soft_cap)
     return {"logits": g.named(logits, "logits"), "hidden": hidden}
 
 
 def pre_norm_layer(mixer: Part, mlp: Part = gated_feed_forward, *, second_norm: str = "ffn_norm") -> Part:
-    """The usual layer: a part that mixes tokens, then a feed-forward network, each after an RMS norm."""
+    """The usual layer: a part that mixes tokens, then an MLP, each after an RMS norm."""
 
     def layer(block: Reader, x: Node) -> Node:
         x = g.add(block.wanted(x), mixer(block, rms_norm(block, "attn_norm", x)))
