@@ -11,7 +11,7 @@ from ovenbird.formats.gguf_header import Strings
 
 ROOT = Path(__file__).parents[1]
 _FOLDERS = (ROOT / "tests/fixtures", Path(os.environ.get("OVENBIRD_FIXTURES", ROOT.parent / "shared/fixtures")))
-_OUTSIDE = ("vocab/", "audio/jfk", "more-models/", "vision/")
+_OUTSIDE = ("vocab/", "audio/jfk", "vision/")
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEVICES = ("reference", "cpu", "openvino")
@@ -24,8 +24,8 @@ def fixture_path(name):
         for path in (folder / name, folder / f"more-{name}"):  # the larger set has its models in two folders
             if path.exists():
                 return path
-    if str(name).startswith(_OUTSIDE):
-        pytest.skip(f"{name} is not ours to commit; set OVENBIRD_FIXTURES as tests/fixtures/README.md says")
+    if str(name).startswith(_OUTSIDE) or "/checkpoint" in str(name):
+        pytest.skip(f"{name} is not committed; set OVENBIRD_FIXTURES as tests/fixtures/README.md says")
     raise FileNotFoundError(f"{name} is missing from tests/fixtures")
 
 
