@@ -66,7 +66,8 @@ def write_planned(
                 if key != "general.architecture":
                     _add_value(writer, key, value)
             for name, planned in tensors.items():
-                writer.add_tensor_info(name, planned.shape, np.dtype(np.float32), sizes[name], kinds[name])
+                kind = gguf.GGMLQuantizationType(kinds[name])
+                writer.add_tensor_info(name, planned.shape, np.dtype(np.float32), sizes[name], kind)
             writer.write_header_to_file()
             writer.write_kv_data_to_file()
             writer.write_ti_data_to_file()

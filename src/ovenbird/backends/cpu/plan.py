@@ -11,8 +11,9 @@ import numpy as np
 from ovenbird.backends.cpu.buffers import Buffer, Storage
 from ovenbird.backends.cpu.codegen.compiler import Compiler, Routine
 from ovenbird.backends.cpu.kernels.kernel import Kernel
-from ovenbird.backends.cpu.threads import walking
+from ovenbird.backends.cpu.threads import shared
 from ovenbird.backends.cpu.threads.pool import POOL
+from ovenbird.backends.cpu.threads.turns import NEVER_RAN
 from ovenbird.base.host import reserve
 from ovenbird.base.options import MAX_THREADS
 
@@ -41,7 +42,12 @@ class Plan:
         self._arguments = np.array([word(each) for step in steps for each in step.arguments], np.int64)
         scratch_bytes = _aligned(max((step.kernel.scratch_bytes for step in steps), default=0))
         self._scratch = reserve(scratch_bytes * MAX_THREADS)  # a worker that is late from a wider plan may join in
-        words = [len(steps), threads, self._scratch.ctypes.data, scratch_bytes, 0]
+        words = [0] * shared.PLAN_HEADER_WORDS
+        words[shared.PLAN_STEPS] = len(steps)
+        words[shared.PLAN_THREADS] = threads
+        words[shared.PLAN_SCRATCH] = self._scratch.ctypes.data
+        words[shared.PLAN_SCRATCH_BYTES] = scratch_bytes
+        words[shared.PLAN_USED] = NEVER_RAN
         starts = accumulate((8 * len(step.arguments) for step in steps), initial=self._arguments.ctypes.data)
         for step, start in zip(steps, starts, strict=False):
             words += (compiler.address(step.kernel), start, 0)
@@ -53,12 +59,12 @@ class Plan:
 
     def run_timed(self, batch_address: int, seconds: defaultdict[str, float]) -> None:
         """Run, and add each step's time to that of its label."""
-        ticks = self._words[walking.PLAN_HEADER_WORDS + walking.STEP_TICKS :: walking.STEP_WORDS]
-        ticks[:], self._words[walking.PLAN_TIMED] = 0, 1
+        ticks = self._words[shared.PLAN_HEADER_WORDS + shared.STEP_TICKS :: shared.STEP_WORDS]
+        ticks[:], self._words[shared.PLAN_TIMED] = 0, 1
         started = time.perf_counter()
         self.run(batch_address)
         tick = (time.perf_counter() - started) / max(ticks.sum(), 1)
-        self._words[walking.PLAN_TIMED] = 0
+        self._words[shared.PLAN_TIMED] = 0
         for step, count in zip(self._steps, ticks.tolist(), strict=True):
             seconds[step.label] += count * float(tick)
 

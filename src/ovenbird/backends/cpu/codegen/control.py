@@ -115,3 +115,13 @@ def store_release(word: Pointer, value: Index) -> None:
 def fetch_add(word: Pointer, amount: Index) -> Value:
     """Add atomically, and return what was there."""
     return Value(builder().atomic_rmw("add", word.ir, as_value(amount).ir, "acq_rel"))
+
+
+def exchange(word: Pointer, value: Index) -> Value:
+    """Store atomically, and return what was there."""
+    return Value(builder().atomic_rmw("xchg", word.ir, as_value(value).ir, "acq_rel"))
+
+
+def fence() -> None:
+    """No load that follows is done before every earlier store can be seen."""
+    builder().fence("seq_cst")

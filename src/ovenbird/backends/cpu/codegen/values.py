@@ -162,6 +162,10 @@ class Pointer:
     def at(cls, address: Value, element: Type) -> Pointer:
         return cls(builder().inttoptr(address.ir, ADDRESS), element)
 
+    @property
+    def address(self) -> Value:
+        return Value(builder().ptrtoint(self.ir, I64))
+
     def __add__(self, offset: Index) -> Pointer:
         if isinstance(offset, int) and offset == 0:
             return self

@@ -23,6 +23,7 @@ from ovenbird.graph.ops import AttentionInput
 SEGMENT = 4 * PAGE_TOKENS
 SPLIT_TOKENS = 4  # the most tokens whose segments are ever shared between threads
 _BLOCK_ROWS = 24  # queries that take their turns on a page while it is in the first-level cache
+_JOINED_HEADS = 4  # in one chunk of `JoinSegments`
 _SQUARE = 8  # tokens and columns that are transposed at once
 _NOTHING = -1e30  # the top score of no keys: finite, so that differences are too
 _NEGLIGIBLE = -50.0  # a weight below exp of this is zero, which keeps subnormal numbers out of the sums
@@ -363,9 +364,12 @@ class JoinSegments(Kernel):
         shape, out, partials = self.shape, call.pointer(), call.pointer()
         extras = _Extras(call, shape.extras)
         parts = shape.pieces_per_query(call)
-        token = call.chunk_of(select(parts > 1, call.length(shape.extent), 0))
+        groups = math.ceil(shape.heads / _JOINED_HEADS)
+        chunk = call.chunk_of(select(parts > 1, call.length(shape.extent) * groups, 0))
+        token = chunk // groups
+        first = chunk % groups * _JOINED_HEADS
         running = shape.partial(call.scratch, 0)
-        with loop(0, shape.heads) as head:
+        with loop(first, minimum(first + _JOINED_HEADS, shape.heads)) as head:
             query = token * shape.heads + head
             running.clear()
             with loop(0, parts) as part:

@@ -1,1 +1,1 @@
-"""The process's one pool of threads, and the native code with which they share a plan."""
+"""The process's one pool of threads: `stealing` shares a plan among them, and `turns` shares them among plans."""
