@@ -83,7 +83,7 @@ def test_embeddings_match_transformers():
 @pytest.mark.parametrize("pooling", ["mean", "cls", "last"])
 def test_a_decoder_pools_as_declared_whatever_the_chunks(pooling):
     with tiny_engine(chunk_size=16) as engine:
-        model = engine._core.model
+        model = engine._model
         object.__setattr__(model, "head", Head(pooling="last", normalized=False))
         rows = engine.embed([prompt(40)[: n + 1] for n in range(40)])
         object.__setattr__(model, "head", Head(pooling=pooling, normalized=False))

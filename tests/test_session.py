@@ -89,7 +89,7 @@ def test_rewinding_reproduces_a_sampled_reply_without_starting_over(kind):
 
 def test_end_tokens():
     with tiny_engine() as engine:
-        [end] = engine._core.model.vocabulary.end_ids
+        [end] = engine._model.vocabulary.end_ids
         reply = started(engine, prompt(5), logit_bias={end: 100}, ignore_eos=False).predict()
         assert (reply.tokens, reply.text, reply.finish_reason) == ([end], "", "stop")
         assert started(engine, prompt(5), logit_bias={end: 100}).predict().tokens == [end] * 12
@@ -108,7 +108,7 @@ def test_streamed_text_equals_unstreamed_text(stop, text):
 
 def test_text_gets_one_bos_at_the_start():
     with tiny_engine(chat_template="{{ bos_token }}{% for m in messages %}{{ m.content }}{% endfor %}") as engine:
-        vocabulary = engine._core.model.vocabulary
+        vocabulary = engine._model.vocabulary
         vocabulary.add_bos = True
         session = engine.session(max_tokens=2, logit_bias={50: 100})
         session.add_query_chunk("one")

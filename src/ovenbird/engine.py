@@ -1,25 +1,40 @@
 """An engine: one model, compiled once and shared by any number of sessions and threads."""
 
-import dataclasses
+import logging
 import os
+import time
 from collections.abc import Iterable, Mapping
-from typing import Any, Self
+from contextlib import ExitStack
+from types import MappingProxyType
+from typing import Any, Literal, Self, overload
 
 import numpy as np
 
-from ovenbird.base.errors import InputError, ModelError, OptionError
-from ovenbird.base.options import Options
+from ovenbird.base.disk_cache import DiskCache
+from ovenbird.base.errors import ModelError, OptionError
+from ovenbird.base.options import MAX_CONTEXT, OPTIONS, Options
 from ovenbird.chat.conversation import Conversation
+from ovenbird.chat.editor import Editor
+from ovenbird.chat.template.chat_template import ChatTemplate
+from ovenbird.generation.embedding import Embedder
+from ovenbird.generation.generator import Generator
+from ovenbird.generation.startup import context_of, start_drafting, start_driver
+from ovenbird.generation.streams import Stream
 from ovenbird.graph import Graph
+from ovenbird.loading.model import load_model
 from ovenbird.results import Reply, Startup, Stats
 from ovenbird.runtime.job import Readout
-from ovenbird.session import Session
-from ovenbird.sessions.core import Core
-from ovenbird.sessions.file import saved
+from ovenbird.session import Session, listed_messages
+from ovenbird.sessions.file.saved import Place, SessionFiles
+from ovenbird.sessions.lora import Adapters
+from ovenbird.sessions.state import State
 from ovenbird.settings import Settings
 from ovenbird.tokenizer import Tokenizer
 
-_TEXTS_AT_ONCE = 256
+log = logging.getLogger(__name__)
+
+Messages = Iterable[Mapping[str, Any]]
+Text = str | Iterable[int]
 
 
 class Engine:
@@ -36,95 +51,112 @@ class Engine:
         draft: str | os.PathLike[str] | None = None,
         **options: Any,
     ) -> None:
-        known = [field.name for field in dataclasses.fields(Options)]
-        if unknown := options.keys() - known:
-            raise OptionError(
-                f"an engine has no option {min(unknown)!r}; it takes chat_template, draft, {', '.join(known)}"
-            )
-        if not isinstance(chat_template, str | None):
-            raise OptionError(f"chat_template must be the text of a Jinja template, not {chat_template!r:.80}")
-        if not isinstance(draft, str | os.PathLike | None):
-            raise OptionError(f"draft must be 'lookup' or the name of a smaller model, not {draft!r:.80}")
-        given = Options(**{name: value for name, value in options.items() if value is not None})
-        self._core = core = Core(model, given, chat_template, draft)
-        self.name: str = core.model.name
-        self.tokenizer = Tokenizer(core.model.vocabulary)
-        self.context_length: int = core.context
-        self.vocabulary_size: int = core.model.vocabulary_size
-        self.width: int = core.model.width
-        self.can_generate: bool = core.model.can_generate
-        self.graph: Graph | None = core.model.graph
-        self.defaults: Settings = core.defaults
-        self.startup: Startup = core.startup
+        chosen = _checked(options, chat_template, draft)
+        started = time.perf_counter()
+        self._model = loaded = load_model(model, chosen)
+        load_seconds = time.perf_counter() - started
+
+        self.name: str = loaded.name
+        self.tokenizer = Tokenizer(loaded.vocabulary)
+        self.vocabulary_size: int = loaded.vocabulary_size
+        self.width: int = loaded.width
+        self.can_generate: bool = loaded.can_generate
+        self.graph: Graph | None = loaded.graph
+        self.metadata: Mapping[str, Any] = MappingProxyType(loaded.metadata)
+        self.defaults: Settings = Settings().updated(loaded.defaults)
+        source = loaded.chat_template if chat_template is None else chat_template
+        self.chat_template: str | None = source.get("default") if isinstance(source, Mapping) else source
+        self._template = ChatTemplate(source, loaded.vocabulary, loaded.name)
+
+        self._adapters = Adapters(loaded)
+        new_drafter = None
+        with ExitStack() as resources:
+            if draft is not None:
+                self._check_generates()
+                new_drafter, chosen = start_drafting(draft, loaded, chosen, resources)
+            self._driver = start_driver(loaded, chosen, resources, self._adapters.scales)
+        self.startup: Startup = Startup(load_seconds, time.perf_counter() - started - load_seconds)
+        log.info("%s: loaded in %.2f s, compiled in %.2f s", self.name, self.startup.load, self.startup.compile)
+
+        context, limited_by = context_of(loaded, self._driver, chosen)
+        self.context_length: int = context
+        self._editor = Editor(self._template, loaded.vocabulary, context, limited_by)
+        self._generator = Generator(loaded, self._editor, context, new_drafter)
+        self._embedder = Embedder(loaded, self._driver, self._editor)
+        self._files = SessionFiles(loaded, self._driver, self._editor, self._adapters, DiskCache(chosen.cache_folder))
 
     def session(self, **settings: Any) -> Session:
         """A new, empty session. It takes no cache until it computes."""
-        core = self._core
-        core.check_generates()
-        chosen = core.defaults.updated(settings)
-        lease = core.lease(chosen)
-        return Session(core, saved.State(chosen, Conversation(), core.new_sequence(lease), lease))
+        self._check_generates()
+        chosen = self.defaults.updated(settings)
+        lora = self._adapters.acquire(chosen, self._driver)
+        return self._session(State(chosen, Conversation(), self._driver.new_sequence(lora.key), lora))
 
-    def load_session(self, path_or_file: saved.Place, *, lora: str | os.PathLike[str] | None = None) -> Session:
+    def load_session(self, path_or_file: Place, *, lora: str | os.PathLike[str] | None = None) -> Session:
         """A session as `Session.save` left it. `lora` says where its adapter is now, if that has moved."""
-        self._core.check_generates()
-        return Session(self._core, saved.load(self._core, path_or_file, lora))
+        self._check_generates()
+        return self._session(self._files.load(path_or_file, lora))
 
-    def chat(self, messages: Iterable[Mapping[str, Any]], **settings: Any) -> Reply:
-        """One reply to OpenAI-style messages."""
-        with self.session(**settings) as session:
-            session.add_messages(messages)
-            return session.predict()
+    @overload
+    def chat(self, messages: Messages, *, stream: Literal[False] = False, **settings: Any) -> Reply: ...
+    @overload
+    def chat(self, messages: Messages, *, stream: Literal[True], **settings: Any) -> Stream: ...
+    def chat(self, messages: Messages, *, stream: bool = False, **settings: Any) -> Reply | Stream:
+        """One reply to OpenAI-style messages, or with `stream` an iterator of its chunks."""
+        session = self.session(**settings)
+        session.add_messages(messages)
+        return _only_reply(session, stream)
+
+    @overload
+    def complete(self, prompt: Text, *, stream: Literal[False] = False, **settings: Any) -> Reply: ...
+    @overload
+    def complete(self, prompt: Text, *, stream: Literal[True], **settings: Any) -> Stream: ...
+    def complete(
+        self, prompt: Text, *, stream: bool = False, parse_special: bool = False, **settings: Any
+    ) -> Reply | Stream:
+        """One continuation of raw text or token ids, with no chat template. `stream` is as for `chat`."""
+        session = self.session(**settings)
+        session.add_query_chunk(prompt, parse_special=parse_special)
+        return _only_reply(session, stream)
+
+    def chat_tokens(self, messages: Messages, **settings: Any) -> list[int]:
+        """The ids of the prompt that `chat` would answer, even if the context is too short for them."""
+        chosen = self.defaults.updated(settings)
+        editor = Editor(self._template, self._model.vocabulary, MAX_CONTEXT, "context_length")
+        return editor.ready(editor.add_messages(Conversation(), listed_messages(messages), chosen), chosen).tokens
 
     def logits(
         self, ids: Iterable[int], *, lora: str | os.PathLike[str] | None = None, lora_scale: float = 1.0
     ) -> np.ndarray:
         """The logits after each token, from an empty context: float32 `[len(ids), vocabulary_size]`."""
-        core = self._core
-        core.check_generates()
-        lease = core.lease(core.defaults.updated({"lora": lora, "lora_scale": lora_scale}))
-        sequence = core.new_sequence(lease)
-        sequence.tokens = core.model.vocabulary.check_ids(ids)
-        core.editor.check_length(len(sequence.tokens))
-        job = Readout(sequence, "logits", self.vocabulary_size, range(len(sequence.tokens)))
-        core.complete([job] if sequence.tokens else [])
+        self._check_generates()
+        handle = self._adapters.acquire(self.defaults.updated({"lora": lora, "lora_scale": lora_scale}), self._driver)
+        tokens = self._model.vocabulary.check_ids(ids)
+        self._editor.check_length(len(tokens))
+        job = Readout(self._driver.new_sequence(handle.key, tokens), "logits", self.vocabulary_size, range(len(tokens)))
+        self._driver.complete([job] if tokens else [])
         return job.result
 
-    def embed(self, texts: Iterable[str | Iterable[int]]) -> np.ndarray:
+    def embed(self, texts: Iterable[Text]) -> np.ndarray:
         """One vector for each text or list of ids, pooled as the model declares: float32 `[len(texts), width]`."""
-        core, model = self._core, self._core.model
-        if model.graph is None:
-            raise ModelError(f"{self.name} gives logits only, so it cannot embed; use a GGUF file or a checkpoint")
-        if isinstance(texts, str) or not isinstance(texts, Iterable):
-            raise InputError("embed takes a list of texts; put a single one in a list")
-        inputs = [self._embeddable(text, f"text {index}") for index, text in enumerate(texts)]
-        vectors = np.empty((len(inputs), self.width), np.float32)
-        for first in range(0, len(inputs), _TEXTS_AT_ONCE):
-            jobs = [self._pooling(ids) for ids in inputs[first : first + _TEXTS_AT_ONCE]]
-            core.complete(jobs)
-            for index, job in enumerate(jobs, first):
-                vectors[index] = job.result / (
-                    (np.linalg.norm(job.result) or 1) if model.head.normalized else len(job.rows)
-                )
-        return vectors
+        return self._embedder.embed(texts)
 
     def embedding_tokens(self, text: str) -> list[int]:
         """The ids that `embed` gives the model for `text`, with the markers that it wants around them."""
-        vocabulary = self._core.model.vocabulary
-        return vocabulary.frame(vocabulary.encode(text))
+        return self._embedder.tokens(text)
 
     def stats(self) -> Stats:
         """How many replies are running and queued, and how the cache's pages are held."""
-        return self._core.runner.stats()
+        return Stats(**self._driver.stats())
 
     def profile(self, enabled: bool = True) -> dict[str, float]:
         """Turn the timing of ops on or off. Returns the seconds spent in each kind of op since the last call."""
-        with self._core.runner.exclusive() as program:
+        with self._driver.exclusive() as program:
             return dict(program.profile(enabled))
 
     def close(self) -> None:
         """Cancel all replies and free the model. Its sessions cannot be used afterwards."""
-        self._core.close()
+        self._driver.close()
 
     def __enter__(self) -> Self:
         return self
@@ -132,22 +164,29 @@ class Engine:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _embeddable(self, text: str | Iterable[int], what: str) -> list[int]:
-        if isinstance(text, str):
-            self._core.editor.check_not_huge(text, what)
-            text = self.embedding_tokens(text)
-        ids = self._core.model.vocabulary.check_ids(text)
-        self._core.editor.check_length(len(ids), what)
-        if not ids:
-            raise InputError(f"{what} is empty, and {self.name} has no vector for that")
-        return ids
+    def _session(self, state: State) -> Session:
+        return Session(self._driver, self._editor, self._generator, self._files, state)
 
-    def _pooling(self, ids: list[int]) -> Readout:
-        model, sequence = self._core.model, self._core.new_sequence()
-        sequence.tokens = ids
-        everything = range(len(ids))
-        pooling = model.head.pooling or ("last" if model.causal else "mean")
-        rows = {"mean": everything, "cls": everything[:1], "last": everything[-1:]}[pooling]
-        job = Readout(sequence, "hidden", self.width, rows, summed=True)
-        job.divisible = model.causal
-        return job
+    def _check_generates(self) -> None:
+        if not self.can_generate:
+            raise ModelError(f"{self.name} is an embedding model, which writes no text; use Engine.embed")
+
+
+def _checked(options: Mapping[str, Any], chat_template: object, draft: object) -> Options:
+    if unknown := options.keys() - OPTIONS.keys():
+        name = min(unknown)
+        message = f"an engine has no option {name!r}; it takes chat_template, draft, {', '.join(OPTIONS)}"
+        raise OptionError(message, field=name)
+    if not isinstance(chat_template, str | None):
+        message = f"chat_template must be the text of a Jinja template, not {chat_template!r:.80}"
+        raise OptionError(message, field="chat_template")
+    if not isinstance(draft, str | os.PathLike | None):
+        raise OptionError(f"draft must be 'lookup' or the name of a smaller model, not {draft!r:.80}", field="draft")
+    return Options(**{name: value for name, value in options.items() if value is not None})
+
+
+def _only_reply(session: Session, stream: bool) -> Reply | Stream:
+    if stream:
+        return session.stream()  # which keeps the session open for as long as it is needed
+    with session:
+        return session.predict()

@@ -1,7 +1,7 @@
 """The values that an engine hands to its callers."""
 
-from dataclasses import dataclass, field
-from typing import Literal
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
 
 FinishReason = Literal["stop", "length", "cancelled", "tool_calls"]
 
@@ -76,11 +76,17 @@ class Reply:
     usage: Usage
     timings: Timings = field(compare=False)
     dropped_messages: int = 0
+    prompt_logprobs: list[Logprob | None] | None = None
+    stop_string: str | None = None  # the one that ended it
+
+    def to_dict(self) -> dict[str, Any]:
+        """The same fields as dicts and lists, ready for `json.dumps`. A token's bytes become a list of numbers."""
+        return asdict(self, dict_factory=lambda items: {k: list(v) if k == "bytes" else v for k, v in items})
 
 
 @dataclass(slots=True)
 class Chunk:
-    """The next piece of a reply. The last one is `done`, and has the whole `reply`."""
+    """The next piece of a reply. The first has any `prompt_logprobs`. The last is `done`, and has the whole `reply`."""
 
     text: str
     tokens: list[int]
@@ -88,6 +94,7 @@ class Chunk:
     reasoning: str
     tool_calls: list[ToolCallDelta]
     reply: Reply | None = None
+    prompt_logprobs: list[Logprob | None] | None = None
 
     @property
     def done(self) -> bool:

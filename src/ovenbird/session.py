@@ -5,21 +5,25 @@ import secrets
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from ovenbird.base.errors import BusyError, InputError, StateError
+from ovenbird.base.signals import DeferredSignals
 from ovenbird.chat.conversation import Conversation
+from ovenbird.chat.editor import Editor
 from ovenbird.chat.rewind import rewind
 from ovenbird.generation.generation import Generation
+from ovenbird.generation.generator import Generator
 from ovenbird.generation.streams import AsyncStream, Stream, follow_in_background
 from ovenbird.results import Chunk, Reply
-from ovenbird.sessions.core import Core
-from ovenbird.sessions.file import saved
+from ovenbird.runtime.driver import Driver
+from ovenbird.sessions.file.saved import Place, SessionFiles
+from ovenbird.sessions.lora import LoraHandle
+from ovenbird.sessions.state import State
 from ovenbird.settings import Settings
 
 if TYPE_CHECKING:
@@ -31,19 +35,19 @@ T = TypeVar("T")
 class Session:
     """Made by `Engine.session` or `Engine.load_session`. Any thread may use it, but it writes one reply at a time."""
 
-    def __init__(self, core: Core, state: saved.State) -> None:
-        self._core = core
+    def __init__(self, driver: Driver, editor: Editor, generator: Generator, files: SessionFiles, state: State) -> None:
+        self._driver = driver
+        self._editor = editor
+        self._generator = generator
+        self._files = files
         self._settings = state.settings
         if state.settings.seed is None:
             self._settings = replace(state.settings, seed=secrets.randbits(63))
         self._sequence = state.sequence
-        self._lease = state.lease
+        self._lora = state.lora
         self._progress: tuple[Conversation, Generation | None] = (state.conversation, None)  # read with no lock
-        self._lock = threading.Lock()
-        self._retire = weakref.finalize(self, core.runner.retire, state.sequence)
-        if state.sequence.pages.length:
-            with core.runner.locked():
-                core.runner.store.touch(state.sequence)
+        self._lock = threading.RLock()  # a signal handler may call the session while its own thread is in it
+        self._retire = weakref.finalize(self, driver.retire, state.sequence)
 
     @property
     def settings(self) -> Settings:
@@ -66,14 +70,15 @@ class Session:
 
     def size_in_tokens(self, text: str) -> int:
         """The number of tokens in `text`, without BOS."""
-        return len(self._core.model.vocabulary.encode(text))
+        return len(self._editor.vocabulary.encode(text))
 
     def add_query_chunk(self, text_or_ids: str | Iterable[int], *, parse_special: bool = False) -> None:
         """Append raw input. Text gets the model's BOS once, at the start; ids are taken as given."""
-        vocabulary = self._core.model.vocabulary
-        with self._idle() as old:
+        vocabulary = self._editor.vocabulary
+        with self._lock:
+            old = self._settled()
             if isinstance(text_or_ids, str):
-                self._core.editor.check_not_huge(text_or_ids)
+                self._editor.check_not_huge(text_or_ids)
                 is_first = not (old.tokens or old.messages)
                 continues = not is_first and old.tokens != [vocabulary.bos]
                 ids = vocabulary.encode(text_or_ids, add_bos=is_first, parse_special=parse_special, continues=continues)
@@ -81,7 +86,7 @@ class Session:
                 raise InputError("add_query_chunk takes text or token ids, not bytes; decode them first")
             else:
                 ids = vocabulary.check_ids(text_or_ids)
-            self._progress = self._core.editor.add_tokens(old, ids, self._settings), None
+            self._progress = self._editor.add_tokens(old, ids, self._settings), None
 
     def add_message(
         self, role: str, content: Any, *, tool_calls: Sequence[Any] | None = None, tool_call_id: str | None = None
@@ -91,14 +96,18 @@ class Session:
 
     def add_messages(self, messages: Iterable[Mapping[str, Any]]) -> None:
         """Append OpenAI-style messages, rendering the conversation only once."""
-        if isinstance(messages, str | Mapping) or not isinstance(messages, Iterable):
-            raise InputError("messages must be a list, such as [{'role': 'user', 'content': 'Hello'}]")
-        with self._idle() as old:
-            self._progress = self._core.editor.add_messages(old, list(messages), self._settings), None
+        added = listed_messages(messages)
+        with self._lock:
+            old = self._settled()
+            self._progress = self._editor.add_messages(old, added, self._settings), None
 
     def predict(self, **settings: Any) -> Reply:
         """Write a reply, or with no new input go on with the last. `settings` last for this call."""
-        *_, last = self._start(settings, Stream, streaming=False)
+        stream = self._start(settings, Stream, streaming=False)
+        try:
+            *_, last = stream
+        finally:
+            stream.close()
         assert last.reply
         return last.reply
 
@@ -119,37 +128,41 @@ class Session:
     def cancel(self) -> None:
         """End the reply in progress, if there is one, within a step. Any thread may call this."""
         if job := self._progress[1]:
-            job.cancelled = True
+            job.cancel()
 
     def clone(self) -> "Session":
         """An independent session with the same past and random state. A page is copied when either writes it."""
-        with self._idle() as conversation:
-            with self._core.runner.locked():
-                sequence = self._sequence.fork()
-            return Session(self._core, saved.State(self._settings, conversation, sequence, self._lease))
+        with self._lock:
+            conversation = self._settled()
+            state = State(self._settings, conversation, self._driver.new_sequence(self._lora.key), self._lora)
+            twin = Session(self._driver, self._editor, self._generator, self._files, state)
+            self._driver.clone(self._sequence, state.sequence, conversation.tokens)
+            return twin
 
     def rewind(self, length: int) -> None:
         """Keep only the first `length` tokens. A message that this cuts into is cut too."""
-        with self._idle() as old:
+        with self._lock:
+            old = self._settled()
             if isinstance(length, bool) or not isinstance(length, Integral) or not 0 <= length <= len(old.tokens):
                 raise InputError(f"rewind takes a length from 0 to {len(old.tokens)}, not {length!r}")
-            self._progress = rewind(self._core.editor, old, int(length)), None
+            self._progress = rewind(self._editor, old, int(length)), None
 
     def undo(self) -> None:
         """Remove the last user message and all that follows it."""
-        with self._idle() as old:
-            self._progress = self._core.editor.undo(old, self._settings), None
+        with self._lock:
+            old = self._settled()
+            self._progress = self._editor.undo(old, self._settings), None
 
-    def save(self, path_or_file: saved.Place) -> None:
+    def save(self, path_or_file: Place) -> None:
         """Write the whole session to a binary file, or atomically to a path."""
-        with self._idle() as conversation:
-            saved.save(self._core, saved.State(self._settings, conversation, self._sequence, self._lease), path_or_file)
+        with self._lock:
+            self._files.save(State(self._settings, self._settled(), self._sequence, self._lora), path_or_file)
 
     def close(self) -> None:
         """Cancel any reply, and leave the cache for later sessions that start the same way."""
         with self._lock:
             self._retire()
-            self._lease = None
+            self._lora = LoraHandle()
 
     def __enter__(self) -> Self:
         return self
@@ -157,33 +170,44 @@ class Session:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    @contextmanager
-    def _idle(self) -> Iterator[Conversation]:
-        """The conversation, with the last reply in it, for one caller at a time."""
-        with self._lock:
-            self._core.runner.check_open()
-            if not self._retire.alive:
-                raise StateError("the session is closed")
-            conversation, job = self._progress
-            if job:
-                if not (job.reply or job.cancelled):  # the last chunk can reach its reader just before `done` is set
-                    raise BusyError("the session is busy with a reply; wait for it, cancel it, or use a clone")
-                if not job.done:
-                    self._core.runner.wait(lambda: job.done)
-                assert job.reply
-                conversation = conversation.with_reply(job.reply)
-                self._progress = conversation, None
-            yield conversation
+    def _settled(self) -> Conversation:
+        """The conversation, with the last reply in it. The caller has the lock."""
+        self._driver.check_open()
+        if not self._retire.alive:
+            raise StateError("the session is closed")
+        conversation, job = self._progress
+        if job is None:
+            return conversation
+        if not (job.reply or job.cancelled):  # the last chunk can reach its reader just before `done` is set
+            raise BusyError("the session is busy with a reply; wait for it, cancel it, or use a clone")
+        if not job.done:
+            self._driver.wait(lambda: job.done)
+        assert job.reply
+        conversation = conversation.with_reply(job.reply)
+        self._progress = conversation, None
+        return conversation
 
     def _start(self, changes: Mapping[str, Any], follow: Callable[..., T], *, streaming: bool) -> T:
-        core, started = self._core, time.perf_counter()
+        started = time.perf_counter()
         settings = self._settings.for_call(changes)
-        with self._idle() as old:
-            conversation = core.editor.ready(old, settings)
-            request = core.request(conversation, settings, started)
-            with core.runner.locked():
-                job = Generation(self._sequence, request, streaming=streaming)
-                follower = follow(core.runner, job, self)
-                core.runner.submit(job)
-                self._progress = conversation, job
+        job = None
+        try:
+            with self._lock:
+                conversation = self._editor.ready(self._settled(), settings)
+                job = self._generator.job(self._sequence, conversation, settings, streaming=streaming, started=started)
+                follower = follow(self._driver, job, self)
+                with DeferredSignals():
+                    self._settled()  # a signal handler may have closed the session, or begun a reply
+                    self._driver.submit(job)
+                    self._progress = conversation, job
+        except BaseException:
+            if job:
+                job.cancel()
+            raise
         return follower
+
+
+def listed_messages(messages: Iterable[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
+    if isinstance(messages, str | Mapping) or not isinstance(messages, Iterable):
+        raise InputError("messages must be a list, such as [{'role': 'user', 'content': 'Hello'}]", field="messages")
+    return list(messages)

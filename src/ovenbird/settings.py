@@ -82,6 +82,9 @@ class Settings:
     logprobs: int | None = declare(
         None, whole(0, MAX_LOGPROBS), "Report each token's log-probability, with this many alternatives."
     )
+    prompt_logprobs: int | None = declare(
+        None, whole(0, MAX_LOGPROBS), "The same for each token of the prompt, all of which is then computed again."
+    )
     json_schema: Any = declare(None, _SCHEMA, "Answer with JSON that fits this schema.")
     regex: str | None = declare(None, json_value("a string", str), "Answer with text that matches this pattern.")
     grammar: str | None = declare(

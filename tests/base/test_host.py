@@ -30,8 +30,8 @@ def test_threads_follow_the_containers_quota(sixteen_cores, files, cores):
 
 
 def test_memory_follows_the_containers_limit(sixteen_cores):
-    (sixteen_cores / "memory.max").write_text("1000000\n")
-    assert host.free_memory() == 1_000_000
+    (sixteen_cores / "memory.max").write_text(f"{(limit := psutil.Process().memory_info().rss + 1_000_000)}\n")
+    assert 0 < host.free_memory() < limit
 
 
 def test_reserved_memory_is_taken_only_where_written():

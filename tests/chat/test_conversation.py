@@ -180,7 +180,7 @@ def test_drop_oldest_drops_whole_turns_after_the_system_message_and_says_so(capl
 def test_a_huge_text_is_refused_from_its_start(text, monkeypatch):
     huge, short = {"role": "user", "content": text}, {"role": "user", "content": "Hello"}
     with tiny_engine() as engine:
-        vocabulary, lengths = engine._core.model.vocabulary, []
+        vocabulary, lengths = engine._model.vocabulary, []
         encode = vocabulary.encode_where
         monkeypatch.setattr(
             vocabulary, "encode_where", lambda text, *rest: lengths.append(len(text)) or encode(text, *rest)

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 from ovenbird import ModelError, OptionError, Settings
-from ovenbird.generation.sampler import Penalties, draw, largest, uniform
+from ovenbird.generation.drawing import draw, largest, uniform
+from ovenbird.generation.penalties import Penalties
 
 FILTERS = [
     {"temperature": 1.0},

@@ -1,7 +1,7 @@
 import pytest
 
 from ovenbird import Engine, OptionError
-from ovenbird.generation.speculation import Lookup, Speculation
+from ovenbird.generation.speculation import LookupDrafter, Speculation
 from tests.engines import KINDS, alone, prompt, record_steps, started, tiny_engine
 from tests.support import SMOLLM, fixture_path
 
@@ -36,7 +36,7 @@ def test_a_draft_model_changes_no_token(kind, draft, temperature):
             assert kind != draft or reply.usage.accepted_tokens == reply.usage.drafted_tokens
 
 
-def test_right_guesses_save_steps_and_never_outrun_a_stop():
+def test_right_drafts_save_steps_and_never_outrun_a_stop():
     with tiny_engine(draft="lookup") as engine:
         steps, [x] = record_steps(engine), engine.tokenizer.encode("x")
         session = started(engine, [x] * 20, logit_bias={x: 100}, max_tokens=100)
@@ -47,19 +47,19 @@ def test_right_guesses_save_steps_and_never_outrun_a_stop():
         assert (reply.tokens, reply.text) == ([x] * 7, "")
 
 
-def test_wrong_guesses_become_rare():
-    speculation, guesses = Speculation(Lookup()), 0
+def test_wrong_drafts_become_rare():
+    speculation, drafts = Speculation(LookupDrafter()), 0
     for length in range(20, 520):
-        if guess := speculation.guess([1] * length, room=100):
-            speculation.learn(len(guess), right=0)
-            guesses += 1
-    assert guesses < 16 and speculation.drafted < 20
+        if draft := speculation.draft([1] * length, room=100):
+            speculation.learn(len(draft), accepted=0)
+            drafts += 1
+    assert drafts < 16 and speculation.drafted < 20
 
 
 def test_lookup_follows_the_longest_match():
     tokens = [1, 2, 3, 4, 5, 6, 7, 8, 9, 0, 3, 4, 5, 0, 0, 1, 2, 3, 4, 5]
-    assert Lookup().guess(tokens, 7) == [6, 7, 8]
-    assert Lookup().guess([1, 2, 3, 9, 2, 3], 7) == []
+    assert LookupDrafter().draft(tokens, 7) == [6, 7, 8]
+    assert LookupDrafter().draft([1, 2, 3, 9, 2, 3], 7) == []
 
 
 def test_a_draft_with_another_vocabulary_is_refused():

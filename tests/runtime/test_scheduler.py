@@ -1,13 +1,17 @@
 """Batching, prefix reuse and eviction, seen through sessions."""
 
-from itertools import pairwise
+import asyncio
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from itertools import count, pairwise
 
 import pytest
 
-from ovenbird import ContextOverflowError
-from ovenbird.runtime.prefix_cache import MAX_CLOSED
+from ovenbird import ContextOverflowError, Engine
+from ovenbird.generation.generation import MAX_UNREAD_CHUNKS
 from ovenbird.runtime.scheduler import PREFILL_BESIDE_DECODE, TURN_TOKENS
 from tests.engines import KINDS, alone, computed, memory_for, prompt, record_steps, started, tiny_engine
+from tests.support import fixture_path
 
 
 def finish(streams):
@@ -55,11 +59,80 @@ def test_a_prefix_that_arrives_many_times_at_once_is_computed_once(kind):
         assert computed(steps) <= 200 + 5 * 8
 
 
-def test_closed_sessions_keep_a_bounded_cache(engine):
-    for first in range(3, MAX_CLOSED + 20):
-        with started(engine, [first, 5], max_tokens=1) as session:
-            session.predict()
-    assert engine.stats().cached_pages == MAX_CLOSED
+def test_closed_sessions_keep_a_cache_that_is_bounded_by_bytes():
+    memory = memory_for("llama", 40 * 32)
+    with tiny_engine(cache_memory=memory) as engine:
+        for first in range(3, 100):
+            engine.complete([first, 5], max_tokens=1)
+        stats = engine.stats()
+        assert stats.cached_pages == stats.total_pages and stats.cache_bytes <= memory
+        assert [engine.complete([first, 5, 6], max_tokens=1).usage.cached_tokens for first in (99, 3)] == [2, 0]
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen35"])
+def test_many_conversations_that_take_turns_in_new_sessions_all_keep_their_cache(kind):
+    system = prompt(40)
+    talks = [system + prompt(10, seed) for seed in range(1, 151)]
+    with tiny_engine(kind) as engine:
+        for turn in range(3):
+            for talk in talks:
+                known = len(talk) - 6
+                reply = engine.complete(talk, max_tokens=2, ignore_eos=True)
+                assert reply.usage.cached_tokens >= known or not turn
+                talk += reply.tokens + prompt(5, turn)
+
+
+@pytest.mark.parametrize("length", [3, 16, 200])
+def test_a_long_prompt_finishes_among_clients_that_send_short_ones_without_end(length):
+    seeds = count(1)
+    with tiny_engine(context_length=2048) as engine:
+        long = started(engine, prompt(2000), max_tokens=1)
+        reply = long.stream()
+        clients = []
+        answered = 0
+        while len(long.tokens) == 2000 and answered < 200:
+            while len(clients) < 16:
+                session = started(engine, prompt(length, next(seeds)), max_tokens=2)
+                clients.append((session, session.stream()))
+            steps = count()
+            engine._driver.wait(steps.__next__)  # one step
+            clients = [client for client in clients if len(client[0].tokens) < length + 2]
+            answered += 16 - len(clients)
+        assert answered < 200
+        assert list(reply)[-1].reply.usage.cached_tokens < 8
+
+
+def test_a_long_text_is_embedded_among_short_queries():
+    with Engine(fixture_path("models/bert/model.gguf"), threads=1) as engine, ThreadPoolExecutor(8) as pool:
+        embedded = threading.Event()
+
+        def query():
+            return sum(1 for _ in range(400) if not embedded.is_set() and engine.embed([[5, 6, 7]]).size)
+
+        queries = [pool.submit(query) for _ in range(8)]
+        engine.embed([prompt(engine.context_length)])
+        embedded.set()
+        assert sum(query.result() for query in queries) < 8 * 200
+
+
+def test_an_unread_stream_waits_for_its_reader_and_holds_nobody_up():
+    with tiny_engine(cache_memory=memory_for("llama", 512)) as engine:
+        session = started(engine, prompt(5), max_tokens=400)
+        unread = session.stream()
+        assert len(started(engine, prompt(5, 1), max_tokens=480).predict().tokens) == 480
+        assert len(session.tokens) == 5 + MAX_UNREAD_CHUNKS
+        assert list(unread)[-1].reply.tokens == alone(prompt(5), max_tokens=400).tokens
+
+
+def test_an_unread_async_stream_goes_on_when_it_is_read(engine):
+    async def read_late(session):
+        stream = session.astream()
+        while len(session.tokens) < 5 + MAX_UNREAD_CHUNKS or engine.stats().running:
+            await asyncio.sleep(0.01)
+        assert len(session.tokens) == 5 + MAX_UNREAD_CHUNKS
+        return [chunk async for chunk in stream][-1].reply
+
+    assert asyncio.run(read_late(started(engine, prompt(5), max_tokens=400))) == alone(prompt(5), max_tokens=400)
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -3,6 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ovenbird.backends.cache import Group
+from ovenbird.base.memory import Budget
 from ovenbird.graph.ops import KVSlot, StateSlot
 from ovenbird.runtime.pages import PagePool
 from ovenbird.runtime.sequence import MAX_SNAPSHOTS, Sequence, common_prefix
@@ -11,7 +12,7 @@ FULL, WINDOW, STATE = KVSlot("full", 1, 1, 1), KVSlot("window", 1, 1, 1, window=
 
 
 def new_sequence(slot):
-    return Sequence((PagePool(Group((slot,)), 1000),), None)
+    return Sequence((PagePool(Group((slot,)), 1000, Budget().open(0)),))
 
 
 def advance(sequence, stop, chunk=50):
@@ -19,10 +20,9 @@ def advance(sequence, stop, chunk=50):
     copies = []
     sequence.tokens = list(range(stop))
     while (start := sequence.pages.length) < stop:
-        end = min(stop, start + chunk)
-        end = sequence.next_stop(end) if sequence.forgets else end
-        assert sequence.pages.prepare(end, lambda *copy: copies.append(copy), start)
-        sequence.pages.length = end
+        end = sequence.next_stop(min(stop, start + chunk))
+        assert sequence.pages.make_writable(end, start, lambda *copy: copies.append(copy))
+        sequence.advance(end)
     return copies
 
 
@@ -36,7 +36,8 @@ def test_common_prefix(shared, first, second):
 def test_a_fork_copies_only_the_page_that_it_writes():
     parent = new_sequence(FULL)
     advance(parent, 70)
-    child = parent.fork()
+    child = Sequence(parent.pages.pools)
+    child.clone_from(parent)
     assert child.pages.tables == parent.pages.tables == [[1, 2, 3]]
     assert advance(child, 71) == [(0, 3, 4)]
     assert advance(parent, 71) == []
@@ -54,7 +55,7 @@ def test_freed_pages_are_used_before_new_ones():
 def test_what_forgets_holds_bounded_pages_and_rolls_back_to_a_snapshot(slot):
     sequence = new_sequence(slot)
     [pool] = sequence.pages.pools
-    sequence.marks = {777}
+    sequence.set_checkpoints([777])
     advance(sequence, 20_000)
     assert pool.used <= (MAX_SNAPSHOTS + 1) * pool.group.pages_needed(20_000, 50)
     assert 19_000 < sequence.truncate(19_800) <= 19_800

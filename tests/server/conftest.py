@@ -2,7 +2,7 @@ import threading
 
 import pytest
 
-from ovenbird.generation import generation
+from ovenbird.generation import sampler
 from ovenbird.server.catalog import Catalog
 from ovenbird.server.config import Models
 from tests.server.serving import PATIENCE, TINY, TINY_OPTIONS, in_thread, wait_until
@@ -31,7 +31,7 @@ def server(catalog):
 def script(engine, monkeypatch):
     """Call it with a text, and the model says that next, wherever a constraint lets it. Its weights are random."""
     tokens = []
-    real_draw = generation.draw
+    real_draw = sampler.draw
 
     def draw(logits, settings, position):
         wanted = tokens.pop(0) if tokens else END_TOKEN
@@ -40,7 +40,7 @@ def script(engine, monkeypatch):
     def say(text):
         tokens[:] = engine.tokenizer.encode(text)
 
-    monkeypatch.setattr(generation, "draw", draw)
+    monkeypatch.setattr(sampler, "draw", draw)
     return say
 
 
@@ -73,7 +73,7 @@ class Gate:
 
 @pytest.fixture
 def gate(engine, monkeypatch):
-    program = engine._core.runner.program
+    program = engine._driver.program
     monkeypatch.setattr(program, "run", gate := Gate(program.run))
     yield gate
     gate.open()

@@ -93,7 +93,7 @@ def test_a_file_of_version_1_keeps_loading():
     with tiny_engine("qwen35") as engine:
         encoded, *rest = records(VERSION_1.read_bytes())
         header = json.loads(encoded)
-        header["cache"]["layout"]["graph"] = engine.graph.digest  # its cache is read even after the graph has changed
+        header["cache"]["layout"]["graph"] = engine.graph.digest
         for file in (VERSION_1, io.BytesIO(framed([json.dumps(header).encode(), *rest]))):
             session = engine.load_session(file)
             assert [message["role"] for message in session.messages] == ["system", "user", "assistant"]
@@ -101,7 +101,7 @@ def test_a_file_of_version_1_keeps_loading():
             plain = {"temperature": 0, "presence_penalty": 0, "logit_bias": None, "max_tokens": 8}
             expected, reply = alone(session.tokens, "qwen35", **plain), session.predict(**plain)
             assert reply.tokens == expected.tokens
-        assert reply.usage.cached_tokens == reply.usage.prompt_tokens - 1
+            assert reply.usage.cached_tokens == reply.usage.prompt_tokens - 1
 
 
 def test_the_same_weights_in_other_files_are_the_same_model(engine):
@@ -158,7 +158,7 @@ import os
 from tests.engines import *
 session = started(engine := tiny_engine(), prompt(300))
 session.predict()
-engine._core.runner.program.cache.read = lambda *_: os._exit(9)
+engine._driver.program.cache.read = lambda *_: os._exit(9)
 session.save({str(path)!r})
 """
     assert subprocess.run([sys.executable, "-c", script], cwd=ROOT).returncode == 9
@@ -215,12 +215,36 @@ def test_a_cache_that_cannot_be_taken_is_computed_again(engine, caplog):
     header, *rest = records(data := saved(session))
     expected = session.predict().tokens
     with tiny_engine(cache_memory=memory_for("llama", 128)) as small:
-        older = small.load_session(io.BytesIO(framed([header.replace(b'"graph": "', b'"graph": "0'), *rest])))
+        older = small.load_session(io.BytesIO(framed([header.replace(b'"window": null', b'"window": 9'), *rest])))
         busy = started(small, prompt(100, 1)).stream()
         next(busy)
         crowded = small.load_session(io.BytesIO(data))
         assert older.predict().tokens == crowded.predict().tokens == expected
     assert "another file or graph" in caplog.text and "too full" in caplog.text
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_cache_outlives_a_change_of_digest_that_leaves_its_meaning_alone(kind):
+    with tiny_engine(kind) as engine:
+        session = started(engine, prompt(200))
+        session.predict()
+        header, *rest = records(saved(session))
+    with tiny_engine(kind) as later:
+        loaded = later.load_session(io.BytesIO(framed([header.replace(b'"graph": "', b'"graph": "0'), *rest])))
+        reply = loaded.predict()
+    assert (reply.tokens, reply.usage.cached_tokens) == (alone(prompt(200), kind, max_tokens=24).tokens[12:], 211)
+
+
+def test_the_cache_of_the_same_weights_with_another_rope_base_is_not_used(engine, tmp_path, caplog):
+    data = fixture_path("models/llama/model.gguf").read_bytes()
+    value = data.index(b"rope.freq_base") + len("rope.freq_base") + 4
+    (tmp_path / "other.gguf").write_bytes(data[:value] + struct.pack("<f", 300.0) + data[value + 4 :])
+    session = started(engine, prompt(60))
+    session.predict()
+    with Engine(tmp_path / "other.gguf", device=DEVICE) as other:
+        reply = other.load_session(io.BytesIO(saved(session))).predict()
+        assert reply.usage.cached_tokens == 0 and "another file or graph" in caplog.text
+        assert reply.tokens == started(other, session.tokens).predict().tokens
 
 
 def test_a_cache_that_is_not_finite_is_refused(example):

@@ -41,7 +41,7 @@ def test_one_prompt_under_each_adapter_equals_its_cold_run(engine, tmp_path):
 def test_an_adapter_that_changes_on_disk_is_read_again_and_unused_ones_leave(engine, tmp_path):
     kept = started(engine, prompt(5), lora=ADAPTER)
     results = {engine.logits([5], lora=other_adapter(tmp_path, n)).tobytes() for n in range(2, MAX_UNUSED + 4)}
-    assert len(results) == MAX_UNUSED + 2 == len(engine._core._adapters._compiled)
+    assert len(results) == MAX_UNUSED + 2 == len(engine._adapters._compiled)
     assert kept.predict().tokens == alone(prompt(5), lora=ADAPTER).tokens
 
 

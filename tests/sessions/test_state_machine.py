@@ -12,7 +12,7 @@ from ovenbird import ContextOverflowError, Session
 from ovenbird.backends.batch import Batch, Span
 from ovenbird.backends.standalone import lone_tables
 from ovenbird.base.options import Options
-from ovenbird.generation.sampler import draw, log_normaliser
+from ovenbird.generation.drawing import draw, log_normaliser
 from ovenbird.loading.model import load_model
 from tests.engines import DEVICE, KINDS, memory_for, prompt, tiny_engine
 from tests.support import fixture_path
@@ -123,11 +123,11 @@ class Sessions(RuleBasedStateMachine):
     @invariant()
     def every_page_is_held_as_often_as_it_is_counted(self):
         self.engine.stats()
-        store = self.engine._core.runner.store
-        sequences = {*store._open, *store._closed}
-        for group, pool in enumerate(store.pools):
+        cache = self.engine._driver._cache
+        sequences = {*cache._open, *cache._closed}
+        for group, pool in enumerate(cache.pools):
             held = [page for s in sequences for pages in (s.pages, *s.snapshots) for page in pages.tables[group]]
-            assert pool._holders[1:] == [held.count(page) for page in range(1, len(pool._holders))]
+            assert pool._references[1:] == [held.count(page) for page in range(1, len(pool._references))]
 
     def teardown(self):
         for index in range(len(self.open)):

@@ -1,17 +1,15 @@
 """Backends compile a graph to a `Program`. Each is imported on first use."""
 
 import importlib
-from types import ModuleType
 
+from ovenbird.backends.backend import Backend
 from ovenbird.backends.cache import CacheLayout
 from ovenbird.backends.program import Limits, Program
 from ovenbird.base.errors import DeviceError, OptionError
+from ovenbird.base.memory import BUDGET
 from ovenbird.base.options import Options
-from ovenbird.graph import Graph
-from ovenbird.graph.rewrite import Pass
+from ovenbird.graph import Graph, ops
 
-# Each has `compile_graph(graph, options, layout, limits)`, and may return a program with tighter limits.
-# One that rewrites the graph first also has `passes(options)`.
 _BACKENDS = {
     "cpu": "ovenbird.backends.cpu.program",
     "reference": "ovenbird.backends.reference.program",
@@ -19,27 +17,29 @@ _BACKENDS = {
 }
 _DEFAULT_CHUNK = 512
 _MAX_SEQUENCES = 256
-_Q8_0_SHARE = 34 / 64
+_KV_SHARES = {"f16": 1.0, "q8_0": 34 / 64}
 
 
 def compile_graph(graph: Graph, options: Options, context: int) -> Program:
     """A program on `options.device` for sequences of up to `context` tokens."""
-    backend = _backend(options)
-    if options.cache_type != "f16" and options.backend != "cpu":
-        raise OptionError(f"cache_type={options.cache_type!r} needs device='cpu'")
+    backend = find_backend(options)
+    if options.cache_type not in backend.cache_types:
+        raise OptionError(f"cache_type={options.cache_type!r} needs device='cpu'", field="cache_type")
     chunk = options.chunk_size or _DEFAULT_CHUNK
-    kv_share = _Q8_0_SHARE if options.cache_type == "q8_0" else 1.0
-    layout = CacheLayout.plan(graph.slots, context=context, chunk=chunk, memory=options.cache_memory, kv_share=kv_share)
-    return backend.compile_graph(graph, options, layout, Limits(chunk, min(chunk, _MAX_SEQUENCES), context))
+    memory = options.cache_memory or BUDGET.cache_share(_weight_bytes(graph))
+    kv_share = _KV_SHARES[options.cache_type]
+    layout = CacheLayout.plan(graph.slots, context=context, chunk=chunk, memory=memory, kv_share=kv_share)
+    return backend.compile(graph, options, layout, Limits(chunk, min(chunk, _MAX_SEQUENCES), context))
 
 
-def passes_for(options: Options) -> tuple[Pass, ...]:
-    """The passes that `options.device` applies to a graph, in order."""
-    backend = _backend(options)
-    return backend.passes(options) if hasattr(backend, "passes") else ()
+def find_backend(options: Options) -> Backend:
+    if module := _BACKENDS.get(options.backend):
+        backend: Backend = importlib.import_module(module).BACKEND
+        if backend.has_devices or options.device == options.backend:
+            return backend
+    message = f"there is no device {options.device!r}; use cpu, reference, openvino or openvino:NAME"
+    raise DeviceError(message, field="device")
 
 
-def _backend(options: Options) -> ModuleType:
-    if options.backend not in _BACKENDS or (options.backend != "openvino" and options.device != options.backend):
-        raise DeviceError(f"there is no device {options.device!r}; use cpu, reference, openvino or openvino:NAME")
-    return importlib.import_module(_BACKENDS[options.backend])
+def _weight_bytes(graph: Graph) -> int:
+    return sum(node.op.tensor.data.nbytes for node in graph.nodes if isinstance(node.op, ops.Weight))

@@ -9,7 +9,8 @@ from typing import Protocol
 import numpy as np
 
 from ovenbird.base.errors import OptionError
-from ovenbird.base.host import free_memory, reserve
+from ovenbird.base.host import reserve
+from ovenbird.base.memory import BUDGET
 from ovenbird.graph.ops import KVSlot, Slot, StateSlot
 
 PAGE_TOKENS = 32
@@ -76,7 +77,7 @@ class CacheLayout:
         groups = group_slots(slots)
         sizes = [group.page_bytes * (1 if group.recurrent else kv_share) for group in groups]
         usual = [_USUAL_STATES if g.recurrent else g.pages_needed(min(context, _USUAL_CONTEXT), chunk) for g in groups]
-        budget = (free_memory() // 2 if memory is None else memory) - sum(sizes)
+        budget = (BUDGET.cache_share(0) if memory is None else memory) - sum(sizes)
         if budget < 0:
             raise OptionError(f"cache_memory must be at least {math.ceil(sum(sizes)):,} bytes for this model")
         sequences = min(budget / (np.dot(sizes, usual) or 1), _MAX_SEQUENCES)

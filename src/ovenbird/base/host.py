@@ -29,11 +29,17 @@ def usable_cores() -> int:
 
 
 def free_memory() -> int:
-    """Bytes that can be taken without swapping, within the container's limit."""
+    """Bytes that can be taken without swapping, within the container's limit and that of `ulimit -v`."""
     import psutil
 
-    limits = _cgroup_numbers("memory.max") or _cgroup_numbers("memory/memory.limit_in_bytes")
-    return min([psutil.virtual_memory().available, *limits])
+    process = psutil.Process()
+    taken = process.memory_info()
+    free = psutil.virtual_memory().available
+    for limit in _cgroup_numbers("memory.max") or _cgroup_numbers("memory/memory.limit_in_bytes"):
+        free = min(free, limit - (taken.rss - getattr(taken, "shared", 0)))  # pages of files can be dropped
+    if hasattr(process, "rlimit") and (limit := process.rlimit(psutil.RLIMIT_AS)[0]) != psutil.RLIM_INFINITY:
+        free = min(free, limit - taken.vms)
+    return max(0, free)
 
 
 def reserve(size: int, *, huge_pages: bool = False) -> np.ndarray:

@@ -17,6 +17,7 @@ MODES = ("dynamic", "static", "stateful")
 CACHE_TYPES = ("f16", "q8_0")
 REQUANTIZE_SCHEMES = ("q4_128", "q4_row", "q8_row")
 MAX_THREADS = 256
+MAX_CONTEXT = 1 << 24
 _SWITCH = Domain(bool, "True or False", bool)
 _OPENVINO_ONLY = ("mode", "offload_layers", "requantize", "device_properties")
 
@@ -31,7 +32,10 @@ class Options:
         "Where the model runs: cpu, reference (plain NumPy), openvino, or openvino:NAME such as openvino:GPU.",
     )
     context_length: int | None = declare(
-        None, whole(1, 1 << 24), "The most tokens in a session, prompt and reply together.", unset="the trained length"
+        None,
+        whole(1, MAX_CONTEXT),
+        "The most tokens in a session, prompt and reply together.",
+        unset="the trained length",
     )
     cache_memory: int | None = declare(
         None,

@@ -34,7 +34,7 @@ def graph(
     options: dict[str, Any],
 ) -> None:
     """Show a model's graph as text, DOT or OpenVINO IR."""
-    from ovenbird.backends import passes_for
+    from ovenbird.backends import find_backend
     from ovenbird.base.options import Options
     from ovenbird.graph import to_dot, to_text
     from ovenbird.graph.rewrite import rewrite
@@ -46,7 +46,7 @@ def graph(
         raise OptionError("--format ir needs --output FILE.xml, and takes OpenVINO devices only")
     loaded, shown = _load(model, chosen)
     if passes:
-        applied = passes_for(chosen)
+        applied = find_backend(chosen).passes(chosen)
         note(f"passes for {chosen.device}: {', '.join(one.name for one in applied) or 'none'}")
         shown = rewrite(shown, applied)
     if output and form == "ir":

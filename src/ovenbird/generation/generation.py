@@ -1,194 +1,163 @@
 """The job that writes a reply."""
 
 import time
-from collections import deque
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ovenbird.backends.batch import Span
-from ovenbird.chat.reply.reader import Delta, ReplyReader
-from ovenbird.generation.sampler import Penalties, draw, largest, log_normaliser
+from ovenbird.generation.output import Output
+from ovenbird.generation.sampler import Sampler, logprob
 from ovenbird.generation.speculation import Speculation
-from ovenbird.results import Chunk, FinishReason, Logprob, Reply, Timings, ToolCallDelta, Usage
+from ovenbird.results import FinishReason, Reply, Timings, Usage
 from ovenbird.runtime.job import Job
 from ovenbird.runtime.sequence import Sequence
 from ovenbird.settings import Settings
 from ovenbird.vocabulary.vocabulary import Vocabulary
 
-if TYPE_CHECKING:
-    from ovenbird.chat.constraints import Constraint
+MAX_UNREAD_CHUNKS = 256  # a stream that is this far ahead of its reader waits for it
 
 # The next prompt often repeats this one up to its last few tokens, where a template opens the assistant's turn.
 _PROMPT_TAIL = 8
 
 
 @dataclass(frozen=True, kw_only=True)
-class Request:
-    """All that a reply needs, made ready on the caller's thread. `room` is the most tokens that it may have."""
+class Prompt:
+    """What a reply follows. `room` is the most tokens that the reply may have, and `started` the time of the call."""
 
-    prompt: list[int]
+    tokens: list[int]
     room: int
     settings: Settings
     vocabulary: Vocabulary
-    reader: ReplyReader
-    has_stops: bool
-    penalties: Penalties | None
-    constraint: "Constraint | None"
-    speculation: Speculation | None
     dropped_messages: int
     started: float
 
 
+@dataclass(slots=True)
+class _Meter:
+    prefill: float = 0.0
+    decode: float = 0.0
+    first_token: float = 0.0
+    prompt_computed: int = 0
+    prompt_reached: int = 0
+
+
 class Generation(Job):
-    """`chunks` gets one chunk for each step if `streaming`, and in any case the last, which has the `reply`."""
+    """Its output gets a chunk for each step if it is streaming, and in any case the last, which has the `reply`."""
 
-    def __init__(self, sequence: Sequence, request: Request, *, streaming: bool) -> None:
-        sequence.assign(request.prompt)
-        super().__init__(sequence, len(request.prompt) - 1)
-        if sequence.pages.length < self.wanted:
-            sequence.marks = {max(sequence.pages.length, len(request.prompt) - _PROMPT_TAIL)}
-        self.request = request
-        self.streaming = streaming
-        self.speculates = request.speculation is not None
-        self.tokens: list[int] = []
-        self.chunks: deque[Chunk] = deque()
+    def __init__(
+        self, sequence: Sequence, prompt: Prompt, sampler: Sampler, output: Output, speculation: Speculation | None
+    ) -> None:
+        scores_prompt = prompt.settings.prompt_logprobs is not None
+        super().__init__(sequence, 0 if scores_prompt else len(prompt.tokens) - 1)
+        self.streaming = output.streaming
+        self.speculates = speculation is not None
+        self.tokens = output.tokens
+        self.chunks = output.chunks
         self.reply: Reply | None = None
+        self._prompt = prompt
+        self._sampler = sampler
+        self._output = output
+        self._speculation = speculation
         self._reason: FinishReason | None = None
-        self._logprobs: list[Logprob] | None = None if request.settings.logprobs is None else []
-        self._end_ids = () if request.settings.ignore_eos else request.vocabulary.end_ids
-        self._unread: list[int] = []
-        self._deltas: list[Delta] = []
-        self._sent = 0  # tokens that are in chunks
-        self._prompt_computed = self._prompt_reached = 0
-        self._prefill = self._decode = self._sampling = self._first_token = 0.0
+        self._meter = _Meter()
+        if scores_prompt:
+            output.prompt_logprobs = [None]  # nothing predicts the first token
 
-    def guess(self) -> list[int]:
-        speculation, sequence = self.request.speculation, self.sequence
-        is_decoding = self.tokens and sequence.pages.length == self.wanted == len(sequence.tokens) - 1
-        if not (speculation and is_decoding):
+    def begin(self) -> None:
+        sequence = self.sequence
+        sequence.assign(self._prompt.tokens)
+        if sequence.computed > self.first_output:
+            sequence.truncate(self.first_output)
+        if sequence.pending > 1:
+            sequence.set_checkpoints([max(sequence.computed, len(sequence.tokens) - _PROMPT_TAIL)])
+
+    def draft(self) -> list[int]:
+        if not (self._speculation and self.tokens):
             return []
-        return speculation.guess(sequence.tokens, self.request.room - len(self.tokens) - 1)
+        return self._speculation.draft(self.sequence.tokens, self._prompt.room - len(self.tokens) - 1)
 
     def receive(self, span: Span, rows: np.ndarray, seconds: float) -> bool:
         if self.tokens:
-            self._decode += seconds
+            self._meter.decode += seconds
         else:
-            self._prefill += seconds
-            self._prompt_computed += len(span.tokens)
-            self._prompt_reached = span.stop
-        if not span.outputs:
+            self._meter.prefill += seconds
+            self._meter.prompt_computed += len(span.tokens)
+            self._meter.prompt_reached = span.stop
+            rows = self._score_prompt(rows)
+        if not len(rows):
             return False
-        if not self.request.room:
-            self._reason = "length"
-            return True
-
-        guess = self.sequence.tokens[self.wanted + 1 :]
-        right = 0
-        for logits in rows:  # each row is right only if the guessed tokens before it were
-            token = self._sample(logits)
-            self._reason = self._accept(token)
-            if self._reason or right == len(guess) or token != guess[right]:
-                break
-            right += 1
-        if guess and self.request.speculation:
-            self.request.speculation.learn(len(guess), right)
-            self._drop_guess()
+        if self._prompt.room:
+            self._extend(rows)
         else:
-            self.sequence.tokens.append(token)
+            self._reason = "length"
         if self.streaming and not self._reason:
-            self.chunks.append(self._chunk())
+            self._output.send()
+            self.paused = len(self.chunks) >= MAX_UNREAD_CHUNKS
         return self._reason is not None
 
     def conclude(self) -> None:
-        request, reader, speculation = self.request, self.request.reader, self.request.speculation
-        if speculation:
-            self._drop_guess()
-            speculation.close()
-        self._read()
-        self._deltas.append(reader.finish())
-        reason = "tool_calls" if self._reason == "stop" and reader.tool_calls else self._reason or "cancelled"
-        cached = max(0, self._prompt_reached - self._prompt_computed)
-        drafts = (speculation.drafted, speculation.accepted) if speculation else (0, 0)
-        total = time.perf_counter() - request.started
-        self.reply = Reply(
-            text=reader.text,
-            tokens=self.tokens.copy(),
-            finish_reason=reason,
-            logprobs=self._logprobs,
-            reasoning=reader.reasoning,
-            tool_calls=list(reader.tool_calls),
-            usage=Usage(len(request.prompt), cached, len(self.tokens), reader.reasoning_tokens, *drafts),
-            timings=Timings(self._prefill, self._decode, self._sampling, self._first_token or total, total),
-            dropped_messages=request.dropped_messages,
-        )
+        if self._speculation:
+            self.sequence.keep_draft(0)
+            self._speculation.close()
+        self._output.finish()
+        self.reply = self._reply()
         if not self.error:
-            self.chunks.append(self._chunk())
+            self._output.send(self.reply)
 
-    def _sample(self, logits: np.ndarray) -> int:
-        request, started = self.request, time.perf_counter()
-        scores = request.penalties.adjusted(logits) if request.penalties else logits
-        if scores is logits and (self._logprobs is not None or not logits.flags.writeable):
-            scores = logits.copy()
-        if request.constraint:
-            request.constraint.mask(scores)
-        token = draw(scores, request.settings, self.wanted + 1)
-        if request.constraint:
-            request.constraint.accept(token)
-        if request.penalties:
-            request.penalties.accept([token])
-        if self._logprobs is not None:
-            self._logprobs.append(_logprob(logits, token, request.settings.logprobs or 0, request.vocabulary))
-        now = time.perf_counter()
-        self._sampling += now - started
-        self._first_token = self._first_token or now - request.started
-        return token
+    def _score_prompt(self, rows: np.ndarray) -> np.ndarray:
+        """Take the rows that predict tokens of the prompt, and return the rest."""
+        prompt = self._prompt
+        scored = prompt.tokens[self.first_output + 1 : self.first_output + 1 + len(rows)]
+        if self._output.prompt_logprobs is not None:
+            for logits, token in zip(rows, scored, strict=False):
+                entry = logprob(logits, token, prompt.settings.prompt_logprobs or 0, prompt.vocabulary)
+                self._output.prompt_logprobs.append(entry)
+        self.first_output += len(scored)
+        return rows[len(scored) :]
+
+    def _extend(self, rows: np.ndarray) -> None:
+        """Sample from the first row, and from each further one while the draft before it was right."""
+        draft = self.sequence.tokens[self.first_output + 1 :]
+        before = len(self.tokens)
+        accepted = 0
+        for logits in rows:
+            self.first_output += 1
+            token = self._sampler.sample(logits, self.first_output)
+            self._reason = self._accept(token)
+            if self._reason or accepted == len(draft) or token != draft[accepted]:
+                break
+            accepted += 1
+        if draft and self._speculation:
+            self._speculation.learn(len(draft), accepted)
+            self.sequence.keep_draft(len(self.tokens) - before - 1)
+        self.sequence.append(token)
+        if not before:
+            self._meter.first_token = time.perf_counter() - self._prompt.started
 
     def _accept(self, token: int) -> FinishReason | None:
-        request = self.request
-        self.tokens.append(token)
-        self.wanted += 1
-        if token in self._end_ids:
+        prompt = self._prompt
+        is_end = token in prompt.vocabulary.end_ids and not prompt.settings.ignore_eos
+        self._output.add(token, is_text=not is_end)
+        if is_end or self._output.reader.stopped or self._sampler.done:
             return "stop"
-        self._unread.append(token)
-        if self.streaming or request.has_stops:  # otherwise all are read at the end, when the caches are warm
-            self._read()
-        if request.reader.stopped or (request.constraint and request.constraint.done):
-            return "stop"
-        return "length" if len(self.tokens) == request.room else None
+        return "length" if len(self.tokens) == prompt.room else None
 
-    def _read(self) -> None:
-        deltas = list(map(self.request.reader.push, self._unread))
-        self._unread.clear()
-        if self.streaming:
-            self._deltas += deltas
-
-    def _drop_guess(self) -> None:
-        """Leave in the sequence only what was really sampled, with the last token still to compute."""
-        if self.tokens:
-            self.sequence.truncate(self.wanted)
-            self.sequence.tokens[self.wanted :] = self.tokens[-1:]
-
-    def _chunk(self) -> Chunk:
-        text = reasoning = ""
-        calls: list[ToolCallDelta] = []
-        for delta in self._deltas:
-            text += delta.text
-            reasoning += delta.reasoning
-            calls += delta.tool_calls
-        self._deltas.clear()
-        sent, self._sent = self._sent, len(self.tokens)
-        logprobs = None if self._logprobs is None else self._logprobs[sent:]
-        return Chunk(text, self.tokens[sent:], logprobs, reasoning, calls, self.reply)
-
-
-def _logprob(logits: np.ndarray, token: int, alternatives: int, vocabulary: Vocabulary) -> Logprob:
-    normaliser = log_normaliser(logits)
-
-    def entry(token: int, others: list[Logprob]) -> Logprob:
-        spelling = vocabulary.token_bytes(token)
-        return Logprob(token, spelling.decode(errors="replace"), spelling, float(logits[token]) - normaliser, others)
-
-    likeliest = largest(logits, alternatives).tolist() if alternatives else []
-    return entry(token, [entry(other, []) for other in likeliest])
+    def _reply(self) -> Reply:
+        reader = self._output.reader
+        meter = self._meter
+        cached = max(0, meter.prompt_reached - meter.prompt_computed)
+        drafts = (self._speculation.drafted, self._speculation.accepted) if self._speculation else (0, 0)
+        total = time.perf_counter() - self._prompt.started
+        return Reply(
+            text=reader.text,
+            tokens=self.tokens.copy(),
+            finish_reason="tool_calls" if self._reason == "stop" and reader.tool_calls else self._reason or "cancelled",
+            logprobs=self._sampler.logprobs,
+            reasoning=reader.reasoning,
+            tool_calls=list(reader.tool_calls),
+            usage=Usage(len(self._prompt.tokens), cached, len(self.tokens), reader.reasoning_tokens, *drafts),
+            timings=Timings(meter.prefill, meter.decode, self._sampler.seconds, meter.first_token or total, total),
+            dropped_messages=self._prompt.dropped_messages,
+            prompt_logprobs=self._output.prompt_logprobs,
+        )

@@ -1,162 +1,75 @@
-"""From a row of logits to a token.
+"""Sampling: from a row of logits to the next token of one reply.
 
-A step of the model leaves the processor's caches cold, where each different NumPy routine costs about ten microseconds.
-So this code uses few of them, and plain Python for short lists.
+    logits -> penalties and biases -> the constraint's mask -> temperature, top-k, top-p, min-p -> draw
+
+The random number of a draw depends on the seed and the token's position alone. So a reply is the same whether it is
+streamed, cut and continued, saved and loaded, or drafted and verified.
 """
 
-import math
-from bisect import bisect_right
-from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import accumulate
+import time
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ovenbird.base.errors import ModelError, OptionError
+from ovenbird.generation.drawing import draw, largest, log_normaliser
+from ovenbird.generation.penalties import Penalties
+from ovenbird.results import Logprob
 from ovenbird.settings import Settings
+from ovenbird.vocabulary.vocabulary import Vocabulary
 
-REPEAT_WINDOW = 64
-_GREEDY_BELOW = 1e-6
-_COLUMNS = 1024
-_BLOCK = 256
-_LOWEST = float(np.finfo(np.float32).min)
-_MAX_ATTEMPTS = 1 << 16  # each rules out half of the weight, on average
-_WORD = (1 << 64) - 1
+if TYPE_CHECKING:
+    from ovenbird.chat.constraints import Constraint
 
 
-def uniform(seed: int, position: int, attempt: int = 0) -> float:
-    """A number in [0, 1) that depends on its arguments alone: SplitMix64's mixer, applied after each."""
-    state = 0
-    for part in (seed, position * _MAX_ATTEMPTS + attempt):
-        state = (state + part + 0x9E3779B97F4A7C15) & _WORD
-        state = (state ^ state >> 30) * 0xBF58476D1CE4E5B9 & _WORD
-        state = (state ^ state >> 27) * 0x94D049BB133111EB & _WORD
-        state ^= state >> 31
-    return (state >> 11) / (1 << 53)
+class Sampler:
+    """`logprobs` gets an entry for each token, if the settings ask for them."""
 
-
-def largest(logits: np.ndarray, count: int) -> np.ndarray:
-    """The ids of the `count` largest finite logits, largest first."""
-    if count * 4 <= _COLUMNS <= len(logits) // 4:  # the count-th largest column maximum is a cheap bound from below
-        bounds = np.maximum.reduce(logits[: len(logits) // _COLUMNS * _COLUMNS].reshape(-1, _COLUMNS))
-    else:
-        bounds = logits.copy()
-    rank = max(0, len(bounds) - count)
-    bounds.partition(rank)
-    ids = (logits >= max(bounds.item(rank), _LOWEST)).nonzero()[0]
-    return ids[(-logits[ids]).argsort(kind="stable")[:count]]
-
-
-def log_normaliser(logits: np.ndarray) -> float:
-    peak = logits.max()
-    return float(peak) + math.log(np.exp(logits - peak).sum())
-
-
-def draw(logits: np.ndarray, settings: Settings, position: int) -> int:
-    """Temperature, then top-k, top-p and min-p, then the draw that belongs to the seed and `position`.
-
-    It works in `logits`, which it spoils: a fresh row of this size would cost more than the arithmetic.
-    """
-    best = int(logits.argmax())
-    peak = logits.item(best)
-    if peak == -math.inf:
-        raise OptionError("logit_bias forbids every token that may come next")
-    if not math.isfinite(peak):
-        raise ModelError(f"the model computed a logit of {peak}; its weights or the loaded state are damaged")
-    temperature, top_p, min_p = settings.temperature, settings.top_p, settings.min_p
-    if temperature < _GREEDY_BELOW or top_p == 0:
-        return best
-
-    ids = None
-    if 0 < settings.top_k < len(logits):
-        ids = largest(logits, settings.top_k)
-    elif min_p and top_p == 1:
-        ids = (logits >= peak + temperature * math.log(min_p)).nonzero()[0]
-    weights = logits if ids is None else logits[ids]
-    weights -= peak
-    weights *= 1 / temperature
-    chances = (uniform(settings.seed or 0, position, attempt) for attempt in range(_MAX_ATTEMPTS))
-    return _draw_from_nucleus(np.exp(weights, out=weights), ids, top_p, min_p, chances)
-
-
-def _draw_from_nucleus(
-    weights: np.ndarray, ids: np.ndarray | None, top_p: float, min_p: float, chances: Iterator[float]
-) -> int:
-    """Top-p and min-p with no sort: draw, then see if the token passes.
-
-    If it does not, neither does any that is no heavier. So the next draw is among the rest, where those that pass
-    still have their own proportions.
-    """
-    sums = _running_sums(weights)
-    nucleus = top_p * sums[-1]
-    while True:
-        index = _pick(weights, sums, next(chances))
-        weight, token = weights.item(index), index if ids is None else ids.item(index)
-        if weight == 1 or (weight >= min_p and top_p == 1):
-            return token
-        heavier = (weights > weight).nonzero()[0]
-        weights, ids = weights[heavier], heavier if ids is None else ids[heavier]
-        sums = _running_sums(weights)
-        if weight >= min_p and sums[-1] < nucleus:
-            return token
-
-
-def _running_sums(weights: np.ndarray) -> list[float]:
-    """From 0: of the weights, or of blocks of them if they are many."""
-    if len(weights) > _BLOCK:
-        weights = np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK))
-    return list(accumulate(weights.tolist(), initial=0.0))
-
-
-def _pick(weights: np.ndarray, sums: list[float], share: float) -> int:
-    """The index at which the running sum passes `share` of the total."""
-    point = min(share, 1 - 1e-12) * sums[-1]
-    index = bisect_right(sums, point) - 1
-    if len(weights) <= _BLOCK:
-        return index
-    block, share = (
-        weights[index * _BLOCK : (index + 1) * _BLOCK],
-        (point - sums[index]) / (sums[index + 1] - sums[index]),
-    )
-    return index * _BLOCK + _pick(block, _running_sums(block), share)
-
-
-class Penalties:
-    """The biases and penalties of one reply.
-
-    The repeat penalty looks at the last `REPEAT_WINDOW` tokens of the context, as llama.cpp's does. The presence and
-    frequency penalties look at the reply, as OpenAI's do.
-    """
-
-    def __init__(self, settings: Settings, size: int, banned: Sequence[int], prompt: Sequence[int]) -> None:
+    def __init__(
+        self, settings: Settings, vocabulary: Vocabulary, penalties: Penalties | None, constraint: "Constraint | None"
+    ) -> None:
+        self.logprobs: list[Logprob] | None = None if settings.logprobs is None else []
+        self.constraint = constraint
+        self.seconds = 0.0
         self._settings = settings
-        self._recent = deque(prompt[-REPEAT_WINDOW:], REPEAT_WINDOW)
-        self._seen: set[int] = set()
-        self._offsets = np.zeros(size, np.float32)
-        for token, bias in (settings.logit_bias or {}).items():
-            if token >= size:
-                raise OptionError(f"logit_bias names token {token}, but the vocabulary has {size:,}")
-            self._offsets[token] = bias if bias > _LOWEST else -math.inf
-        self._offsets[list(banned)] = -math.inf
+        self._vocabulary = vocabulary
+        self._penalties = penalties
 
-    @staticmethod
-    def apply_to(settings: Settings) -> bool:
-        return any(
-            (settings.logit_bias, settings.repeat_penalty != 1, settings.presence_penalty, settings.frequency_penalty)
-        )
+    @property
+    def done(self) -> bool:
+        """Whether the constraint allows nothing more."""
+        return self.constraint is not None and self.constraint.done
 
-    def accept(self, tokens: Iterable[int]) -> None:
-        for token in tokens:
-            self._offsets[token] -= self._settings.frequency_penalty
-            if token not in self._seen:
-                self._offsets[token] -= self._settings.presence_penalty
-            self._seen.add(token)
-            self._recent.append(token)
+    def sample(self, logits: np.ndarray, position: int) -> int:
+        """It may spoil `logits`."""
+        started = time.perf_counter()
+        scores = self._penalties.adjusted(logits) if self._penalties else logits
+        if scores is logits and (self.logprobs is not None or not logits.flags.writeable):
+            scores = logits.copy()
+        if self.constraint:
+            self.constraint.mask(scores)
+        token = draw(scores, self._settings, position)
+        self.accept([token])
+        if self.logprobs is not None:
+            self.logprobs.append(logprob(logits, token, self._settings.logprobs or 0, self._vocabulary))
+        self.seconds += time.perf_counter() - started
+        return token
 
-    def adjusted(self, logits: np.ndarray) -> np.ndarray:
-        adjusted = logits + self._offsets
-        if (penalty := self._settings.repeat_penalty) != 1:
-            ids = np.array(self._recent)
-            recent = logits[ids]
-            adjusted[ids] = np.where(recent > 0, recent / penalty, recent * penalty) + self._offsets[ids]
-        return adjusted
+    def accept(self, tokens: Sequence[int]) -> None:
+        """Count tokens as part of the reply."""
+        if self._penalties:
+            self._penalties.accept(tokens)
+        if self.constraint:
+            for token in tokens:
+                self.constraint.accept(token)
+
+
+def logprob(logits: np.ndarray, token: int, alternatives: int, vocabulary: Vocabulary) -> Logprob:
+    normaliser = log_normaliser(logits)
+
+    def entry(token: int, others: list[Logprob]) -> Logprob:
+        spelling = vocabulary.token_bytes(token)
+        return Logprob(token, spelling.decode(errors="replace"), spelling, float(logits[token]) - normaliser, others)
+
+    likeliest = largest(logits, alternatives).tolist() if alternatives else []
+    return entry(token, [entry(other, []) for other in likeliest])

@@ -1,13 +1,14 @@
 """The three ways to follow a reply as it is written: an iterator, an async iterator and a future."""
 
 import threading
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from ovenbird.generation.generation import Generation
 from ovenbird.results import Chunk, Reply
-from ovenbird.runtime.driver import Runner
+from ovenbird.runtime.driver import Driver
 
 if TYPE_CHECKING:
     import asyncio
@@ -17,20 +18,23 @@ if TYPE_CHECKING:
 class _Follower:
     """Closing or dropping a follower cancels its reply. `session` is only kept alive, since its end would too."""
 
-    def __init__(self, runner: Runner, job: Generation, session: object) -> None:
-        self._runner, self._job, self._session = runner, job, session
+    def __init__(self, driver: Driver, job: Generation, session: object) -> None:
+        self._driver = driver
+        self._job = job
+        self._session = session
         self._closed = False
+        job.owner = weakref.ref(self)
 
     def close(self) -> None:
-        self._closed = self._job.cancelled = True
-
-    __del__ = close
+        self._job.cancel()
+        self._closed = True
 
     def _has_news(self) -> bool:
         return bool(self._job.chunks) or self._job.done or self._closed
 
     def _take(self, end: type[Exception]) -> Chunk:
-        job, was_closed = self._job, self._closed
+        job = self._job
+        was_closed = self._closed
         if job.chunks and not was_closed:
             return job.chunks.popleft()
         self.close()
@@ -43,8 +47,10 @@ class Stream(_Follower):
 
     def __next__(self) -> Chunk:
         try:
-            if not self._has_news():
-                self._runner.wait(self._has_news)
+            while not self._has_news():
+                if self._job.paused:
+                    self._driver.resume(self._job)
+                self._driver.wait(lambda: self._has_news() or self._job.paused)
         except BaseException:
             self.close()
             raise
@@ -52,8 +58,8 @@ class Stream(_Follower):
 
 
 class AsyncStream(_Follower):
-    def __init__(self, runner: Runner, job: Generation, session: object) -> None:
-        super().__init__(runner, job, session)
+    def __init__(self, driver: Driver, job: Generation, session: object) -> None:
+        super().__init__(driver, job, session)
         self._waiting: list[asyncio.Future[None]] = []
         waiting = self._waiting  # the job must not keep its follower alive
         job.listener = lambda: _wake(waiting)
@@ -67,7 +73,9 @@ class AsyncStream(_Follower):
         try:
             while not self._has_news():
                 self._waiting.append(news := asyncio.get_running_loop().create_future())
-                if not self._has_news():  # some may have come just before the line above
+                if self._job.paused:
+                    self._driver.resume(self._job)
+                if not self._has_news():  # some may have come before the future was in the list
                     await news
         except BaseException:
             self.close()
@@ -91,13 +99,13 @@ def _resolve(news: "asyncio.Future[None]") -> None:
 
 
 def follow_in_background(
-    runner: Runner, job: Generation, session: object, callback: Callable[[Chunk], object] | None
+    driver: Driver, job: Generation, session: object, callback: Callable[[Chunk], object] | None
 ) -> "Future[Reply]":
     """Once there is news, a thread of the reply's own takes over, so the caller's code can hold up nobody else."""
     from concurrent.futures import Future
 
     future: Future[Reply] = Future()
-    stream = Stream(runner, job, session)
+    stream = Stream(driver, job, session)
 
     def deliver() -> None:
         try:
@@ -106,7 +114,7 @@ def follow_in_background(
                     callback(chunk)
         except BaseException as error:
             stream.close()
-            runner.wait(lambda: job.done)
+            driver.wait(lambda: job.done)
             if future.set_running_or_notify_cancel():
                 future.set_exception(error)
         else:
@@ -120,5 +128,5 @@ def follow_in_background(
             job.listener = None
 
     job.listener = take_over
-    future.add_done_callback(lambda _: setattr(job, "cancelled", True))
+    future.add_done_callback(lambda _: job.cancel())
     return future

@@ -1,49 +1,74 @@
 """What the scheduler works on."""
 
+import weakref
 from collections.abc import Callable
 
 import numpy as np
 
 from ovenbird.backends.batch import Span
+from ovenbird.backends.program import Arrays
 from ovenbird.base.errors import StateError
 from ovenbird.runtime.sequence import Sequence
 
 
 class Job:
-    """A wish for the rows of one graph output, at every position of a sequence from `wanted` onwards.
+    """One request to the scheduler: run this sequence, and return an output's rows from position `first_output` on.
 
     The job ends when its sequence has no token left to compute, so `receive` keeps it going by appending one.
-    Any thread may set `cancelled`, with no lock; all else happens under the runner's.
     """
 
     output = "logits"
-    divisible = True  # an encoder must see its whole text in one step
-    speculates = False  # `guess` is worth calling
+    chunkable = True  # an encoder must see its whole text in one step
+    speculates = False  # `draft` is worth calling
     streaming = False  # its caller wants to hear of every step
 
-    def __init__(self, sequence: Sequence, wanted: int) -> None:
+    def __init__(self, sequence: Sequence, first_output: int) -> None:
         self.sequence = sequence
-        self.wanted = wanted
-        self.cancelled = False
+        self.first_output = first_output
+        self.paused = False  # its caller has fallen behind
         self.done = False
         self.error: BaseException | None = None
         self.listener: Callable[[], None] | None = None  # stands in for a caller who does not wait
+        self.owner: weakref.ref[object] | None = None  # dropping this object cancels the job
+        self._cancelled = False
 
-    def guess(self) -> list[int]:
-        """Tokens that are likely to come next. This alone runs outside the lock."""
+    @property
+    def cancelled(self) -> bool:
+        return self._cancelled or (self.owner is not None and self.owner() is None)
+
+    @property
+    def decoding(self) -> bool:
+        """Whether it is past its prompt, with one new token and perhaps a draft to compute."""
+        return self.chunkable and self.sequence.pending == 1 + self.sequence.drafted
+
+    def cancel(self) -> None:
+        """End the job before its next step. Any thread may call this at any time."""
+        self._cancelled = True
+
+    def begin(self) -> None:
+        """Called once, when the job joins the queue."""
+
+    def inputs(self, span: Span) -> Arrays:
+        """The graph's other inputs for a span, a row for each token. Those that are left out are zeros."""
+        return {}
+
+    def draft(self) -> list[int]:
+        """Tokens that are likely to come next. Like a step, this may be slow; it must not change the sequence."""
         return []
 
     def receive(self, span: Span, rows: np.ndarray, seconds: float) -> bool:
-        """Take the wanted rows of a span that took `seconds` to compute. Returns whether the job is complete."""
-        self.wanted += len(rows)
-        return self.wanted == len(self.sequence.tokens)
+        """Take the output rows of a span that took `seconds` to compute. Returns whether the job is complete."""
+        self.first_output += len(rows)
+        return self.first_output == len(self.sequence.tokens)
 
     def conclude(self) -> None:
         """Called once, however the job ends."""
 
 
 class Readout(Job):
-    """Collects rows into `result`, or with `summed` their sum in float64."""
+    """Collects `rows` of an output into `result`, or with `summed` their sum in float64."""
+
+    cached = False  # whether its pages stay for later sequences that start the same way
 
     def __init__(self, sequence: Sequence, output: str, width: int, rows: range, *, summed: bool = False) -> None:
         super().__init__(sequence, rows.start)
@@ -52,15 +77,17 @@ class Readout(Job):
         self.rows = rows
 
     def receive(self, span: Span, rows: np.ndarray, seconds: float) -> bool:
-        kept, first = rows[: max(0, self.rows.stop - self.wanted)], self.wanted - self.rows.start
+        kept = rows[: max(0, self.rows.stop - self.first_output)]
         if self.result.ndim == 1:
             for row in kept:  # in order, so that the sum does not depend on where the text was divided
                 self.result += row
         else:
+            first = self.first_output - self.rows.start
             self.result[first : first + len(kept)] = kept
         return super().receive(span, rows, seconds)
 
     def conclude(self) -> None:
-        self.sequence.truncate(0)
+        if not self.cached:
+            self.sequence.truncate(0)
         if self.cancelled:
             self.error = StateError("the engine was closed during the call")

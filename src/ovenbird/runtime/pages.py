@@ -1,8 +1,17 @@
-"""Reference-counted page numbers, and the tables of them that hold one sequence."""
+"""Paged attention's bookkeeping: reference-counted pages, and the page tables that hold one sequence.
+
+Nobody knows how long a sequence will get, so its keys and values are kept in pages of 32 tokens, as an operating system
+keeps a process's memory. Sequences that start alike share pages. The first write to a shared page copies it
+(copy-on-write). Only page numbers are handled here; the program has the memory behind them.
+
+    first   [1, 2, 3]      pages 1 and 2 have two references each
+    clone   [1, 2, 4]      page 4 began as a copy of page 3
+"""
 
 from collections.abc import Callable, Iterable
 
 from ovenbird.backends.cache import NULL_PAGE, PAGE_TOKENS, Group
+from ovenbird.base.memory import Account
 
 CopyPage = Callable[[int, int, int], None]  # Cache.copy
 
@@ -10,45 +19,47 @@ CopyPage = Callable[[int, int, int], None]  # Cache.copy
 class PagePool:
     """The pages of one cache group. A freed page is used again before a new one, which would take new memory."""
 
-    def __init__(self, group: Group, capacity: int) -> None:
+    def __init__(self, group: Group, capacity: int, account: Account) -> None:
         self.group = group
         self.size = capacity - 1
-        self._holders = [0]  # by page number, from NULL_PAGE to the highest ever used
+        self._account = account
+        self._references = [0]  # by page number, from NULL_PAGE to the highest ever used
         self._freed: list[int] = []
 
     @property
     def used(self) -> int:
-        return len(self._holders) - 1 - len(self._freed)
+        return len(self._references) - 1 - len(self._freed)
 
-    def take(self) -> int | None:
+    @property
+    def affordable(self) -> int:
+        """How many of its pages the process's memory budget lets it use now."""
+        return min(self.size, len(self._references) - 1 + self._account.left // self.group.page_bytes)
+
+    def allocate(self, overdraw: bool) -> int | None:
         if self._freed:
             page = self._freed.pop()
-            self._holders[page] = 1
+            self._references[page] = 1
             return page
-        if len(self._holders) > self.size:
+        if len(self._references) > (self.size if overdraw else self.affordable):
             return None
-        self._holders.append(1)
-        return len(self._holders) - 1
+        self._account.used += self.group.page_bytes
+        self._references.append(1)
+        return len(self._references) - 1
 
     def is_shared(self, page: int) -> bool:
-        return self._holders[page] > 1
+        return self._references[page] > 1
 
     def share(self, pages: Iterable[int]) -> None:
         for page in pages:
             if page != NULL_PAGE:
-                self._holders[page] += 1
+                self._references[page] += 1
 
     def release(self, pages: Iterable[int]) -> None:
         for page in pages:
             if page != NULL_PAGE:
-                self._holders[page] -= 1
-                if not self._holders[page]:
+                self._references[page] -= 1
+                if not self._references[page]:
                     self._freed.append(page)
-
-
-def entries_behind(group: Group, position: int) -> int:
-    """How many leading entries of a table the token at `position` does not see."""
-    return max(0, position - group.window + 1) // PAGE_TOKENS if group.window else 0
 
 
 class Pages:
@@ -62,55 +73,60 @@ class Pages:
         self.tables: list[list[int]] = [[] for _ in pools]
 
     def fork(self) -> "Pages":
-        """A second holder of the same pages. Whichever of the two next writes to a page copies it first."""
+        """A second holder of the same pages."""
         twin = Pages(self.pools)
-        twin.length, twin.tables = self.length, [table.copy() for table in self.tables]
+        twin.length = self.length
+        twin.tables = [table.copy() for table in self.tables]
         for pool, table in zip(self.pools, self.tables, strict=True):
             pool.share(table)
         return twin
 
-    def reach(self, length: int) -> int:
+    def reusable_length(self, length: int) -> int:
         """The most tokens, up to `length`, that these pages can be cut to."""
         if length >= self.length:
             return self.length
         for pool, table in zip(self.pools, self.tables, strict=True):
-            if pool.group.recurrent or table[entries_behind(pool.group, length)] == NULL_PAGE:
+            if pool.group.recurrent or table[_entries_behind(pool.group, length)] == NULL_PAGE:
                 return 0
         return length
 
     def cut(self, length: int) -> None:
-        """Keep `length` tokens, a value that `reach` gave."""
+        """Keep `length` tokens, a value that `reusable_length` gave."""
+        kept = -(-length // PAGE_TOKENS)
         for pool, table in zip(self.pools, self.tables, strict=True):
-            kept = -(-length // PAGE_TOKENS)
             pool.release(reversed(table[kept:]))
             del table[kept:]
         self.length = length
 
-    def prepare(self, stop: int, copy: CopyPage, next_position: int) -> bool:
-        """Make the positions from `length` to `stop` writable, and let go of what `next_position` does not see.
+    def make_writable(self, stop: int, next_position: int, copy: CopyPage, *, overdraw: bool = False) -> bool:
+        """Own the pages from `length` to `stop`, and let go of those that `next_position` does not see.
 
         Returns False if a pool ran out. Nothing is lost then: free some pages and call again.
         """
-        for index, pool in enumerate(self.pools):
-            group, table = pool.group, self.tables[index]
-            first, last = (0, 0) if group.recurrent else (self.length // PAGE_TOKENS, (stop - 1) // PAGE_TOKENS)
-            if behind := entries_behind(group, next_position):
-                _forget(pool, table, behind)
-            for entry in range(max(first, behind), last + 1):
+        for index, (pool, table) in enumerate(zip(self.pools, self.tables, strict=True)):
+            if behind := _entries_behind(pool.group, next_position):
+                _release_first(pool, table, behind)
+            first = max(behind, self.length // PAGE_TOKENS)
+            for entry in [0] if pool.group.recurrent else range(first, (stop - 1) // PAGE_TOKENS + 1):
                 if entry < len(table) and not pool.is_shared(table[entry]):
                     continue
-                if (page := pool.take()) is None:
+                if (page := pool.allocate(overdraw)) is None:
                     return False
                 if entry == len(table):
                     table.append(page)
                 else:
-                    shared, table[entry] = table[entry], page
-                    pool.release([shared])
-                    copy(index, shared, page)
+                    copy(index, table[entry], page)
+                    pool.release([table[entry]])
+                    table[entry] = page
         return True
 
 
-def _forget(pool: PagePool, table: list[int], entries: int) -> None:
+def _entries_behind(group: Group, position: int) -> int:
+    """How many leading entries of a table lie behind the sliding window of the token at `position`."""
+    return max(0, position - group.window + 1) // PAGE_TOKENS if group.window else 0
+
+
+def _release_first(pool: PagePool, table: list[int], entries: int) -> None:
     """Put NULL_PAGE in a table's first `entries`. Those that have it already come first, so this stops early."""
     entry = min(entries, len(table)) - 1
     while entry >= 0 and table[entry] != NULL_PAGE:

@@ -1,104 +1,109 @@
-"""Every sequence that holds pages. Together they are the prefix cache, and the order in which pages are given up."""
+"""Prefix caching: a prompt that starts like an earlier one shares its pages instead of computing them again.
 
+Every sequence that holds pages is known here. A closed one stays until its pages are needed, so the cache is bounded by
+bytes alone. Closed sequences are sorted by their tokens, which puts those with the longest common prefix next to a
+prompt's own place in the order, as in a radix tree. Eviction takes the least recently used.
+"""
+
+from bisect import bisect_left, insort
 from collections.abc import Container, Iterable
 from itertools import chain, islice
 
 from ovenbird.backends.cache import NULL_PAGE, PAGE_TOKENS, Cache
-from ovenbird.backends.program import Limits
+from ovenbird.base.memory import Account
 from ovenbird.runtime.pages import PagePool
-from ovenbird.runtime.sequence import Adaptation, Sequence, common_prefix
+from ovenbird.runtime.sequence import NO_LORA, LoraKey, Sequence, common_prefix
 
-MAX_LENDING = 320  # open sequences, latest first: a full batch and as many idle ones as closed ones
-MAX_CLOSED = 64  # memory is taken as pages are first written, so this keeps a busy server's from creeping up
+MAX_OPEN_DONORS = 320  # open sequences keep changing, so the latest are searched one by one
+_NEIGHBOURS = 8  # on each side: the nearest may have no snapshot where the prompt parts from it
 
 
-class Store:
-    """`limits` are the program's, tightened so that any one sequence fits in the pools."""
-
-    def __init__(self, cache: Cache, limits: Limits) -> None:
-        self.pools = tuple(map(PagePool, cache.layout.groups, cache.layout.capacities))
-        self.limits = _fitted(limits, self.pools)
+class PrefixCache:
+    def __init__(self, cache: Cache, account: Account) -> None:
+        layout = cache.layout
+        self.pools = tuple(PagePool(*each, account) for each in zip(layout.groups, layout.capacities, strict=True))
+        self.pinned: set[Sequence] = set()  # being saved or loaded, so they cannot be evicted
         self._copy = cache.copy
         self._open: dict[Sequence, None] = {}  # both in order of last use
         self._closed: dict[Sequence, None] = {}
+        self._sorted: list[Sequence] = []  # the closed ones
 
-    def new(self, adaptation: Adaptation | None = None) -> Sequence:
-        return Sequence(self.pools, adaptation)
+    def new_sequence(self, lora: LoraKey = NO_LORA, tokens: Iterable[int] = ()) -> Sequence:
+        return Sequence(self.pools, lora, tokens)
 
     def touch(self, sequence: Sequence) -> None:
-        """From now on the sequence lends its prefixes, and may lose its pages to others."""
+        """From now on the sequence shares its prefixes, and may lose its pages to others."""
         self._open.pop(sequence, None)
         self._open[sequence] = None
 
-    def discard(self, sequence: Sequence) -> None:
+    def evict(self, sequence: Sequence) -> None:
+        if sequence in self._closed:
+            del self._closed[sequence]
+            del self._sorted[self._sorted.index(sequence, self._place(sequence))]
         self._open.pop(sequence, None)
-        self._closed.pop(sequence, None)
+        self.pinned.discard(sequence)
         sequence.truncate(0)
 
     def close(self, sequence: Sequence) -> None:
         """Keep a finished sequence for its prefixes, in place of any that it continues."""
-        if sequence.imported or not sequence.pages.length:
-            self.discard(sequence)
+        if sequence.imported or not sequence.computed or sequence in self.pinned:
+            self.evict(sequence)
             return
         self._open.pop(sequence, None)
-        for other in [other for other in self._closed if _continues(sequence, other)]:
-            self.discard(other)
+        for other in self._neighbours(sequence):
+            if _shared(other, sequence) == other.computed <= sequence.computed:
+                self.evict(other)
         self._closed[sequence] = None
-        if len(self._closed) > MAX_CLOSED:
-            self.discard(next(iter(self._closed)))
+        insort(self._sorted, sequence, key=_order)
 
     def reuse_prefix(self, sequence: Sequence, most: int) -> None:
         """Let `sequence` share the longest prefix, of up to `most` tokens, that another has computed."""
-        tokens, best, best_donor, longest = sequence.tokens, sequence.pages.length, None, 0
-        for donor in chain(islice(reversed(self._open), MAX_LENDING), reversed(self._closed)):
-            can_be_longer = best < min(most, donor.pages.length) and donor.tokens[best] == tokens[best]
-            if can_be_longer and donor.adaptation == sequence.adaptation and not donor.imported:
-                common = min(common_prefix(donor.tokens, tokens), donor.pages.length, most)
-                longest = max(longest, common)
-                if (reached := donor.reach(common)) > best:
-                    best, best_donor = reached, donor
+        best = sequence.computed
+        best_donor = None
+        longest = 0
+        for donor in chain(islice(reversed(self._open), MAX_OPEN_DONORS), self._neighbours(sequence)):
+            if best < min(most, donor.computed) and donor.tokens[best] == sequence.tokens[best] and not donor.imported:
+                shared = min(_shared(donor, sequence), most)
+                longest = max(longest, shared)
+                if (reusable := donor.reusable_length(shared)) > best:
+                    best = reusable
+                    best_donor = donor
         if best_donor is not None:
-            sequence.adopt(best_donor, best)
+            sequence.share_prefix(best_donor, best)
             self.touch(sequence)
         if longest >= best + PAGE_TOKENS:  # no snapshot was near; leave one for the next prompt with this prefix
-            sequence.marks.add(longest)
+            sequence.set_checkpoints([*sequence.checkpoints, longest])
 
-    def prepare(self, sequence: Sequence, stop: int, next_position: int, running: Container[Sequence]) -> bool:
-        """`Pages.prepare`, evicting as needed. It can fail only while a save or a load holds pages."""
-        while not sequence.pages.prepare(stop, self._copy, next_position):
-            if victim := next((s for s in chain(self._closed, self._open) if s not in running), None):
-                self.discard(victim)
-            elif victim := next((s for s in (*self._open, sequence) if s.snapshots), None):
+    def allocate(self, sequence: Sequence, stop: int, next_position: int, running: Container[Sequence]) -> bool:
+        """`Pages.make_writable`, evicting as needed. It can fail only while pages are pinned."""
+        self.touch(sequence)
+        while not sequence.pages.make_writable(stop, next_position, self._copy):
+            unpinned = [each for each in self._open if each not in self.pinned] if not self._closed else []
+            if victim := next((each for each in chain(self._closed, unpinned) if each not in running), None):
+                self.evict(victim)
+            elif victim := next((each for each in (*unpinned, sequence) if each.snapshots), None):
                 victim.drop_snapshots()
             else:
-                return False
+                return sequence.pages.make_writable(stop, next_position, self._copy, overdraw=True)
         return True
 
-    def cached_pages(self) -> int:
-        """How many pages only closed sequences hold."""
-        groups = range(len(self.pools))
-        return sum(len(_pages_of(self._closed, group) - _pages_of(self._open, group)) for group in groups)
+    def pages_in_use(self) -> int:
+        """How many pages open sequences hold. The others in the pools are only cached."""
+        held = [pages.tables for sequence in self._open for pages in (sequence.pages, *sequence.snapshots)]
+        return sum(len(set(chain(*tables)) - {NULL_PAGE}) for tables in zip(*held, strict=True))
+
+    def _place(self, sequence: Sequence) -> int:
+        return bisect_left(self._sorted, _order(sequence), key=_order)
+
+    def _neighbours(self, sequence: Sequence) -> list[Sequence]:
+        place = self._place(sequence)
+        return self._sorted[max(0, place - _NEIGHBOURS) : place + _NEIGHBOURS]
 
 
-def _pages_of(sequences: Iterable[Sequence], group: int) -> set[int]:
-    tables = (pages.tables[group] for sequence in sequences for pages in (sequence.pages, *sequence.snapshots))
-    return set(chain.from_iterable(tables)) - {NULL_PAGE}
+def _order(sequence: Sequence) -> tuple[LoraKey, list[int]]:
+    return sequence.lora, sequence.tokens
 
 
-def _continues(sequence: Sequence, other: Sequence) -> bool:
-    length = other.pages.length
-    if length > sequence.pages.length or other.tokens[length - 1] != sequence.tokens[length - 1]:
-        return False
-    return other.adaptation == sequence.adaptation and other.tokens[:length] == sequence.tokens[:length]
-
-
-def _fitted(limits: Limits, pools: tuple[PagePool, ...]) -> Limits:
-    chunk, context = limits.tokens, limits.context
-    for pool in pools:
-        if pool.group.pages_needed(context, chunk) > pool.size:
-            beside_window = (pool.size - 1) * PAGE_TOKENS - (pool.group.window or context)
-            if beside_window > 0:
-                chunk = beside_window
-            else:
-                context = pool.size * PAGE_TOKENS
-    return Limits(chunk, limits.sequences, context)
+def _shared(donor: Sequence, sequence: Sequence) -> int:
+    """How many of the tokens that `donor` has computed also begin `sequence`."""
+    return min(common_prefix(donor.tokens, sequence.tokens), donor.computed) if donor.lora == sequence.lora else 0

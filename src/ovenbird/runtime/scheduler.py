@@ -1,88 +1,156 @@
-"""Which tokens of which jobs make up the next step."""
+"""Continuous batching with chunked prefill: which tokens of which jobs make up the next step.
+
+A step costs about the same for one token as for several, since either way all the weights are read. So every step
+serves every job that it can, and jobs join and leave between steps. A prompt is cut into chunks that ride along:
+
+    step 1   [a][b][c c c c c c]      a and b are decoding, and c is a prompt
+    step 2   [a][b][d d][c c c c]     the shorter prompt d goes first,
+    step 3   [a][d][c c c c c c]      but on every other step the oldest does, so none starves
+
+Jobs are admitted in order of arrival while their pages fit. The rest are preempted: they wait, may lose their pages,
+and compute them again later.
+"""
+
+from collections.abc import Iterable
 
 from ovenbird.backends.batch import Span
 from ovenbird.backends.cache import PAGE_TOKENS
+from ovenbird.backends.program import Limits, Program
+from ovenbird.base.memory import Account
 from ovenbird.runtime.job import Job
-from ovenbird.runtime.prefix_cache import Store
+from ovenbird.runtime.pages import PagePool
+from ovenbird.runtime.prefix_cache import PrefixCache
 from ovenbird.runtime.sequence import common_prefix
 
 Work = list[tuple[Job, Span]]
 
-SHORT_SPAN = 16  # a job with no more than this to compute is decoding, or about to
 PREFILL_BESIDE_DECODE = 128  # tokens a step: the longest that a prompt keeps a stream waiting
+MAX_SPECULATING = 4  # a larger batch is bound by arithmetic, which wrong drafts would only add to
 TURN_TOKENS = 64  # how long jobs keep their place when the program cannot take them all at once
 MAX_TAKING_TURNS = 64
 
 
 class Scheduler:
-    def __init__(self, store: Store) -> None:
+    """`limits` are the program's, tightened so that any one sequence fits in the pools."""
+
+    def __init__(self, program: Program, account: Account) -> None:
+        self.cache = PrefixCache(program.cache, account)
+        self.limits = _fitted(program.limits, self.cache.pools)
         self.jobs: list[Job] = []  # in order of arrival
-        self._store = store
+        self._oldest_goes_first = False
         self._turn = 0
         self._turn_tokens = 0
 
+    def add(self, job: Job) -> None:
+        job.begin()
+        self.jobs.append(job)
+
+    def finish(self, job: Job, error: BaseException | None = None) -> None:
+        self.jobs.remove(job)
+        job.error = error
+        try:
+            job.conclude()
+        except Exception as failure:  # it belongs to the job's caller, not to whoever runs this step
+            job.error = error or failure
+        job.done = True
+        if job.listener:
+            job.listener()
+            job.listener = None
+
+    def speculating(self) -> list[Job]:
+        if len(self.jobs) > MAX_SPECULATING:
+            return []
+        return [job for job in self.jobs if job.speculates and job.sequence.pending == 1 and not job.paused]
+
     def admitted(self) -> list[Job]:
-        """The earliest jobs that fit in the pools together. The others wait, and may lose their pages meanwhile."""
-        if len(self.jobs) == 1:
-            return self.jobs
-        limits, pools = self._store.limits, self._store.pools
-        room = [pool.size for pool in pools]
-        for count, job in enumerate(self.jobs):
-            for index, pool in enumerate(pools):
-                room[index] -= pool.group.pages_needed(len(job.sequence.tokens), limits.tokens)
-            if min(room, default=0) < 0 or count == max(limits.sequences, MAX_TAKING_TURNS):
-                return self.jobs[:count]
-        return self.jobs
+        """The earliest jobs that fit in the pools together. The first always does."""
+        jobs = [job for job in self.jobs if not job.paused][: max(self.limits.sequences, MAX_TAKING_TURNS)]
+        if len(jobs) <= 1:
+            return jobs
+        room = [pool.affordable for pool in self.cache.pools]
+        for count, job in enumerate(jobs):
+            for index, pool in enumerate(self.cache.pools):
+                room[index] -= pool.group.pages_needed(len(job.sequence.tokens), self.limits.tokens)
+            if min(room, default=0) < 0:
+                return jobs[: max(1, count)]
+        return jobs
 
-    def plan(self) -> Work:
+    def schedule(self) -> Work:
         """The next step's spans, with their pages ready to be written."""
-        store, admitted = self._store, self.admitted()
-        jobs = self._whose_turn(admitted) if len(admitted) > store.limits.sequences else admitted
-        for job in jobs:  # before any page is made writable, since this shares them
-            if job.divisible and job.sequence.pages.length < job.wanted:
-                store.reuse_prefix(job.sequence, job.wanted)
-
-        budget = store.limits.tokens
-        if len(jobs) > 1:
-            jobs = sorted(jobs, key=_pending)
-            if _pending(jobs[0]) <= SHORT_SPAN and jobs[0].divisible:
-                budget = min(budget, len(jobs) + PREFILL_BESIDE_DECODE)
+        admitted = self.admitted()
         running = {job.sequence for job in admitted}
+        jobs = self._whose_turn(admitted)
+        for job in jobs:  # before any page is made writable, since this shares them
+            if job.chunkable and job.sequence.computed < job.first_output:
+                self.cache.reuse_prefix(job.sequence, job.first_output)
+
+        budget = self.limits.tokens
+        if len(jobs) > 1:
+            jobs = self._by_priority(jobs)
+            if jobs[0].decoding:
+                budget = min(budget, len(jobs) + PREFILL_BESIDE_DECODE)
+
         work: Work = []
         for job in jobs:
             sequence = job.sequence
-            start, end = sequence.pages.length, len(sequence.tokens)
-            stop = min(end, start + budget)
-            if stop == start or (_can_borrow_soon(job, work) if job.divisible else stop < end):
-                continue
-            if sequence.forgets and job.divisible:
-                stop = sequence.next_stop(stop)
-            store.touch(sequence)
-            if store.prepare(sequence, stop, start, running):
-                outputs = max(0, stop - max(start, job.wanted))
+            start = sequence.computed
+            stop = _stop(job, budget, work)
+            if stop > start and self.cache.allocate(sequence, stop, start, running):
+                outputs = max(0, stop - max(start, job.first_output))
                 work.append((job, Span(sequence.tokens[start:stop], start, sequence.pages.tables, outputs)))
                 budget -= stop - start
                 self._turn_tokens += stop - start
         return work
 
+    def _by_priority(self, jobs: list[Job]) -> list[Job]:
+        """Decoding first, then prompts from the shortest up, but on every other step the oldest prompt leads them."""
+        prompts = [job for job in jobs if not job.decoding]
+        self._oldest_goes_first = not self._oldest_goes_first
+        ahead = int(self._oldest_goes_first)
+        prompts[ahead:] = sorted(prompts[ahead:], key=lambda job: job.sequence.pending)
+        return [job for job in jobs if job.decoding] + prompts
+
     def _whose_turn(self, jobs: list[Job]) -> list[Job]:
+        """Round robin, for a program that holds fewer sequences than there are jobs."""
+        if len(jobs) <= self.limits.sequences:
+            return jobs
         if self._turn_tokens >= TURN_TOKENS:
-            self._turn, self._turn_tokens = self._turn + 1, 0
+            self._turn += 1
+            self._turn_tokens = 0
         self._turn %= len(jobs)
-        return (jobs[self._turn :] + jobs[: self._turn])[: self._store.limits.sequences]
+        return (jobs[self._turn :] + jobs[: self._turn])[: self.limits.sequences]
 
 
-def _pending(job: Job) -> int:
-    return len(job.sequence.tokens) - job.sequence.pages.length
+def _stop(job: Job, budget: int, work: Work) -> int:
+    """The end of the job's span in this step, which is its start if it has to sit the step out."""
+    sequence = job.sequence
+    if not job.chunkable:
+        return len(sequence.tokens) if sequence.pending <= budget else sequence.computed
+    if not budget or _can_share_soon(job, work):
+        return sequence.computed
+    return sequence.next_stop(sequence.computed + min(sequence.pending, budget))
 
 
-def _can_borrow_soon(job: Job, work: Work) -> bool:
+def _can_share_soon(job: Job, work: Work) -> bool:
     """Whether this step already computes the job's next page of tokens for another, to be shared afterwards."""
     sequence = job.sequence
-    goal = sequence.pages.length + PAGE_TOKENS
-    return goal <= job.wanted and any(
+    goal = sequence.computed + PAGE_TOKENS
+    return goal <= job.first_output and any(
         span.start < goal <= span.stop
-        and other.sequence.adaptation == sequence.adaptation
+        and other.sequence.lora == sequence.lora
         and common_prefix(other.sequence.tokens, sequence.tokens) >= goal
         for other, span in work
     )
+
+
+def _fitted(limits: Limits, pools: Iterable[PagePool]) -> Limits:
+    chunk = limits.tokens
+    context = limits.context
+    for pool in pools:
+        if pool.group.pages_needed(context, chunk) > pool.size:
+            beside_window = (pool.size - 1) * PAGE_TOKENS - (pool.group.window or context)
+            if beside_window > 0:
+                chunk = beside_window
+            else:
+                context = pool.size * PAGE_TOKENS
+    return Limits(chunk, limits.sequences, context)

@@ -1,97 +1,129 @@
 """A list of tokens and the cache that has been computed for it."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from ovenbird.runtime.pages import PagePool, Pages
 
 MAX_SNAPSHOTS = 6
 SNAPSHOT_INTERVAL = 128
-_COMPARED_AT_ONCE = 256
 
 
-class Adaptation(NamedTuple):
+class LoraKey(NamedTuple):
     """Which adapter, by the digest of its weights, acts on a sequence, and how strongly."""
 
     digest: str
     scale: float
 
 
+NO_LORA = LoraKey("", 0.0)
+
+
 def common_prefix(first: list[int], second: list[int]) -> int:
-    length, shorter = 0, min(len(first), len(second))
-    for stride in (_COMPARED_AT_ONCE, 16, 1):
+    length = 0
+    shorter = min(len(first), len(second))
+    for stride in (256, 16, 1):  # comparing slices is far faster than a loop over tokens
         while length + stride <= shorter and first[length : length + stride] == second[length : length + stride]:
             length += stride
     return length
 
 
 class Sequence:
-    """`pages` holds the first `pages.length` of `tokens`.
+    """`pages` hold the cache of the first `computed` of `tokens`. The last `drafted` tokens are only proposals.
 
     Recurrent states and sliding windows forget, so their pages cannot be cut to just any length. Such a sequence
-    keeps a few `snapshots`, which are earlier forks of its pages: at intervals, and at the `marks` where a later
+    keeps a few `snapshots`, which are earlier forks of its pages: at intervals, and at the `checkpoints` where a later
     prompt is likely to part from this one.
     """
 
-    def __init__(self, pools: tuple[PagePool, ...], adaptation: Adaptation | None) -> None:
-        self.adaptation = adaptation
-        self.tokens: list[int] = []
+    def __init__(self, pools: tuple[PagePool, ...], lora: LoraKey = NO_LORA, tokens: Iterable[int] = ()) -> None:
+        self.lora = lora
+        self.tokens = list(tokens)
+        self.drafted = 0
         self.pages = Pages(pools)
-        self.forgets = any(pool.group.recurrent or pool.group.window for pool in pools)
+        self.needs_checkpoints = any(pool.group.recurrent or pool.group.window for pool in pools)
         self.snapshots: list[Pages] = []
-        self.marks: set[int] = set()
+        self.checkpoints: set[int] = set()
         self.imported = False  # from a file, so not known to equal what this program would compute
 
-    def fork(self) -> "Sequence":
-        twin = Sequence(self.pages.pools, self.adaptation)
-        twin.tokens, twin.marks = self.tokens.copy(), self.marks.copy()
-        twin.adopt(self, self.pages.length)
-        return twin
+    @property
+    def computed(self) -> int:
+        return self.pages.length
 
-    def adopt(self, donor: "Sequence", length: int) -> None:
-        """Share the cache of `donor`, whose first `length` tokens are the same as these."""
-        self.truncate(0)
-        self.pages, self.snapshots = donor.pages.fork(), [snapshot.fork() for snapshot in donor.snapshots]
-        self.imported = donor.imported
-        self.truncate(length)
+    @property
+    def pending(self) -> int:
+        return len(self.tokens) - self.pages.length
 
-    def reach(self, length: int) -> int:
-        """What `truncate(length)` would keep."""
-        return max(pages.reach(length) for pages in (self.pages, *self.snapshots))
+    def advance(self, stop: int, *, imported: bool = False) -> None:
+        """The pages have been written up to `stop`."""
+        self.pages.length = stop
+        self.imported |= imported
 
-    def truncate(self, length: int) -> int:
-        """Keep the cache of at most `length` tokens, and return of how many. The rest will be computed again."""
-        kept = self.reach(length)
-        if self.pages.reach(kept) != kept:
-            self.pages.cut(0)
-            self.pages = next(snapshot for snapshot in self.snapshots if snapshot.reach(kept) == kept).fork()
-        self.pages.cut(kept)
-        while self.snapshots and self.snapshots[-1].length > kept:
-            self.snapshots.pop().cut(0)
-        self.imported = self.imported and kept > 0
-        return kept
+    def append(self, token: int) -> None:
+        self.tokens.append(token)
+
+    def append_draft(self, draft: list[int]) -> None:
+        """Append tokens that may have to be taken back after the next step. A window can be cut that far anyway."""
+        if draft and any(pool.group.recurrent for pool in self.pages.pools):
+            self.snapshot()
+        self.tokens += draft
+        self.drafted += len(draft)
+
+    def keep_draft(self, accepted: int) -> None:
+        """Take back all but the first `accepted` of the drafted tokens."""
+        del self.tokens[len(self.tokens) - self.drafted + accepted :]
+        self.drafted = 0
+        self.truncate(len(self.tokens))
 
     def assign(self, tokens: list[int]) -> None:
         """Become `tokens`, with the cache of the common prefix. The last token is left to compute, for its logits."""
         self.truncate(min(common_prefix(self.tokens, tokens), max(0, len(tokens) - 1)))
         self.tokens = tokens.copy()
 
-    def suppose(self, guess: list[int]) -> None:
-        """Append tokens that may have to be taken back after the next step. A window can be cut that far anyway."""
-        if guess and any(pool.group.recurrent for pool in self.pages.pools):
-            self.snapshot()
-        self.tokens += guess
+    def clone_from(self, parent: "Sequence") -> None:
+        self.tokens = parent.tokens.copy()
+        self.checkpoints = parent.checkpoints.copy()
+        self.share_prefix(parent, parent.computed)
+
+    def share_prefix(self, donor: "Sequence", length: int) -> None:
+        """Share the cache of `donor`, whose first `length` tokens are the same as these."""
+        self.truncate(0)
+        self.pages = donor.pages.fork()
+        self.snapshots = [snapshot.fork() for snapshot in donor.snapshots]
+        self.imported = donor.imported
+        self.truncate(length)
+
+    def reusable_length(self, length: int) -> int:
+        """What `truncate(length)` would keep."""
+        return max(pages.reusable_length(length) for pages in (self.pages, *self.snapshots))
+
+    def truncate(self, length: int) -> int:
+        """Keep the cache of at most `length` tokens, and return of how many. The rest will be computed again."""
+        kept = self.reusable_length(length)
+        if self.pages.reusable_length(kept) != kept:
+            self.pages.cut(0)
+            self.pages = next(pages for pages in self.snapshots if pages.reusable_length(kept) == kept).fork()
+        self.pages.cut(kept)
+        while self.snapshots and self.snapshots[-1].length > kept:
+            self.snapshots.pop().cut(0)
+        self.imported = self.imported and kept > 0
+        return kept
+
+    def set_checkpoints(self, positions: Iterable[int]) -> None:
+        self.checkpoints = set(positions)
 
     def next_stop(self, stop: int) -> int:
         """Where a span that could run to `stop` must end. Takes the snapshot that is due before it."""
-        length = self.pages.length
+        if not self.needs_checkpoints:
+            return stop
         latest = self.snapshots[-1].length if self.snapshots else 0
-        if length in self.marks or length >= latest + SNAPSHOT_INTERVAL:
+        if self.computed in self.checkpoints or self.computed >= latest + SNAPSHOT_INTERVAL:
             self.snapshot()
-        return min([stop, *(mark for mark in self.marks if mark > length)])
+        return min([stop, *(position for position in self.checkpoints if position > self.computed)])
 
     def snapshot(self) -> None:
-        length, snapshots = self.pages.length, self.snapshots
-        if length > (snapshots[-1].length if snapshots else 0):
+        snapshots = self.snapshots
+        if self.computed > (snapshots[-1].length if snapshots else 0):
             snapshots.append(self.pages.fork())
         if len(snapshots) > MAX_SNAPSHOTS:
             snapshots.pop(min(range(len(snapshots) - 1), key=self._worth)).cut(0)
@@ -104,4 +136,4 @@ class Sequence:
         """The replay that a snapshot saves, against its age: survivors are dense near the end and sparse before."""
         length = self.snapshots[index].length
         before = self.snapshots[index - 1].length if index else 0
-        return length in self.marks, (length - before) / (self.pages.length - length + SNAPSHOT_INTERVAL)
+        return length in self.checkpoints, (length - before) / (self.computed - length + SNAPSHOT_INTERVAL)

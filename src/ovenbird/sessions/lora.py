@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ovenbird.backends.program import Arrays
+from ovenbird.backends.program import Arrays, Program
 from ovenbird.graph.passes.lora import scale_key, with_adapters
 from ovenbird.loading.model import Model
-from ovenbird.runtime.driver import Runner
+from ovenbird.runtime.driver import Driver
 from ovenbird.runtime.scheduler import Work
-from ovenbird.runtime.sequence import Adaptation
+from ovenbird.runtime.sequence import NO_LORA, LoraKey
+from ovenbird.settings import Settings
 
 if TYPE_CHECKING:
     from ovenbird.loading.adapters import Adapter
@@ -22,11 +23,11 @@ MAX_UNUSED = 4  # each compiled adapter costs a little at every token, but compi
 
 
 @dataclass(frozen=True, eq=False)
-class Lease:
+class LoraHandle:
     """While one exists, its adapter stays in the program."""
 
-    adaptation: Adaptation
-    path: str
+    key: LoraKey = NO_LORA
+    path: str | None = None
 
 
 class Adapters:
@@ -34,39 +35,47 @@ class Adapters:
         self._model = model
         self._compiled: dict[str, Adapter] = {}  # by digest, in the order of their inputs
         self._known: dict[object, Adapter] = {}  # by their files' stamps, so that a second session reads nothing
-        self._leases: weakref.WeakSet[Lease] = weakref.WeakSet()
+        self._handles: weakref.WeakSet[LoraHandle] = weakref.WeakSet()
 
-    def lease(self, path: str, scale: float, runner: Runner) -> Lease:
+    def acquire(self, settings: Settings, driver: Driver) -> LoraHandle:
+        """A handle on the adapter that `settings` name, if any. Its first use compiles it into the program."""
+        driver.check_open()
+        if (path := settings.lora) is None:
+            return LoraHandle()
         from ovenbird.loading.adapters import load_adapter
 
         stamp = _stamp(path)
         adapter = self._known.get(stamp) or load_adapter(path, self._model)
-        lease = Lease(Adaptation(adapter.digest, scale), os.path.abspath(os.path.expanduser(path)))  # noqa: PTH100, PTH111
-        with runner.exclusive() as program:
-            self._leases.add(lease)
+        absolute = os.path.abspath(os.path.expanduser(path))  # noqa: PTH100, PTH111
+        handle = LoraHandle(LoraKey(adapter.digest, settings.lora_scale), absolute)
+        with driver.exclusive() as program:
+            self._handles.add(handle)
             if adapter.digest not in self._compiled:
-                assert self._model.graph
-                leased = {held.adaptation.digest for held in self._leases}
-                dropped = [digest for digest in self._compiled if digest not in leased][:-MAX_UNUSED]
-                wanted = {key: a for key, a in self._compiled.items() if key not in dropped} | {adapter.digest: adapter}
-                program.recompile(with_adapters(self._model.graph, [each.weights for each in wanted.values()]))
-                self._compiled = wanted
-            self._known = {key: a for key, a in self._known.items() if a.digest in self._compiled}
+                self._compile(adapter, program)
+            self._known = {key: each for key, each in self._known.items() if each.digest in self._compiled}
             self._known[stamp] = self._compiled[adapter.digest]
-        return lease
+        return handle
 
-    def inputs(self, work: Work) -> Arrays | None:
+    def scales(self, work: Work) -> Arrays:
         """For each adapter, every token's scale: its session's, or 0."""
         if not self._compiled:
-            return None
+            return {}
         counts = [len(span.tokens) for _, span in work]
-        chosen = [job.sequence.adaptation for job, _ in work]
-        return {
-            scale_key(index): np.array(
-                [each.scale if each and each.digest == digest else 0 for each in chosen], np.float32
-            ).repeat(counts)[:, None]
-            for index, digest in enumerate(self._compiled)
-        }
+        chosen = [job.sequence.lora for job, _ in work]
+        inputs = {}
+        for index, digest in enumerate(self._compiled):
+            scales = np.array([lora.scale if lora.digest == digest else 0 for lora in chosen], np.float32)
+            inputs[scale_key(index)] = scales.repeat(counts)[:, None]  # [tokens, 1]
+        return inputs
+
+    def _compile(self, adapter: "Adapter", program: Program) -> None:
+        assert self._model.graph
+        in_use = {handle.key.digest for handle in self._handles}
+        dropped = [digest for digest in self._compiled if digest not in in_use][:-MAX_UNUSED]
+        wanted = {digest: each for digest, each in self._compiled.items() if digest not in dropped}
+        wanted[adapter.digest] = adapter
+        program.recompile(with_adapters(self._model.graph, [each.weights for each in wanted.values()]))
+        self._compiled = wanted
 
 
 def _stamp(path: str) -> object:

@@ -7,6 +7,7 @@ from typing import get_args
 
 import numpy as np
 
+from ovenbird.backends.backend import Backend
 from ovenbird.backends.batch import Batch
 from ovenbird.backends.cache import Cache, CacheLayout
 from ovenbird.backends.cpu.buffers import Buffer, fixed_lengths
@@ -142,3 +143,6 @@ class CpuProgram:
     def _room_for(self, node: Node) -> np.ndarray:
         shape = (self.limits.tokens,) * bool(node.dynamic_axis) + fixed_lengths(node.shape)
         return reserve(4 * shape[0] * node.row_size).view(node.dtype).reshape(shape)
+
+
+BACKEND = Backend(compile_graph, passes, cache_types=("f16", "q8_0"))

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from ovenbird.backends.backend import Backend
 from ovenbird.backends.cache import CacheLayout
 from ovenbird.backends.compose import split
 from ovenbird.backends.compose.contiguous import ContiguousProgram
@@ -92,3 +93,6 @@ def _tightened(graph: Graph, options: Options, device: Device, limits: Limits) -
         chunk = limits.tokens if options.chunk_size or whole_texts else min(limits.tokens, _STATIC_CHUNK)
         limits = replace(limits, tokens=min(chunk, limits.context))
     return limits
+
+
+BACKEND = Backend(compile_graph, passes, has_devices=True)

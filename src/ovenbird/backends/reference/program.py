@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ovenbird.backends.backend import Backend
 from ovenbird.backends.batch import Batch
 from ovenbird.backends.cache import Cache, CacheLayout, HostCache
 from ovenbird.backends.guard import Guard
@@ -88,3 +89,6 @@ class ReferenceProgram:
 
     def close(self) -> None:
         self._weights.clear()
+
+
+BACKEND = Backend(compile_graph)

@@ -6,22 +6,25 @@ import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 
-from ovenbird.base.disk_cache import cache_key
+from ovenbird.base.disk_cache import DiskCache, cache_key
 from ovenbird.base.errors import InputError, ModelError, OptionError, StateError
 from ovenbird.base.files import atomic_path
 from ovenbird.chat.conversation import CONSTRAINING, RENDERING, Conversation
+from ovenbird.chat.editor import Editor
 from ovenbird.chat.messages import check_message
-from ovenbird.runtime.sequence import Sequence
-from ovenbird.sessions.core import Core
+from ovenbird.loading.model import Model
+from ovenbird.runtime.driver import Driver
 from ovenbird.sessions.file.records import RecordReader, RecordWriter
-from ovenbird.sessions.file.saved_cache import describe, read_cache, write_cache
-from ovenbird.sessions.lora import Lease
+from ovenbird.sessions.file.saved_cache import SavedCache
+from ovenbird.sessions.lora import Adapters, LoraHandle
+from ovenbird.sessions.state import State
 from ovenbird.settings import Settings
 
 Place = str | os.PathLike[str] | BinaryIO
@@ -32,68 +35,103 @@ _POSITIONS = ("preamble", "turn_start", "reply_start")
 _CONVERSATION = ("messages", "turn", "rendering", "prompted", "constraints", *_POSITIONS)
 
 
-@dataclass(frozen=True)
-class State:
-    """All that makes up a session."""
+class SessionFiles:
+    """Saves and loads the sessions of one engine."""
 
-    settings: Settings
-    conversation: Conversation
-    sequence: Sequence
-    lease: Lease | None
+    def __init__(self, model: Model, driver: Driver, editor: Editor, adapters: Adapters, disk: DiskCache) -> None:
+        self._model = model
+        self._driver = driver
+        self._editor = editor
+        self._adapters = adapters
+        self._disk = disk
+        self._cache = SavedCache(driver, model.graph)
 
-
-def save(core: Core, state: State, place: Place) -> None:
-    with core.runner.locked():
-        sequence = state.sequence.fork()  # the store does not know this one, so its pages stay while it is written
-        sequence.assign(state.conversation.tokens)
-    try:
-        header = {
-            "model": {"name": core.model.name, "digest": _weights_digest(core)},
-            "adapter": state.lease and state.lease.adaptation.digest,
-            "settings": asdict(replace(state.settings, lora=state.lease.path if state.lease else None)),
-            "conversation": {name: getattr(state.conversation, name) for name in _CONVERSATION},
-            "cache": (cache := describe(core, sequence)),
-        }
-        with _opened(place, "wb") as file:
-            writer = RecordWriter(file)
-            writer.write(json.dumps(header).encode())
-            writer.write(np.array(sequence.tokens, "<u4").tobytes())
-            write_cache(core, sequence, cache["stops"], writer)
-            writer.write()
-    finally:
-        with core.runner.locked():
-            sequence.truncate(0)
-
-
-def load(core: Core, place: Place, lora: str | os.PathLike[str] | None) -> State:
-    with _opened(place, "rb") as file:
-        reader = RecordReader(file, _name(place))
-        encoded_header, encoded_tokens = reader.read(MAX_HEADER_BYTES), reader.read(MAX_HEADER_BYTES)
+    def save(self, state: State, place: Place) -> None:
+        sequence = self._driver.new_sequence(state.lora.key)
         try:
-            header = json.loads(encoded_header)
-            _check_model(core, header["model"], reader.name)
-            tokens = core.model.vocabulary.check_ids(np.frombuffer(encoded_tokens, "<u4").tolist())
-            settings, adapter = Settings().updated(header["settings"]), header["adapter"]
-            conversation = _conversation(header["conversation"], tokens)
-            cache = _cache(header["cache"], len(tokens))
-        except (OptionError, InputError) as error:
-            raise reader.damaged(str(error)) from error
-        except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
-            raise reader.damaged(f"its header is malformed ({error!r:.100})") from error
-        core.editor.check_length(len(tokens), reader.name)
-        settings = settings if lora is None else settings.updated({"lora": lora})
-        lease = _lease(core, settings, adapter, reader.name)
-        sequence = core.new_sequence(lease)
-        sequence.tokens = tokens.copy()
+            self._driver.clone(state.sequence, sequence, state.conversation.tokens, pin=True)
+            cache = self._cache.describe(sequence)
+            header = {
+                "model": {"name": self._model.name, "digest": self._weights_digest},
+                "adapter": state.lora.key.digest or None,
+                "settings": asdict(replace(state.settings, lora=state.lora.path)),
+                "conversation": {name: getattr(state.conversation, name) for name in _CONVERSATION},
+                "cache": cache,
+            }
+            with _opened(place, "wb") as file:
+                writer = RecordWriter(file)
+                writer.write(json.dumps(header).encode())
+                writer.write(np.array(sequence.tokens, "<u4").tobytes())
+                self._cache.write(sequence, cache["stops"], writer)
+                writer.write()
+        finally:
+            self._driver.retire(sequence)
+
+    def load(self, place: Place, lora: str | os.PathLike[str] | None) -> State:
+        with _opened(place, "rb") as file:
+            reader = RecordReader(file, _name(place))
+            encoded_header = reader.read(MAX_HEADER_BYTES)
+            encoded_tokens = reader.read(MAX_HEADER_BYTES)
+            try:
+                header = json.loads(encoded_header)
+                self._check_model(header["model"], reader.name)
+                tokens = self._model.vocabulary.check_ids(np.frombuffer(encoded_tokens, "<u4").tolist())
+                settings = Settings().updated(header["settings"])
+                adapter = header["adapter"]
+                conversation = _conversation(header["conversation"], tokens)
+                cache = _cache(header["cache"], len(tokens))
+            except (OptionError, InputError) as error:
+                raise reader.damaged(str(error)) from error
+            except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
+                raise reader.damaged(f"its header is malformed ({error!r:.100})") from error
+            self._editor.check_length(len(tokens), reader.name)
+            settings = settings if lora is None else settings.updated({"lora": lora})
+            handle = self._adapter(settings, adapter, reader.name)
+            sequence = self._driver.new_sequence(handle.key, tokens)
+            try:
+                has_cache = self._cache.read(sequence, cache, reader)
+                if file is not place and file.read(1):
+                    raise reader.damaged("there is more after its end")
+                self._driver.unpin(sequence, keep=has_cache)
+            except BaseException:
+                self._driver.retire(sequence)
+                raise
+        return State(settings, conversation, sequence, handle)
+
+    @cached_property
+    def _weights_digest(self) -> str:
+        """It leaves the metadata out, so a file that was renamed, split or converted again is still the same model."""
+        if (file := self._model.file) is None:
+            return self._model.digest()
+
+        def compute() -> bytes:
+            digest = hashlib.sha256()
+            for name, tensor in sorted(file.tensors.items()):
+                digest.update(f"{name} {tensor.type.name} {tensor.data.nbytes}\n".encode())
+                digest.update(tensor.data.data)
+            return digest.digest()
+
+        self._model.check_unchanged()
+        return self._disk.remember("digests", cache_key("weights", self._model.digest()), compute).hex()
+
+    def _check_model(self, saved: dict[str, Any], name: str) -> None:
+        if saved["digest"] != self._weights_digest:
+            raise StateError(
+                f"{name} was saved with other weights ({saved['name']!r:.200}) than those of {self._model.name}; "
+                "open that model, with the same quantisation"
+            )
+
+    def _adapter(self, settings: Settings, digest: object, name: str) -> LoraHandle:
+        """The path comes from the file, so all that is done with it is to read an adapter and compare its digest."""
         try:
-            read_cache(core, sequence, cache, reader)
-            if file is not place and file.read(1):
-                raise reader.damaged("there is more after its end")
-        except BaseException:
-            with core.runner.locked():
-                sequence.truncate(0)
-            raise
-    return State(settings, conversation, sequence, lease)
+            handle = self._adapters.acquire(settings, self._driver)
+        except ModelError as error:
+            message = f"{name} needs its adapter: {error}; if that has moved, give its path as `lora`"
+            raise StateError(message) from error
+        if (handle.key.digest or None) != digest:
+            which = "another adapter than" if digest else "no adapter, so it cannot go on with"
+            raise StateError(f"{name} was saved with {which} {settings.lora}; load it with what it was saved with")
+        return handle
 
 
 @contextmanager
@@ -110,6 +148,8 @@ def _opened(place: Place, mode: str) -> Iterator[Any]:
             with atomic_path(Path(place).expanduser().resolve()) as partial, partial.open(mode) as file:
                 yield file
     except OSError as error:
+        if isinstance(error, TimeoutError) and error.errno is None:  # the caller's own, from an alarm's handler
+            raise
         verb = "read" if mode == "rb" else "write"
         raise StateError(f"cannot {verb} {_name(place)}: {error.strerror or error}") from error
 
@@ -117,29 +157,6 @@ def _opened(place: Place, mode: str) -> Iterator[Any]:
 def _name(place: Place) -> str:
     name = place if isinstance(place, str | os.PathLike) else getattr(place, "name", None)
     return os.fspath(name) if isinstance(name, str | os.PathLike) else "the session file"
-
-
-def _weights_digest(core: Core) -> str:
-    """It leaves the metadata out, so a file that was renamed, split or converted again is still the same model."""
-    if (file := core.model.file) is None:
-        return core.model.digest()
-
-    def compute() -> bytes:
-        digest = hashlib.sha256()
-        for name, tensor in sorted(file.tensors.items()):
-            digest.update(f"{name} {tensor.type.name} {tensor.data.nbytes}\n".encode())
-            digest.update(tensor.data.data)
-        return digest.digest()
-
-    return core.disk_cache.remember("digests", cache_key("weights", core.model.digest()), compute).hex()
-
-
-def _check_model(core: Core, saved: dict[str, Any], name: str) -> None:
-    if saved["digest"] != _weights_digest(core):
-        raise StateError(
-            f"{name} was saved with other weights ({saved['name']!r:.200}) than those of {core.model.name}; "
-            "open that model, with the same quantisation"
-        )
 
 
 def _conversation(saved: dict[str, Any], tokens: list[int]) -> Conversation:
@@ -166,15 +183,3 @@ def _cache(saved: dict[str, Any], length: int) -> dict[str, Any]:
     if len(stops) > _MAX_STOPS or stops != sorted({n for n in stops if type(n) is int and 0 < n < length}):
         raise ValueError("the cache does not fit the tokens")
     return {"layout": saved["layout"], "stops": stops}
-
-
-def _lease(core: Core, settings: Settings, digest: object, name: str) -> Lease | None:
-    """The path comes from the file, so all that is done with it is to read an adapter and compare its digest."""
-    try:
-        lease = core.lease(settings)
-    except ModelError as error:
-        raise StateError(f"{name} needs its adapter: {error}; if that has moved, give its path as `lora`") from error
-    if (lease.adaptation.digest if lease else None) != digest:
-        which = "another adapter than" if digest else "no adapter, so it cannot go on with"
-        raise StateError(f"{name} was saved with {which} {settings.lora}; load it with what it was saved with")
-    return lease

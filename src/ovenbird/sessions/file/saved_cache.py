@@ -3,14 +3,17 @@
 import logging
 import math
 from collections.abc import Iterator, Mapping
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from ovenbird.backends.cache import Group
+from ovenbird.graph import Graph
+from ovenbird.runtime.driver import Driver
 from ovenbird.runtime.pages import PagePool, Pages
 from ovenbird.runtime.sequence import Sequence
-from ovenbird.sessions.core import Core
+from ovenbird.sessions.file.probe import Probe
 from ovenbird.sessions.file.records import RecordReader, RecordWriter
 
 log = logging.getLogger(__name__)
@@ -20,78 +23,79 @@ _BLOCK_ROWS = 128
 _WINDOW_ALIGNMENT = 32
 
 _MAX_FOREIGN_RECORD_BYTES = 1 << 31
+_OTHER_GRAPH = "was saved with another file or graph of this model"
 
 
-def describe(core: Core, sequence: Sequence) -> dict[str, Any]:
-    """`stops` are the lengths at which the cache can be resumed: its own, after that of the latest marked snapshot."""
-    marked = [pages.length for pages in sequence.snapshots if pages.length in sequence.marks]
-    return {"layout": _layout(core), "stops": sorted({*marked[-1:], sequence.pages.length} - {0})}
+class SavedCache:
+    def __init__(self, driver: Driver, graph: Graph | None) -> None:
+        self._driver = driver
+        self._graph = graph
 
+    def describe(self, sequence: Sequence) -> dict[str, Any]:
+        """`stops` are the lengths at which the cache can be resumed: its own, after that of its latest checkpoint."""
+        checkpoints = [pages.length for pages in sequence.snapshots if pages.length in sequence.checkpoints]
+        return {"layout": self._layout(), "stops": sorted({*checkpoints[-1:], sequence.computed} - {0})}
 
-def write_cache(core: Core, sequence: Sequence, stops: list[int], writer: RecordWriter) -> None:
-    """The program is borrowed for one block at a time, so a slow file holds up no other session."""
-    held = {pages.length: pages for pages in (*sequence.snapshots, sequence.pages)}
-    for start, stop in zip([0, *stops], stops, strict=False):
-        for index, group, rows in _blocks(sequence.pages.pools, start, stop):
-            with core.runner.exclusive() as program:
-                arrays = program.cache.read(index, held[stop].tables[index], rows.start, rows.stop)
-            stored = (np.ascontiguousarray(arrays[name], group.dtype.newbyteorder("<")) for name in group.arrays)
-            writer.write(*(array.data.cast("B") for array in stored))
+    def write(self, sequence: Sequence, stops: list[int], writer: RecordWriter) -> None:
+        """The program is borrowed for one block at a time, so a slow file holds up no other session."""
+        held = {pages.length: pages for pages in (*sequence.snapshots, sequence.pages)}
+        for start, stop in pairwise([0, *stops]):
+            for index, group, rows in _blocks(sequence.pages.pools, start, stop):
+                with self._driver.exclusive() as program:
+                    arrays = program.cache.read(index, held[stop].tables[index], rows.start, rows.stop)
+                stored = (np.ascontiguousarray(arrays[name], group.dtype.newbyteorder("<")) for name in group.arrays)
+                writer.write(*(array.data.cast("B") for array in stored))
 
+    def read(self, sequence: Sequence, described: Mapping[str, Any], reader: RecordReader) -> bool:
+        """Reads to the file's end, into pinned pages. Returns False if the cache has to be computed again."""
+        if problem := self._import(sequence, described["layout"], described["stops"], reader):
+            log.warning("%s %s; its tokens will be computed again", reader.name, problem)
+        while reader.read(_MAX_FOREIGN_RECORD_BYTES):
+            pass
+        return not problem
 
-def read_cache(core: Core, sequence: Sequence, described: Mapping[str, Any], reader: RecordReader) -> None:
-    """Reads to the file's end. A cache that this program cannot take is only checked, and later computed again."""
-    runner, stops = core.runner, described["stops"]
-    if described["layout"] != _layout(core):
-        log.warning(
-            "%s was saved with another file or graph of this model; its tokens will be computed again", reader.name
-        )
-        stops = []
-    for start, stop in zip([0, *stops], stops, strict=False):
-        with runner.exclusive(), runner.locked():
-            if sequence.forgets:
-                sequence.marks = {start}
-                sequence.snapshot()
-            has_room = runner.make_room(sequence, stop)
-        if not has_room:
-            log.warning("the cache is too full to take that of %s; its tokens will be computed again", reader.name)
-            with runner.locked():
-                sequence.truncate(0)
-            break
-        _import_blocks(core, sequence.pages, stop, reader)
-        sequence.pages.length, sequence.imported = stop, True
-    while reader.read(_MAX_FOREIGN_RECORD_BYTES):
-        pass
+    def _import(self, sequence: Sequence, layout: Any, stops: list[int], reader: RecordReader) -> str | None:
+        """Returns why the cache cannot be used, if it cannot."""
+        ours = self._layout()
+        if not isinstance(layout, dict) or layout.get("groups") != ours["groups"]:
+            return _OTHER_GRAPH
+        probe = None
+        if stops and layout != ours:
+            probe = Probe(self._driver, sequence, stops[-1])
+        for stop in stops:
+            if not self._driver.allocate(sequence, stop):
+                return "has no room, as the cache is too full"
+            self._import_blocks(sequence.pages, stop, reader)
+            sequence.advance(stop, imported=True)
+        return None if probe is None or probe.matches(sequence) else _OTHER_GRAPH
 
+    def _import_blocks(self, pages: Pages, stop: int, reader: RecordReader) -> None:
+        """One block is read and checked while another thread copies the one before it into its pages."""
+        from concurrent.futures import ThreadPoolExecutor
 
-def _import_blocks(core: Core, pages: Pages, stop: int, reader: RecordReader) -> None:
-    """One block is read and checked while another thread copies the one before it into its pages."""
-    from concurrent.futures import ThreadPoolExecutor
+        def store(index: int, start: int, arrays: dict[str, np.ndarray]) -> None:
+            with self._driver.exclusive() as program:
+                program.cache.write(index, pages.tables[index], start, arrays)
 
-    def store(index: int, start: int, arrays: dict[str, np.ndarray]) -> None:
-        with core.runner.exclusive() as program:
-            program.cache.write(index, pages.tables[index], start, arrays)
-
-    with ThreadPoolExecutor(1, "ovenbird-load") as helper:
-        stored = helper.submit(lambda: None)
-        for index, group, rows in _blocks(pages.pools, pages.length, stop):
-            arrays = _read_block(reader, group, len(rows))
+        with ThreadPoolExecutor(1, "ovenbird-load") as helper:
+            stored = helper.submit(lambda: None)
+            for index, group, rows in _blocks(pages.pools, pages.length, stop):
+                arrays = _read_block(reader, group, len(rows))
+                stored.result()
+                stored = helper.submit(store, index, rows.start, arrays)
             stored.result()
-            stored = helper.submit(store, index, rows.start, arrays)
-        stored.result()
 
-
-def _layout(core: Core) -> dict[str, Any]:
-    groups = [
-        {
-            "recurrent": group.recurrent,
-            "window": group.window,
-            "type": group.dtype.name,
-            "arrays": [[name, list(shape)] for name, shape in group.arrays.items()],
-        }
-        for group in core.runner.program.cache.layout.groups
-    ]
-    return {"graph": core.model.graph and core.model.graph.digest, "groups": groups}
+    def _layout(self) -> dict[str, Any]:
+        groups = [
+            {
+                "recurrent": group.recurrent,
+                "window": group.window,
+                "type": group.dtype.name,
+                "arrays": [[name, list(shape)] for name, shape in group.arrays.items()],
+            }
+            for group in self._driver.program.cache.layout.groups
+        ]
+        return {"graph": self._graph and self._graph.digest, "groups": groups}
 
 
 def _blocks(pools: tuple[PagePool, ...], start: int, stop: int) -> Iterator[tuple[int, Group, range]]:

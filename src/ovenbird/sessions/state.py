@@ -1,0 +1,16 @@
+"""All that makes up a session."""
+
+from dataclasses import dataclass
+
+from ovenbird.chat.conversation import Conversation
+from ovenbird.runtime.sequence import Sequence
+from ovenbird.sessions.lora import LoraHandle
+from ovenbird.settings import Settings
+
+
+@dataclass(frozen=True)
+class State:
+    settings: Settings
+    conversation: Conversation
+    sequence: Sequence
+    lora: LoraHandle
