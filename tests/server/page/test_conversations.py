@@ -8,9 +8,9 @@ import pytest
 
 from ovenbird.server.catalog import Catalog
 from ovenbird.server.config import Models
-from tests.engines import ADAPTER
 from tests.server.page.browsing import BROWSER, OFFLINE, Chat, expect
 from tests.server.serving import TINY, TINY_OPTIONS, in_thread
+from tests.support import fixture_path
 
 pytestmark = pytest.mark.peers
 
@@ -191,22 +191,29 @@ def test_a_conversation_of_the_first_release_joins_the_list(chat):
         expect(chat.titles).to_have_text(["Old?"])
 
 
-def test_switching_models(open_chat, script):
-    models = Models(model=TINY, adapter={"tuned": str(ADAPTER)}, options=TINY_OPTIONS)
+def test_switching_models(open_chat):
+    def ask(question, model):
+        chat.say(question)
+        expect(chat.page.locator(".assistant:not(.growing) .model").last).to_have_text(model)
+        expect(chat.page.locator(".figures").last).to_contain_text("3 tokens")
+        assert chat.sent[-1]["model"] == model
+
+    other = str(fixture_path("models/qwen2/model.gguf"))
+    models = Models(model=TINY, more_models=(other,), options=TINY_OPTIONS, defaults={"max_tokens": 3, "seed": 1})
     with Catalog(models) as catalog, in_thread(catalog) as server:
         chat = open_chat(server.url)
         switcher = chat.page.get_by_label("Model")
-        chat.talk(script, "One?", "First.")
-        switcher.select_option("tuned")
-        chat.talk(script, "Two?", "Second.")
-        expect(chat.page.locator(".assistant .model")).to_have_text(["model", "tuned"])
+        expect(switcher.locator("option")).to_have_text(["llama/model", "qwen2/model"])
+        ask("One?", "llama/model")
+        switcher.select_option("qwen2/model")
+        ask("Two?", "qwen2/model")
+        assert chat.history()[0] == "One?"
 
         chat.press("New chat")
         chat.shows()
-        expect(switcher).to_have_value("tuned")
-        switcher.select_option("model")
-        chat.talk(script, "Three?", "Third.")
-        assert [request["model"] for request in chat.sent] == ["model", "tuned", "model"]
+        expect(switcher).to_have_value("qwen2/model")
+        switcher.select_option("llama/model")
+        ask("Three?", "llama/model")
         chat.page.reload()
         chat.page.get_by_role("link", name="One?").click()
-        expect(switcher).to_have_value("tuned")
+        expect(switcher).to_have_value("qwen2/model")

@@ -9,7 +9,7 @@ def test_the_policy_allows_no_other_host_and_no_text_as_code(server):
     directives = dict(directive.split(maxsplit=1) for directive in policy.split("; "))
     assert directives["default-src"] == directives["trusted-types"] == "'none'"
     assert directives["script-src"] == directives["style-src"] == directives["connect-src"] == "'self'"
-    assert set(directives["img-src"].split()) <= {"'self'", "data:"}
+    assert directives["img-src"] == "'self' data:"
     assert directives["require-trusted-types-for"] == "'script'"
 
 
@@ -26,9 +26,9 @@ def test_every_file_that_the_page_names_is_served(server):
         assert response.status_code == 200, address
         imported = re.findall(r'^import .* from "(.*)";$', response.text, re.MULTILINE)
         waiting += [normpath(join(dirname(address), name)) for name in imported]
-    assert "page/markdown-it.js" in seen
+    assert "page/vendor/markdown-it.js" in seen
 
 
 def test_the_licences_are_those_of_the_library_that_is_served(server):
-    name_and_version = re.search(r"markdown-it [\d.]+", server.http.get("/page/markdown-it.js").text)[0]
-    assert name_and_version in server.http.get("/page/LICENSES.txt").text
+    name_and_version = re.search(r"markdown-it [\d.]+", server.http.get("/page/vendor/markdown-it.js").text)[0]
+    assert name_and_version in server.http.get("/page/vendor/LICENSES.txt").text

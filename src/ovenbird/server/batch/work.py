@@ -35,6 +35,7 @@ class Work:
             "adapters": {name: _content(Path(path).expanduser(), cache) for name, path in adapters.items() if path},
             "options": {name: models.options[name] for name in _DECIDING_OPTIONS if name in models.options},
             "settings": settings,
+            "truncate": models.truncate,
         }
         digest = hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()
         return cls(digest[:24], models.options.get("context_length"))

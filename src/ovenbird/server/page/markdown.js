@@ -1,7 +1,7 @@
 // Markdown as DOM nodes. markdown-it parses; its tokens become elements here, so no text is ever read as HTML.
 
 import { fromTemplate } from "./dom.js";
-import MarkdownIt from "./markdown-it.js";
+import MarkdownIt from "./vendor/markdown-it.js";
 
 const MAX_DEPTH = 100;
 const parser = new MarkdownIt({ html: false, linkify: true });
