@@ -11,6 +11,7 @@ from pathlib import Path
 import httpx
 import pytest
 
+from tests import manual
 from tests.support import ROOT, SMOLLM, fixture_path
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -30,6 +31,11 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
+
+
+def test_the_tables_of_options_and_settings_follow_the_declarations():
+    text = manual.PAGE.read_text("utf-8")
+    assert text == manual.up_to_date(text), "run `python -m tests.manual`"
 
 
 @contextmanager
@@ -59,5 +65,5 @@ def test_examples_run(page, tmp_path):
     lines = "".join(blocks(page, "sh")).replace("\\\n", "").splitlines()
     shell = "\n".join(line for line in lines if not NOT_RUN.search(line))
     subprocess.run(["bash", "-e", "-c", shell], cwd=tmp_path, env=environment, check=True)
-    with default_server() if page.name == "server.md" else nullcontext():
+    with default_server() if page.name in ("server.md", "clients.md") else nullcontext():
         subprocess.run([sys.executable, "-c", "\n".join(blocks(page, "python"))], cwd=tmp_path, check=True)

@@ -5,7 +5,8 @@ import sys
 
 import pytest
 
-from tests.support import ROOT, SMOLLM
+from tests.engines import tiny_engine
+from tests.support import ROOT, SMOLLM, fixture_path
 
 
 def run(example, *arguments):
@@ -51,3 +52,12 @@ def test_call_tool():
 def test_small_graph():
     errors = re.findall(r"(\S+) from reference", run("small_graph.py"))
     assert [float(error) < 0.02 for error in errors] == [True, True]
+
+
+def test_tiny_engine_writes_what_the_real_one_does():
+    prompts = ["Once upon a time", "A" * 70]
+    printed = run("tiny_engine.py", *prompts, "--model", fixture_path("models/llama/model.gguf"))
+    with tiny_engine() as engine:
+        starts = [engine.tokenizer.encode(text, add_bos=True) for text in prompts]
+        whole = [ids + engine.complete(ids, temperature=0, max_tokens=20).tokens for ids in starts]
+        assert printed.splitlines() == [repr(engine.tokenizer.decode(ids)) for ids in whole]
