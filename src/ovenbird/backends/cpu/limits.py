@@ -10,6 +10,9 @@ from ovenbird.backends.cpu.codegen.control import Variable, loop
 from ovenbird.backends.cpu.codegen.maths import isa
 from ovenbird.backends.cpu.codegen.values import I8, I32, Pointer, Value, constant
 from ovenbird.backends.cpu.isa.choice import candidates
+from ovenbird.backends.cpu.kernels.arguments import (
+    ByteRows,
+)
 from ovenbird.backends.cpu.kernels.batch_words import encode_batch
 from ovenbird.backends.cpu.kernels.kernel import Call, Kernel
 from ovenbird.backends.cpu.kernels.strips import LINE, PLANES, READ_AHEAD
@@ -28,12 +31,11 @@ _ROUNDS = 7
 
 @dataclass(frozen=True)
 class _Read(Kernel):
-    """Reads memory in as many streams as a matmul does. Arguments: the planes as rows of bytes."""
+    """Reads memory in as many streams as a matmul does."""
 
     scratch_bytes = LINE
 
-    def run(self, call: Call) -> None:
-        planes = call.rows(I8)
+    def run(self, call: Call, planes: ByteRows) -> None:
         start = call.chunk_of(planes.stride // _CHUNK_BYTES) * _CHUNK_BYTES
         total = Variable(constant(0, I8, LINE))
         with loop(start, start + _CHUNK_BYTES, LINE) as offset:
@@ -45,12 +47,12 @@ class _Read(Kernel):
 
 @dataclass(frozen=True)
 class _Multiply(Kernel):
-    """Dot products of 4-bit weights in the first-level cache, with no scales to apply. Argument: the chunks."""
+    """Dot products of 4-bit weights in the first-level cache, with no scales to apply."""
 
     scratch_bytes = 1 << 14
 
-    def run(self, call: Call) -> None:
-        call.chunk_of(call.integer())
+    def run(self, call: Call, chunks: Value) -> None:
+        call.chunk_of(chunks)
         lanes, words = isa().lanes, call.scratch.view(I32)
         tokens = [words + 512 + token * _QUADS for token in range(isa().token_tiles[0])]
         panels = [partial(_quad, words + panel * _QUADS * lanes) for panel in range(2)]
@@ -74,8 +76,8 @@ def measure_machine(threads: int, options: Options | None = None) -> tuple[float
     operations = chunks * _TILES * 2 * compiler.isa.token_tiles[0] * _QUADS * 4 * compiler.isa.lanes * 2
     no_batch = encode_batch(Batch(), 0, threads)
 
-    def fastest(kernel: Kernel, *arguments: int) -> float:
-        plan, times = Plan([Step("", kernel, arguments)], compiler, threads), []
+    def fastest(kernel: Kernel, **arguments: object) -> float:
+        plan, times = Plan([Step("", kernel, **arguments)], compiler, threads), []
         for _ in range(_ROUNDS):
             started = time.perf_counter()
             plan.run(no_batch.buffer_info()[0])
@@ -84,6 +86,7 @@ def measure_machine(threads: int, options: Options | None = None) -> tuple[float
 
     POOL.join(compiler)
     try:
-        return memory.nbytes / fastest(_Read(), memory.ctypes.data, plane), operations / fastest(_Multiply(), chunks)
+        bandwidth = memory.nbytes / fastest(_Read(), planes=(memory.ctypes.data, plane))
+        return bandwidth, operations / fastest(_Multiply(), chunks=chunks)
     finally:
         POOL.leave()

@@ -3,13 +3,13 @@
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
 from itertools import accumulate
 
 import numpy as np
 
 from ovenbird.backends.cpu.buffers import Buffer, Storage
 from ovenbird.backends.cpu.codegen.compiler import Compiler, Routine
+from ovenbird.backends.cpu.kernels.arguments import Word, write_arguments
 from ovenbird.backends.cpu.kernels.kernel import Kernel
 from ovenbird.backends.cpu.threads import shared
 from ovenbird.backends.cpu.threads.pool import POOL
@@ -17,15 +17,16 @@ from ovenbird.backends.cpu.threads.turns import NEVER_RAN
 from ovenbird.base.host import reserve
 from ovenbird.base.options import MAX_THREADS
 
-Argument = Buffer | Routine | int
 _ALIGNMENT = 128
 
 
-@dataclass(frozen=True)
 class Step:
-    label: str
-    kernel: Kernel
-    arguments: Sequence[Argument] = field(repr=False)
+    """A kernel and its arguments. A profile shows its time under `label`."""
+
+    def __init__(self, label: str, kernel: Kernel, /, **arguments: object) -> None:
+        self.label = label
+        self.kernel = kernel
+        self.arguments = write_arguments(type(kernel).run, arguments)
 
 
 class Plan:
@@ -34,7 +35,7 @@ class Plan:
     def __init__(self, steps: Sequence[Step], compiler: Compiler, threads: int) -> None:
         self._steps, self._threads = steps, threads
 
-        def word(argument: Argument) -> int:
+        def word(argument: Word) -> int:
             if isinstance(argument, Buffer):
                 return argument.address
             return compiler.address(argument) if isinstance(argument, Routine) else argument

@@ -15,7 +15,9 @@ from collections.abc import Callable
 from ovenbird.backends.cpu.codegen.control import Variable, loop, select
 from ovenbird.backends.cpu.codegen.maths import fold_lanes, maximum, minimum, round_to_int
 from ovenbird.backends.cpu.codegen.values import F32, I8, I32, Index, Pointer, Value, constant
-from ovenbird.backends.cpu.kernels.kernel import Rows
+from ovenbird.backends.cpu.kernels.arguments import (
+    Rows,
+)
 from ovenbird.backends.cpu.weights.blocks import RUN
 
 _SUMMED = (range(RUN), range(RUN // 2), range(RUN // 2, RUN))

@@ -14,9 +14,16 @@ from typing import NamedTuple
 from ovenbird.backends.cache import PAGE_TOKENS
 from ovenbird.backends.cpu.codegen.control import Variable, loop, pieces, repeat, select, tiles, when
 from ovenbird.backends.cpu.codegen.maths import ceil_div, clamp, exp, fma, fold_lanes, isa, maximum, minimum, tanh
-from ovenbird.backends.cpu.codegen.values import F32, I8, I32, I64, Index, Pointer, Value, as_value, constant, vector
+from ovenbird.backends.cpu.codegen.values import F32, I32, I64, Index, Pointer, Value, as_value, constant, vector
+from ovenbird.backends.cpu.kernels.arguments import (
+    ByteRows,
+    FloatRows,
+    Floats,
+    IntRows,
+    Rows,
+)
 from ovenbird.backends.cpu.kernels.float_matmul import Tile
-from ovenbird.backends.cpu.kernels.kernel import WIDTH, Call, Extent, Kernel, Rows
+from ovenbird.backends.cpu.kernels.kernel import WIDTH, Call, Extent, Kernel
 from ovenbird.backends.cpu.kernels.pages import PageLayout
 from ovenbird.graph.ops import AttentionInput
 
@@ -104,18 +111,27 @@ class AttentionShape:
         return _Partial(first + index * self.partial_floats, self.layout.values.size)
 
 
-class _Extras:
+class Extras(NamedTuple):
     """The arguments of attention's variants, each as one row per token. A constant is the same row for all.
 
     The relative bias has its first and last entries repeated PAGE_TOKENS times more, so a page's are adjacent.
     Sparse attention has a word for each page, with a bit for each key in it that the token sees.
     """
 
-    def __init__(self, call: Call, names: tuple[AttentionInput, ...]) -> None:
-        self.sinks = call.rows() if "sinks" in names else None
-        self.bias = call.rows() if "relative_bias" in names else None
-        self.lookahead = call.rows(I32) if "lookahead" in names else None
-        self.chosen = call.rows(I32) if "index_keys" in names else None
+    sinks: FloatRows
+    bias: FloatRows
+    lookahead: IntRows
+    chosen: IntRows
+
+
+class _Extras:
+    """Those of the `Extras` that an attention has."""
+
+    def __init__(self, given: Extras, names: tuple[AttentionInput, ...]) -> None:
+        self.sinks = given.sinks if "sinks" in names else None
+        self.bias = given.bias if "relative_bias" in names else None
+        self.lookahead = given.lookahead if "lookahead" in names else None
+        self.chosen = given.chosen if "index_keys" in names else None
 
     def sink(self, token: Value, head: Value) -> Value | None:
         return self.sinks.at(token)[head] if self.sinks else None
@@ -123,7 +139,7 @@ class _Extras:
 
 @dataclass(frozen=True)
 class Attend(Kernel):
-    """Arguments: the queries as rows, the pages as rows of bytes, the result, room for partial results, the extras."""
+    """Writes `out`, or `partials` for `JoinSegments` if there are too few queries to keep the threads busy."""
 
     shape: AttentionShape
     scale: float
@@ -140,10 +156,9 @@ class Attend(Kernel):
         rows = self.block_tokens * self.shape.group_size
         return 4 * (SEGMENT * WIDTH + rows * (SEGMENT + 2 * self.shape.partial_floats))
 
-    def run(self, call: Call) -> None:
+    def run(self, call: Call, q: FloatRows, pages: ByteRows, out: Floats, partials: Floats, variants: Extras) -> None:
         shape = self.shape
-        q, pages, out, partials = call.rows(), call.rows(I8), call.pointer(), call.pointer()
-        extras = _Extras(call, shape.extras)
+        extras = _Extras(variants, shape.extras)
         tokens, parts = call.length(shape.extent), shape.pieces_per_query(call)
         sequences = call.batch.spans if shape.group is not None else 1
         each = select(parts > 1, 1, clamp(tokens // sequences, 1, self.block_tokens))
@@ -352,7 +367,7 @@ def _transposed(rows: list[Value]) -> list[Value]:
 
 @dataclass(frozen=True)
 class JoinSegments(Kernel):
-    """Finishes what `Attend` left in pieces, if it did. Arguments: the result, the partial results, the extras."""
+    """Finishes what `Attend` left in pieces, if it did."""
 
     shape: AttentionShape
 
@@ -360,9 +375,9 @@ class JoinSegments(Kernel):
     def scratch_bytes(self) -> int:
         return 4 * self.shape.partial_floats
 
-    def run(self, call: Call) -> None:
-        shape, out, partials = self.shape, call.pointer(), call.pointer()
-        extras = _Extras(call, shape.extras)
+    def run(self, call: Call, out: Floats, partials: Floats, variants: Extras) -> None:
+        shape = self.shape
+        extras = _Extras(variants, shape.extras)
         parts = shape.pieces_per_query(call)
         groups = math.ceil(shape.heads / _JOINED_HEADS)
         chunk = call.chunk_of(select(parts > 1, call.length(shape.extent) * groups, 0))

@@ -6,7 +6,11 @@ from dataclasses import dataclass
 from ovenbird.backends.cpu.codegen.control import loop, select
 from ovenbird.backends.cpu.codegen.maths import ceil_div, minimum
 from ovenbird.backends.cpu.codegen.values import Pointer, Value, as_value
-from ovenbird.backends.cpu.kernels.kernel import Call, Extent, Kernel, Rows
+from ovenbird.backends.cpu.kernels.arguments import (
+    Floats,
+    Rows,
+)
+from ovenbird.backends.cpu.kernels.kernel import Call, Extent, Kernel
 from ovenbird.backends.cpu.kernels.matrices import Matrix
 from ovenbird.graph import ops
 
@@ -52,15 +56,15 @@ class Patches:
 class Im2col(Kernel):
     patches: Patches
 
-    def run(self, call: Call) -> None:
-        x, out, size = call.pointer(), call.pointer(), self.patches.size
+    def run(self, call: Call, x: Floats, out: Floats) -> None:
+        size = self.patches.size
         with loop(*call.share_of(Extent(None, self.patches.count), size)) as patch:
             self.patches.gather(x, patch, out + patch * size)
 
 
 @dataclass(frozen=True)
 class Convolve(Kernel):
-    """Arguments: the input, then a `Matrix` of floats."""
+    """Gathers a few patches, and multiplies them by a matrix of floats."""
 
     patches: Patches
 
@@ -68,8 +72,8 @@ class Convolve(Kernel):
     def scratch_bytes(self) -> int:
         return 4 * _PATCHES_AT_ONCE * self.patches.size
 
-    def run(self, call: Call) -> None:
-        x, matrix, patches = call.pointer(), Matrix.take(call), self.patches
+    def run(self, call: Call, x: Floats, matrix: Matrix) -> None:
+        patches = self.patches
         first = call.chunk_of(ceil_div(patches.count, _PATCHES_AT_ONCE)) * _PATCHES_AT_ONCE
         count = minimum(patches.count - first, _PATCHES_AT_ONCE)
         with loop(0, count) as index:

@@ -11,7 +11,7 @@ from itertools import product
 from ovenbird.backends.cpu.codegen.control import Variable, loop, tiles
 from ovenbird.backends.cpu.codegen.maths import fma, isa
 from ovenbird.backends.cpu.codegen.values import F32, I8, Pointer, Value, constant
-from ovenbird.backends.cpu.kernels.strips import LINE, PLANES, READ_AHEAD, Product, Strip
+from ovenbird.backends.cpu.kernels.strips import LINE, PLANES, READ_AHEAD, Strip, StripMatmul
 from ovenbird.backends.cpu.weights.blocks import Float
 
 FLOAT_TILE_TOKENS = 6
@@ -42,7 +42,7 @@ class Tile:
 
 
 @dataclass(frozen=True)
-class FloatMatmul(Product):
+class FloatMatmul(StripMatmul):
     """The stride of `x` is the bytes between tokens."""
 
     encoding: Float

@@ -6,8 +6,9 @@ a gate with its activation, is one pass over memory, and a copy is the chain wit
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import count
 from typing import Literal
 
 from ovenbird.backends.cpu.codegen import maths
@@ -15,7 +16,12 @@ from ovenbird.backends.cpu.codegen.control import Variable, loop, pieces
 from ovenbird.backends.cpu.codegen.maths import exp, fold_lanes, isa, maximum, sqrt
 from ovenbird.backends.cpu.codegen.values import F32, I8, Index, Pointer, Value, constant
 from ovenbird.backends.cpu.kernels.activations import BLOCK_BYTES, block_stride, quantise_row, quantiser_scratch_bytes
-from ovenbird.backends.cpu.kernels.kernel import WIDTH, Call, Extent, Kernel, Rows
+from ovenbird.backends.cpu.kernels.arguments import (
+    Floats,
+    Many,
+    Rows,
+)
+from ovenbird.backends.cpu.kernels.kernel import WIDTH, Call, Extent, Kernel
 from ovenbird.graph import ops
 
 FUSABLE = (ops.Unary, ops.Binary, ops.Scale, ops.Clamp, ops.RmsNorm, ops.Norm, ops.SoftMax)
@@ -41,7 +47,7 @@ _FUNCTIONS: dict[str, Callable[..., Value]] = {
 
 @dataclass(frozen=True)
 class Operand:
-    """The kernel's next argument. A stride of 0 broadcasts."""
+    """The next of the kernel's operands. A stride of 0 broadcasts."""
 
     strides: tuple[int, ...]
 
@@ -58,7 +64,7 @@ Reader = Callable[[Index, int], Value]  # from a first column and a number of la
 
 @dataclass(frozen=True)
 class FusedRows(Kernel):
-    """Arguments: the target, then the expression's operands from left to right.
+    """`operands` are the expression's, from left to right.
 
     `lengths` are those of every axis but the first, whose length `extent` counts in.
     """
@@ -76,26 +82,25 @@ class FusedRows(Kernel):
     def scratch_bytes(self) -> int:
         return quantiser_scratch_bytes(self.columns) if self.target == "quantised" else 0
 
-    def run(self, call: Call) -> None:
+    def run(self, call: Call, out: Floats, operands: Many[Floats]) -> None:
         with loop(*call.share_of(self.extent, self.columns)) as row:
-            target = call.pointer()
-            read = self._reader(self.expression, call, row)
+            read = self._reader(self.expression, (operands[index] for index in count()), row)
             if self.target == "summed":
-                target[row] = self._reduce(read)
+                out[row] = self._reduce(read)
             elif self.target == "quantised":
-                blocks = Rows(target.view(I8) + row * BLOCK_BYTES, block_stride(call.length(self.extent)))
+                blocks = Rows(out.view(I8) + row * BLOCK_BYTES, block_stride(call.length(self.extent)))
                 quantise_row(read, self.columns, blocks, call.scratch)
             else:
-                first, stride = self._row_of(target, self.target, row), self.target.strides[-1]
+                first, stride = self._row_of(out, self.target, row), self.target.strides[-1]
                 for column, lanes in pieces(self.columns, WIDTH):
                     (first + column * stride).scatter(read(column, lanes), stride)
 
-    def _reader(self, expression: Expression, call: Call, row: Value) -> Reader:
+    def _reader(self, expression: Expression, operands: Iterator[Pointer], row: Value) -> Reader:
         """Row ops make their passes over the row here, so that every op is element-wise afterwards."""
         if isinstance(expression, Operand):
-            first, stride = self._row_of(call.pointer(), expression, row), expression.strides[-1]
+            first, stride = self._row_of(next(operands), expression, row), expression.strides[-1]
             return lambda column, lanes: (first + column * stride).gather(lanes, stride)
-        inputs = [self._reader(source, call, row) for source in expression.inputs]
+        inputs = [self._reader(source, operands, row) for source in expression.inputs]
         x = inputs[0]
         match expression.op:
             case ops.Unary(function) | ops.Binary(function):

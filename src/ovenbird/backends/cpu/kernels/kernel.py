@@ -1,14 +1,13 @@
-"""What every kernel is: a job in independent chunks, with its arguments in an array of 64-bit words."""
+"""What every kernel is: a job in independent chunks that any thread may take."""
 
 from abc import abstractmethod
-from collections.abc import Iterator
-from itertools import count
 from typing import Any, NamedTuple
 
 from ovenbird.backends.cpu.codegen.compiler import Routine
 from ovenbird.backends.cpu.codegen.control import return_early
 from ovenbird.backends.cpu.codegen.maths import ceil_div, minimum
-from ovenbird.backends.cpu.codegen.values import F32, I32, I64, Index, Pointer, Type, Value, as_value
+from ovenbird.backends.cpu.codegen.values import F32, I32, I64, Index, Pointer, Value, as_value
+from ovenbird.backends.cpu.kernels.arguments import read_arguments
 from ovenbird.backends.cpu.kernels.batch_words import BatchWords
 from ovenbird.graph import Axis
 
@@ -24,33 +23,13 @@ class Extent(NamedTuple):
     rows: int = 1
 
 
-class Rows(NamedTuple):
-    """Evenly spaced rows."""
-
-    first: Pointer
-    stride: Index
-
-    def at(self, row: Index) -> Pointer:
-        return self.first + self.stride * row
-
-
 class Call:
-    """One call of a kernel. Arguments are taken in the order in which the plan lists them."""
+    """One call of a kernel: the batch, the chunk to do, and the thread's own memory."""
 
-    def __init__(self, arguments: Pointer, batch: Pointer, chunk: Value, scratch: Pointer) -> None:
-        self._arguments: Iterator[Value] = (arguments[index] for index in count())
+    def __init__(self, batch: Pointer, chunk: Value, scratch: Pointer) -> None:
         self._chunk = chunk
         self.batch = BatchWords(batch)
         self.scratch = scratch
-
-    def integer(self) -> Value:
-        return next(self._arguments)
-
-    def pointer(self, element: Type = F32) -> Pointer:
-        return Pointer.at(self.integer(), element)
-
-    def rows(self, element: Type = F32) -> Rows:
-        return Rows(self.pointer(element), self.integer())
 
     def length(self, extent: Extent) -> Value:
         return self.batch.length(extent.axis) * extent.rows if extent.axis else as_value(extent.rows)
@@ -77,9 +56,9 @@ class Kernel(Routine):
         """What it needs of each thread's own memory."""
         return 0
 
-    def define(self, *arguments: Any) -> None:
-        self.run(Call(*arguments))
+    def define(self, words: Pointer, batch: Pointer, chunk: Value, scratch: Pointer) -> None:
+        self.run(Call(batch, chunk, scratch), **read_arguments(type(self).run, words))
 
     @abstractmethod
-    def run(self, call: Call) -> None:
-        """Emit the body."""
+    def run(self, call: Call, *arguments: Any, **named: Any) -> None:
+        """Emit the body. The parameters after `call` declare the kernel's arguments: see `arguments`."""

@@ -1,67 +1,68 @@
 """Kernels that share matmuls out, a strip at a time, to the routines of `strips`."""
 
 from dataclasses import dataclass
+from functools import reduce
+from operator import add
 from typing import NamedTuple
 
 from ovenbird.backends.cpu.codegen.control import Variable, call_address, loop, select
 from ovenbird.backends.cpu.codegen.maths import ceil_div, clamp, isa, maximum, minimum
-from ovenbird.backends.cpu.codegen.values import I8, I32, I64, Index, Pointer, Value
+from ovenbird.backends.cpu.codegen.values import I8, I32, I64, Index, Pointer, Value, as_value
 from ovenbird.backends.cpu.kernels.activations import BLOCK_BYTES, block_stride
+from ovenbird.backends.cpu.kernels.arguments import (
+    ByteRows,
+    Code,
+    FloatRows,
+    Ints,
+    Many,
+    Rows,
+)
 from ovenbird.backends.cpu.kernels.float_matmul import FLOAT_TILE_TOKENS
-from ovenbird.backends.cpu.kernels.kernel import Call, Extent, Kernel, Rows
+from ovenbird.backends.cpu.kernels.kernel import Call, Extent, Kernel
 from ovenbird.backends.cpu.kernels.quant_matmul import SCRATCH_BYTES
 from ovenbird.backends.cpu.kernels.strips import PLANES, TOKEN_GROUP
 
 
 class Matrix(NamedTuple):
-    """A packed matrix as a kernel's arguments, with its matmul routine and the rows that take its results."""
+    """A packed matrix as a kernel's argument, with its matmul routine and the rows that take its results."""
 
-    routine: Value
-    address: Value
-    plane_stride: Value
+    routine: Code
+    planes: ByteRows
     panel_bytes: Value
     blocks: Value
     strips: Value
-    out: Value
-    out_stride: Value
-
-    @classmethod
-    def take(cls, call: Call) -> "Matrix":
-        return cls(*(call.integer() for _ in cls._fields))
+    out: FloatRows
 
     def multiply(self, strip: Value, x: Rows, first: Value, tokens: Index, scratch: Pointer, expert: Index = 0) -> None:
         """One strip by the tokens that start at `x.first`, into the result's rows from `first`."""
-        weights = self.address + (self.strips * expert + strip) * self.panel_bytes
-        out = self.out + (first * self.out_stride + strip * (PLANES * isa().lanes)) * 4
-        addresses = [Pointer.at(address, I8) for address in (weights, out)]
-        call_address(
-            self.routine,
-            addresses[0],
-            self.plane_stride,
-            self.blocks,
-            *x,
-            tokens,
-            addresses[1],
-            self.out_stride,
-            scratch,
-        )
+        weights = self.planes.first + (self.strips * expert + strip) * self.panel_bytes
+        out = self.out.at(first) + strip * (PLANES * isa().lanes)
+        call_address(self.routine, weights, self.planes.stride, self.blocks, *x, tokens, out, self.out.stride, scratch)
 
 
 @dataclass(frozen=True)
 class _Matmuls(Kernel):
-    """Arguments: the activations as rows, then each `Matrix`. They all multiply the same activations."""
+    """`count` matrices that all multiply the same activations."""
 
     extent: Extent
     quantised: bool
-    matrices: int
+    count: int
 
     @property
     def scratch_bytes(self) -> int:
         return SCRATCH_BYTES
 
-    def _take_arguments(self, call: Call) -> tuple[Rows, list[Matrix], Value]:
-        x, matrices = call.rows(), [Matrix.take(call) for _ in range(self.matrices)]
-        return x, matrices, sum((matrix.strips for matrix in matrices[1:]), matrices[0].strips)
+    def _strips(self, matrices: Many[Matrix]) -> Value:
+        return reduce(add, (matrices[index].strips for index in range(self.count)))
+
+    def _find_strip(self, matrices: Many[Matrix], strip: Value) -> tuple[Matrix, Value]:
+        """The matrix that has the given one of all their strips, and the strip's number in it."""
+        found = as_value(0)
+        for _ in range(self.count - 1):
+            strips = matrices[found].strips
+            found = select(strip >= strips, found + 1, found)
+            strip = select(strip >= strips, strip - strips, strip)
+        return matrices[found], strip
 
     def _tokens_from(self, call: Call, x: Rows, first: Value) -> Rows:
         if self.quantised:
@@ -69,20 +70,10 @@ class _Matmuls(Kernel):
         return Rows(x.at(first), x.stride * 4)
 
 
-def _find_strip(matrices: list[Matrix], strip: Value) -> tuple[Matrix, Value]:
-    """The matrix that has the given one of all their strips, and the strip's number in it."""
-    found = matrices[0]
-    for following in matrices[1:]:
-        beyond = strip >= found.strips
-        strip = select(beyond, strip - found.strips, strip)
-        found = Matrix(*(select(beyond, *pair) for pair in zip(following, found, strict=True)))
-    return found, strip
-
-
 @dataclass(frozen=True)
 class MulMat(_Matmuls):
-    def run(self, call: Call) -> None:
-        x, matrices, strips = self._take_arguments(call)
+    def run(self, call: Call, x: FloatRows, matrices: Many[Matrix]) -> None:
+        strips = self._strips(matrices)
         rows = call.length(self.extent)
         groups = ceil_div(rows, TOKEN_GROUP)
         chunk = call.chunk_of(groups * strips)
@@ -90,20 +81,19 @@ class MulMat(_Matmuls):
         tile = isa().token_tiles[0] if self.quantised else FLOAT_TILE_TOKENS
         each = ceil_div(ceil_div(rows, groups), tile) * tile
         first = chunk // strips * each
-        matrix, strip = _find_strip(matrices, chunk % strips)
+        matrix, strip = self._find_strip(matrices, chunk % strips)
         matrix.multiply(strip, self._tokens_from(call, x, first), first, clamp(rows - first, 0, each), call.scratch)
 
 
 @dataclass(frozen=True)
 class MulMatByExpert(_Matmuls):
-    """The activations are sorted by expert. A last argument has the runs that `Route` found."""
+    """The activations are sorted by expert, in the runs that `Route` found."""
 
-    def run(self, call: Call) -> None:
-        x, matrices, strips = self._take_arguments(call)
-        runs = call.pointer(I32)
+    def run(self, call: Call, x: FloatRows, runs: Ints, matrices: Many[Matrix]) -> None:
+        strips = self._strips(matrices)
         chunk = call.chunk_of(runs[0].to(I64) * strips)
         expert, first, tokens = (runs[chunk // strips * 3 + word].to(I64) for word in (1, 2, 3))
-        matrix, strip = _find_strip(matrices, chunk % strips)
+        matrix, strip = self._find_strip(matrices, chunk % strips)
         matrix.multiply(strip, self._tokens_from(call, x, first), first, tokens, call.scratch, expert)
 
 
@@ -111,8 +101,8 @@ class MulMatByExpert(_Matmuls):
 class Route(Kernel):
     """A counting sort of the (token, choice) pairs by expert.
 
-    Arguments: the pairs' experts; then the results: the pair at each sorted place, its token, the sorted place of each
-    pair, and the number of runs followed by each one's expert, first place and length.
+    It writes the pair at each sorted place, that pair's token, the sorted place of each pair, and the number of runs
+    followed by each one's expert, first place and length.
     """
 
     extent: Extent
@@ -122,9 +112,10 @@ class Route(Kernel):
     def scratch_bytes(self) -> int:
         return 8 * self.experts
 
-    def run(self, call: Call) -> None:
-        ids, pair_at, token_at, place_of, runs = (call.pointer(I32) for _ in range(5))
-        chosen, pairs = call.integer(), call.length(self.extent)
+    def run(
+        self, call: Call, ids: Ints, chosen: Value, pair_at: Ints, token_at: Ints, place_of: Ints, runs: Ints
+    ) -> None:
+        pairs = call.length(self.extent)
         call.chunk_of(1)
         counts = call.scratch.view(I64)
 

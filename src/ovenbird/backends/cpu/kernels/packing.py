@@ -4,7 +4,12 @@ from dataclasses import dataclass
 
 from ovenbird.backends.cpu.codegen.control import loop, pieces
 from ovenbird.backends.cpu.codegen.maths import ceil_div, clamp, isa, minimum
-from ovenbird.backends.cpu.codegen.values import F32, I8, I32, I64, Pointer, vector
+from ovenbird.backends.cpu.codegen.values import F32, I8, I32, I64, Pointer, Value, vector
+from ovenbird.backends.cpu.kernels.arguments import (
+    ByteRows,
+    Floats,
+    Ints,
+)
 from ovenbird.backends.cpu.kernels.kernel import WIDTH, Call, Extent, Kernel
 from ovenbird.backends.cpu.kernels.strips import LINE, PLANES
 from ovenbird.backends.cpu.weights.blocks import Block, Encoding, Float, Quant
@@ -13,10 +18,7 @@ from ovenbird.backends.cpu.weights.packed import packed_block, packed_size
 
 @dataclass(frozen=True)
 class Pack(Kernel):
-    """Interleaves rows into the strips that matmuls read. The last row fills up the last strip.
-
-    Arguments: the source as rows of bytes, its number of rows and blocks in a row, the target and its plane stride.
-    """
+    """Interleaves rows into the strips that matmuls read. The last row fills up the last strip."""
 
     encoding: Encoding
 
@@ -24,9 +26,8 @@ class Pack(Kernel):
     def scratch_bytes(self) -> int:
         return self.encoding.size * LINE
 
-    def run(self, call: Call) -> None:
+    def run(self, call: Call, source: ByteRows, rows: Value, blocks: Value, planes: ByteRows) -> None:
         encoding, lanes = self.encoding, isa().lanes
-        source, rows, blocks, planes = call.rows(I8), call.integer(), call.integer(), call.rows(I8)
         strip = call.chunk_of(ceil_div(rows, PLANES * lanes))
         with loop(0, PLANES) as plane:
             firsts = [source.at(minimum((strip * PLANES + plane) * lanes + lane, rows - 1)) for lane in range(lanes)]
@@ -51,14 +52,13 @@ def _pack_block(quant: Quant, sources: list[Pointer], target: Pointer, scratch: 
 
 @dataclass(frozen=True)
 class GetRows(Kernel):
-    """Arguments: the table as rows of bytes, its number of rows, the ids and the result."""
+    """Copies the rows that `ids` name, as floats. An id beyond the table's `rows` gives the nearest row."""
 
     extent: Extent
     encoding: Encoding
     columns: int
 
-    def run(self, call: Call) -> None:
-        table, rows, ids, out = call.rows(I8), call.integer(), call.pointer(I32), call.pointer()
+    def run(self, call: Call, table: ByteRows, rows: Value, ids: Ints, out: Floats) -> None:
         encoding = self.encoding
         with loop(*call.share_of(self.extent, self.columns)) as index:
             source, target = table.at(clamp(ids[index].to(I64), 0, rows - 1)), out + index * self.columns

@@ -11,6 +11,11 @@ from ovenbird.backends.cache import PAGE_TOKENS
 from ovenbird.backends.cpu.codegen.control import loop, pieces
 from ovenbird.backends.cpu.codegen.maths import FLOAT16_MAX, clamp, fold_lanes, isa, maximum, round_to_int
 from ovenbird.backends.cpu.codegen.values import F32, I8, I16, I32, Index, Pointer, Value, as_value
+from ovenbird.backends.cpu.kernels.arguments import (
+    ByteRows,
+    FloatRows,
+    Many,
+)
 from ovenbird.backends.cpu.kernels.kernel import Call, Extent, Kernel
 from ovenbird.graph.ops import KVSlot
 
@@ -116,7 +121,7 @@ class PageLayout:
 
 @dataclass(frozen=True)
 class StoreKeys(Kernel):
-    """Arguments: the new rows of each of the layout's sections, and the pages as rows of bytes.
+    """Writes new rows to the pages. There is a source for each of the layout's sections.
 
     `group` is the cache group whose tables apply. Without one, the rows fill the pages in order.
     """
@@ -125,9 +130,7 @@ class StoreKeys(Kernel):
     layout: PageLayout
     group: int | None
 
-    def run(self, call: Call) -> None:
-        sources = [call.rows() for _ in self.layout.sections]
-        pages = call.rows(I8)
+    def run(self, call: Call, pages: ByteRows, sources: Many[FloatRows]) -> None:
         with loop(*call.share_of(self.extent, 256)) as row:
             position, number = row, row // PAGE_TOKENS
             if self.group is not None:
@@ -135,7 +138,8 @@ class StoreKeys(Kernel):
                 position = span.position(row)
                 number = span.page(self.group, position // PAGE_TOKENS)
             section = pages.at(number)
-            for (heads, layout), source in zip(self.layout.sections, sources, strict=True):
+            for index, (heads, layout) in enumerate(self.layout.sections):
+                source = sources[index]
                 with loop(0, heads) as head:
                     target = section + head * layout.bytes
                     layout.store(target, position % PAGE_TOKENS, source.at(row) + head * layout.size)

@@ -17,8 +17,10 @@ from ovenbird.backends.cpu.codegen.maths import fma, isa
 from ovenbird.backends.cpu.codegen.values import F32, I32, Index, Pointer, Value, constant
 from ovenbird.backends.cpu.isa.portable import Panel
 from ovenbird.backends.cpu.kernels.activations import BLOCK_BYTES, ActivationBlock, unit_of
-from ovenbird.backends.cpu.kernels.kernel import Rows
-from ovenbird.backends.cpu.kernels.strips import LINE, PLANES, READ_AHEAD, TOKEN_GROUP, Product, Strip
+from ovenbird.backends.cpu.kernels.arguments import (
+    Rows,
+)
+from ovenbird.backends.cpu.kernels.strips import LINE, PLANES, READ_AHEAD, TOKEN_GROUP, Strip, StripMatmul
 from ovenbird.backends.cpu.weights.bit_fields import QUADS
 from ovenbird.backends.cpu.weights.blocks import RUN, Quant
 from ovenbird.backends.cpu.weights.codebooks import CodebookQuant
@@ -33,7 +35,7 @@ SCRATCH_BYTES = (_TOTALS_AT + PLANES * TOKEN_GROUP) * LINE
 
 
 @dataclass(frozen=True)
-class QuantMatmul(Product):
+class QuantMatmul(StripMatmul):
     """`x` is laid out as `activations` describes, and its stride is the bytes between a token's blocks."""
 
     quant: Quant

@@ -1,7 +1,4 @@
-"""Recurrences. They go token by token, so the bits do not depend on how a prompt is cut into batches.
-
-Every kernel's first arguments are the states as rows of bytes and the result; the op's inputs follow as rows.
-"""
+"""Recurrences. They go token by token, so the bits do not depend on how a prompt is cut into batches."""
 
 import math
 from abc import abstractmethod
@@ -10,8 +7,16 @@ from dataclasses import dataclass
 
 from ovenbird.backends.cpu.codegen.control import Variable, loop, pieces, select, when
 from ovenbird.backends.cpu.codegen.maths import exp, fma
-from ovenbird.backends.cpu.codegen.values import F32, I8, I32, I64, Index, Pointer, Value, constant
-from ovenbird.backends.cpu.kernels.kernel import WIDTH, Call, Kernel, Rows
+from ovenbird.backends.cpu.codegen.values import F32, I32, I64, Index, Pointer, Value, constant
+from ovenbird.backends.cpu.kernels.arguments import (
+    ByteRows,
+    FloatRows,
+    Floats,
+    Ints,
+    Many,
+    Rows,
+)
+from ovenbird.backends.cpu.kernels.kernel import WIDTH, Call, Kernel
 from ovenbird.graph import ops
 
 _CHUNK_CHANNELS = 1024
@@ -25,8 +30,7 @@ class SsmConv(Kernel):
     channels: int
     taps: int
 
-    def run(self, call: Call) -> None:
-        states, out, x, filters = call.rows(I8), call.pointer(), call.rows(), call.rows()
+    def run(self, call: Call, states: ByteRows, out: Floats, x: FloatRows, filters: FloatRows) -> None:
         shares = math.ceil(self.channels / _CHUNK_CHANNELS)
         chunk = call.chunk_of(call.batch.spans * shares)
         span = call.batch.span(chunk // shares)
@@ -53,11 +57,8 @@ class NgramIds(Kernel):
     group: int
     op: ops.NgramIds
 
-    def run(self, call: Call) -> None:
+    def run(self, call: Call, states: ByteRows, out: Ints, tokens: Ints) -> None:
         op = self.op
-        states = call.rows(I8)
-        out = call.pointer(I32)
-        tokens = call.pointer(I32)
         span = call.batch.span(call.chunk_of(call.batch.spans))
         state = states.at(span.page(self.group, 0)).view(F32)
         (ages,) = op.slot.shape
@@ -91,8 +92,7 @@ class _MatrixRecurrence(Kernel):
     def scratch_bytes(self) -> int:
         return 4 * self.depth * WIDTH
 
-    def run(self, call: Call) -> None:
-        states, out, inputs = call.rows(I8), call.pointer(), [call.rows() for _ in range(5)]
+    def run(self, call: Call, states: ByteRows, out: Floats, inputs: Many[FloatRows]) -> None:
         chunk = call.chunk_of(call.batch.spans * self.heads)
         span, head = call.batch.span(chunk // self.heads), chunk % self.heads
         whole = states.at(span.page(self.group, 0)).view(F32) + head * (self.depth * self.size)
@@ -101,7 +101,7 @@ class _MatrixRecurrence(Kernel):
             with loop(0, self.depth) as row:
                 state.at(row).store(select(span.start.equals(0), 0.0, (stored.at(row) + column).load(lanes)))
             with loop(span.first_row, span.end_row) as token:
-                result = self._step(state, [rows.at(token) for rows in inputs], head, column, lanes)
+                result = self._step(state, [inputs[index].at(token) for index in range(5)], head, column, lanes)
                 (out + (token * self.heads + head) * self.size + column).store(result)
             with loop(0, self.depth) as row:
                 (stored.at(row) + column).store(state.at(row).load(lanes))

@@ -7,7 +7,13 @@ import numpy as np
 
 from ovenbird.backends.cpu.codegen.control import loop, pieces
 from ovenbird.backends.cpu.codegen.maths import fma, sin_of_turns
-from ovenbird.backends.cpu.codegen.values import F64, I32, constant
+from ovenbird.backends.cpu.codegen.values import F64, constant
+from ovenbird.backends.cpu.kernels.arguments import (
+    Doubles,
+    FloatRows,
+    Floats,
+    Ints,
+)
 from ovenbird.backends.cpu.kernels.kernel import WIDTH, Call, Extent, Kernel
 from ovenbird.graph import ops
 
@@ -21,15 +27,14 @@ def turns_per_position(rope: ops.Rope, axes: int) -> np.ndarray:
 
 @dataclass(frozen=True)
 class RopeAngles(Kernel):
-    """Arguments: the positions, `turns_per_position`, and the result: each token's cosines, then its sines."""
+    """From `turns_per_position` to each token's cosines, followed by its sines."""
 
     extent: Extent
     rotated: int
     magnitude: float
     axes: int
 
-    def run(self, call: Call) -> None:
-        positions, turns, out = call.pointer(I32), call.pointer(F64), call.pointer()
+    def run(self, call: Call, positions: Ints, turns: Doubles, out: Floats) -> None:
         with loop(*call.share_of(self.extent, 8 * self.rotated)) as token:
             for column, lanes in pieces(self.rotated, 8):
                 angle = constant(0, F64, lanes)
@@ -49,8 +54,7 @@ class Rope(Kernel):
     rotated: int
     interleaved: bool
 
-    def run(self, call: Call) -> None:
-        x, angles, out = call.rows(), call.pointer(), call.pointer()
+    def run(self, call: Call, x: FloatRows, angles: Floats, out: Floats) -> None:
         half = self.rotated // 2
         with loop(*call.share_of(self.extent, self.heads * self.size)) as token, loop(0, self.heads) as head:
             source, target = x.at(token) + head * self.size, out + (token * self.heads + head) * self.size

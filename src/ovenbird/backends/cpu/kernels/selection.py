@@ -6,6 +6,12 @@ from dataclasses import dataclass
 from ovenbird.backends.cpu.codegen.control import Variable, loop, repeat
 from ovenbird.backends.cpu.codegen.maths import clamp, maximum, minimum
 from ovenbird.backends.cpu.codegen.values import I32, I64
+from ovenbird.backends.cpu.kernels.arguments import (
+    FloatRows,
+    Floats,
+    IntRows,
+    Ints,
+)
 from ovenbird.backends.cpu.kernels.kernel import Call, Extent, Kernel
 
 
@@ -21,8 +27,7 @@ class TopK(Kernel):
     def scratch_bytes(self) -> int:
         return 8 * (self.count + 1)
 
-    def run(self, call: Call) -> None:
-        x, out = call.rows(), call.pointer(I32)
+    def run(self, call: Call, x: FloatRows, out: Ints) -> None:
         best, indices = call.scratch, (call.scratch + self.count + 1).view(I32)
         with loop(*call.share_of(self.extent, self.columns)) as row:
             with loop(0, self.columns) as column:
@@ -44,7 +49,6 @@ class Take(Kernel):
     columns: int
     count: int
 
-    def run(self, call: Call) -> None:
-        x, ids, out = call.rows(), call.rows(I32), call.pointer()
+    def run(self, call: Call, x: FloatRows, ids: IntRows, out: Floats) -> None:
         with loop(*call.share_of(self.extent, self.count)) as row, loop(0, self.count) as index:
             out[row * self.count + index] = x.at(row)[clamp(ids.at(row)[index].to(I64), 0, self.columns - 1)]

@@ -5,7 +5,12 @@ from dataclasses import dataclass
 from ovenbird.backends.cache import PAGE_TOKENS
 from ovenbird.backends.cpu.codegen.control import Variable, loop, pieces, select, when
 from ovenbird.backends.cpu.codegen.maths import ceil_div, fold_lanes, isa, maximum
-from ovenbird.backends.cpu.codegen.values import F32, I8, I32, I64, Pointer, Value, constant
+from ovenbird.backends.cpu.codegen.values import F32, I32, I64, Pointer, Value, constant
+from ovenbird.backends.cpu.kernels.arguments import (
+    ByteRows,
+    FloatRows,
+    IntRows,
+)
 from ovenbird.backends.cpu.kernels.float_matmul import Tile
 from ovenbird.backends.cpu.kernels.kernel import WIDTH, Call, Kernel
 from ovenbird.backends.cpu.kernels.pages import PageLayout
@@ -14,10 +19,7 @@ from ovenbird.graph import Axis
 
 @dataclass(frozen=True)
 class ChooseBlocks(Kernel):
-    """Arguments: the index queries as rows, the pages as rows of bytes, and the result as rows.
-
-    A token's row of the result has a word for each page, with a bit for each key in it that the token may see.
-    """
+    """A token's row of `out` has a word for each page, with a bit for each key in it that the token may see."""
 
     layout: PageLayout
     group: int
@@ -34,10 +36,7 @@ class ChooseBlocks(Kernel):
     def scratch_bytes(self) -> int:
         return 4 * (self.heads * PAGE_TOKENS + self.max_pages * self.page_blocks + WIDTH)
 
-    def run(self, call: Call) -> None:
-        queries = call.rows()
-        pages = call.rows(I8)
-        out = call.rows(I32)
+    def run(self, call: Call, queries: FloatRows, pages: ByteRows, out: IntRows) -> None:
         token = call.chunk_of(call.batch.length(Axis.TOKENS))
         span = call.batch.span_of(token)
         length = span.position(token) + 1

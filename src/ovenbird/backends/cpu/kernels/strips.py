@@ -34,7 +34,7 @@ class Strip(NamedTuple):
         return self.weights + self.plane_stride * plane
 
 
-class Product(Routine):
+class StripMatmul(Routine):
     signature = (I8, int, int, I8, int, int, F32, int, F32)
 
     def define(self, *arguments: Pointer | Value) -> None:

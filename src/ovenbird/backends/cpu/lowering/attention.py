@@ -5,14 +5,16 @@ from dataclasses import replace
 
 from ovenbird.backends.cache import PAGE_TOKENS
 from ovenbird.backends.cpu.buffers import ITEM, Buffer
-from ovenbird.backends.cpu.kernels.attention import SPLIT_TOKENS, Attend, AttentionShape, JoinSegments
+from ovenbird.backends.cpu.kernels.arguments import (
+    StridedRows,
+)
+from ovenbird.backends.cpu.kernels.attention import SPLIT_TOKENS, Attend, AttentionShape, Extras, JoinSegments
 from ovenbird.backends.cpu.kernels.pages import PageLayout, StoreKeys
 from ovenbird.backends.cpu.kernels.sparse import ChooseBlocks
 from ovenbird.backends.cpu.lowering.context import Lowering, extent_of
-from ovenbird.backends.cpu.plan import Argument
 from ovenbird.graph import Axis, Node, ops
 
-Rows = tuple[Argument, int]
+_ABSENT = (0, 0)
 
 
 def attention(lowering: Lowering, node: Node, op: ops.Attention) -> Buffer:
@@ -25,22 +27,22 @@ def attention(lowering: Lowering, node: Node, op: ops.Attention) -> Buffer:
     pages = lowering.once((op.slot, k, v), lambda: _store(lowering, op, shape, stored))
 
     kernel = Attend(shape, op.scale, op.soft_cap)
-    arguments: list[Argument] = []
+    variants: dict[str, StridedRows] = dict.fromkeys(Extras._fields, _ABSENT)
     if sinks := extras.get("sinks"):
-        arguments += lowering.rows(sinks)
+        variants["sinks"] = lowering.rows(sinks)
     if bias := extras.get("relative_bias"):
         kernel = replace(kernel, bias_start=op.bias_start, bias_entries=bias.dim(-1))
-        arguments += lowering.once(("padded", bias), lambda: _padded_bias(lowering, bias))
+        variants["bias"] = lowering.once(("padded", bias), lambda: _padded_bias(lowering, bias))
     if lookahead := extras.get("lookahead"):
-        arguments += lowering.rows(lookahead, 0)
+        variants["lookahead"] = lowering.rows(lookahead, 0)
     if index_queries := extras.get("index_queries"):
-        arguments += _choose_blocks(lowering, op, shape, index_queries, pages)
+        variants["chosen"] = _choose_blocks(lowering, op, shape, index_queries, pages)
 
     out = lowering.allocate(node.shape)
     segments = shape.most_segments(shape.keys or lowering.limits.context)
     partials = lowering.allocate((SPLIT_TOKENS, q.dim(1), segments, shape.partial_floats))
-    lowering.add(kernel, *lowering.rows(q, 2), *pages, out, partials, *arguments)
-    lowering.add(JoinSegments(shape), out, partials, *arguments)
+    lowering.add(kernel, q=lowering.rows(q, 2), pages=pages, out=out, partials=partials, variants=variants)
+    lowering.add(JoinSegments(shape), out=out, partials=partials, variants=variants)
     return out
 
 
@@ -62,21 +64,22 @@ def _shape(lowering: Lowering, op: ops.Attention, q: Node, k: Node, v: Node) -> 
     )
 
 
-def _store(lowering: Lowering, op: ops.Attention, shape: AttentionShape, sections: list[Node]) -> Rows:
+def _store(lowering: Lowering, op: ops.Attention, shape: AttentionShape, sections: list[Node]) -> StridedRows:
     """Put the new rows in the cache's pages, or without a slot in pages of their own."""
     with lowering.making(*sections, label="store keys"):
-        pages: Rows
+        pages: StridedRows
         if op.slot:
             pages = lowering.cache.rows_of(op.slot)
         else:
             memory = lowering.allocate((math.ceil(shape.keys / PAGE_TOKENS), shape.layout.bytes // ITEM))
             pages = memory, shape.layout.bytes
-        sources = [word for section in sections for word in lowering.rows(section, 2)]
-        lowering.add(StoreKeys(extent_of(sections[0].shape[:1]), shape.layout, shape.group), *sources, *pages)
+        sources = [lowering.rows(section, 2) for section in sections]
+        kernel = StoreKeys(extent_of(sections[0].shape[:1]), shape.layout, shape.group)
+        lowering.add(kernel, pages=pages, sources=sources)
     return pages
 
 
-def _padded_bias(lowering: Lowering, bias: Node) -> Rows:
+def _padded_bias(lowering: Lowering, bias: Node) -> StridedRows:
     """The bias with its first and last entries repeated for a page more."""
     source = lowering.buffer(bias)
     entries = bias.dim(-1)
@@ -90,10 +93,12 @@ def _padded_bias(lowering: Lowering, bias: Node) -> Rows:
     return out, out.strides[0] if bias.dynamic_axis else 0
 
 
-def _choose_blocks(lowering: Lowering, op: ops.Attention, shape: AttentionShape, queries: Node, pages: Rows) -> Rows:
+def _choose_blocks(
+    lowering: Lowering, op: ops.Attention, shape: AttentionShape, queries: Node, pages: StridedRows
+) -> StridedRows:
     assert shape.group is not None
     max_pages = math.ceil(lowering.limits.context / PAGE_TOKENS)
     chosen = lowering.allocate((Axis.TOKENS, max_pages))
     kernel = ChooseBlocks(shape.layout, shape.group, queries.dim(1), op.block_size, op.blocks_kept, max_pages)
-    lowering.add(kernel, *lowering.rows(queries, 2), *pages, chosen, max_pages)
+    lowering.add(kernel, queries=lowering.rows(queries, 2), pages=pages, out=(chosen, max_pages))
     return chosen, max_pages

@@ -1,4 +1,9 @@
-"""The state of one graph's lowering: where each node's values are, and the steps so far."""
+"""Lowering: from a graph, which says what to compute, to a list of kernel calls, which says how.
+
+This file holds the state of one graph's lowering: where each node's values are, and the steps so far. It also does
+operator fusion. An element-wise node is deferred, and computed inside the kernel that reads it, so that a norm, its
+weight and the quantisation after them are one pass over memory.
+"""
 
 import math
 from collections.abc import Callable, Hashable, Iterator, Mapping
@@ -9,7 +14,7 @@ from ovenbird.backends.cpu.buffers import ITEM, Buffer, Storage, dense_strides, 
 from ovenbird.backends.cpu.cache import CpuCache
 from ovenbird.backends.cpu.kernels.fused_rows import FUSABLE, Apply, Expression, FusedRows, Operand
 from ovenbird.backends.cpu.kernels.kernel import Extent, Kernel
-from ovenbird.backends.cpu.plan import Argument, Step
+from ovenbird.backends.cpu.plan import Step
 from ovenbird.backends.cpu.weights.blocks import Quant
 from ovenbird.backends.cpu.weights.store import PackedMatrix, encoding_of
 from ovenbird.backends.program import Limits
@@ -78,8 +83,8 @@ class Lowering:
     def is_steady(self, node: Node) -> bool:
         return node in self._steady
 
-    def add(self, kernel: Kernel, *arguments: Argument) -> None:
-        (self.setup if self._making_steady else self.steps).append(Step(self._label, kernel, arguments))
+    def add(self, kernel: Kernel, /, **arguments: object) -> None:
+        (self.setup if self._making_steady else self.steps).append(Step(self._label, kernel, **arguments))
 
     def allocate(self, shape: Shape) -> Buffer:
         size = ITEM * self.capacity(extent_of(shape))
@@ -146,5 +151,5 @@ class Lowering:
             return operand(operands[-1])
 
         kernel = FusedRows(extent_of(shape[:-1]), fixed_lengths(shape[1:]), expression(source), into or operand(target))
-        self.add(kernel, target, *operands)
+        self.add(kernel, out=target, operands=operands)
         return target

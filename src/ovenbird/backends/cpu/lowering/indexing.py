@@ -22,7 +22,9 @@ def get_rows(lowering: Lowering, node: Node, op: ops.GetRows) -> Buffer:
     tensor, out = table.op.tensor, lowering.allocate(node.shape)
     stored = tensor.data.reshape(table.dim(0), -1)
     kernel = GetRows(extent_of(ids.shape), encoding_of(tensor), table.row_size)
-    lowering.add(kernel, Buffer.over(stored), stored.shape[1], len(stored), lowering.dense(ids), out)
+    lowering.add(
+        kernel, table=(Buffer.over(stored), stored.shape[1]), rows=len(stored), ids=lowering.dense(ids), out=out
+    )
     return out
 
 
@@ -30,19 +32,20 @@ def gather(lowering: Lowering, rows: tuple[Buffer, int], count: int, ids: Buffer
     """The rows with the given ids, out of `count`. The first `id_axes` axes of the result's shape are the ids'."""
     out = lowering.allocate(shape)
     kernel = GetRows(extent_of(shape[:id_axes]), FLOAT32, out.strides[id_axes - 1])
-    lowering.add(kernel, rows[0], ITEM * rows[1], count, ids, out)
+    lowering.add(kernel, table=(rows[0], ITEM * rows[1]), rows=count, ids=ids, out=out)
     return out
 
 
 def top_k(lowering: Lowering, node: Node, op: ops.TopK) -> Buffer:
     (x,), out = node.inputs, lowering.allocate(node.shape)
-    lowering.add(TopK(extent_of(x.shape[:-1]), x.dim(-1), node.dim(-1)), *lowering.rows(x), out)
+    lowering.add(TopK(extent_of(x.shape[:-1]), x.dim(-1), node.dim(-1)), x=lowering.rows(x), out=out)
     return out
 
 
 def take(lowering: Lowering, node: Node, op: ops.Take) -> Buffer:
     (x, ids), out = node.inputs, lowering.allocate(node.shape)
-    lowering.add(Take(extent_of(x.shape[:-1]), x.dim(-1), node.dim(-1)), *lowering.rows(x), *lowering.rows(ids), out)
+    kernel = Take(extent_of(x.shape[:-1]), x.dim(-1), node.dim(-1))
+    lowering.add(kernel, x=lowering.rows(x), ids=lowering.rows(ids), out=out)
     return out
 
 

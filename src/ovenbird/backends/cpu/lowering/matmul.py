@@ -10,7 +10,6 @@ from ovenbird.backends.cpu.kernels.matrices import MulMat, MulMatByExpert, Route
 from ovenbird.backends.cpu.kernels.packing import Pack
 from ovenbird.backends.cpu.lowering.context import Lowering, constant_matrix, extent_of, is_quantised
 from ovenbird.backends.cpu.lowering.indexing import gather
-from ovenbird.backends.cpu.plan import Argument
 from ovenbird.backends.cpu.weights.blocks import FLOAT32
 from ovenbird.backends.cpu.weights.store import PackedMatrix, Packing
 from ovenbird.graph import Node, ops
@@ -24,12 +23,12 @@ def mul_mat(lowering: Lowering, node: Node, op: ops.MulMat) -> Buffer:
     with lowering.making(x, label=f"{x.op.name}, quantised"):
         rows = _quantise(lowering, x) if quantised else lowering.rows(x)
     siblings = _siblings(lowering, node)
-    arguments: list[Argument] = []
+    matrices = []
     for sibling in siblings:
         packed = _packed(lowering, sibling)
         lowering.buffers[sibling] = _result(lowering, sibling, packed[0])
-        arguments += _matrix_arguments(packed, lowering.buffers[sibling])
-    lowering.add(MulMat(extent_of(x.shape[:-1]), quantised, len(siblings)), *rows, *arguments)
+        matrices.append(_matrix(packed, lowering.buffers[sibling]))
+    lowering.add(MulMat(extent_of(x.shape[:-1]), quantised, len(siblings)), x=rows, matrices=matrices)
     return lowering.buffers[node]
 
 
@@ -39,24 +38,25 @@ def mul_mat_id(lowering: Lowering, node: Node, op: ops.MulMatId) -> Buffer:
     extent, quantised = extent_of(ids.shape), is_quantised(constant_matrix(node))
     pairs = lowering.capacity(extent)
 
-    def route() -> list[Buffer]:
-        tables = [*(lowering.allocate(ids.shape) for _ in range(3)), lowering.allocate((1 + 3 * pairs,))]
+    def route() -> dict[str, Buffer]:
+        tables = {name: lowering.allocate(ids.shape) for name in ("pair_at", "token_at", "place_of")}
+        tables["runs"] = lowering.allocate((1 + 3 * pairs,))
         with lowering.making(node, label="route"):
-            lowering.add(Route(extent, experts.dim(0)), lowering.dense(ids), *tables, ids.dim(1))
+            lowering.add(Route(extent, experts.dim(0)), ids=lowering.dense(ids), chosen=ids.dim(1), **tables)
         return tables
 
-    pair_at, token_at, place_of, runs = lowering.once((ids, experts.dim(0), lowering.is_steady(node)), route)
+    pair_at, token_at, place_of, runs = lowering.once((ids, experts.dim(0), lowering.is_steady(node)), route).values()
     order = pair_at if x.dim(1) > 1 else token_at
     with lowering.making(node, label="route"):
         sorted_x = gather(lowering, lowering.rows(x), pairs, order, (*ids.shape, x.dim(2)), 2)
         rows = _quantise(lowering, sorted_x) if quantised else (sorted_x, x.dim(2))
     results = {}
-    arguments: list[Argument] = []
+    matrices = []
     for sibling in _siblings(lowering, node):
         packed = _packed(lowering, sibling)
         results[sibling] = _result(lowering, sibling, packed[0])
-        arguments += _matrix_arguments(packed, results[sibling])
-    lowering.add(MulMatByExpert(extent, quantised, len(results)), *rows, *arguments, runs)
+        matrices.append(_matrix(packed, results[sibling]))
+    lowering.add(MulMatByExpert(extent, quantised, len(results)), x=rows, runs=runs, matrices=matrices)
     with lowering.making(node, label="route"):
         for sibling, out in results.items():
             lowering.buffers[sibling] = gather(lowering, (out, out.strides[1]), pairs, place_of, sibling.shape, 2)
@@ -68,19 +68,18 @@ def conv(lowering: Lowering, node: Node, op: ops.Conv) -> Buffer:
     packed = _packed(lowering, node)
     out = _result(lowering, node, packed[0])
     kernel = convolution.Convolve(_patches(lowering, x, op.sweep))
-    lowering.add(kernel, lowering.buffer(x), *_matrix_arguments(packed, out))
+    lowering.add(kernel, x=lowering.buffer(x), matrix=_matrix(packed, out))
     if bias:
         rows = Operand((out.strides[-2], 1))
         total = Apply(ops.Binary("add"), (rows, Operand((0, 1))))
-        lowering.add(
-            FusedRows(extent_of(node.shape[:-1]), (node.dim(-1),), total, rows), out, out, lowering.dense(*bias)
-        )
+        add_bias = FusedRows(extent_of(node.shape[:-1]), (node.dim(-1),), total, rows)
+        lowering.add(add_bias, out=out, operands=[out, lowering.dense(*bias)])
     return out
 
 
 def im2col(lowering: Lowering, node: Node, op: ops.Im2col) -> Buffer:
     (x,), out = node.inputs, lowering.allocate(node.shape)
-    lowering.add(convolution.Im2col(_patches(lowering, x, op.sweep)), lowering.buffer(x), out)
+    lowering.add(convolution.Im2col(_patches(lowering, x, op.sweep)), x=lowering.buffer(x), out=out)
     return out
 
 
@@ -95,7 +94,9 @@ def _mul_stack(lowering: Lowering, node: Node) -> Buffer:
     for index in range(stack.dim(0)):
         packed = _pack_values(lowering, stack, packing, index)
         x_part, out_part = (part.window(part.shape, part.strides, index * part.strides[0]) for part in (rows, out))
-        lowering.add(MulMat(extent_of(x.shape[1:2]), False, 1), x_part, stride, *_matrix_arguments(packed, out_part))
+        lowering.add(
+            MulMat(extent_of(x.shape[1:2]), False, 1), x=(x_part, stride), matrices=[_matrix(packed, out_part)]
+        )
     return out
 
 
@@ -127,7 +128,13 @@ def _pack_values(lowering: Lowering, source: Node, packing: Packing, index: int)
     with lowering.making(source, label="pack"):
         target = lowering.allocate((math.ceil(packing.size / ITEM),))
         first = rows.window(rows.shape, rows.strides, index * packing.rows * stride)
-        lowering.add(Pack(FLOAT32), first, ITEM * stride, packing.rows, packing.blocks, target, packing.plane_stride)
+        lowering.add(
+            Pack(FLOAT32),
+            source=(first, ITEM * stride),
+            rows=packing.rows,
+            blocks=packing.blocks,
+            planes=(target, packing.plane_stride),
+        )
     return packing, target
 
 
@@ -137,8 +144,14 @@ def _result(lowering: Lowering, matmul: Node, packing: Packing) -> Buffer:
     return padded.window(matmul.shape, padded.strides)
 
 
-def _matrix_arguments(packed: PackedMatrix, out: Buffer) -> list[Argument]:
-    """The fields of `kernels.matrices.Matrix`."""
+def _matrix(packed: PackedMatrix, out: Buffer) -> dict[str, object]:
+    """A `kernels.matrices.Matrix` argument."""
     packing, memory = packed
-    sizes = packing.plane_stride, packing.panel_bytes, packing.blocks, packing.strips
-    return [packing.routine, memory, *sizes, out, packing.strips * packing.strip_rows]
+    return {
+        "routine": packing.routine,
+        "planes": (memory, packing.plane_stride),
+        "panel_bytes": packing.panel_bytes,
+        "blocks": packing.blocks,
+        "strips": packing.strips,
+        "out": (out, packing.strips * packing.strip_rows),
+    }

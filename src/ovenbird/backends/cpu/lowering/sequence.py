@@ -2,10 +2,10 @@
 
 from ovenbird.backends.cpu.buffers import Buffer
 from ovenbird.backends.cpu.kernels import recurrent
+from ovenbird.backends.cpu.kernels.arguments import StridedRows
 from ovenbird.backends.cpu.kernels.kernel import Kernel
 from ovenbird.backends.cpu.kernels.rope import Rope, RopeAngles, turns_per_position
 from ovenbird.backends.cpu.lowering.context import Lowering, extent_of
-from ovenbird.backends.cpu.plan import Argument
 from ovenbird.graph import Node, ops
 
 
@@ -19,18 +19,18 @@ def rope(lowering: Lowering, node: Node, op: ops.Rope) -> Buffer:
             table = lowering.allocate((positions.shape[0], 2, rotated))
             turns = Buffer.over(turns_per_position(op, positions.row_size))
             kernel = RopeAngles(extent, rotated, op.magnitude, positions.row_size)
-            lowering.add(kernel, lowering.dense(positions), turns, table)
+            lowering.add(kernel, positions=lowering.dense(positions), turns=turns, out=table)
         return table
 
     out = lowering.allocate(node.shape)
     kernel = Rope(extent, x.dim(1), x.dim(2), rotated, op.interleaved)
-    lowering.add(kernel, *lowering.rows(x, 2), lowering.once((op, lowering.buffer(positions)), angles), out)
+    lowering.add(kernel, x=lowering.rows(x, 2), angles=lowering.once((op, lowering.buffer(positions)), angles), out=out)
     return out
 
 
 def ngram_ids(lowering: Lowering, node: Node, op: ops.NgramIds) -> Buffer:
     kernel = recurrent.NgramIds(lowering.cache.layout.group_of(op.slot), op)
-    return _recur(lowering, node, op.slot, kernel, [lowering.dense(*node.inputs)])
+    return _recur(lowering, node, op.slot, kernel, tokens=lowering.dense(*node.inputs))
 
 
 def ssm_conv(lowering: Lowering, node: Node, op: ops.SsmConv) -> Buffer:
@@ -42,27 +42,27 @@ def ssm_conv(lowering: Lowering, node: Node, op: ops.SsmConv) -> Buffer:
             stored.window((taps, channels), stored.strides[::-1]), lowering.allocate((taps, channels))
         )
     kernel = recurrent.SsmConv(lowering.cache.layout.group_of(op.slot), channels, taps)
-    return _recur(lowering, node, op.slot, kernel, [*lowering.rows(x), by_tap, channels])
+    return _recur(lowering, node, op.slot, kernel, x=lowering.rows(x), filters=(by_tap, channels))
 
 
 def ssm_scan(lowering: Lowering, node: Node, op: ops.SsmScan) -> Buffer:
     heads, depth, size = op.slot.shape
     kernel = recurrent.SsmScan(lowering.cache.layout.group_of(op.slot), heads, node.inputs[3].dim(1), depth, size)
-    return _recur(lowering, node, op.slot, kernel, _token_rows(lowering, node))
+    return _recur(lowering, node, op.slot, kernel, inputs=_token_rows(lowering, node))
 
 
 def gated_delta_net(lowering: Lowering, node: Node, op: ops.GatedDeltaNet) -> Buffer:
     heads, depth, size = op.slot.shape
     kernel = recurrent.GatedDeltaNet(lowering.cache.layout.group_of(op.slot), heads, node.inputs[0].dim(1), depth, size)
-    return _recur(lowering, node, op.slot, kernel, _token_rows(lowering, node))
+    return _recur(lowering, node, op.slot, kernel, inputs=_token_rows(lowering, node))
 
 
-def _token_rows(lowering: Lowering, node: Node) -> list[Argument]:
+def _token_rows(lowering: Lowering, node: Node) -> list[StridedRows]:
     """Each input with one row per token. A constant is the same row for all."""
-    return [word for x in node.inputs for word in lowering.rows(x, len(x.shape) - bool(x.dynamic_axis))]
+    return [lowering.rows(x, len(x.shape) - bool(x.dynamic_axis)) for x in node.inputs]
 
 
-def _recur(lowering: Lowering, node: Node, slot: ops.StateSlot, kernel: Kernel, inputs: list[Argument]) -> Buffer:
+def _recur(lowering: Lowering, node: Node, slot: ops.StateSlot, kernel: Kernel, **inputs: object) -> Buffer:
     out = lowering.allocate(node.shape)
-    lowering.add(kernel, *lowering.cache.rows_of(slot), out, *inputs)
+    lowering.add(kernel, states=lowering.cache.rows_of(slot), out=out, **inputs)
     return out

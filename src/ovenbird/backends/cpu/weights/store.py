@@ -162,10 +162,15 @@ class WeightStore:
             for start in range(0, packing.rows, piece_rows):
                 first = expert * packing.rows
                 piece = tensor.slice_rows(first + start, first + min(start + piece_rows, packing.rows))
-                source = piece.data.reshape(piece.rows, -1)
                 target = memory[(expert * packing.strips + start // packing.strip_rows) * packing.panel_bytes :]
-                arguments = (source.ctypes.data, source.shape[1], len(source), packing.blocks)
-                step = Step("pack", Pack(packing.encoding), (*arguments, target.ctypes.data, packing.plane_stride))
+                step = Step(
+                    "pack",
+                    Pack(packing.encoding),
+                    source=(piece.data.ctypes.data, piece.row_bytes),
+                    rows=piece.rows,
+                    blocks=packing.blocks,
+                    planes=(target.ctypes.data, packing.plane_stride),
+                )
                 Plan([step], self._compiler, self._threads).run(no_batch.buffer_info()[0])
                 piece.release()
 
