@@ -13,7 +13,8 @@ SMOLLM = "HuggingFaceTB/SmolLM2-360M-Instruct"
 TYPES = ("Q8_0", "Q4_0", "Q4_K_M")
 HEADLINE = tuple(f"{size}-{kind}" for size in ("360M", "1B") for kind in TYPES)
 SHAPES = ("Qwen3.5-0.8B-Q4_K_M", "Gemma3-1B-Q4_K_M", "Qwen3-MoE-2B-Q4_K_M")
-FILES = HEADLINE + SHAPES
+MIXTURES = ("gpt-oss-2B-MXFP4_MOE", "GLM-Flash-2B-Q4_K_M", "Granite-H-2B-Q4_K_M")
+FILES = HEADLINE + SHAPES + MIXTURES
 
 
 def ensure_model(folder: Path, name: str) -> Path:

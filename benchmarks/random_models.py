@@ -46,6 +46,25 @@ DESIGNS = {
     "Qwen3-MoE-2B": Design("qwen3moe", 151_936, 16, 1024, 512, 16, 4, 128, 40_960, 1e6, tied=False, extra={
         "expert_count": 64, "expert_used_count": 8, "expert_feed_forward_length": 512,
     }),
+    # The rest have their originals' experts and heads, with a quarter of the vocabulary so that it keeps its share.
+    "gpt-oss-2B": Design("gpt-oss", 50_272, 10, 1440, 1440, 32, 4, 64, 131_072, 1.5e5, tied=False, extra={
+        "expert_count": 32, "expert_used_count": 4, "expert_feed_forward_length": 1440, "attention.sliding_window": 128,
+        "rope.scaling.type": "yarn", "rope.scaling.factor": 32.0, "rope.scaling.original_context_length": 4096,
+    }),
+    "GLM-Flash-2B": Design("deepseek2", 38_720, 13, 1024, 5120, 10, 1, 576, 202_752, 1e6, tied=False, extra={
+        "expert_count": 64, "expert_used_count": 4, "expert_feed_forward_length": 768, "expert_shared_count": 1,
+        "expert_gating_func": 2, "expert_weights_norm": True, "expert_weights_scale": 1.8,
+        "leading_dense_block_count": 1, "rope.dimension_count": 64,
+        "attention.q_lora_rank": 512, "attention.kv_lora_rank": 512, "attention.value_length": 512,
+        "attention.key_length_mla": 256, "attention.value_length_mla": 256,
+    }),
+    "Granite-H-2B": Design("granitehybrid", 25_088, 12, 1536, 512, 12, 4, 128, 131_072, 1e4, extra={
+        "expert_count": 64, "expert_used_count": 6, "expert_shared_feed_forward_length": 1024,
+        "attention.head_count_kv": [4 if layer % 10 == 5 else 0 for layer in range(12)],
+        "ssm.conv_kernel": 4, "ssm.state_size": 128, "ssm.group_count": 1, "ssm.time_step_rank": 48,
+        "ssm.inner_size": 3072, "rope.scaling.finetuned": False,
+        "embedding_scale": 12.0, "residual_scale": 0.22, "logit_scale": 6.0, "attention.scale": 1 / 128,
+    }),
 }  # fmt: skip
 
 
@@ -54,9 +73,15 @@ def write(name: str, target: Path, real_tokenizer: Path) -> None:
     design = DESIGNS[name]
     writer = gguf.GGUFWriter(target, design.architecture)
     writer.add_name(f"{name} with random weights")
+    adders = {
+        bool: writer.add_bool,
+        int: writer.add_uint32,
+        float: writer.add_float32,
+        str: writer.add_string,
+        list: writer.add_array,
+    }
     for key, value in _settings(design).items():
-        add = {int: writer.add_uint32, float: writer.add_float32, list: writer.add_array}[type(value)]
-        add(f"{design.architecture}.{key}", value)
+        adders[type(value)](f"{design.architecture}.{key}", value)
     _add_vocabulary(writer, design.vocabulary, real_tokenizer)
     shapes = dict(_tensor_shapes(design))
     for tensor, shape in shapes.items():
@@ -68,8 +93,10 @@ def write(name: str, target: Path, real_tokenizer: Path) -> None:
     generator = np.random.default_rng(0)
     noise = (0.02 * generator.standard_normal(_NOISE_VALUES, np.float32)).astype(np.float16)
     for tensor, shape in shapes.items():
-        if len(shape) == 1:  # norms' gains, and the recurrence's rate of decay
-            values = np.full(shape, -0.1 if tensor.endswith("ssm_a") else 1)
+        if tensor.endswith("ssm_a"):  # the recurrence's rate of decay
+            values = np.full(shape, -0.1)
+        elif "norm" in tensor or "ssm_dt" in tensor:
+            values = np.ones(shape)
         else:
             values = np.resize(np.roll(noise, generator.integers(_NOISE_VALUES)), shape)
         writer.write_tensor_data(values.astype(_dtype(tensor, shape), copy=False))
@@ -77,7 +104,8 @@ def write(name: str, target: Path, real_tokenizer: Path) -> None:
 
 
 def _dtype(tensor: str, shape: tuple[int, ...]) -> np.dtype:
-    return np.dtype(np.float32 if len(shape) == 1 or "conv1d" in tensor or "gate_inp" in tensor else np.float16)
+    is_small = not tensor.endswith(".weight") or any(part in tensor for part in ("norm", "conv1d", "gate_inp"))
+    return np.dtype(np.float32 if is_small or len(shape) == 1 else np.float16)
 
 
 def _settings(design: Design) -> dict[str, object]:
@@ -101,21 +129,36 @@ def _tensor_shapes(design: Design) -> Iterator[tuple[str, tuple[int, ...]]]:
     norms = {
         "gemma3": ("attn_norm", "post_attention_norm", "ffn_norm", "post_ffw_norm"),
         "qwen35": ("attn_norm", "post_attention_norm"),
+        "gpt-oss": ("attn_norm", "post_attention_norm"),
     }.get(design.architecture, ("attn_norm", "ffn_norm"))
     for layer in range(design.layers):
-        recurrent = (layer + 1) % design.extra.get("full_attention_interval", 1)
         parts = {f"{norm}.weight": (design.width,) for norm in norms}
-        parts |= (_delta_net(design) if recurrent else _attention(design)) | _feed_forward(design)
+        parts |= _mixer(design, layer) | _mlp(design, layer)
+        if design.architecture == "gpt-oss":  # every matrix has a bias
+            parts |= {name.replace("weight", "bias"): shape[:-1] for name, shape in parts.items() if len(shape) > 1}
+            parts["attn_sinks.weight"] = (design.heads,)
         yield from ((f"blk.{layer}.{part}", shape) for part, shape in parts.items())
     yield "output_norm.weight", (design.width,)
     if not design.tied:
         yield "output.weight", (design.vocabulary, design.width)
 
 
+def _mixer(design: Design, layer: int) -> Shapes:
+    if design.architecture == "deepseek2":
+        return _latent_attention(design)
+    if design.architecture == "granitehybrid" and not design.extra["attention.head_count_kv"][layer]:
+        return _mamba(design)
+    return _delta_net(design) if (layer + 1) % design.extra.get("full_attention_interval", 1) else _attention(design)
+
+
 def _attention(design: Design) -> Shapes:
     queries, keys = design.heads * design.head_size, design.kv_heads * design.head_size
     gated = design.architecture == "qwen35"
-    norms = () if design.architecture == "llama" else ("attn_q_norm.weight", "attn_k_norm.weight")
+    norms = (
+        ()
+        if design.architecture in ("llama", "gpt-oss", "granitehybrid")
+        else ("attn_q_norm.weight", "attn_k_norm.weight")
+    )
     return {
         "attn_q.weight": (2 * queries if gated else queries, design.width),
         "attn_k.weight": (keys, design.width),
@@ -140,13 +183,54 @@ def _delta_net(design: Design) -> Shapes:
     }
 
 
-def _feed_forward(design: Design) -> Shapes:
-    up = (design.hidden, design.width)
-    matrices = {"gate": up, "up": up, "down": up[::-1]}
-    if not (experts := design.extra.get("expert_count")):
-        return {f"ffn_{part}.weight": shape for part, shape in matrices.items()}
-    stacks = {f"ffn_{part}_exps.weight": (experts, *shape) for part, shape in matrices.items()}
-    return {"ffn_gate_inp.weight": (experts, design.width), **stacks}
+def _latent_attention(design: Design) -> Shapes:
+    keys = ("q_lora_rank", "kv_lora_rank", "key_length_mla", "value_length_mla")
+    query_rank, rank, key_size, value_size = (design.extra[f"attention.{key}"] for key in keys)
+    rotated = design.extra["rope.dimension_count"]
+    return {
+        "attn_q_a.weight": (query_rank, design.width),
+        "attn_q_a_norm.weight": (query_rank,),
+        "attn_q_b.weight": (design.heads * key_size, query_rank),
+        "attn_kv_a_mqa.weight": (rank + rotated, design.width),
+        "attn_kv_a_norm.weight": (rank,),
+        "attn_k_b.weight": (design.heads, rank, key_size - rotated),
+        "attn_v_b.weight": (design.heads, value_size, rank),
+        "attn_output.weight": (design.width, design.heads * value_size),
+    }
+
+
+def _mamba(design: Design) -> Shapes:
+    keys = ("conv_kernel", "state_size", "group_count", "time_step_rank", "inner_size")
+    kernel, state, groups, heads, inner = (design.extra[f"ssm.{key}"] for key in keys)
+    channels = 2 * groups * state + inner
+    return {
+        "ssm_in.weight": (inner + channels + heads, design.width),
+        "ssm_conv1d.weight": (channels, kernel),
+        "ssm_conv1d.bias": (channels,),
+        "ssm_a": (heads, 1),
+        "ssm_d": (heads, 1),
+        "ssm_dt.bias": (heads,),
+        "ssm_norm.weight": (groups, inner // groups),
+        "ssm_out.weight": (design.width, inner),
+    }
+
+
+def _mlp(design: Design, layer: int) -> Shapes:
+    def matrices(suffix: str, size: int, *experts: int) -> Shapes:
+        shapes = {"gate": (size, design.width), "up": (size, design.width), "down": (design.width, size)}
+        return {f"ffn_{part}{suffix}.weight": (*experts, *shape) for part, shape in shapes.items()}
+
+    extra = design.extra
+    if "expert_count" not in extra or layer < extra.get("leading_dense_block_count", 0):
+        return matrices("", design.hidden)
+    count = extra["expert_count"]
+    size = extra.get("expert_feed_forward_length", design.hidden)
+    parts = {"ffn_gate_inp.weight": (count, design.width), **matrices("_exps", size, count)}
+    if shared := extra.get("expert_shared_feed_forward_length", size * extra.get("expert_shared_count", 0)):
+        parts |= matrices("_shexp", shared)
+    if design.architecture == "deepseek2":
+        parts["exp_probs_b.bias"] = (count,)
+    return parts
 
 
 def _grow_vocabulary(size: int, real_tokenizer: Path) -> tuple[list[str], list[str]]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from benchmarks import generation
 from benchmarks.harness import Result, Setup, alternate
 from benchmarks.llama import Peer
-from benchmarks.models import HEADLINE
+from benchmarks.models import HEADLINE, MIXTURES
 from benchmarks.report import DECODE, PREFILL
 from ovenbird import Engine
 
@@ -16,7 +16,8 @@ def run(setup: Setup) -> Iterator[Result]:
 
 
 def race(setup: Setup, file: str) -> Iterator[Result]:
-    path, target = setup.model(file), 1.1 if file in HEADLINE else 1.0
+    path = setup.model(file)
+    target = 1.3 if file in MIXTURES else 1.1 if file in HEADLINE else 1.0
     with Engine(path, threads=setup.threads) as engine, Peer(path, setup.threads) as peer:
         contexts = [peer.context(generation.PROMPT_TOKENS + generation.REPLY_TOKENS, flash=f) for f in (True, False)]
         for_prefill = max(contexts, key=generation.peer_prefill)

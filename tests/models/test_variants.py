@@ -41,6 +41,53 @@ MINISTRAL3 = {
 }
 LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 6, "long_factor": [1.0, 2.0, 3.0, 5.0, 8.0, 13.0]}
 PHI4_MINI = {"original_max_position_embeddings": 16, "partial_rotary_factor": 0.75, "rope_scaling": LONGROPE}
+GPT_OSS = {
+    "head_dim": 16,
+    "num_local_experts": 5,
+    "num_experts_per_tok": 4,
+    "sliding_window": 8,
+    "rope_parameters": YARN,
+}
+LATENT = {
+    "num_key_value_heads": 4, "kv_lora_rank": 32, "q_lora_rank": 48, "qk_nope_head_dim": 24, "qk_rope_head_dim": 8,
+    "v_head_dim": 16, "n_routed_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 32,
+    "first_k_dense_replace": 1, "n_group": 1, "topk_group": 1,
+}  # fmt: skip
+GRANITE_H = {
+    "layer_types": ["mamba", "attention"], "mamba_n_heads": 4, "mamba_d_state": 16, "mamba_chunk_size": 16,
+    "shared_intermediate_size": 48, "num_local_experts": 0, "num_experts_per_tok": 0, "attention_multiplier": 0.25,
+}  # fmt: skip
+GRANITE_MICRO = GRANITE_H | {"layer_types": ["attention"] * 2, "position_embedding_type": "rope"}
+DEEPSEEK3 = LATENT | {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}}
+LFM2_MOE = EXPERTS | {
+    "layer_types": ["conv", "full_attention"], "num_dense_layers": 0, "use_expert_bias": False, "norm_topk_prob": False,
+    "routed_scaling_factor": 1.5,
+}  # fmt: skip
+NEMOTRON = {
+    "head_dim": 32, "mamba_num_heads": 6, "mamba_head_dim": 16, "n_groups": 3, "ssm_state_size": 16, "chunk_size": 16,
+    "n_routed_experts": 6, "moe_intermediate_size": 32, "moe_shared_expert_intermediate_size": 48,
+}  # fmt: skip
+LFM3 = {
+    "head_dim": 16,
+    "layer_types": ["conv", "sliding_attention", "full_attention"],
+    "num_hidden_layers": 3,
+    "sliding_window": 8,
+}
+QWEN4_DENSE = QWEN35 | {
+    "rope_parameters": QWEN35["rope_parameters"] | {"partial_rotary_factor": 0.25}, "hc_count": 3, "hc_lowrank": 16,
+    "indexer_n_heads": 16, "indexer_head_dim": 8, "indexer_budget": 16, "indexer_compress_ratio": 2,
+}  # fmt: skip
+QWEN4 = QWEN4_DENSE | EXPERTS | {
+    "shared_expert_intermediate_size": 48, "output_gate_type": "sigmoid", "ple_layer_ids": [1], "ngram_size": 5,
+    "heads_per_ngram": 2, "ngram_vocab_size_base": 50, "split_ngram_parts": 4, "eos_token_id": 35,
+}  # fmt: skip
+INKLING = {
+    "num_hidden_layers": 4, "layer_types": ["hybrid_sliding", "hybrid"] * 2, "head_dim": 16, "swa_head_dim": 32,
+    "swa_num_attention_heads": 2, "swa_num_key_value_heads": 1, "vocab_size": 320, "unpadded_vocab_size": 288,
+    "sliding_window_size": 8, "rel_extent": 12, "log_scaling_n_floor": 16, "intermediate_size": 32,
+    "n_routed_experts": 4, "num_experts_per_tok": 4, "route_scale": 2.0, "n_layers_per_attn_res_block": 1,
+}  # fmt: skip
+LOOP = {"loop_layer_index_start": 1, "loop_layer_index_end": 4, "loop_num_passes": 2, "loop_gate_rank": 8}
 
 # Each has its model type, its settings, and whether llama.cpp computes the same.
 VARIANTS = {
@@ -66,6 +113,21 @@ VARIANTS = {
     "lfm2 1.2B": ("lfm2", {"full_attn_idxs": [1], "block_multiple_of": 48}, True),
     "lfm2 with biases": ("lfm2", {"full_attn_idxs": [0], "conv_bias": True}, False),
     "codestral mamba": ("mamba2", MAMBA2, True),
+    "gpt-oss with truncated yarn": ("gpt_oss", GPT_OSS, True),
+    "gpt-oss with other clamps": ("gpt_oss", GPT_OSS | {"swiglu_limit": 0.5, "swiglu_alpha": 1.0}, False),
+    "deepseek v2 with plain yarn": ("deepseek_v2", LATENT | {"rope_parameters": YARN}, False),
+    "deepseek v3 without groups": ("deepseek_v3", DEEPSEEK3, True),
+    "glm flash with tied embeddings": ("glm4_moe_lite", LATENT | {"tie_word_embeddings": True}, True),
+    "granite 4.0-h micro": ("granitemoehybrid", GRANITE_H, True),
+    "granite 4.0 micro": ("granitemoehybrid", GRANITE_MICRO, True),
+    "nemotron nano 2": ("nemotron_h", NEMOTRON | {"hybrid_override_pattern": "M-*-M"}, True),
+    "nemotron 3 super": ("nemotron_h", NEMOTRON | {"hybrid_override_pattern": "MEE*", "moe_latent_size": 32}, True),
+    "lfm2 moe without a bias": ("lfm2_moe", LFM2_MOE, False),
+    "lfm3, plain": ("lfm3", LFM3 | {"use_sandwich_norm": False, "use_attention_gate": False}, False),
+    "qwen4 moe": ("qwen4_moe_text", QWEN4, True),
+    "qwen4, dense": ("qwen4_text", QWEN4_DENSE, False),
+    "inkling 2": ("inkling2_text", INKLING, True),
+    "inkling 2, looped to the end": ("inkling2_loop_text", INKLING | LOOP, True),
 }  # fmt: skip
 
 SEEING = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -82,6 +144,7 @@ WRAPPERS = {
     "qwen3_vl": (MROPE | {"head_dim": 16}, QWEN_SEEING | {"deepstack_visual_indexes": []}),
     "qwen3_5": (QWEN35, QWEN_SEEING),
     "qwen3_5_moe": (VARIANTS["qwen3.5 moe"][1], QWEN_SEEING),
+    "qwen4_moe": (QWEN4, QWEN_SEEING),
 }
 
 
@@ -127,7 +190,10 @@ def test_a_variant_matches_transformers(name, make, tokens):
         assert relative_error(llama_cpp_logits(path, tokens), expected) < 0.005
 
 
-@pytest.mark.parametrize("name", ["qwen3 moe, unnormalised", "qwen3.5 moe"])
+@pytest.mark.parametrize(
+    "name",
+    ["qwen3 moe, unnormalised", "qwen3.5 moe", "qwen4 moe", "deepseek v2 with plain yarn", "lfm2 moe without a bias"],
+)
 def test_experts_saved_as_one_tensor_in_shards(name, make, tokens):
     model_type, settings, _ = VARIANTS[name]
     path, expected = make(

@@ -18,9 +18,9 @@ from tests.backends.openvino.programs import CONTEXT, feed, graph_of, kernels, m
 from tests.support import MODELS, expected_logits, fixture_path, relative_error
 
 CHUNK = 24
-# Between them: full, windowed, soft-capped and shared attention, experts, and the three recurrent ops.
+# Between them: full, windowed, soft-capped and shared attention, sinks, experts, and the three recurrent ops.
 USUAL = {
-    "dynamic": ("llama", "gemma2", "gemma4", "mamba2", "qwen35moe"),
+    "dynamic": ("llama", "gemma2", "gemma4", "mamba2", "qwen35moe", "gpt-oss"),
     "static": ("gemma2", "mixtral"),
     "stateful": ("gemma2", "gemma4", "mamba2"),
     "split": ("gemma4",),

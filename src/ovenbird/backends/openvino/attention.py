@@ -30,7 +30,8 @@ def attention(t: Translation, node: Node, op: ops.Attention, q: Value, k: Value,
     slot = op.slot
     extras = op.by_name(others)
     if t.form.keeping == Keeping.PAGES:
-        return reshape(paged.attention(t, slot, op.scale, q, _in_range(k), _in_range(v)), 0, node.dim(1), node.dim(2))
+        out = paged.attention(t, slot, op.scale, q, _in_range(k), _in_range(v), extras.get("sinks"))
+        return reshape(out, 0, node.dim(1), node.dim(2))
     mask = _mask(t, op, slot, extras)
     if t.form.keeping == Keeping.VARIABLES and not (op.soft_cap or slot.latent or extras.keys() - {"lookahead"}):
         all_keys = _variable_rows(t, slot, "keys", k)

@@ -11,24 +11,27 @@ from ovenbird.backends.openvino import ports
 from ovenbird.backends.openvino.api import Value, floats, integers, opset, ov, reshape, shared_tensor
 from ovenbird.backends.openvino.devices import Device
 from ovenbird.backends.openvino.translation import Translation
-from ovenbird.graph import Graph, ops
+from ovenbird.graph import Graph, Node, ops
 
 _HEAD_SIZE_STEP = 16  # the kernels are written for whole vectors
 
 
 def can_page(graph: Graph) -> bool:
     """Whether the kernel does all of the graph's cached attention."""
-    return all(_can_page(op) for op in ports.cached_attentions(graph))
+    return all(_can_page(node, node.op) for node in graph.nodes if isinstance(node.op, ops.Attention) and node.op.slot)
 
 
-def _can_page(op: ops.Attention) -> bool:
+def _can_page(node: Node, op: ops.Attention) -> bool:
     assert op.slot
+    fixed_sinks = op.extras == ("sinks",) and isinstance(node.inputs[3].op, ops.Weight)
     plain_slot = ops.KVSlot(op.slot.key, op.slot.heads, op.slot.key_size, op.slot.value_size, op.slot.window)
-    plain = op == ops.Attention(op.scale, plain_slot, causal=True)
+    plain = op == ops.Attention(op.scale, plain_slot, causal=True, extras=op.extras if fixed_sinks else ())
     return plain and not (op.slot.key_size | op.slot.value_size) % _HEAD_SIZE_STEP
 
 
-def attention(t: Translation, slot: ops.KVSlot, scale: float, q: Value, k: Value, v: Value) -> Value:
+def attention(
+    t: Translation, slot: ops.KVSlot, scale: float, q: Value, k: Value, v: Value, sinks: Value | None
+) -> Value:
     """[tokens, heads * size]. Layers that share a slot each write the same rows to it."""
     # The plugin decides the pools' type and shape.
     pools = [t.parameter(ports.pool_port(f"{slot.key}.{x}"), [None] * 4, "dynamic") for x in ("keys", "values")]
@@ -47,7 +50,7 @@ def attention(t: Translation, slot: ops.KVSlot, scale: float, q: Value, k: Value
         no_integers,  # scores
         *(no_integers, no_integers, no_floats),  # rotation of the cache
         *(no_floats, zero, zero),  # sparse attention
-        no_floats,  # sinks
+        no_floats if sinks is None else reshape(sinks, 1, -1, 1, 1),
         *(zero, no_integers, no_integers, no_integers),  # eviction
         no_integers,  # token types
         *(no_bytes, no_integers),  # bias between queries
