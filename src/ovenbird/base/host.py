@@ -8,20 +8,22 @@ from pathlib import Path
 import numpy as np
 
 from ovenbird.base.errors import DeviceError
+from ovenbird.base.topology import physical_cores
 
 _CGROUP = Path("/sys/fs/cgroup")
 _HUGE_PAGE = 2 << 20
 
 
 def usable_cores() -> int:
-    """The physical cores that this process may use, after its affinity mask and its container's quota."""
+    """The performance cores that this process may use, after its affinity mask and its container's quota."""
     import psutil
 
-    logical = psutil.cpu_count() or 1
-    threads_per_core = max(1, logical // (psutil.cpu_count(logical=False) or logical))
     process = psutil.Process()
-    allowed = len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else logical
-    cores = math.ceil(allowed / threads_per_core)
+    everything = range(psutil.cpu_count() or 1)
+    allowed = set(process.cpu_affinity() if hasattr(process, "cpu_affinity") else everything)
+    usable = [core for core in physical_cores() if core.cpus & allowed]
+    cores = sum(core.fast for core in usable) or len(usable)
+    cores = cores or min(len(allowed), psutil.cpu_count(logical=False) or len(allowed))
     match _cgroup_numbers("cpu.max") or _cgroup_numbers("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"):
         case [quota, period] if quota > 0:
             return min(cores, math.ceil(quota / period))

@@ -5,11 +5,12 @@ import llvmlite.binding as llvm
 import pytest
 
 from ovenbird import DeviceError
-from ovenbird.backends.cpu.codegen.compiler import build_module
+from ovenbird.backends.cpu.codegen.compiler import build_module, host
 from ovenbird.backends.cpu.isa import choice
 from ovenbird.backends.cpu.isa.arm import NeonDotprod
 from ovenbird.backends.cpu.isa.portable import Isa
 from ovenbird.backends.cpu.isa.x86 import Avx2, Avx512Vnni, AvxVnni
+from ovenbird.backends.cpu.kernels.float_matmul import FloatMatmul
 from ovenbird.backends.cpu.kernels.quant_matmul import QuantMatmul
 from ovenbird.backends.cpu.weights.quants import ENCODINGS
 from tests.backends.test_ops import assert_matches_reference
@@ -57,6 +58,14 @@ def test_sixteen_lanes_match_reference(name, monkeypatch):
     assert_matches_reference(name, "cpu")
 
 
+def assembly_of(routine, isa, triple, processor):
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    llvm.initialize_native_asmparser()
+    machine = llvm.Target.from_triple(triple).create_target_machine(*isa.processor(processor, ""), opt=3)
+    return machine.emit_assembly(build_module(routine, "routine", isa, machine))
+
+
 @pytest.mark.parametrize(
     ("isa", "triple", "processor", "wanted"),
     [
@@ -68,12 +77,16 @@ def test_sixteen_lanes_match_reference(name, monkeypatch):
     ids=lambda value: getattr(value, "name", ""),
 )
 def test_the_assembly_has_the_intended_instructions(isa, triple, processor, wanted):
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
-    llvm.initialize_native_asmparser()
-    machine = llvm.Target.from_triple(triple).create_target_machine(*isa.processor(processor, ""), opt=3)
-    assembly = machine.emit_assembly(build_module(QuantMatmul(ENCODINGS["IQ4_NL"]), "product", isa, machine))
+    routines = QuantMatmul(ENCODINGS["IQ4_NL"]), FloatMatmul(ENCODINGS["F16"])
+    assembly = "".join(assembly_of(routine, isa, triple, processor) for routine in routines)
     assert [instruction for instruction in wanted if instruction not in assembly] == []
+
+
+def test_a_snapdragon_x_is_compiled_for_by_its_features(monkeypatch):
+    monkeypatch.setattr(llvm, "get_host_cpu_name", lambda: "oryon-1")
+    processor = NeonDotprod().processor(host.__wrapped__()[1], "")
+    assert processor == ("generic", "+dotprod,+neon")
+    assert "sdot" in assembly_of(QuantMatmul(ENCODINGS["IQ3_S"]), NeonDotprod(), "aarch64-pc-windows-msvc", "generic")
 
 
 def test_wrong_kernels_are_caught_and_the_next_instruction_set_is_used(monkeypatch, caplog):

@@ -14,7 +14,7 @@ from ovenbird.backends.cpu.kernels.pages import (
     HeadLayout,
     PageLayout,
 )
-from ovenbird.base.host import reserve
+from ovenbird.base.reservation import Reservation
 from ovenbird.graph.ops import KVSlot, Slot
 
 _SKEW = 4096 + 64  # pages of a round size would all fall in the same sets of the processor's caches
@@ -28,13 +28,15 @@ class CpuCache(HostCache):
         self.layout, self.quantised = layout, quantised
         self.pages = {}
         self._regions: list[np.ndarray] = []
+        self._reservations: list[Reservation] = []
         self._places: dict[Slot, tuple[int, int]] = {}
         for group, capacity in zip(layout.groups, layout.capacities, strict=True):
             sizes = [
                 self.page_layout(s).bytes if isinstance(s, KVSlot) else 4 * math.prod(s.shape) for s in group.slots
             ]
             stride = sum(sizes) + _SKEW
-            region = reserve(capacity * stride, huge_pages=True).reshape(capacity, stride)
+            self._reservations.append(Reservation(capacity * stride))
+            region = self._reservations[-1].memory.reshape(capacity, stride)
             self._regions.append(region)
             for slot, part in zip(group.slots, np.split(region, np.cumsum(sizes), axis=1), strict=False):
                 self._places[slot] = part.ctypes.data, stride
@@ -47,15 +49,24 @@ class CpuCache(HostCache):
         """The address of the slot's share of page 0, and the bytes between pages."""
         return self._places[slot]
 
+    def commit(self, group: int, pages: Sequence[int]) -> None:
+        """Call this before the pages are touched."""
+        reservation = self._reservations[group]
+        if not reservation.complete:
+            reservation.commit((max(pages, default=-1) + 1) * self._regions[group].shape[1])
+
     def release(self) -> None:
+        self._reservations.clear()
         self.pages.clear()
         self._regions.clear()
         self._places.clear()
 
     def copy(self, group: int, source: int, target: int) -> None:
+        self.commit(group, (source, target))
         self._regions[group][target] = self._regions[group][source]
 
     def read(self, group: int, table: Sequence[int], start: int, stop: int) -> dict[str, np.ndarray]:
+        self.commit(group, table)
         arrays = super().read(group, table, start, stop)
         if self.quantised and not self.layout.groups[group].recurrent:
             rows = page_rows(table, start, stop)
@@ -65,6 +76,7 @@ class CpuCache(HostCache):
         return arrays
 
     def write(self, group: int, table: Sequence[int], start: int, arrays: Mapping[str, np.ndarray]) -> None:
+        self.commit(group, table)
         if self.quantised and not self.layout.groups[group].recurrent:
             arrays = dict(arrays)
             for name in self.layout.groups[group].arrays:

@@ -95,6 +95,9 @@ class CpuProgram:
         for field, words in self._batch_fields.items():
             given = getattr(batch, field)
             words[: len(given)] = array("i", given)
+        for span in batch.spans:
+            for group, table in enumerate(span.tables):
+                self._memory.commit(group, table)
         described = encode_batch(batch, self._groups, self._threads)
         for plan in (compiled.steps,) if compiled.set_up else (compiled.setup, compiled.steps):
             if self._seconds is None:

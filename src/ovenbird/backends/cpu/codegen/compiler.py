@@ -22,6 +22,8 @@ from ovenbird.base.disk_cache import DiskCache, cache_key
 
 log = logging.getLogger(__name__)
 
+_UNFINISHED_MODELS = {"oryon-1"}  # Snapdragon X. LLVM aborts with "incomplete machine model" if it is named.
+
 
 class Routine(ABC):
     """A native function, as a frozen dataclass whose `repr` tells it from every other.
@@ -70,7 +72,8 @@ def host() -> tuple[str, str, str]:
         features = llvm.get_host_cpu_features().flatten()
     except RuntimeError:  # some systems tell only the processor's name, which implies them
         features = ""
-    return llvm.get_process_triple(), llvm.get_host_cpu_name(), features
+    name = llvm.get_host_cpu_name()
+    return llvm.get_process_triple(), "generic" if name in _UNFINISHED_MODELS else name, features
 
 
 @cache
