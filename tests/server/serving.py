@@ -105,6 +105,7 @@ class Server:
 def in_thread(catalog, **access):
     access = Access(port=0, drain_seconds=5, **access)
     with standalone.bind(access) as listener:
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 16)  # so that an unread stream soon stalls
         listener.listen()
         uvicorn, server = standalone.build_server(catalog, access), Server(listener.getsockname()[1])
         thread = threading.Thread(target=uvicorn.run, args=([listener],), daemon=True)
@@ -147,9 +148,9 @@ def serving(model=None, *more_models, options=TINY_OPTIONS, **fields):
         yield server
 
 
-def variant(path, changes):
-    """The tiny model with other metadata."""
-    file = read_gguf(TINY)
+def variant(path, changes, original=TINY):
+    """A copy of a model with other metadata."""
+    file = read_gguf(original)
     return write_gguf(path, {**file.metadata, **changes}, file.tensors)
 
 

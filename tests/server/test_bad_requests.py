@@ -101,8 +101,6 @@ def test_the_field_and_cause_are_named(server, path, fields, param, cause):
     for streaming in [{}, {"stream": True}] if path in (CHAT, COMPLETIONS, RESPONSES) else [{}]:
         response = server.http.post(path, json=GOOD[path] | fields | streaming)
         error = response.json()["error"]
-        if (response.status_code, error["param"]) == (400, None):
-            pytest.xfail("the engine's error has no field yet")
         assert (response.status_code, error["type"], error["param"]) == (400, "invalid_request_error", param)
         assert error["message"].startswith(f"{param}: ")
         assert cause in error["message"]

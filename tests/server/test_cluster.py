@@ -54,7 +54,17 @@ def test_it_is_the_same_app(server, engine):
     assert "<title>Ovenbird</title>" in server.http.get("/").text
     assert server.http.get("/v1/models", headers={"Host": "other.example"}).status_code == 403
     with pytest.raises(openai.BadRequestError, match="temperature"):
-        server.chat(temperature=9, stream=True)
+        server.chat(temperature=-9, stream=True)
+
+
+def test_the_other_dialects_pass_through(server, engine):
+    expected = engine.chat(HELLO, max_tokens=8, temperature=0).text
+    parts = server.ollama.chat("model", HELLO, stream=True, options={"temperature": 0, "num_predict": 8})
+    assert "".join(part.message.content for part in parts) == expected
+    with server.anthropic.messages.stream(
+        model="model", messages=HELLO, max_tokens=8, extra_body={"temperature": 0}
+    ) as stream:
+        assert stream.get_final_text() == expected
 
 
 def test_conversations_spread_out_and_stay_with_their_cache(server):

@@ -1,6 +1,10 @@
 import itertools
 
+import numpy as np
 import pytest
+
+from tests.server.serving import events
+from tests.support import expected_logits
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # what the client says of this endpoint
 
@@ -43,3 +47,28 @@ def test_logprobs(server, script):
     assert [
         top[token] for top, token in zip(logprobs.top_logprobs, logprobs.tokens, strict=True)
     ] == logprobs.token_logprobs
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("max_tokens", [0, 1])
+def test_echo_scores_the_prompt_as_transformers_does(server, stream, max_tokens):
+    tokens, logits = expected_logits("llama")
+    scores = logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
+    body = {"prompt": tokens, "echo": True, "logprobs": 1, "max_tokens": max_tokens, "temperature": 0, "stream": stream}
+    response = server.http.post("/v1/completions", json=body)
+    pieces = [one["choices"][0]["logprobs"] for one in (events(response) if stream else [response.json()])]
+    chosen, top = ([value for piece in pieces for value in piece[key]] for key in ("token_logprobs", "top_logprobs"))
+    expected = [*scores[range(len(tokens) - 1), tokens[1:]], scores[-1].max()][: len(tokens) - 1 + max_tokens]
+    assert (chosen[0], top[0]) == (None, None)
+    assert chosen[1:] == pytest.approx(expected, abs=0.02)
+    assert [max(one.values()) for one in top[1:]] == pytest.approx(scores.max(axis=1)[: len(expected)], abs=0.02)
+
+
+def test_offsets_and_bytes_where_a_character_spans_tokens(server, script):
+    script("é!")
+    body = {"prompt": "a媽b", "echo": True, "logprobs": 0, "max_tokens": 3}
+    choice = server.http.post("/v1/completions", json=body).json()["choices"][0]
+    parts = [f"bytes:\\x{byte:02x}" for byte in "媽é".encode()]
+    assert choice["text"] == "a媽bé!"
+    assert choice["logprobs"]["tokens"][-8:] == ["a", *parts[:3], "b", *parts[3:], "!"]
+    assert choice["logprobs"]["text_offset"][-8:] == [0, 1, 1, 1, 2, 3, 3, 4]

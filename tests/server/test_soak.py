@@ -1,11 +1,16 @@
 import json
 import random
+import subprocess
+import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
 
-from tests.server.serving import TINY_ARGUMENTS, events, in_process, wait_until
+from tests.server.mixed import ask_at_random, solo_replies
+from tests.server.serving import TINY_ARGUMENTS, events, in_process, variant, wait_until
+from tests.support import SMOLLM
 
 CLIENTS, REQUESTS, PROMPTS = 32, 2000, 100
 CHAT = "/v1/chat/completions"
@@ -51,3 +56,42 @@ def test_many_clients_of_which_a_fifth_hang_up():
         assert memory[-1] - memory[0] < 5
         assert server.metric("ovenbird_requests_total", status="200") == PROMPTS + REQUESTS * 4 // 5
         assert server.metric("ovenbird_requests_total", status="499") == REQUESTS // 5
+
+
+@pytest.mark.peers
+def test_three_models_in_the_memory_of_two(tmp_path):
+    """The budget covers weights and caches. What the process takes besides is measured with one model loaded."""
+    original = tmp_path / "original.gguf"
+    subprocess.run([sys.executable, "-m", "ovenbird", "convert", SMOLLM, original, "--quantize=q8_0"], check=True)
+    bases = {"a": 1e5, "b": 1e3, "c": 1e1}
+    files = {
+        name: variant(tmp_path / f"{name}.gguf", {"llama.rope.freq_base": bases[name]}, original) for name in bases
+    }
+    solo = solo_replies(files, {"context_length": 256, "threads": 1})
+    weights = original.stat().st_size
+    budget = int(2.6 * weights)
+
+    with in_process(*map(str, files.values()), f"--memory={budget}", "--context-length=256", "--threads=1") as server:
+        process = psutil.Process(server.process.pid)
+        server.chat(model="a")
+        overhead = process.memory_info().rss - weights
+        samples = []
+        done = threading.Event()
+
+        def watch():
+            while not done.wait(0.02):
+                samples.append(process.memory_info().rss)
+
+        with ThreadPoolExecutor(1 + CLIENTS) as threads:
+            threads.submit(watch)
+            try:
+                answered = list(threads.map(lambda seed: ask_at_random(server, solo, random.Random(seed)), range(300)))
+            finally:
+                done.set()
+        wait_until(server.is_idle)
+        assert server.metric("ovenbird_model_loaded") == 2
+
+    peak = max(samples) - overhead
+    print(f"{sum(answered)} answered; MiB: budget {budget >> 20}, peak {peak >> 20}, besides {overhead >> 20}")
+    assert 200 < sum(answered) < 280
+    assert peak <= budget

@@ -52,9 +52,10 @@ class Card:
 
     def learn_from(self, engine: Engine) -> None:
         if getattr(engine, "can_rerank", False):
-            self.jobs = RERANKING_JOBS
+            self.jobs = (*LANGUAGE_JOBS, "rerank") if engine.can_generate else RERANKING_JOBS
         elif not engine.can_generate:
             self.jobs = EMBEDDING_JOBS
+        self.set_template(engine.chat_template)
         self.context_length = engine.context_length
         if engine.tokenizer.can_infill:
             self.abilities.add("insert")
@@ -135,6 +136,8 @@ def _read_checkpoint(card: Card, source: Source) -> None:
         card.jobs = RERANKING_JOBS
     elif classes and not _GENERATING_CLASS.search(classes):
         card.jobs = EMBEDDING_JOBS
+    elif card.family == "qwen3" and "rerank" in source.name.lower():  # Its config is that of a language model.
+        card.jobs = (*LANGUAGE_JOBS, "rerank")
     elif (source.path / "modules.json").exists():
         card.is_embedder = True
 

@@ -12,6 +12,7 @@ from dataclasses import replace
 from typing import Any, Self
 
 from ovenbird import Engine, ModelError, OptionError, Reply, Transcriber
+from ovenbird.base.memory import BUDGET
 from ovenbird.base.options import Options
 from ovenbird.loading import hub
 from ovenbird.loading.local import LocalModel, local_models
@@ -44,6 +45,9 @@ class Catalog:
         self._local: dict[tuple[str, float], Served[Any]] = {}
         self._looking = threading.Lock()
         with ExitStack() as self._resources:
+            if models.memory:
+                self._resources.callback(setattr, BUDGET, "limit", BUDGET.limit)
+                BUDGET.limit = models.memory
             self._residency = Residency()
             self._resources.callback(self._residency.close)
             if models.model and not models.more_models:
@@ -174,7 +178,7 @@ class Catalog:
         """One of several models, which takes those of the options that apply to its kind."""
         card = read_card(source)
         options = dict(self._models.options)
-        if card.jobs != LANGUAGE_JOBS or card.is_embedder:
+        if "chat" not in card.jobs or card.is_embedder:
             options = _pick(options, _SHARED_OPTIONS)
         if card.format != "safetensors":
             options.pop("quantize", None)

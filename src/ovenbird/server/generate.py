@@ -5,6 +5,7 @@ import threading
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from ovenbird import Chunk, Engine, InputError, Reply, Session
@@ -164,13 +165,7 @@ async def render(served: Served[Engine], messages: Sequence[Json], settings: Map
     if (characters := characters_in(messages)) > limits.TOKENIZE_CHARACTERS:
         sizes = f"{characters:,} characters are over the limit of {limits.TOKENIZE_CHARACTERS:,}"
         raise ApiError(sizes, field="messages")
-
-    def tokens() -> list[int]:
-        with served.runner.session(**settings) as session:
-            session.add_messages(messages)
-            return session.tokens
-
-    return await served.run(tokens)
+    return await served.run(partial(served.runner.chat_tokens, messages, **settings))
 
 
 _Queue = asyncio.Queue[tuple[int, Chunk | Exception]]

@@ -18,6 +18,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ovenbird.base.errors import OvenbirdError
+from ovenbird.base.memory import BUDGET
 from ovenbird.loading import hub
 from ovenbird.server import limits
 from ovenbird.server.errors import ApiError
@@ -61,6 +62,7 @@ class Residency:
         self._closed = False
         self._loader = threading.Thread(target=self._work, name="ovenbird-loader", daemon=True)
         self._loader.start()
+        BUDGET.reclaimers.append(self._reclaim)
 
     @contextmanager
     def loaded_now(self, slot: Slot) -> Iterator[None]:
@@ -105,6 +107,7 @@ class Residency:
                 self._changed.notify_all()
 
     def close(self) -> None:
+        BUDGET.reclaimers.remove(self._reclaim)
         with self._changed:
             self._closed = True
             self._changed.notify_all()

@@ -76,7 +76,7 @@ class MessageWriter:
         self._open_kind = None
 
     def _ending(self, reply: Reply) -> Json:
-        stop_string = getattr(reply, "stop_string", None) if reply.finish_reason == "stop" else None
+        stop_string = reply.stop_string if reply.finish_reason == "stop" else None
         if reply.finish_reason == "length":
             is_asked_for = reply.usage.completion_tokens == self._max_tokens
             reason = "max_tokens" if is_asked_for else "model_context_window_exceeded"

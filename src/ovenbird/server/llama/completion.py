@@ -68,7 +68,7 @@ class InfillRequest(LlamaCompletionRequest):
 
 def _ending(reply: Reply, model: str) -> Json:
     usage = reply.usage
-    stop_string = getattr(reply, "stop_string", None)
+    stop_string = reply.stop_string
     return {
         "stop": True,
         "model": model,

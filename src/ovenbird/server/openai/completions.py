@@ -105,7 +105,7 @@ class _TextChoice:
         """Nothing comes before the first token, so it has no score."""
         tokenizer = self._tokenizer
         first, *rest = self._tokens
-        columns = _columns([scored for scored in getattr(source, "prompt_logprobs", None) or () if scored])
+        columns = _columns([scored for scored in source.prompt_logprobs or () if scored])
         has_unwritten_bos = first == tokenizer.bos_id and not self._prompt.startswith(tokenizer.decode([first]))
         return {
             "tokens": [_spelling(tokenizer.piece(first)), *columns["tokens"]],

@@ -1,0 +1,189 @@
+"""Several models on one port: loading on demand, unloading, and the memory that they share."""
+
+import json
+import random
+import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import ollama as ollama_client
+import openai
+import pytest
+
+from ovenbird import Engine, OptionError
+from ovenbird.base.memory import BUDGET
+from ovenbird.server import limits
+from tests.loading.conftest import ollama  # noqa: F401 (a fixture)
+from tests.server.mixed import ask_at_random, solo_replies
+from tests.server.serving import HELLO, PATIENCE, TINY, TINY_OPTIONS, serving, variant, wait_until
+from tests.support import fixture_path
+
+OPTIONS = TINY_OPTIONS | {"context_length": 256}
+NAMES = ("a", "b", "c")
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    """Three models of one size that answer differently."""
+    folder = tmp_path_factory.mktemp("models")
+    bases = zip(NAMES, (10.0, 1e3, 1e5), strict=True)
+    return [variant(folder / f"{name}.gguf", {"llama.rope.freq_base": base}) for name, base in bases]
+
+
+@pytest.fixture
+def two_of_three(files):
+    """A server whose budget has room for two of the models."""
+    plenty = 1 << 30
+    with serving(*files, options=OPTIONS, memory=plenty) as server:
+        server.ollama.generate("a")
+        left = BUDGET.left
+        server.ollama.generate("b")
+        size = left - BUDGET.left
+    taken = plenty - left - size  # by other tests' engines
+    with serving(*files, options=OPTIONS, memory=taken + int(2.5 * size)) as server:
+        yield server
+
+
+def loaded(server):
+    return {model.model for model in server.ollama.ps().models}
+
+
+def test_models_load_on_first_request_and_answer_as_themselves(files):
+    with serving(*files, options=OPTIONS) as server:
+        listed = [(model.id, model.loaded, model.context_length) for model in server.client.models.list()]
+        assert listed == [(name, False, 256) for name in NAMES]
+        assert server.ollama.show("c").details.family == "llama"
+        texts = [server.chat(model=name, temperature=0).choices[0].message.content for name in "ab"]
+        assert loaded(server) == {"a", "b"}
+        with pytest.raises(openai.NotFoundError, match="use 'a' or 'b' or 'c'"):
+            server.chat(model="gpt-4o")
+    for file, text in zip(files, texts, strict=False):
+        with Engine(file, **OPTIONS) as engine:
+            assert engine.chat(HELLO, max_tokens=8, temperature=0).text == text
+    assert texts[0] != texts[1]
+
+
+def test_an_idle_model_is_unloaded(files):
+    with serving(*files, options=OPTIONS, keep_alive=0.05) as server:
+        server.ollama.chat("b", HELLO, options={"num_predict": 1}, keep_alive=-1)
+        server.chat(model="a")
+        wait_until(lambda: loaded(server) == {"b"})
+        assert server.ollama.generate("b", keep_alive=0).done_reason == "unload"
+        wait_until(lambda: not loaded(server))
+        assert server.ollama.chat("c", keep_alive="1h").done_reason == "load"
+        assert loaded(server) == {"c"}
+
+
+def test_the_least_recently_used_makes_room(two_of_three):
+    for name in "abac":
+        two_of_three.chat(model=name)
+    assert loaded(two_of_three) == {"a", "c"}
+
+
+class Holder:
+    """Keeps a request to a model running until it is let go."""
+
+    def __init__(self, server, name, monkeypatch):
+        server.chat(model=name)
+        self.let_go = threading.Event()
+        started = threading.Event()
+        engine = server.catalog.served[name].runner
+        open_session = engine.session
+
+        def session(**settings):
+            started.set()
+            assert self.let_go.wait(PATIENCE)
+            return open_session(**settings)
+
+        monkeypatch.setattr(engine, "session", session)
+        self.answer = ThreadPoolExecutor(1).submit(server.chat, model=name)
+        assert started.wait(PATIENCE)
+
+
+def test_no_model_is_unloaded_under_a_running_request(two_of_three, monkeypatch):
+    server = two_of_three
+    a, b = (Holder(server, name, monkeypatch) for name in "ab")
+    server.ollama.generate("a", keep_alive=0)
+    with ThreadPoolExecutor(1) as pool:
+        c = pool.submit(server.chat, model="c")
+        wait_until(lambda: BUDGET.left < 0)
+        assert (loaded(server), c.done()) == ({"a", "b"}, False)
+        b.let_go.set()
+        assert c.result().model == "c"
+    assert loaded(server) == {"a", "c"}
+    a.let_go.set()
+    assert [holder.answer.result().usage.completion_tokens for holder in (a, b)] == [8, 8]
+
+
+def test_the_wait_for_room_has_a_limit(two_of_three, monkeypatch):
+    monkeypatch.setattr(limits, "ROOM_WAIT_SECONDS", 0.01)
+    holders = [Holder(two_of_three, name, monkeypatch) for name in "ab"]
+    with pytest.raises(openai.InternalServerError, match="other models are busy") as refusal:
+        two_of_three.chat(model="c")
+    assert refusal.value.status_code == 503
+    for holder in holders:
+        holder.let_go.set()
+        holder.answer.result()
+    assert two_of_three.chat(model="c").model == "c"
+
+
+def test_mixed_requests_with_hang_ups_equal_their_solo_runs(two_of_three, files):
+    """tests/server/test_soak.py does this at length, and watches the process's memory."""
+    solo = solo_replies(dict(zip(NAMES, files, strict=True)), OPTIONS)
+
+    def client(number):
+        ask_at_random(two_of_three, solo, random.Random(number))
+        assert len(loaded(two_of_three)) <= 2
+
+    with ThreadPoolExecutor(8) as clients:
+        list(clients.map(client, range(40)))
+    wait_until(lambda: not any(served.slot.users for served in two_of_three.catalog.served.values()))
+    assert BUDGET.left >= 0
+
+
+def test_a_model_that_cannot_load_fails_alone_and_may_be_mended(files, tmp_path):
+    broken = tmp_path / "broken.gguf"
+    broken.write_bytes(files[0].read_bytes()[:5000])
+    with serving(files[0], broken, options=OPTIONS) as server:
+        with pytest.raises(ollama_client.ResponseError, match=r"broken cannot be loaded: .*broken\.gguf"):
+            list(server.ollama.chat("broken", HELLO, stream=True))
+        assert server.chat(model="a").model == "a"
+        shutil.copy(files[1], broken)
+        assert server.chat(model="broken").model == "broken"
+
+
+def test_files_of_one_name_are_told_apart_by_their_folders(tmp_path):
+    (tmp_path / "encoder").mkdir()
+    encoder = variant(tmp_path / "encoder/model.gguf", {"llama.attention.causal": False})
+    other = fixture_path("models/qwen2/model.gguf")
+    with serving(TINY, other, encoder) as server:
+        listed = {model.id: model.capabilities[0] for model in server.client.models.list()}
+        assert listed == {"llama/model": "chat", "qwen2/model": "chat", "encoder/model": "embeddings"}
+        assert server.client.models.retrieve(str(other)).id == "qwen2/model"
+        assert server.lenient.embeddings.create(model="text-embedding-3-small", input="a").model == "encoder/model"
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [({"alias": "x"}, "--alias"), ({"defaults": {"top_p": 2}}, "top_p"), ({"options": {"threads": 0}}, "threads")],
+)
+def test_a_bad_flag_stops_the_start(files, fields, cause):
+    with pytest.raises(OptionError, match=cause), serving(*files, **fields):
+        pass
+
+
+def test_with_no_model_named_every_local_one_is_served(ollama, tmp_path, monkeypatch):  # noqa: F811
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
+    weights = Path(TINY).read_bytes()
+    ollama("registry.ollama.ai/library/tiny/latest", model=weights)
+    with serving(options=OPTIONS | {"cache_dir": tmp_path / "cache", "device": "reference"}) as server:
+        assert [model.model for model in server.ollama.list().models] == ["tiny:latest"]
+        assert server.chat(model="tiny").model == "tiny:latest"
+        for name in ("llama3", TINY, "owner/repo"):
+            with pytest.raises(openai.NotFoundError):
+                server.chat(model=name)
+
+        ollama("registry.ollama.ai/library/later/1b", model=weights, params=json.dumps({"stop": ["x"]}).encode())
+        assert server.ollama.chat("later:1b", HELLO, options={"num_predict": 1}).done
+        assert {model.id for model in server.client.models.list()} == {"tiny:latest", "later:1b"}
