@@ -1,12 +1,13 @@
 """A session's tokens, and the messages that they spell."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ovenbird.chat.messages import Message, check_message
+from ovenbird.chat.messages import Message
+from ovenbird.chat.reply.reader import ReplyReader
 from ovenbird.chat.tools import Toolset
-from ovenbird.results import Reply, ToolCall
+from ovenbird.results import Reply
 
 RENDERING = ("tools", "tool_choice", "parallel_tool_calls", "template_options")
 CONSTRAINING = ("json_schema", "regex", "grammar", "tools", "tool_choice", "parallel_tool_calls")
@@ -25,6 +26,7 @@ class Conversation:
     messages: tuple[Message, ...] = ()
     preamble: int = 0
     rendering: Mapping[str, Any] = field(default_factory=dict)
+    toolset: Toolset | None = None  # what `rendering` says of tools
     prompted: bool = False  # the rendering ends by opening the assistant's turn
     turn_start: int = 0
     turn: Message | None = None
@@ -40,7 +42,17 @@ class Conversation:
     def all_messages(self) -> tuple[Message, ...]:
         return (*self.messages, self.turn) if self.turn else self.messages
 
-    def with_reply(self, reply: Reply) -> "Conversation":
+    def as_dicts(self) -> list[dict[str, Any]]:
+        """The messages for a caller, who gets a string wherever that says it all."""
+        plain = (replace(message, content=message.text) if message.is_plain else message for message in self.all_messages)
+        return [message.as_dict() for message in plain]
+
+    def with_rendering(self, rendering: Mapping[str, Any]) -> "Conversation":
+        if rendering == self.rendering:
+            return self
+        return replace(self, rendering=rendering, toolset=toolset_of(rendering))
+
+    def with_reply(self, reply: Reply, reader: ReplyReader) -> "Conversation":
         tokens = self.tokens + reply.tokens
         reply_start = self.reply_start if reply.finish_reason in ("length", "cancelled") else len(tokens)
         new = replace(self, tokens=tokens, reply_start=reply_start, dropped=0)
@@ -48,21 +60,24 @@ class Conversation:
             return new
         if not self.messages:
             return replace(new, preamble=len(tokens))
-        return replace(new, turn=extended(self.turn, reply.text, reply.reasoning, reply.tool_calls))
+        return replace(new, turn=self.turn_after(reader, self.reply_start))
 
+    def turn_after(self, reader: ReplyReader, start: int) -> Message:
+        """The open turn, with its tokens from `start` as `reader` has them.
 
-def extended(turn: Message | None, text: str, reasoning: str, calls: Iterable[ToolCall]) -> Message:
-    """An assistant's message with more added. A call that it has already, by its id, is replaced."""
-    turn = turn or {}
-    by_id = {call["id"]: call for call in turn.get("tool_calls", ())} | {call.id: call for call in calls}
-    return check_message(
-        {
-            "role": "assistant",
-            "content": turn.get("content", "") + text,
-            "reasoning_content": turn.get("reasoning_content", "") + reasoning or None,
-            "tool_calls": list(by_id.values()) or None,
-        }
-    )
+        What was made of the first part of a reply gives way to what the whole means: "<thi" may have become a tag.
+        """
+        turn = self.turn or Message("assistant")
+        whole = reader.whole
+        if start == self.turn_start:
+            reasoning = whole.reasoning or (turn.reasoning if not reader.before.reasoning else "")
+            return replace(turn, content=whole.text, reasoning=reasoning, tool_calls=whole.tool_calls)
+        return replace(
+            turn,
+            content=turn.text.removesuffix(reader.before.text) + whole.text,
+            reasoning=turn.reasoning.removesuffix(reader.before.reasoning) + whole.reasoning,
+            tool_calls=(*(call for call in turn.tool_calls if call not in reader.before.tool_calls), *whole.tool_calls),
+        )
 
 
 def toolset_of(settings: Mapping[str, Any]) -> Toolset | None:

@@ -7,11 +7,12 @@ from dataclasses import replace
 from typing import Any
 
 from ovenbird.base.errors import ContextOverflowError, InputError, OptionError, StateError, TemplateError
-from ovenbird.chat.conversation import CONSTRAINING, RENDERING, Conversation, extended, toolset_of
-from ovenbird.chat.messages import Message, check_message
+from ovenbird.chat.conversation import CONSTRAINING, RENDERING, Conversation, toolset_of
+from ovenbird.chat.messages import Message
 from ovenbird.chat.reply.reader import ReplyReader
 from ovenbird.chat.reply.reply_format import PLAIN, ReplyFormat
 from ovenbird.chat.template.chat_template import ChatTemplate
+from ovenbird.runtime.sequence import common_prefix
 from ovenbird.settings import Settings
 from ovenbird.vocabulary.vocabulary import Vocabulary, check_text
 
@@ -25,8 +26,10 @@ class Editor:
     """Makes each conversation from the last, within `context` tokens. `limited_by` names the option that sets it."""
 
     def __init__(self, template: ChatTemplate, vocabulary: Vocabulary, context: int, limited_by: str) -> None:
-        self._template, self.vocabulary = template, vocabulary
-        self._context, self._limited_by = context, limited_by
+        self.vocabulary = vocabulary
+        self._template = template
+        self._context = context
+        self._limited_by = limited_by
 
     def add_tokens(self, old: Conversation, added: list[int], settings: Settings) -> Conversation:
         """After a message, raw input starts or continues the assistant's turn."""
@@ -36,16 +39,16 @@ class Editor:
             return self._fit(Conversation.raw(old.tokens + added), settings)
         old = self._prompted(old, settings)
         reader = self.read(old, old.turn_start, old.tokens[old.turn_start :], added)
-        turn = extended(old.turn, reader.text, reader.reasoning, reader.tool_calls)
+        turn = old.turn_after(reader, old.turn_start)
         return self._fit(replace(old, tokens=old.tokens + added, turn=turn, constraints={}), settings)
 
     def add_messages(self, old: Conversation, added: Sequence[Mapping[str, Any]], settings: Settings) -> Conversation:
         if not added:
             return old
-        checked = [check_message(message) for message in added]
+        checked = [Message.parse(message) for message in added]
         kept = checked[max(_turn_starts(checked), default=0) :] if settings.overflow == "drop_oldest" else checked
         # A template may leave out an assistant's reasoning.
-        self.check_not_huge("".join(message["content"] for message in kept if message["role"] != "assistant"))
+        self.check_not_huge("".join(message.text for message in kept if message.role != "assistant"))
         return self._fit(self._with(old, (*old.all_messages, *checked), settings), settings)
 
     def undo(self, old: Conversation, settings: Settings) -> Conversation:
@@ -71,7 +74,8 @@ class Editor:
 
     def check_not_huge(self, text: str, what: str = "the input") -> None:
         """Refuse a text that is far too long from its start alone, as encoding all of it would take seconds."""
-        most, count = self._context + _CLEAR_EXCESS, 0
+        most = self._context + _CLEAR_EXCESS
+        count = 0
         if len(text) <= 4 * most:
             return
         check_text(text)
@@ -84,15 +88,17 @@ class Editor:
         """How to read an assistant's turn that begins at `start`. Raw text is never parsed."""
         if not conversation.messages:
             return PLAIN
-        return self._template.reply_format(conversation.tokens[:start], toolset_of(conversation.rendering))
+        options = conversation.rendering.get("template_options")
+        return self._template.reply_format(conversation.tokens[:start], conversation.toolset, options)
 
     def read(self, conversation: Conversation, start: int, earlier: list[int], tokens: list[int]) -> ReplyReader:
         """A reader that has read `tokens`, which follow `earlier` in the assistant's turn that begins at `start`."""
-        layout, prompt = self.reply_format(conversation, start), conversation.tokens[:start]
-        reader = ReplyReader(self.vocabulary, layout, prompt=prompt, earlier=earlier)
+        format = self.reply_format(conversation, start)
+        reader = ReplyReader(self.vocabulary, format, prompt=conversation.tokens[:start], earlier=earlier)
+        is_complete = not self.vocabulary.end_ids.isdisjoint(tokens[-1:])
         for token in tokens:
             reader.push(token)
-        reader.finish()
+        reader.finish(complete=is_complete)
         return reader
 
     def _overflow(self, need: str) -> ContextOverflowError:
@@ -102,14 +108,15 @@ class Editor:
 
     def _with(self, old: Conversation, messages: tuple[Message, ...], settings: Settings) -> Conversation:
         """With other messages, and no open turn. Templates may refuse a conversation that has no question yet."""
-        prompted = bool(messages) and messages[-1]["role"] in ("user", "tool")
-        new = replace(old, messages=messages, rendering=settings.changed(RENDERING), prompted=prompted)
+        prompted = bool(messages) and messages[-1].role in ("user", "tool")
+        new = replace(old.with_rendering(settings.changed(RENDERING)), messages=messages, prompted=prompted)
         try:
-            tokens = self.render(new, messages)
+            tokens = self.render(new, messages, is_open=_continues(messages, settings))
         except TemplateError:
             if _turn_starts(messages):
                 raise
-            tokens, new = old.tokens[: old.preamble], replace(new, prompted=False)
+            tokens = old.tokens[: old.preamble]
+            new = replace(new, prompted=False)
         return replace(new, tokens=tokens, turn=None, turn_start=len(tokens), reply_start=len(tokens))
 
     def _prompted(self, old: Conversation, settings: Settings) -> Conversation:
@@ -117,17 +124,39 @@ class Editor:
         rendering = settings.changed(RENDERING)
         if not old.messages or len(old.tokens) > old.turn_start or (old.prompted and rendering == old.rendering):
             return old
-        new = replace(old, rendering=rendering, prompted=True)
+        new = replace(old.with_rendering(rendering), prompted=True)
+        if _continues(new.messages, settings):
+            return self._reopened(new, settings)
         tokens = self.render(new, new.messages)
         return replace(new, tokens=tokens, turn_start=len(tokens), reply_start=len(tokens))
 
-    def render(self, like: Conversation, messages: Sequence[Message]) -> list[int]:
+    def _reopened(self, old: Conversation, settings: Settings) -> Conversation:
+        """The last message becomes the open turn: a reply that was cut short, which the next one goes on with."""
+        *earlier, last = old.messages
+        tokens = self.render(old, old.messages, is_open=True)
+        start = common_prefix(tokens, self.render(old, earlier))
+        return replace(
+            old,
+            tokens=tokens,
+            messages=tuple(earlier),
+            turn=replace(last, prefix=False),
+            turn_start=start,
+            reply_start=start,
+            constraints=settings.changed(CONSTRAINING),
+        )
+
+    def render(self, like: Conversation, messages: Sequence[Message], is_open: bool = False) -> list[int]:
+        """The tokens of `like` if it had these messages. The last one `is_open` if the reply is to continue it."""
         preamble = like.tokens[: like.preamble]
         if not messages:
             return preamble
-        options = like.rendering.get("template_options")
-        toolset = toolset_of(like.rendering)
-        tokens = self._template.render(messages, toolset=toolset, options=options, add_generation_prompt=like.prompted)
+        tokens = self._template.render(
+            messages,
+            toolset=like.toolset,
+            options=like.rendering.get("template_options"),
+            add_generation_prompt=like.prompted,
+            continue_final_message=is_open,
+        )
         return preamble + tokens[1:] if preamble and tokens[:1] == [self.vocabulary.bos] else preamble + tokens
 
     def _fit(self, old: Conversation, settings: Settings, reserve: int = 0) -> Conversation:
@@ -141,10 +170,11 @@ class Editor:
 
     def _without_oldest(self, old: Conversation) -> Conversation:
         """Down to half the context, since all that remains must be computed again and that should be seldom."""
-        starts, turn = _turn_starts(old.messages), old.tokens[old.turn_start :]
+        starts = _turn_starts(old.messages)
+        turn = old.tokens[old.turn_start :]
         if len(starts) < 2:
             return old
-        system = tuple(message for message in old.messages[: starts[0]] if message["role"] == "system")
+        system = tuple(message for message in old.messages[: starts[0]] if message.role == "system")
 
         def fits(start: int) -> bool:
             return len(self.render(old, system + old.messages[start:])) + len(turn) <= self._context // 2
@@ -162,4 +192,13 @@ class Editor:
 
 
 def _turn_starts(messages: Sequence[Message]) -> list[int]:
-    return [index for index, message in enumerate(messages) if message["role"] == "user"]
+    return [index for index, message in enumerate(messages) if message.role == "user"]
+
+
+def _continues(messages: Sequence[Message], settings: Settings) -> bool:
+    """Whether the last message is the start of the reply."""
+    if not messages or messages[-1].role != "assistant" or not (messages[-1].prefix or settings.continue_final_message):
+        return False
+    if len(messages) == 1:
+        raise InputError("the message to continue must follow another, such as the user's question")
+    return True

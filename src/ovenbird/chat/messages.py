@@ -1,39 +1,103 @@
-"""Chat messages in OpenAI's form, checked and reduced to one shape."""
+"""Chat messages: parsed once from OpenAI's form, and written in that form again for templates, files and callers."""
 
 import json
 from collections.abc import Mapping
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 from ovenbird.base.errors import InputError
 from ovenbird.results import ToolCall
 from ovenbird.vocabulary.vocabulary import check_text
 
-Message = dict[str, Any]
+Role = Literal["system", "user", "assistant", "tool"]
 
-_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
+_ROLES: dict[str, Role] = {
+    "system": "system",
+    "developer": "system",
+    "user": "user",
+    "assistant": "assistant",
+    "tool": "tool",
+}
 
 
-def check_message(message: Any) -> Message:
-    """A copy with a `role`, a string as `content`, and whichever of the optional fields have a value."""
-    if not isinstance(message, Mapping):
-        raise InputError(f"a message must be a mapping with a role and content, not {message!r:.80}")
-    role = message.get("role")
-    if not isinstance(role, str) or role not in _ROLES:
-        raise InputError(f"a message's role must be one of {', '.join(_ROLES)}, not {role!r:.80}")
-    content = message.get("content")
-    text = "" if content is None and role == "assistant" else _content(content)
-    checked: Message = {"role": _ROLES[role], "content": text}
-    optional = {
-        "reasoning_content": message.get("reasoning_content") or message.get("reasoning"),
-        "name": message.get("name"),
-        "tool_call_id": message.get("tool_call_id"),
-    }
-    checked |= {key: _text(value, key) for key, value in optional.items() if value not in (None, "")}
-    if calls := message.get("tool_calls"):
-        if role != "assistant" or not isinstance(calls, list | tuple):
+@dataclass(frozen=True)
+class TextPart:
+    """`extra` holds the part's other keys, which some templates read."""
+
+    text: str
+    extra: Mapping[str, Any] = field(default_factory=dict)
+
+    def as_dict(self) -> dict[str, Any]:
+        return {"type": "text", "text": self.text, **self.extra}
+
+
+Part = TextPart
+
+
+@dataclass(frozen=True)
+class Message:
+    """With `prefix`, an assistant's message that comes last is the start of the reply."""
+
+    role: Role
+    content: str | tuple[Part, ...] = ""
+    reasoning: str = ""
+    name: str = ""
+    tool_call_id: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+    prefix: bool = False
+
+    @classmethod
+    def parse(cls, given: Any) -> "Message":
+        if isinstance(given, Message):
+            return given
+        if not isinstance(given, Mapping):
+            raise InputError(f"a message must be a mapping with a role and content, not {given!r:.80}")
+        role = given.get("role")
+        if not isinstance(role, str) or role not in _ROLES:
+            raise InputError(f"a message's role must be one of {', '.join(_ROLES)}, not {role!r:.80}")
+        content = given.get("content")
+        calls = given.get("tool_calls") or ()
+        if calls and (role != "assistant" or not isinstance(calls, list | tuple)):
             raise InputError("tool_calls must be a list, and only an assistant's message can have it")
-        checked["tool_calls"] = [_call(call, index) for index, call in enumerate(calls)]
-    return checked
+        return cls(
+            role=_ROLES[role],
+            content="" if content is None and role == "assistant" else _content(content),
+            reasoning=_optional(given.get("reasoning_content") or given.get("reasoning"), "reasoning_content"),
+            name=_optional(given.get("name"), "name"),
+            tool_call_id=_optional(given.get("tool_call_id"), "tool_call_id"),
+            tool_calls=tuple(_call(call, index) for index, call in enumerate(calls)),
+            prefix=role == "assistant" and given.get("prefix") is True,
+        )
+
+    @property
+    def text(self) -> str:
+        """The content as one string, with a line for each text part."""
+        if isinstance(self.content, str):
+            return self.content
+        return "\n".join(part.text for part in self.content if isinstance(part, TextPart))
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether `text` says all that the content does."""
+        return isinstance(self.content, str) or all(
+            isinstance(part, TextPart) and not part.extra for part in self.content
+        )
+
+    def as_dict(self) -> dict[str, Any]:
+        """With `role`, `content`, and whichever of the other fields have a value."""
+        content = self.content if isinstance(self.content, str) else [part.as_dict() for part in self.content]
+        calls = [
+            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+            for call in self.tool_calls
+        ]
+        optional = {
+            "reasoning_content": self.reasoning,
+            "name": self.name,
+            "tool_call_id": self.tool_call_id,
+            "tool_calls": calls,
+            "prefix": self.prefix,
+        }
+        return {"role": self.role, "content": content} | {key: value for key, value in optional.items() if value}
 
 
 def _text(value: Any, field: str) -> str:
@@ -43,17 +107,32 @@ def _text(value: Any, field: str) -> str:
     return value
 
 
-def _content(content: Any) -> str:
+def _optional(value: Any, field: str) -> str:
+    return "" if value is None else _text(value, field)
+
+
+def _content(content: Any) -> str | tuple[Part, ...]:
     if not isinstance(content, list | tuple):
         return _text(content, "content")
-    for part in content:
-        if not isinstance(part, Mapping) or part.get("type") != "text":
-            kind = part.get("type") if isinstance(part, Mapping) else part
-            raise InputError(f"a message's content can have parts of type 'text' only, not {kind!r:.80}")
-    return "".join(_text(part.get("text"), "text part") for part in content)
+    return tuple(map(_part, content)) or ""
 
 
-def _call(call: Any, index: int) -> dict[str, Any]:
+def _part(part: Any) -> Part:
+    kind = part.get("type") if isinstance(part, Mapping) else part
+    if not isinstance(part, Mapping) or kind != "text":
+        raise InputError(f"a message's content can have parts of type 'text' only, not {kind!r:.80}")
+    extra = {key: value for key, value in part.items() if key not in ("type", "text")}
+    return TextPart(_text(part.get("text"), "text part"), json.loads(_json(extra, "the keys of a text part")))
+
+
+def _json(value: Mapping[str, Any], what: str) -> str:
+    try:
+        return json.dumps(dict(value), ensure_ascii=False)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InputError(f"{what} must be JSON ({error})") from None
+
+
+def _call(call: Any, index: int) -> ToolCall:
     call = vars(call) if isinstance(call, ToolCall) else call
     function = call.get("function", call) if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping):
@@ -62,12 +141,9 @@ def _call(call: Any, index: int) -> dict[str, Any]:
         )
     arguments = function.get("arguments") or "{}"
     if isinstance(arguments, Mapping):
-        try:
-            arguments = json.dumps(dict(arguments), ensure_ascii=False)
-        except (TypeError, ValueError, RecursionError) as error:
-            raise InputError(f"the arguments of tool_calls[{index}] must be JSON ({error})") from None
-    return {
-        "id": _text(call.get("id") or f"call_{index}", "tool call id"),
-        "type": "function",
-        "function": {"name": _text(function.get("name"), "tool name"), "arguments": _text(arguments, "tool arguments")},
-    }
+        arguments = _json(arguments, f"the arguments of tool_calls[{index}]")
+    return ToolCall(
+        id=_text(call.get("id") or f"call_{index}", "tool call id"),
+        name=_text(function.get("name"), "tool name"),
+        arguments=_text(arguments, "tool arguments"),
+    )

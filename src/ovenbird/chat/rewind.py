@@ -30,13 +30,15 @@ def rewind(editor: Editor, old: Conversation, length: int) -> Conversation:
     count = _count_begun(old.messages, begin, length)
     if not count:
         return replace(new, messages=())
-    start, earlier, last = begin(count - 1), old.messages[: count - 1], old.messages[count - 1]
+    start = begin(count - 1)
+    earlier = old.messages[: count - 1]
+    last = old.messages[count - 1]
     is_whole = not editor.vocabulary.end_ids.isdisjoint(new.tokens[start:])
-    if last["role"] == "assistant" and earlier:
+    if last.role == "assistant" and earlier:
         turn = last if is_whole else _cut_reply(editor, new, last, start)
         return replace(new, messages=earlier, turn=turn, turn_start=start, reply_start=length if is_whole else start)
     if not is_whole:
-        last = last | {"content": _kept(last["content"], editor.vocabulary.decode(new.tokens[start:]))}
+        last = replace(last, content=_kept(last.text, editor.vocabulary.decode(new.tokens[start:])))
     return replace(new, messages=(*earlier, last))
 
 
@@ -46,15 +48,15 @@ def _locator(editor: Editor, conversation: Conversation) -> Callable[[int], int]
     rendered = editor.render(conversation, messages)
 
     def begin(index: int) -> int:
-        kept = {key: value for key, value in messages[index].items() if key not in ("reasoning_content", "tool_calls")}
-        probed = (*messages[:index], kept | {"content": _PROBE}, *messages[index + 1 :])
+        changed = replace(messages[index], content=_PROBE, reasoning="", tool_calls=())
+        probed = (*messages[:index], changed, *messages[index + 1 :])
         return common_prefix(rendered, editor.render(conversation, probed))
 
     return begin
 
 
 def _count_begun(messages: tuple[Message, ...], begin: Callable[[int], int], length: int) -> int:
-    first = int(messages[0]["role"] == "system")  # some templates move it into a later turn
+    first = int(messages[0].role == "system")  # some templates move it into a later turn
     count = bisect.bisect_left(range(len(messages)), length, first, key=begin)
     return 0 if count == first and begin(0) >= length else count
 
@@ -62,13 +64,13 @@ def _count_begun(messages: tuple[Message, ...], begin: Callable[[int], int], len
 def _cut_reply(editor: Editor, conversation: Conversation, message: Message, start: int) -> Message:
     """What the tokens from `start` leave of an assistant's message. A call that is cut is no call."""
     reader = editor.read(conversation, start, [], conversation.tokens[start:])
-    cut: Message = {"role": "assistant", "content": _kept(message["content"], reader.text)}
-    if reasoning := _kept(message.get("reasoning_content", ""), reader.reasoning):
-        cut["reasoning_content"] = reasoning
-    pairs = zip(message.get("tool_calls", ()), reader.tool_calls, strict=False)
-    if calls := [call for call, read in pairs if call["function"]["arguments"] == read.arguments]:
-        cut["tool_calls"] = calls
-    return cut
+    pairs = zip(message.tool_calls, reader.tool_calls, strict=False)
+    return Message(
+        "assistant",
+        content=_kept(message.text, reader.text),
+        reasoning=_kept(message.reasoning, reader.reasoning),
+        tool_calls=tuple(call for call, read in pairs if call.arguments == read.arguments),
+    )
 
 
 def _kept(whole: str, seen: str) -> str:

@@ -1,7 +1,7 @@
 """Tokens to text, one at a time."""
 
 from codecs import utf_8_decode
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from ovenbird.vocabulary.vocabulary import Vocabulary
 
@@ -14,11 +14,25 @@ class Detokenizer:
         self._shown = shown
         self._unfinished = b""
 
+    @property
+    def is_within_character(self) -> bool:
+        return bool(self._unfinished)
+
     def push(self, token: int) -> str:
+        return self._decode(self._bytes_of(token))
+
+    def push_all(self, tokens: Sequence[int]) -> str:
+        known = {token: self._bytes_of(token) for token in set(tokens)}
+        return self._decode(b"".join(map(known.__getitem__, tokens)))
+
+    def _bytes_of(self, token: int) -> bytes:
         vocabulary = self._vocabulary
         if token in vocabulary.control_ids and vocabulary.spellings[token] not in self._shown:
-            return ""
-        data = self._unfinished + vocabulary.token_bytes(token)
+            return b""
+        return vocabulary.token_bytes(token)
+
+    def _decode(self, added: bytes) -> str:
+        data = self._unfinished + added
         text, used = utf_8_decode(data, "replace", False)
         self._unfinished = data[used:]
         return text

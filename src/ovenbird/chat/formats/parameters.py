@@ -1,16 +1,16 @@
-"""What a tool's schema says of one parameter, for the syntax that writes strings without quotes."""
+"""What a tool's schema says of one parameter, for the formats that write strings without quotes."""
 
+import ast
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-_STRING_RULES = {"enum", "const", "pattern", "format", "minLength", "maxLength", "allOf", "not"}
-_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # templates write earlier calls with these
+_STRING_RULES = {"enum", "const", "pattern", "format", "minLength", "maxLength", "not"}
 _TYPE_NAMES = {bool: "boolean", int: "integer", float: "number", list: "array", dict: "object", type(None): "null"}
 _MAX_PARTS = 1024
-_DEEPEST = 16
+_MAX_DEPTH = 16
 
 
 @dataclass(frozen=True)
@@ -36,21 +36,30 @@ class Parameter:
 
     @property
     def is_text(self) -> bool:
-        return self.takes_any_text and self.types == {"string"}
+        return self.types == {"string"}
 
     def to_json(self, written: str) -> str:
-        """The value as JSON: a string, unless it reads as something else that the schema admits."""
-        stripped = _PYTHON_WORDS.get(written.strip(), written.strip())
+        """The value as JSON: a string exactly as written, unless it reads as something else that the schema admits."""
         try:
-            kind = _TYPE_NAMES.get(type(json.loads(stripped, parse_constant=int)), "string")  # NaN is not JSON
-        except (ValueError, RecursionError):
-            kind = None
-        if kind == "string":
-            admitted = not self.takes_any_text
-        else:
-            admitted = bool(kind) and (kind in self.types or "string" not in self.types)
-            admitted |= kind == "integer" and "number" in self.types
-        return stripped if admitted and written not in self.words else json.dumps(written, ensure_ascii=False)
+            value = _parse(written.strip())
+            spelled = json.dumps(value, ensure_ascii=False, allow_nan=False)
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return json.dumps(written, ensure_ascii=False)
+        kind = _TYPE_NAMES.get(type(value), "string")
+        is_admitted = kind in self.types or "string" not in self.types or (kind == "integer" and "number" in self.types)
+        if is_admitted and kind != "string" and written not in self.words:
+            return spelled
+        return json.dumps(written, ensure_ascii=False)
+
+
+def _parse(written: str) -> Any:
+    """Templates write earlier calls in JSON or as Python prints them, and their models do the same."""
+    try:
+        return json.loads(written)
+    except ValueError:
+        if written in ("True", "False", "None") or written.startswith(("[", "{")):
+            return ast.literal_eval(written)
+        raise
 
 
 def properties_of(schema: dict[str, Any]) -> dict[str, Any]:
@@ -60,10 +69,10 @@ def properties_of(schema: dict[str, Any]) -> dict[str, Any]:
 
 def _alternatives(schema: Any, root: dict[str, Any], depth: int) -> Iterator[dict[str, Any] | None]:
     """The plain schemas behind references and unions. Every other part gives None, so that a count bounds the work."""
-    if not isinstance(schema, dict) or depth > _DEEPEST:
+    if not isinstance(schema, dict) or depth > _MAX_DEPTH:
         yield None
         return
-    parts = _as_list(schema.get("anyOf") or schema.get("oneOf") or [])
+    parts = _as_list(schema.get("anyOf") or schema.get("oneOf") or schema.get("allOf") or [])
     if isinstance(reference := schema.get("$ref"), str):
         target: Any = root
         for key in reference.split("/")[1:]:

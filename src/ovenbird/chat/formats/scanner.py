@@ -6,13 +6,17 @@ more. It decides nothing until the text settles it, so the result does not depen
 
 import re
 from collections.abc import Callable, Generator
+from functools import lru_cache
 from typing import TypeVar
+
+from ovenbird.chat.formats.markers import NAME, WORD, pieces
 
 T = TypeVar("T")
 Reading = Generator[None, None, T]
 Write = Callable[[str], object]
 
 _SPACE = re.compile(r"\s*")
+_WORD = re.compile(r"[\w.:-]*")
 _SCALAR = re.compile(r"[\w.+-]*")
 _INSIDE_STRING = re.compile(r'[^"\\]*')
 _BETWEEN_STRINGS = re.compile(r'[^"{}\[\]<]*')
@@ -27,26 +31,35 @@ class Scanner:
         self.ended = False
         self._text = ""
         self._position = 0
-        self._mark: int | None = None
+        self._marks: list[int] = []  # the places to which the attempts in progress may go back
+
+    @property
+    def undecided(self) -> str:
+        """The text that the parser has not settled yet."""
+        return self._text[self._marks[0] if self._marks else self._position :]
 
     def feed(self, text: str) -> None:
-        kept = self._position if self._mark is None else self._mark
-        self._text = self._text[kept:] + text
-        self._position -= kept
-        if self._mark is not None:
-            self._mark = 0
+        if settled := self._marks[0] if self._marks else self._position:
+            self._text = self._text[settled:]
+            self._position -= settled
+            self._marks = [mark - settled for mark in self._marks]
+        self._text += text
 
     def attempt(self, reading: Reading[bool]) -> Reading[bool]:
-        """Go back to here if `reading` fails, unless it has called `commit`."""
-        self._mark = self._position
-        succeeded = (yield from reading) or self._mark is None
-        if not succeeded and self._mark is not None:
-            self._position = self._mark
-        self._mark = None
+        """Go back to here if `reading` fails."""
+        self._marks.append(self._position)
+        succeeded = yield from reading
+        mark = self._marks.pop()
+        if not succeeded:
+            self._position = mark
         return succeeded
 
-    def commit(self) -> None:
-        self._mark = None
+    def foresee(self, reading: Reading[T]) -> Reading[T]:
+        """The result of `reading`, without moving."""
+        self._marks.append(self._position)
+        result = yield from reading
+        self._position = self._marks.pop()
+        return result
 
     def peek(self) -> Reading[str]:
         """The next character; empty at the end."""
@@ -68,6 +81,28 @@ class Scanner:
         yield from self.skip_space()
         return (yield from self.take(literal))
 
+    def marker(self, marker: str, name: str = "") -> Reading[bool]:
+        """Move past a format's marker if it comes next. `name` is what its blank for the tool's name must hold."""
+        return self.attempt(self._marker(marker, name))
+
+    def start_of_marker(self, marker: str) -> Reading[None]:
+        """Move past as much of a closing marker as there is."""
+        for piece in pieces(marker):
+            if not (yield from self.marker(piece)):
+                return
+
+    def _marker(self, marker: str, name: str) -> Reading[bool]:
+        for piece in pieces(marker):
+            if piece == WORD:
+                found = bool((yield from self.word(_WORD)))
+            else:
+                found = yield from self.expect(name if piece == NAME else piece)
+            if not found:
+                return False
+        if marker[-1:].isspace() and marker.rstrip()[-1:].isalnum():  # "all\n" is not the start of "allow"
+            return not (yield from self.peek()).isalnum()
+        return True
+
     def span(self, run: re.Pattern[str], write: Write = discard) -> Reading[None]:
         """Move past a run of the characters in a pattern such as `[a-z]*`."""
         while True:
@@ -82,29 +117,31 @@ class Scanner:
 
     def word(self, run: re.Pattern[str]) -> Reading[str]:
         """`span`, after any white space, and its text."""
-        pieces: list[str] = []
+        written: list[str] = []
         yield from self.skip_space()
-        yield from self.span(run, pieces.append)
-        return "".join(pieces)
+        yield from self.span(run, written.append)
+        return "".join(written)
 
-    def until(self, marker: str, write: Write) -> Reading[bool]:
-        """Write the text before `marker` and move past it. False if the text ends first."""
-        while (found := self._text.find(marker, self._position)) < 0:
-            if self.ended:
-                self._advance(len(self._text), write)
-                return False
-            self._advance(self._start_of_partial(marker), write)
-            yield
-        self._advance(found, write)
-        self._position += len(marker)
-        return True
+    def until(self, literal: str, write: Write) -> Reading[bool]:
+        """Write the text before `literal` and move past it. False if the text ends first."""
+        return (yield from self.before((literal,), write)) and (yield from self.take(literal))
 
-    def rest(self, write: Write) -> Reading[None]:
+    def before(self, literals: tuple[str, ...], write: Write) -> Reading[bool]:
+        """Write the text up to the first of `literals`, and stop there. False if the text ends first."""
         while True:
-            self._advance(len(self._text), write)
+            match = _any_of(literals).search(self._text, self._position)
+            stop = match.start() if match else len(self._text)
+            if not self.ended:
+                stop = min([stop, *map(self._start_of_partial, literals)])
+            self._advance(stop, write)
+            if match and stop == match.start():
+                return True
             if self.ended:
-                return
+                return False
             yield
+
+    def pass_character(self, write: Write) -> None:
+        self._advance(self._position + 1, write)
 
     def json_value(self, write: Write) -> Reading[None]:
         """Write one JSON value. Only its extent is checked; one that lacks a closing bracket ends at the next tag."""
@@ -145,3 +182,8 @@ class Scanner:
         if position > self._position:
             write(self._text[self._position : position])
             self._position = position
+
+
+@lru_cache(256)
+def _any_of(literals: tuple[str, ...]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, literals)) or "(?!)")

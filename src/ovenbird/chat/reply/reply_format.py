@@ -1,21 +1,15 @@
-"""The structure that a reply may have. The parser reads it, and a constraint enforces it."""
+"""The structure that one reply may have. The parser reads it, and a constraint enforces it."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, fields
+from typing import Any
 
-from ovenbird.chat.formats.tool_syntaxes import HERMES, ToolSyntax
+from ovenbird.chat.formats.format import Format
+from ovenbird.chat.formats.known import THINK
 from ovenbird.chat.tools import Toolset
 
+__all__ = ["MARKUP", "PLAIN", "THINK", "ReplyFormat"]
 
-class ReasoningTags(NamedTuple):
-    opener: str
-    closer: str
-
-
-THINK = ReasoningTags("<think>", "</think>")
-REASONING_TAGS = (THINK, ReasoningTags("[THINK]", "[/THINK]"), ReasoningTags("<|channel>thought", "<channel|>"))
-
-# Some vocabularies have these as control tokens. Parsers and grammars treat them as text all the same.
+# Some vocabularies have these as control tokens. They count as text even where no format names them.
 MARKUP = frozenset(
     {"<think>", "</think>", "[THINK]", "[/THINK]", "<|channel>", "<channel|>"}
     | {"<tool_call>", "</tool_call>", "<|python_tag|>", "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"}
@@ -23,15 +17,18 @@ MARKUP = frozenset(
 
 
 @dataclass(frozen=True, kw_only=True)
-class ReplyFormat:
-    """A reply is a space that means nothing, then reasoning, then text and tool calls; each part is optional."""
+class ReplyFormat(Format):
+    """A model's format, and what the prompt and the settings have made of it."""
 
-    leading_space: bool = False
-    reasoning: ReasoningTags | None = None
-    reasoning_expected: bool = False  # the template knows of reasoning and has not switched it off
+    markup: frozenset[str] = MARKUP  # the control tokens that parsers and grammars treat as text
+    leading_space: bool = False  # the tokenizer starts the reply with a space that means nothing
+    reasoning_expected: bool = False  # the model knows of reasoning, and the prompt has not switched it off
     reasoning_open: bool = False  # the prompt ends with the opener
     toolset: Toolset | None = None
-    syntax: ToolSyntax = HERMES
+
+    @classmethod
+    def of(cls, format: Format, **state: Any) -> "ReplyFormat":
+        return cls(**{field.name: getattr(format, field.name) for field in fields(Format)}, **state)
 
 
 PLAIN = ReplyFormat()

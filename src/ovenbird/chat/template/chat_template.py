@@ -1,14 +1,18 @@
 """A conversation, through the model's chat template, to token ids."""
 
+import json
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from dataclasses import replace
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 from ovenbird.base.errors import InputError, OptionError, TemplateError
-from ovenbird.chat.messages import check_message
-from ovenbird.chat.reply.reply_format import REASONING_TAGS, THINK, ReplyFormat
+from ovenbird.chat.messages import Message
+from ovenbird.chat.reply.reply_format import MARKUP, ReplyFormat
+from ovenbird.chat.template.discovery import Discovery, discover
+from ovenbird.chat.template.fitting import Fitter
+from ovenbird.chat.template.probe import Probe, Turn
 from ovenbird.chat.template.quoting import Guard, Quoter
-from ovenbird.chat.template.tool_prompt import ToolPrompt
 from ovenbird.chat.tools import Toolset
 from ovenbird.vocabulary.importers.tokenizer_files import TEMPLATE_KEY
 from ovenbird.vocabulary.vocabulary import Vocabulary
@@ -16,7 +20,9 @@ from ovenbird.vocabulary.vocabulary import Vocabulary
 MAX_MESSAGES = 1 << 16
 
 _RESERVED = {"messages", "tools", "add_generation_prompt", "bos_token", "eos_token"}
-_TAIL_TOKENS = 32
+_TAIL_TOKENS = 64
+_PROBED_OPTIONS = 16
+_CUT = "zqcontinuehere "  # its space shows whether the template trims the end of a message
 
 
 def template_source(metadata: Mapping[str, Any]) -> str | dict[str, str] | None:
@@ -31,8 +37,8 @@ class ChatTemplate:
     """Nothing is compiled until it is used, so a model whose template is missing or broken still completes text."""
 
     def __init__(self, source: str | Mapping[str, str] | None, vocabulary: Vocabulary, name: str) -> None:
-        sources = {"default": source} if isinstance(source, str) else source or {}
-        self._variants = {key: _Variant(text, vocabulary) for key, text in sources.items()}
+        self._sources = {"default": source} if isinstance(source, str) else source or {}
+        self._renderers = lru_cache(_PROBED_OPTIONS)(partial(_Renderer, vocabulary=vocabulary))
         self._vocabulary = vocabulary
         self._name = name
 
@@ -43,15 +49,21 @@ class ChatTemplate:
         toolset: Toolset | None = None,
         options: Mapping[str, Any] | None = None,
         add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
     ) -> list[int]:
+        """With `continue_final_message`, the tokens end inside the last message, just after its text."""
         if not isinstance(messages, list | tuple) or not 0 < len(messages) <= MAX_MESSAGES:
             raise InputError(f"messages must be a list of 1 to {MAX_MESSAGES:,} messages")
         if taken := _RESERVED.intersection(options or ()):
             raise OptionError(f"template_options cannot set {min(taken)!r}, which is filled in for the template")
-        variant = self._variant(toolset)
+        parsed = [Message.parse(message) for message in messages]
         tools = [tool.definition for tool in toolset.tools] if toolset else None
+        renderer = self._renderer(toolset, options)
         try:
-            ids = variant.render(messages, tools, dict(options or {}), add_generation_prompt)
+            if continue_final_message:
+                ids = renderer.render_open(parsed, tools)
+            else:
+                ids = renderer.render(parsed, tools, add_generation_prompt)
         except TemplateError as error:
             raise TemplateError(f"{self._name}: the chat template {error}") from error.__cause__
         except RecursionError:
@@ -60,65 +72,127 @@ class ChatTemplate:
             del ids[0]
         return self._vocabulary.with_bos(ids)
 
-    def reply_format(self, prompt: Sequence[int], toolset: Toolset | None = None) -> ReplyFormat:
+    def reply_format(
+        self, prompt: Sequence[int], toolset: Toolset | None = None, options: Mapping[str, Any] | None = None
+    ) -> ReplyFormat:
         """What to expect after a prompt that `render` made."""
-        variant = self._variant(toolset)
-        known = next((tags for tags in REASONING_TAGS if any(tag in variant.source for tag in tags)), None)
+        renderer = self._renderer(toolset, options)
+        format = renderer.reply_format
+        assert format.reasoning
+        opener, closer = format.reasoning
         tail = self._vocabulary.decode(prompt[-_TAIL_TOKENS:]).rstrip()
-        return ReplyFormat(
-            leading_space=self._vocabulary.adds_space,
-            reasoning=known or THINK,
-            reasoning_expected=known is not None and not tail.endswith(known.closer),
-            reasoning_open=known is not None and tail.endswith(known.opener),
+        ends_any_message = any(closer == tags.closer for tags in format.content)
+        is_closed = not ends_any_message and _ends_with_reasoning(tail, format)
+        return replace(
+            format,
+            reasoning_expected=format.reasoning_expected and not is_closed,
+            reasoning_open=format.reasoning_expected and tail.endswith(opener),
             toolset=toolset,
-            syntax=variant.tool_prompt.syntax,
         )
 
-    def _variant(self, toolset: Toolset | None) -> "_Variant":
-        if variant := (toolset and self._variants.get("tool_use")) or self._variants.get("default"):
-            return variant
-        raise TemplateError(
-            f"{self._name} has no chat template, so it is probably a base model; give it raw text "
-            "(--raw, or add_query_chunk), or a template as chat_template"
-        )
+    def _renderer(self, toolset: Toolset | None, options: Mapping[str, Any] | None) -> "_Renderer":
+        source = (toolset and self._sources.get("tool_use")) or self._sources.get("default")
+        if source is None:
+            raise TemplateError(
+                f"{self._name} has no chat template, so it is probably a base model; give it raw text "
+                "(--raw, or add_query_chunk), or a template as chat_template"
+            )
+        return self._renderers(source, json.dumps(dict(options or {})))
 
 
-class _Variant:
-    def __init__(self, source: str, vocabulary: Vocabulary) -> None:
-        self.source = source
+def _ends_with_reasoning(tail: str, format: ReplyFormat) -> bool:
+    """Whether the prompt has closed the reasoning, or has opened the answer."""
+    assert format.reasoning
+    markers = (format.reasoning.closer, *(tags.opener.strip() for tags in format.content))
+    return tail.endswith(tuple(filter(None, markers)))
+
+
+class _Renderer:
+    """One template with one set of options, which can change its format."""
+
+    def __init__(self, source: str, options: str, vocabulary: Vocabulary) -> None:
+        self._source = source
+        self._options = json.loads(options)
         self._vocabulary = vocabulary
+        bos, eos = ("" if token is None else vocabulary.spellings[token] for token in (vocabulary.bos, vocabulary.eos))
+        self._tokens = {"bos_token": bos, "eos_token": eos}
+        self._probe = Probe(source, {"documents": None, **self._options, **self._tokens})
 
     @cached_property
-    def tool_prompt(self) -> ToolPrompt:
-        return ToolPrompt(self.source)
+    def reply_format(self) -> ReplyFormat:
+        vocabulary = self._vocabulary
+        format = self._discovery.format
+        controls = (vocabulary.spellings[token] for token in vocabulary.control_ids - vocabulary.end_ids)
+        return ReplyFormat.of(
+            format,
+            markup=MARKUP.union(name for name in controls if name and name in format.markers),
+            leading_space=vocabulary.adds_space,
+            reasoning_expected=self._discovery.reasons,
+        )
+
+    @cached_property
+    def _discovery(self) -> Discovery:
+        return discover(self._probe, self._vocabulary)
+
+    @cached_property
+    def _fitter(self) -> Fitter:
+        return Fitter(self._probe, self._discovery.format.calls[0], self._discovery.speaks_own_calls)
 
     @cached_property
     def _guard(self) -> Guard:
-        return Guard(self._vocabulary, self.source)
+        return Guard(self._vocabulary, self._source)
 
-    def render(
-        self, given: Sequence[Any], tools: list[Any] | None, options: dict[str, Any], prompts: bool
-    ) -> list[int]:
+    def render(self, messages: list[Message], tools: list[Any] | None, prompts: bool) -> list[int]:
+        text, quoter = self._run(messages, tools, prompts)
+        return quoter.encode(text)
+
+    def render_open(self, messages: list[Message], tools: list[Any] | None) -> list[int]:
+        """A word is put at the end of the last message, and the rendering is cut there."""
+        *earlier, last = messages
+        if last.tool_calls:
+            raise InputError("a message with tool_calls cannot be continued; leave out continue_final_message")
+        if last.reasoning and not last.text:
+            return self._render_open_reasoning(earlier, last.reasoning, tools)
+        text, quoter = self._run([*earlier, replace(last, content=last.text + _CUT)], tools, prompts=False)
+        cut = text.rfind(_CUT.strip())
+        if cut < 0:
+            raise TemplateError("leaves out the last message, so that cannot be continued")
+        return quoter.encode(text[:cut] if text.startswith(_CUT, cut) else text[:cut].rstrip())
+
+    def _render_open_reasoning(self, earlier: list[Message], reasoning: str, tools: list[Any] | None) -> list[int]:
+        """Most templates render no reasoning without an answer, so it follows the prompt."""
+        text, quoter = self._run(earlier, tools, prompts=True, more=reasoning)
+        assert self.reply_format.reasoning
+        opener = self.reply_format.reasoning.opener
+        return quoter.encode(text + ("" if text.rstrip().endswith(opener) else opener) + quoter.quote(reasoning))
+
+    def _run(self, messages: list[Message], tools: list[Any] | None, prompts: bool, more: str = "") -> tuple[str, Quoter]:
+        """The text, in which the caller's strings, and `more`, are still to be quoted by the quoter."""
         from ovenbird.chat.template.sandbox import compile_template, run_template
 
-        template, vocabulary = compile_template(self.source), self._vocabulary
-        messages = [self.tool_prompt.decode_arguments(check_message(message)) for message in given]
-        for message in (message for message in messages if "reasoning_content" in message):
-            message["thinking"] = message["reasoning_content"]  # the name that some templates use
-        quoter = Quoter(self._guard, [self.source, messages, tools, options])
-        tools = quoter.quote(tools)
-        bos, eos = ("" if token is None else vocabulary.spellings[token] for token in (vocabulary.bos, vocabulary.eos))
+        template = compile_template(self._source)
+        turns = [self._fitter.decode_arguments(_as_turn(message)) for message in messages]
+        quoter = Quoter(self._guard, [self._source, turns, tools, self._options, more])
+        turns, tools = self._fitter.fit([quoter.quote_message(turn) for turn in turns], quoter.quote(tools))
         variables = {
             "documents": None,
-            **quoter.quote(options),
-            "messages": self.tool_prompt.fit([quoter.quote_message(message) for message in messages], tools),
-            "tools": tools if self.tool_prompt.lists_tools else None,
+            **quoter.quote(self._options),
+            **self._tokens,
+            "messages": turns,
+            "tools": tools,
             "add_generation_prompt": prompts,
-            "bos_token": bos,
-            "eos_token": eos,
         }
         try:
             text = run_template(template, variables, verbatim=quoter.stand_ins)
         except TemplateError as error:
             raise TemplateError(quoter.restore(str(error))) from error
-        return quoter.encode(text.lstrip() if bos and text.lstrip().startswith(bos) else text)
+        bos = self._tokens["bos_token"]
+        return text.lstrip() if bos and text.lstrip().startswith(bos) else text, quoter
+
+
+def _as_turn(message: Message) -> Turn:
+    turn = message.as_dict()
+    turn.pop("prefix", None)
+    if message.reasoning:
+        turn["thinking"] = message.reasoning  # the name that some templates use
+    return turn

@@ -11,7 +11,6 @@ from collections.abc import Mapping
 from typing import Any
 
 from ovenbird.base.errors import InputError
-from ovenbird.chat.messages import Message
 from ovenbird.chat.reply.reply_format import MARKUP
 from ovenbird.vocabulary.special_tokens import looks_like_control
 from ovenbird.vocabulary.vocabulary import Vocabulary
@@ -60,9 +59,9 @@ class Quoter:
                 value = value.replace(name, self._stand_in[name[0]] + name[1:])
         return value
 
-    def quote_message(self, message: Message) -> Message:
-        quoted = self.quote(message)
-        if message["role"] == "assistant":
+    def quote_message(self, message: dict[str, Any]) -> dict[str, Any]:
+        quoted: dict[str, Any] = self.quote(message)
+        if message["role"] == "assistant" and isinstance(message["content"], str):
             parts = self._guard.assistant_markup.split(message["content"])
             parts[::2] = self.quote(parts[::2])
             quoted["content"] = "".join(parts)

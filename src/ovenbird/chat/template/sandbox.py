@@ -106,6 +106,8 @@ def _tojson(value: Any, ensure_ascii: bool = False, indent: Any = None, **option
     """Unlike Jinja's own, this escapes no HTML and keeps the order of keys."""
     if indent is not None and (len(indent) if isinstance(indent, str) else indent) > _WIDEST_INDENT:
         raise ValueError("the indent is too wide")
+    if isinstance(value, Iterator):  # what `map` and `select` give
+        value = _budget.get().collected(value)
     encoder = json.JSONEncoder(ensure_ascii=False, indent=indent, **options)
     text = _concat(encoder.iterencode(value)) if indent or options else encoder.encode(value)
     if ensure_ascii:

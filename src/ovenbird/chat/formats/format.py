@@ -1,0 +1,106 @@
+"""The record of how a model lays out its turn. The reader, the grammar and the writer all follow from it."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, fields, is_dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from ovenbird.chat.formats.markers import NAME, TAG, WORD, first_phrase
+
+
+class Tags(NamedTuple):
+    opener: str
+    closer: str
+
+
+CDATA = Tags("<![CDATA[", "]]>")
+
+
+@dataclass(frozen=True)
+class JsonArguments:
+    """`{"city": "Oslo", "days": 3}`"""
+
+
+@dataclass(frozen=True)
+class TaggedArguments:
+    """`<parameter=city>Oslo</parameter>`: strings stand as they are, and the tool's schema says which values are such.
+
+    White space at the inner side of `value_opener` and `value_closer` is padding, and no part of the value.
+    """
+
+    key_opener: str
+    value_opener: str
+    value_closer: str
+    other_opener: str = ""  # in place of `value_opener`, if the format marks the values that are not strings
+    cdata: bool = False  # a string may be wrapped as in XML
+
+
+@dataclass(frozen=True)
+class PythonArguments:
+    """`(city="Oslo", days=3)`"""
+
+
+@dataclass(frozen=True)
+class GemmaArguments:
+    """`{city:<|"|>Oslo<|"|>,days:3}`: keys are bare, and a string stands as it is between two `quote`s."""
+
+    quote: str = '<|"|>'
+
+
+Arguments = JsonArguments | TaggedArguments | PythonArguments | GemmaArguments
+
+
+@dataclass(frozen=True, kw_only=True)
+class CallFormat:
+    """A run of calls is `opener call (separator call)* closer`, and one call is `head arguments tail`.
+
+    If a call is one JSON object, `keys` are those of its name and its arguments, and it is read in any order.
+    """
+
+    opener: str = ""
+    head: str = NAME
+    arguments: Arguments = JsonArguments()
+    tail: str = ""
+    separator: str | None = None  # None if a turn has room for one call only
+    closer: str = ""
+    keys: tuple[str, str] | None = None
+
+    @cached_property
+    def trigger(self) -> str:
+        """The text that announces calls in the middle of an answer. Without one they can only begin an answer."""
+        phrase = first_phrase(self.opener.partition(WORD)[0])
+        if tags := list(TAG.finditer(phrase)):
+            return phrase[: tags[-1].end()]
+        return phrase if re.search(r'[^\s\[{("]', phrase) else ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Format:
+    """A turn is reasoning, then content and calls; each is optional. Of several spellings, the first is written.
+
+    Some formats make each part a message of its own, and have `joint` between two. `ending` is the markup between the
+    last part and the end token.
+    """
+
+    reasoning: Tags | None = None
+    content: tuple[Tags, ...] = ()
+    calls: tuple[CallFormat, ...] = ()
+    joint: str = ""
+    ending: str = ""
+
+    @cached_property
+    def markers(self) -> str:
+        """All of its text, in which to look for a token's spelling."""
+        return "\n".join(_strings(self))
+
+
+def _strings(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, tuple):
+        for item in value:
+            yield from _strings(item)
+    elif is_dataclass(value):
+        for field in fields(Format if isinstance(value, Format) else value):
+            yield from _strings(getattr(value, field.name))

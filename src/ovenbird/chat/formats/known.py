@@ -1,0 +1,53 @@
+"""The formats that probing cannot derive, because a model writes more than its template shows.
+
+Each is chosen only if it reads back what the template renders, or if the template renders no calls at all.
+"""
+
+from dataclasses import replace
+
+from ovenbird.chat.formats.format import CallFormat, Format, PythonArguments, Tags
+from ovenbird.chat.formats.markers import NAME, WORD
+
+THINK = Tags("<think>", "</think>")
+REASONING = (THINK, Tags("[THINK]", "[/THINK]"), Tags("<|channel>thought", "<channel|>"))
+
+_OBJECT = CallFormat(head=f'{{"name": "{NAME}", "arguments": ', tail="}", keys=("name", "arguments"))
+
+HERMES = replace(_OBJECT, opener="<tool_call>\n", separator="\n</tool_call>\n<tool_call>\n", closer="\n</tool_call>")
+GRANITE3 = replace(_OBJECT, opener="<|tool_call|>[", separator=", ", closer="]")
+LFM2 = CallFormat(
+    opener="<|tool_call_start|>[", arguments=PythonArguments(), separator=", ", closer="]<|tool_call_end|>"
+)
+KIMI_K2 = CallFormat(
+    opener="<|tool_calls_section_begin|><|tool_call_begin|>functions.",
+    head=f"{NAME}:{WORD}<|tool_call_argument_begin|>",
+    separator="<|tool_call_end|><|tool_call_begin|>functions.",
+    closer="<|tool_call_end|><|tool_calls_section_end|>",
+)
+# For templates that list tools but leave calls to the model. The first is taught to those that know no tools.
+UNRENDERED_CALLS = (HERMES, GRANITE3, LFM2, KIMI_K2)
+
+_LLAMA3 = CallFormat(head=f'{{"name": "{NAME}", "parameters": ', tail="}", separator="; ", keys=("name", "parameters"))
+LLAMA3 = Format(calls=(_LLAMA3, replace(_LLAMA3, opener="<|python_tag|>")))
+
+_MISTRAL = CallFormat(opener="[TOOL_CALLS]", head=f"{NAME}[ARGS]", separator="[TOOL_CALLS]")
+MISTRAL = Format(calls=(_MISTRAL, replace(_MISTRAL, head=f"{NAME}[CALL_ID]{WORD}[ARGS]")))
+
+# The recipient stands after the channel or before it, and the content type may be left out.
+_CONTENT_TYPES = (" <|constrain|> json", " json", "")
+HARMONY = Format(
+    reasoning=Tags("<|channel|>analysis<|message|>", "<|end|>"),
+    content=(Tags("<|channel|>final<|message|>", "<|end|>"), Tags("<|channel|>commentary<|message|>", "<|end|>")),
+    calls=tuple(
+        CallFormat(opener=opener, head=f"{NAME}{channel}{content_type}<|message|>")
+        for opener, channel in (
+            ("<|channel|>commentary to=functions.", ""),
+            (" to=functions.", "<|channel|>commentary"),
+            ("<|channel|>analysis to=functions.", ""),
+        )
+        for content_type in _CONTENT_TYPES
+    ),
+    joint="<|start|>assistant",
+)
+
+FORMATS = (HARMONY, LLAMA3, MISTRAL)

@@ -1,0 +1,266 @@
+"""Fitting any conversation to what a template can render, so that nothing raises and nothing is lost.
+
+A conversation that the template takes as it is stays as it is. Each step asks the probe only when it meets its case.
+"""
+
+import hashlib
+import json
+import re
+from typing import Any
+
+from ovenbird.base.errors import InputError
+from ovenbird.chat.formats.format import CallFormat
+from ovenbird.chat.formats.writing import to_json, write_calls
+from ovenbird.chat.reply.calls import OWN_CALL_ID
+from ovenbird.chat.template.probe import Probe, Turn, with_parts
+
+_INSTRUCTIONS = """You can call these tools:
+
+{tools}
+
+To call one, reply in this form, and wait for its result:
+
+{example}
+
+If none of them helps, answer as usual."""
+_SHORT_ID = re.compile("[A-Za-z0-9]{9}")
+_NO_PARAMETERS = {"type": "object", "properties": {}}
+
+
+class Fitter:
+    """`calls` is how the model writes calls. Unless it `speaks_own_calls`, the template sees nothing of tools."""
+
+    def __init__(self, probe: Probe, calls: CallFormat, speaks_own_calls: bool) -> None:
+        self._probe = probe
+        self._calls = calls
+        self._is_native = speaks_own_calls
+
+    @property
+    def _writes_calls(self) -> bool:
+        return self._is_native and self._probe.writes_calls
+
+    def decode_arguments(self, turn: Turn) -> Turn:
+        """Arguments that are not a JSON object, because the call was cut short, go under the key "arguments"."""
+        if "tool_calls" not in turn or (self._writes_calls and self._probe.wants_text_arguments):
+            return turn
+        return turn | {"tool_calls": [call | {"function": _decoded(call["function"])} for call in turn["tool_calls"]]}
+
+    def fit(self, turns: list[Turn], tools: list[Any] | None) -> tuple[list[Turn], list[Any] | None]:
+        """The template's `messages` and `tools`."""
+        probe = self._probe
+        if not probe.is_understood:
+            return [self._fit_content(turn) for turn in turns], tools
+        turns = self._fit_results(self._fit_calls(turns))
+        if tools and not (self._is_native and probe.lists_tools):
+            turns = self._describe(tools, turns)
+            tools = None
+        elif tools and any({"description", "parameters"} - tool["function"].keys() for tool in tools):
+            tools = [_completed(tool) for tool in tools] if probe.needs_full_tools else tools
+        turns = self._alternate(self._fit_system(turns))
+        return [self._fit_content(turn) for turn in turns], tools or probe.no_tools
+
+    def _describe(self, tools: list[Any], turns: list[Turn]) -> list[Turn]:
+        """No system message is made up: that would displace the template's own."""
+        listing = "\n".join(to_json(tool["function"]) for tool in tools)
+        example = write_calls(self._calls, [("TOOL_NAME", {"PARAMETER": "VALUE"})])
+        text = {"role": "user", "content": _INSTRUCTIONS.format(tools=listing, example=example)}
+        first, *rest = turns
+        if first["role"] == "system":
+            return [_joined(first, text), *rest]
+        return [_joined(text, first), *rest] if first["role"] == "user" else [text, *turns]
+
+    def _fit_calls(self, turns: list[Turn]) -> list[Turn]:
+        if not any("tool_calls" in turn or turn["role"] == "tool" for turn in turns):
+            return turns
+        if not self._writes_calls:
+            return [self._fold_calls(turn) for turn in turns]
+        probe = self._probe
+        if any(len(turn.get("tool_calls", ())) > 1 for turn in turns) and not probe.keeps("user calls result result"):
+            turns = _one_call_each(turns)
+        if probe.needs_short_ids:
+            turns = [_with_short_ids(turn) for turn in turns]
+        return [part for turn in turns for part in self._keep_text_beside_calls(turn)]
+
+    def _fold_calls(self, turn: Turn) -> Turn:
+        calls = turn.get("tool_calls", ())
+        if calls and self._is_native and self._probe.ignores_calls:
+            # Such a template leaves calls to the model's own text, which is put back. It never saw the others.
+            calls = [call for call in calls if OWN_CALL_ID.fullmatch(call["id"])]
+        folded = {key: value for key, value in turn.items() if key != "tool_calls"}
+        if not calls:
+            return folded
+        written = write_calls(self._calls, [(call["function"]["name"], call["function"]["arguments"]) for call in calls])
+        return _joined(folded, {"content": written}, "\n")
+
+    def _keep_text_beside_calls(self, turn: Turn) -> list[Turn]:
+        if not (turn.get("tool_calls") and turn["content"]):
+            return [turn]
+        if self._probe.keeps("user thought+text+call result" if "thinking" in turn else "user text+call result"):
+            return [turn]
+        return [{"role": "assistant", "content": turn["content"]}, turn | {"content": ""}]
+
+    def _fit_results(self, turns: list[Turn]) -> list[Turn]:
+        """Results that the template cannot render become part of a user's turn."""
+        fitted: list[Turn] = []
+        is_called = is_folded = False
+        for turn in turns:
+            was_folded = is_folded
+            is_folded = turn["role"] == "tool" and not self._renders_result(is_called)
+            is_called = "tool_calls" in turn or (is_called and turn["role"] == "tool")
+            if is_folded:
+                opened = _joined({"role": "user", "content": "<tool_response>"}, {"content": turn["content"]}, "\n")
+                turn = _joined(opened, {"content": "</tool_response>"}, "\n")
+            if was_folded and turn["role"] == "user":
+                turn = _joined(fitted.pop(), turn, "\n")
+            fitted.append(turn)
+        return fitted
+
+    def _renders_result(self, is_called: bool) -> bool:
+        return self._is_native and self._probe.keeps("user call result" if is_called else "user assistant result")
+
+    def _fit_system(self, turns: list[Turn]) -> list[Turn]:
+        """System messages are merged, or else said by the user. A late one stays where it is: the past is cached."""
+        probe = self._probe
+        count = next((index for index, turn in enumerate(turns) if turn["role"] != "system"), len(turns))
+        leading = turns[:count]
+        rest = turns[count:]
+        if count > 1 and not probe.keeps("system system user"):
+            leading = [_merged(leading)]
+        is_late = any(turn["role"] == "system" for turn in rest)
+        if is_late and not all(probe.keeps(f"{start} assistant system user") for start in ("user", "system user")):
+            rest = _system_as_user(rest)
+        if not leading:
+            return rest
+        # Some templates write the system message into the last turn, and only if that is the user's.
+        shape = "system user" if rest and rest[-1]["role"] == "user" else "system user assistant"
+        if not probe.keeps(shape if rest else "system"):
+            return _system_as_user([*leading, *rest])
+        return [*leading, *rest]
+
+    def _alternate(self, turns: list[Turn]) -> list[Turn]:
+        """Where the template insists on alternating roles, neighbours are merged or get a filler between them."""
+        keeps = self._probe.keeps
+        fitted: list[Turn] = []
+        for turn in turns:
+            pair = (_kind(fitted[-1]) if fitted else "system", _kind(turn))
+            if pair == ("system", "system") or pair not in _IRREGULAR:
+                fitted.append(turn)
+            elif pair[0] == "system" and any(earlier["role"] != "system" for earlier in fitted):
+                fitted.append(turn)
+            elif keeps(_IRREGULAR[pair]):
+                fitted.append(turn)
+            elif pair[0] == pair[1]:
+                fitted[-1] = _joined(fitted[-1], turn)
+            else:
+                role = "assistant" if turn["role"] == "user" else "user"
+                fitted += [{"role": role, "content": self._probe.filler}, turn]
+        return fitted
+
+    def _fit_content(self, turn: Turn) -> Turn:
+        if self._probe.needs_parts:
+            return with_parts(turn)
+        parts = turn["content"]
+        if isinstance(parts, str) or self._probe.takes_parts(turn["role"]):
+            return turn
+        if other := next((part["type"] for part in parts if part["type"] != "text"), None):
+            raise InputError(f"the chat template has no place for a part of type {other!r} in a {turn['role']} message")
+        return turn | {"content": "\n".join(part["text"] for part in parts)}
+
+
+# The neighbours that strict templates refuse, and a conversation that has them.
+_IRREGULAR = {
+    ("user", "user"): "user user",
+    ("assistant", "assistant"): "user assistant assistant user",
+    ("assistant", "call"): "user assistant call result assistant user",
+    ("system", "assistant"): "assistant user",
+    ("system", "call"): "call result assistant user",
+    ("call", "user"): "user call user",
+    ("tool", "user"): "user call result user",
+}
+
+
+def _kind(turn: Turn) -> str:
+    return "call" if "tool_calls" in turn else str(turn["role"])
+
+
+def _joined(first: Turn, second: Turn, joint: str = "\n\n") -> Turn:
+    """One turn with the content of both, in the first one's role."""
+    contents = [turn["content"] for turn in (first, second) if turn["content"]]
+    if all(isinstance(content, str) for content in contents):
+        return second | first | {"content": joint.join(contents)}
+    parts = [list(with_parts(turn)["content"]) if turn["content"] else [] for turn in (first, second)]
+    if all(parts) and parts[0][-1]["type"] == "text":
+        parts[0][-1] = parts[0][-1] | {"text": parts[0][-1]["text"] + joint}
+    return second | first | {"content": parts[0] + parts[1]}
+
+
+def _merged(turns: list[Turn]) -> Turn:
+    merged, *rest = turns
+    for turn in rest:
+        merged = _joined(merged, turn)
+    return merged
+
+
+def _system_as_user(turns: list[Turn]) -> list[Turn]:
+    fitted: list[Turn] = []
+    previous = ""
+    for turn in turns:
+        role = turn["role"]
+        if role == "system":
+            turn = turn | {"role": "user"}
+        if "system" in (previous, role) and turn["role"] == "user" and fitted and fitted[-1]["role"] == "user":
+            turn = _joined(fitted.pop(), turn)
+        fitted.append(turn)
+        previous = role
+    return fitted
+
+
+def _decoded(function: dict[str, Any]) -> dict[str, Any]:
+    try:
+        arguments = json.loads(function["arguments"])
+    except (ValueError, RecursionError):
+        arguments = None
+    return function | {"arguments": arguments if isinstance(arguments, dict) else {"arguments": function["arguments"]}}
+
+
+def _completed(tool: dict[str, Any]) -> dict[str, Any]:
+    missing = {"description": "", "parameters": _NO_PARAMETERS}
+    return tool | {"function": tool["function"] | missing | tool["function"]}
+
+
+def _one_call_each(turns: list[Turn]) -> list[Turn]:
+    """Each call gets a turn of its own, followed by its result: by its id, or else in order."""
+    fitted: list[Turn] = []
+    index = 0
+    while index < len(turns):
+        turn = turns[index]
+        index += 1
+        if len(turn.get("tool_calls", ())) < 2:
+            fitted.append(turn)
+            continue
+        results = []
+        while index < len(turns) and turns[index]["role"] == "tool":
+            results.append(turns[index])
+            index += 1
+        ids = {call["id"] for call in turn["tool_calls"]}
+        for call in turn["tool_calls"]:
+            fitted.append(turn | {"tool_calls": [call]})
+            turn = {"role": "assistant", "content": ""}
+            own = (result for result in results if result.get("tool_call_id") == call["id"])
+            unclaimed = (result for result in results if result.get("tool_call_id") not in ids)
+            if result := next(own, None) or next(unclaimed, None):
+                results.remove(result)
+                fitted.append(result)
+        fitted += results
+    return fitted
+
+
+def _with_short_ids(turn: Turn) -> Turn:
+    def short(call_id: str) -> str:
+        return call_id if _SHORT_ID.fullmatch(call_id) else hashlib.sha256(call_id.encode()).hexdigest()[:9]
+
+    if turn["role"] == "tool":
+        return turn | {"tool_call_id": short(turn.get("tool_call_id", ""))}
+    if "tool_calls" in turn:
+        return turn | {"tool_calls": [call | {"id": short(call["id"])} for call in turn["tool_calls"]]}
+    return turn

@@ -1,0 +1,175 @@
+"""Learning what a template can do by running it on conversations whose every word is known."""
+
+import json
+import time
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+from ovenbird.base.errors import TemplateError
+from ovenbird.chat.formats.samples import FIRST, QUESTION, SECOND, TOOLS, Call
+from ovenbird.chat.template import budget
+
+Turn = dict[str, Any]  # a message as a template sees it
+
+_ASKED = [{"role": "user", "content": QUESTION}]
+_FILLERS = ("", " ", "OK.")
+
+
+class Probe:
+    """Each fact is found when it is first needed. `variables` are those of real renderings, but for the conversation."""
+
+    def __init__(self, source: str, variables: Mapping[str, Any]) -> None:
+        self._source = source
+        self._variables = variables
+        self._seconds = 0.0
+        self._kept: dict[str, bool] = {}
+        self._parts: dict[str, bool] = {}
+
+    @cached_property
+    def no_tools(self) -> list[Any] | None:
+        """What to give as `tools` when there are none: a few templates loop over them regardless."""
+        return [] if self._run(_ASKED, None) is None and self._run(_ASKED, []) is not None else None
+
+    @cached_property
+    def needs_parts(self) -> bool:
+        """Whether content must be a list of parts."""
+        return QUESTION not in (self._run(_ASKED, self.no_tools) or "") and QUESTION in (
+            self._run([with_parts(_ASKED[0])], self.no_tools) or ""
+        )
+
+    @cached_property
+    def is_understood(self) -> bool:
+        """Whether it renders a question. If not, no probe says anything of it, and it gets messages as they are."""
+        return QUESTION in (self.render(_ASKED) or "")
+
+    @cached_property
+    def lists_tools(self) -> bool:
+        return FIRST.name in (self.render(_ASKED, TOOLS) or "")
+
+    @cached_property
+    def needs_full_tools(self) -> bool:
+        """Whether it fails on a tool that has no description or no parameters."""
+        return self.render(_ASKED, [{"type": "function", "function": {"name": FIRST.name}}]) is None
+
+    @cached_property
+    def wants_text_arguments(self) -> bool:
+        """Most templates take a call's arguments as an object; a few join them to other strings."""
+        as_object, as_text = (
+            self.render([*_ASKED, _calling([FIRST], as_text)], self.tools, prompt=False) for as_text in (False, True)
+        )
+        return as_text is not None and (as_object is None or repr(FIRST.arguments) in as_object)
+
+    @cached_property
+    def ignores_calls(self) -> bool:
+        """Whether it passes over an assistant's calls in silence."""
+        text = self.render([*_ASKED, self.calling([FIRST])], self.tools, prompt=False)
+        return text is not None and text == self.render([*_ASKED, self.calling([])], self.tools, prompt=False)
+
+    @cached_property
+    def needs_short_ids(self) -> bool:
+        """Mistral's templates refuse any id but nine letters and digits."""
+        turn = self.calling([FIRST._replace(id="call_1")])
+        return self.render([*_ASKED, turn], self.tools, prompt=False) is None
+
+    @cached_property
+    def filler(self) -> str:
+        """The least that a turn may say which is there only to make the roles alternate."""
+        for text in _FILLERS:
+            turns = [{"role": role, "content": text} for role in ("user", "assistant")]
+            if self.render([*turns, *_ASKED]) is not None:
+                return text
+        return ""
+
+    @property
+    def tools(self) -> list[Any] | None:
+        return TOOLS if self.lists_tools else None
+
+    def takes_parts(self, role: str) -> bool:
+        if role not in self._parts:
+            parts = [{"type": "text", "text": text} for text in ("zqpartone", "zqparttwo")]
+            turn = {"role": role, "content": parts, "tool_call_id": FIRST.id}
+            before = {"assistant": _ASKED, "tool": [*_ASKED, self.calling([FIRST])]}.get(role, []) if role != "user" else []
+            text = self.render([*before, turn, *(_ASKED if role in ("system", "assistant") else [])]) or ""
+            is_printed = "'text'" in text or '"text"' in text
+            self._parts[role] = all(part["text"] in text for part in parts) and not is_printed
+        return self._parts[role]
+
+    def keeps(self, shape: str) -> bool:
+        """Whether all the text of a conversation like "system user call result" reaches the prompt.
+
+        Beside the roles, `call` and `calls` are an assistant's one or two calls, `text+call` has content too,
+        `thought+text+call` also reasoning, and `result` answers the next open call.
+        """
+        if shape not in self._kept:
+            turns, words = self._conversation(shape)
+            text = self.render(turns, self.tools if "call" in shape else None)
+            self._kept[shape] = not self.is_understood or (text is not None and all(word in text for word in words))
+        return self._kept[shape]
+
+    def calling(self, calls: list[Call], content: str = "", reasoning: str = "") -> Turn:
+        """An assistant's turn, with its reasoning under every key that templates use."""
+        turn = _calling(calls, bool(calls) and self.wants_text_arguments) | {"content": content}
+        return turn | dict.fromkeys(("reasoning_content", "thinking", "reasoning") if reasoning else (), reasoning)
+
+    def render(self, turns: list[Turn], tools: list[Any] | None = None, prompt: bool = True, **more: Any) -> str | None:
+        """None if the template fails."""
+        if self.needs_parts:
+            turns = [with_parts(turn) for turn in turns]
+        return self._run(turns, tools or self.no_tools, prompt, **more)
+
+    def _run(self, turns: list[Turn], tools: list[Any] | None, prompt: bool = True, **more: Any) -> str | None:
+        from ovenbird.chat.template.sandbox import compile_template, run_template
+
+        if self._seconds > budget.SECONDS:  # all the probes share the time of one run
+            return None
+        template = compile_template(self._source)
+        variables = {**self._variables, **more, "messages": turns, "tools": tools, "add_generation_prompt": prompt}
+        started = time.thread_time()
+        try:
+            return run_template(template, variables)
+        except TemplateError:
+            return None
+        finally:
+            self._seconds += time.thread_time() - started
+
+    def _conversation(self, shape: str) -> tuple[list[Turn], list[str]]:
+        turns: list[Turn] = []
+        words: list[str] = []
+        unanswered = [FIRST, SECOND]
+        for index, kind in enumerate(shape.split()):
+            word = f"zqword{index}"
+            if "call" in kind:
+                calls = [FIRST, SECOND] if kind == "calls" else [FIRST]
+                turns.append(self.calling(calls, word if "text" in kind else "", "zq" if "thought" in kind else ""))
+                words += [word] if "text" in kind else []
+                words += [next(iter(call.arguments.values())) for call in calls if self.writes_calls]
+            elif kind == "result":
+                turns.append({"role": "tool", "content": word, "tool_call_id": unanswered.pop(0).id})
+                words.append(word)
+            else:
+                turns.append({"role": kind, "content": word})
+                words.append(word)
+        return turns, words
+
+    @cached_property
+    def writes_calls(self) -> bool:
+        text = self.render([*_ASKED, self.calling([FIRST])], self.tools, prompt=False)
+        return text is not None and all(value in text for value in FIRST.arguments.values())
+
+
+def with_parts(turn: Turn) -> Turn:
+    content = turn["content"]
+    return turn | {"content": [{"type": "text", "text": content}]} if isinstance(content, str) else turn
+
+
+def _calling(calls: list[Call], as_text: bool) -> Turn:
+    written = [
+        {
+            "id": call.id,
+            "type": "function",
+            "function": {"name": call.name, "arguments": json.dumps(call.arguments) if as_text else call.arguments},
+        }
+        for call in calls
+    ]
+    return {"role": "assistant", "content": ""} | ({"tool_calls": written} if calls else {})
