@@ -1,115 +1,164 @@
-"""The grammar of tool calls in each syntax."""
+"""The grammar of tool calls, as it follows from a format's record."""
 
-from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
-from ovenbird.base.errors import OptionError
 from ovenbird.chat.constraints.grammar import ANY_TEXT, Grammar, literal
+from ovenbird.chat.constraints.markers import sequence
+from ovenbird.chat.constraints.notation import GEMMA, JSON, PYTHON, Notation
+from ovenbird.chat.formats.format import CallFormat, GemmaArguments, PythonArguments, TaggedArguments
+from ovenbird.chat.formats.markers import NAME, phrases, pieces, trailing_space, without_prefix, without_suffix
 from ovenbird.chat.formats.parameters import Parameter, properties_of
-from ovenbird.chat.formats.tool_syntaxes import HERMES, LLAMA3, MISTRAL, MISTRAL_LIST, QWEN35, ToolSyntax
 from ovenbird.chat.tools import Tool, Toolset
 
-_DEFINITIONS = ("$defs", "definitions")
-_OBJECT_KEYWORDS = {
-    "type",
-    "properties",
-    "required",
-    "additionalProperties",
-    "$schema",
-    "$id",
-    "$comment",
-    *_DEFINITIONS,
-}
-_ANNOTATIONS = {"title", "description", "examples", "default"}
+_ANY_OBJECT = {"type": "object"}
+_OTHER_TYPES = ["null", "boolean", "number", "array", "object"]
+_PYTHON_WORDS = {"boolean": '"True" | "False"', "null": '"None"'}
+_PYTHON_STRINGS = r"""/'([^'\\\n]|\\[\\'"nrt]|\\u[0-9a-fA-F]{4})*'/"""
 
 
 class CallGrammar:
     """Arguments follow the tool's schema if a call is required or the tool is strict; else they are any object."""
 
-    def __init__(self, grammar: Grammar, toolset: Toolset, syntax: ToolSyntax) -> None:
+    def __init__(self, grammar: Grammar, toolset: Toolset, format: CallFormat) -> None:
+        self.format = format
         self._grammar = grammar
         self._toolset = toolset
-        self._syntax = syntax
-        rules: dict[ToolSyntax, Callable[[], str]] = {
-            HERMES: self._hermes,
-            QWEN35: self._qwen35,
-            LLAMA3: lambda: self._json_call("parameters"),
-            MISTRAL: self._mistral,
-            MISTRAL_LIST: self._mistral_list,
-        }
-        self.after_opener = grammar.rule(rules[syntax]())
-        self.repeats = toolset.parallel and syntax not in (LLAMA3, MISTRAL_LIST)
+        self._arguments: dict[str, str] = {}
 
-    def alone(self) -> str:
-        """Calls with no text around them."""
-        opener = literal(self._syntax.opener) + "?" * self._syntax.bare
-        call = self._grammar.rule(f"{opener} {self.after_opener}")
-        return f'{call} ("\\n"? {call})*' if self.repeats else call
+    def run(self) -> str:
+        """A whole run of calls."""
+        return self._grammar.rule(f"{sequence(self.format.opener)} {self._call} {self.after_call}")
 
-    def _hermes(self) -> str:
-        return f'"\\n"? {self._json_call("arguments")} "\\n"? "</tool_call>"'
+    def after_trigger(self) -> str:
+        """The rest of a run that the format's trigger has begun."""
+        rest = without_prefix(self.format.opener, self.format.trigger)
+        return self._grammar.rule(f"{sequence(rest)} {self._call} {self.after_call}")
 
-    def _mistral_list(self) -> str:
-        call = self._json_call("arguments", ending='(/, "id": "[A-Za-z0-9]{9}"/)?')
-        return f'" "? "[" {call} ' + f'(", " {call})* ' * self._toolset.parallel + '"]"'
+    @property
+    def is_free(self) -> bool:
+        """Whether the model is left alone in a call. No lexer can tell where an unescaped Python string ends."""
+        is_python = isinstance(self.format.arguments, PythonArguments)
+        return is_python and not any(map(self.is_enforced, self._toolset.allowed.values()))
 
-    def _mistral(self) -> str:
-        rest = '("[CALL_ID]" /[A-Za-z0-9]{9}/)? "[ARGS]"'
-        return self._any_tool(lambda tool: f"{literal(tool.name)} {rest} {self._arguments(tool)}")
+    def head(self, tool: Tool) -> str:
+        return self.format.head.replace(NAME, tool.name)
 
-    def _qwen35(self) -> str:
-        call = self._any_tool(lambda tool: literal(f"{tool.name}>\n") + " " + self._tagged_arguments(tool))
-        return f'"\\n<function=" {call} "</function>\\n</tool_call>"'
+    def arguments(self, tool: Tool) -> str:
+        """The arguments, and the tail that follows them."""
+        key = tool.name if self.is_enforced(tool) else ""
+        if key not in self._arguments:
+            body = self._enforced_arguments(tool) if key else self._any_arguments()
+            self._arguments[key] = self._grammar.rule(f"{body} {sequence(self.format.tail)}")
+        return self._arguments[key]
 
-    def _json_call(self, key: str, ending: str = "") -> str:
-        """The terminals are JSON's own, so that llguidance's lexer can follow a JSON answer side by side with this."""
-        name, key = literal('"name"'), literal(literal(key))
-        call = self._any_tool(
-            lambda tool: f'{literal(literal(tool.name))} "," " "? {key} ":" " "? {self._arguments(tool)}'
-        )
-        return self._grammar.rule(f'"{{" {name} ":" " "? {call} {ending} "}}"')
-
-    def _any_tool(self, rule_of: Callable[[Tool], str]) -> str:
-        return self._grammar.rule(" | ".join(map(rule_of, self._toolset.allowed.values())))
-
-    def _is_enforced(self, tool: Tool) -> bool:
+    def is_enforced(self, tool: Tool) -> bool:
         return self._toolset.required or tool.strict
 
-    def _arguments(self, tool: Tool) -> str:
-        schema: dict[str, Any] = {"type": "object"}
-        if self._is_enforced(tool):
-            # Parameters that the tool does not declare are of no use to it, unless it says that it takes them.
-            is_plain = "properties" in tool.parameters and not tool.parameters.keys() - _OBJECT_KEYWORDS - _ANNOTATIONS
-            schema |= {"additionalProperties": False} if is_plain else {}
-            schema |= tool.parameters
-        return self._grammar.schema(schema, _origin(tool), one_line=True)
+    @cached_property
+    def after_call(self) -> str:
+        """Any more calls, and the closer. A last tag of several may be the template's own way to end the turn."""
+        format = self.format
+        more = ""
+        if self._toolset.parallel and format.separator is not None:
+            more = f"({sequence(format.separator)} {self._call})* "
+        *earlier, last = phrases(format.closer) or [""]
+        if earlier and last.startswith("<"):
+            return self._grammar.rule(f"{more}{sequence(without_suffix(format.closer, last))} ({sequence(last)})?")
+        return self._grammar.rule(more + sequence(format.closer))
 
-    def _tagged_arguments(self, tool: Tool) -> str:
-        text = self._grammar.shortest(f'{ANY_TEXT} "</parameter>"')
-        if not self._is_enforced(tool):
-            return f'("<parameter=" /[^>\\n]+>/ {text} "\\n")*'
-        schema, properties = tool.parameters, properties_of(tool.parameters)
-        if others := schema.keys() - _OBJECT_KEYWORDS - _ANNOTATIONS:
-            raise OptionError(f"{_origin(tool)}: {min(others)!r} cannot be enforced in this model's syntax for calls")
-        required = schema.get("required", [])
-        if not isinstance(required, list) or not all(isinstance(name, str) for name in required):
-            raise OptionError(f"{_origin(tool)}: 'required' must be a list of names")
-        rules = []
-        for name in {**properties, **dict.fromkeys(required)}:
-            parameter, value = Parameter.of(name, schema), text
-            if properties.get(name) not in (None, True, {}) and not parameter.takes_any_text:
-                value = self._tagged_value(tool, properties[name], parameter) + ' "\\n</parameter>"'
-            opening = literal(f"<parameter={name}>\n")
-            rules.append(f'({opening} {value} "\\n")' + "?" * (name not in required))
-        return " ".join(rules)
+    @cached_property
+    def _call(self) -> str:
+        tools = self._toolset.allowed.values()
+        return self._grammar.rule(" | ".join(f"{sequence(self.head(tool))} {self.arguments(tool)}" for tool in tools))
 
-    def _tagged_value(self, tool: Tool, schema: Any, parameter: Parameter) -> str:
-        """A listed word, or JSON. A string with a pattern or a format is written in quotes, so as to be checked."""
-        choices = [literal(word) for word in parameter.words if word]
-        if parameter.types != {"string"} or not choices:
-            definitions = {key: tool.parameters[key] for key in _DEFINITIONS if key in tool.parameters}
-            choices.append(self._grammar.schema({**definitions, "allOf": [schema]}, _origin(tool), one_line=True))
-        return self._grammar.rule(" | ".join(choices))
+    def _any_arguments(self) -> str:
+        match self.format.arguments:
+            case TaggedArguments() as style:
+                key = f"/[^<>\\n\\x{ord(pieces(style.value_opener)[0][0]) % 128:02x}]+/"
+                value = f"{self._value_opener(style, is_padded=False)} {self._any_value}"
+                return f"({sequence(style.key_opener)} {key} {value})*"
+            case PythonArguments():
+                key = r"/[\w.$@-]+/"
+                literals = self._grammar.schema(True, "a call", one_line=True, notation=PYTHON)
+                value = f"({literals} | {_PYTHON_STRINGS})"
+                return f'"(" ({key} "=" {value} ("," " "? {key} "=" {value})*)? ")"'
+            case GemmaArguments(quote):
+                return self._grammar.schema(_ANY_OBJECT, "a call", one_line=True, notation=_gemma(quote))
+        return self._grammar.schema(_ANY_OBJECT, "a call", one_line=True)
+
+    def _enforced_arguments(self, tool: Tool) -> str:
+        match self.format.arguments:
+            case TaggedArguments() as style:
+                members = (
+                    f"({sequence(style.key_opener + name)} {self._tagged_value(style, tool, name)})" + "?" * optional
+                    for name, optional in _members(tool)
+                )
+                return " ".join(members)
+            case PythonArguments():
+                return self._python_arguments(tool)
+            case GemmaArguments(quote):
+                # Gemma's template sorts the keys, and so has the model learnt to.
+                ordered = tool.parameters | {"properties": dict(sorted(properties_of(tool.parameters).items()))}
+                schema = _ANY_OBJECT | (ordered if "properties" in tool.parameters else tool.parameters)
+                return self._grammar.schema(schema, _origin(tool), one_line=True, notation=_gemma(quote))
+        return self._grammar.schema(_ANY_OBJECT | tool.parameters, _origin(tool), one_line=True)
+
+    def _python_arguments(self, tool: Tool) -> str:
+        """Built from the end: `first` is the rest when nothing is written yet, and `later` when a comma is due."""
+        first = later = '")"'
+        for name, optional in reversed(_members(tool)):
+            value = self._value(tool, name, PYTHON)
+            if Parameter.of(name, tool.parameters).takes_any_text:
+                value = f"({value} | {_PYTHON_STRINGS})"
+            member = self._grammar.rule(f'{literal(name)} "=" {value} {later}')
+            first = self._grammar.rule(f"{member} | {first}") if optional else member
+            later = self._grammar.rule(f'"," " "? {member}' + (f" | {later}" if optional else ""))
+        return f'"(" {first}'
+
+    def _tagged_value(self, style: TaggedArguments, tool: Tool, name: str) -> str:
+        parameter = Parameter.of(name, tool.parameters)
+        if parameter.takes_any_text or properties_of(tool.parameters).get(name) in (None, True, {}):
+            return f"{self._value_opener(style, is_padded=False)} {self._any_value}"
+        choices = []
+        if "string" in parameter.types:
+            raw = Notation(quote=style.value_closer, escapes=False, opens=False)
+            choices.append(self._value(tool, name, raw, None if parameter.is_text else "string"))
+        if not parameter.is_text:
+            others = [self._value(tool, name, JSON, _OTHER_TYPES if choices else None)]
+            if not parameter.is_listed:
+                others += [words for kind, words in _PYTHON_WORDS.items() if kind in parameter.types]
+            choices.append(f"({' | '.join(others)}) {sequence(style.value_closer)}")
+        return f"{self._value_opener(style, is_padded=True)} ({' | '.join(choices)})"
+
+    def _value(self, tool: Tool, name: str, notation: Notation, types: Any = None) -> str:
+        schema = tool.parameters
+        if types:
+            narrowed = {"allOf": [schema["properties"][name], {"type": types}]}
+            schema = schema | {"properties": schema["properties"] | {name: narrowed}}
+        return self._grammar.schema(schema, _origin(tool), one_line=True, notation=notation, property=name)
+
+    def _value_opener(self, style: TaggedArguments, is_padded: bool) -> str:
+        openers = " | ".join(sequence(opener.rstrip()) for opener in (style.value_opener, style.other_opener) if opener)
+        padding = trailing_space(style.value_opener)
+        return f"({openers}) {literal(padding)}" if is_padded and padding else f"({openers})"
+
+    @cached_property
+    def _any_value(self) -> str:
+        assert isinstance(self.format.arguments, TaggedArguments)
+        return self._grammar.shortest(f"{ANY_TEXT} {literal(self.format.arguments.value_closer.strip())}")
+
+
+def _gemma(quote: str) -> Notation:
+    return replace(GEMMA, quote=quote)
+
+
+def _members(tool: Tool) -> list[tuple[str, bool]]:
+    """The name of each parameter, and whether it is optional."""
+    required = tool.parameters.get("required")
+    required = [name for name in required if isinstance(name, str)] if isinstance(required, list) else []
+    return [(name, name not in required) for name in {**properties_of(tool.parameters), **dict.fromkeys(required)}]
 
 
 def _origin(tool: Tool) -> str:

@@ -5,51 +5,121 @@ from typing import Any
 from ovenbird.base.errors import OptionError
 from ovenbird.chat.constraints.calls import CallGrammar
 from ovenbird.chat.constraints.grammar import ANY_TEXT, Grammar, literal
+from ovenbird.chat.constraints.markers import sequence
+from ovenbird.chat.formats.markers import NAME, TAG, phrases, pieces
 from ovenbird.chat.reply.reply_format import ReplyFormat
 from ovenbird.chat.tools import Toolset
+
+_SPACE = "/[ \\n]{1,4}/?"
 
 
 def reply_rule(grammar: Grammar, format: ReplyFormat, settings: dict[str, Any]) -> str | None:
     """`settings` has whichever of json_schema, regex and grammar were given. None if the reply is free."""
-    answer = _answer(grammar, format, settings)
-    if answer is None:
-        return None
-    lead = '" "? ' * format.leading_space
-    if (tags := format.reasoning) and (format.reasoning_open or format.reasoning_expected):
-        opener = "" if format.reasoning_open else literal(tags.opener)
-        thought = grammar.shortest(f"{opener} {ANY_TEXT} {literal(tags.closer)}")
-        lead += f"({thought} /\\n{{1,2}}/?)" + "?" * (not format.reasoning_open)
-    return f"{lead} ({answer})"
-
-
-def _answer(grammar: Grammar, format: ReplyFormat, settings: dict[str, Any]) -> str | None:
     toolset = format.toolset
     if len(settings) > 1:
         raise OptionError(f"{' and '.join(settings)} cannot be used together; give one of them")
+    if not settings and not (toolset and toolset.required):
+        return toolset and _text_or_calls(grammar, format, toolset)
+
+    choices = []
     for name, add in (("regex", grammar.regex), ("grammar", grammar.gbnf_or_lark)):
         if name in settings:  # it describes all of the answer, any calls included
             if toolset and toolset.required:
                 raise OptionError(f"{name} cannot be used with a tool_choice that demands a call; give one of them")
-            return add(settings[name], name)
-    text = grammar.schema(settings["json_schema"], "json_schema") if settings else None
-    if toolset is None:
-        return text
-    if toolset.required or text:
-        calls = CallGrammar(grammar, toolset, format.syntax).alone()
-        return calls if toolset.required else f"{text} | {calls}"
-    return _text_or_calls(grammar, format, toolset)
+            choices.append(_as_content(format, add(settings[name], name)))
+            toolset = None
+    if "json_schema" in settings and not (toolset and toolset.required):
+        choices.append(_as_content(format, grammar.schema(settings["json_schema"], "json_schema")))
+    if toolset:
+        choices.append(_only_calls(grammar, format, toolset))
+    ending = " ".join(f"({sequence(phrase)})?" for phrase in phrases(format.ending))
+    return f"{_leading_space(format)} {_reasoning(grammar, format)} ({' | '.join(choices)}) {ending}"
+
+
+def _leading_space(format: ReplyFormat) -> str:
+    return '" "?' if format.leading_space else ""
+
+
+def _reasoning(grammar: Grammar, format: ReplyFormat) -> str:
+    if not (format.reasoning and (format.reasoning_open or format.reasoning_expected)):
+        return ""
+    thought = grammar.shortest(f"{ANY_TEXT} {literal(format.reasoning.closer)}")
+    closed = f"{thought} /\\n{{1,2}}/?" + (f" {sequence(format.joint)}" if format.joint else "")
+    return closed if format.reasoning_open else f'("\\n"? {sequence(format.reasoning.opener)} {closed})?'
+
+
+def _as_content(format: ReplyFormat, answer: str) -> str:
+    if not format.content:
+        return answer
+    opener, closer = format.content[0]
+    return f"({sequence(opener)})? {answer} ({sequence(closer)})?"
+
+
+def _only_calls(grammar: Grammar, format: ReplyFormat, toolset: Toolset) -> str:
+    run = grammar.rule(" | ".join(CallGrammar(grammar, toolset, calls).run() for calls in format.calls))
+    no_content = ""
+    if format.content and format.content[0].closer:
+        no_content = f"({sequence(''.join([*format.content[0], format.joint]))})?"
+    return f"{_SPACE} {no_content} {run}" + (f" {_SPACE}" if toolset.parallel else "")
 
 
 def _text_or_calls(grammar: Grammar, format: ReplyFormat, toolset: Toolset) -> str | None:
-    """The model is free until it opens a call, which it must then complete."""
-    if format.syntax.bare and not any(tool.strict for tool in toolset.tools):
-        return None  # a bare call and an answer in JSON start alike, and we would have to rule out the answer
-    calls = CallGrammar(grammar, toolset, format.syntax)
-    if format.syntax.bare:
-        return f"{calls.alone()} | /\\s*[^\\s{{<](?s:.*)/"
-    up_to_call = f"({ANY_TEXT} {literal(format.syntax.opener)})"
-    if format.reasoning and format.reasoning_expected and not format.reasoning_open:
-        up_to_call += f" & ~({literal(format.reasoning.opener)} {ANY_TEXT})"  # a call inside reasoning is only talk
-    call = f"{grammar.shortest(up_to_call)} {calls.after_opener}"
+    """The model is free until it opens a call, which it must then complete.
+
+    Each stretch of text is one lexeme that ends as soon as a call has begun; the last stretch just ends.
+    """
+    grammars = [CallGrammar(grammar, toolset, calls) for calls in format.calls]
+    if all(calls.is_free for calls in grammars):
+        return None
+    tags = format.reasoning if format.reasoning_open or format.reasoning_expected else None
+    not_reasoning = ""
+    if tags and not format.reasoning_open:  # a call inside reasoning is only talk
+        not_reasoning = f" & ~(/\\s*/ {sequence(tags.opener)} {ANY_TEXT})"
+
+    rests: dict[str, list[str]] = {}
+    for calls in grammars:
+        for start, rest in () if calls.is_free else _starts(format, calls, toolset):
+            rests.setdefault(start, []).append(rest)
+    run = grammar.rule(
+        " | ".join(
+            f"{grammar.shortest(f'({start}){not_reasoning}')} ({' | '.join(rest)})" for start, rest in rests.items()
+        )
+    )
     text = grammar.terminal(ANY_TEXT)
-    return f"({call})* {text}" if calls.repeats else f"{call} | {text}"
+    ending = " ".join(f"({sequence(phrase)})?" for phrase in phrases(format.ending))
+    answer = f"{run}* {text}" if toolset.parallel else f"{run} {ending} | {text}"
+    if tags is None:
+        return answer
+    opener = "" if format.reasoning_open else f"/\\s*/ {sequence(tags.opener)}"
+    thought = grammar.shortest(f"{opener} {ANY_TEXT} {literal(tags.closer)}")
+    return f"{thought} ({answer}) | {text}" if format.reasoning_open else f"{thought}? ({answer})"
+
+
+def _starts(format: ReplyFormat, calls: CallGrammar, toolset: Toolset) -> list[tuple[str, str]]:
+    """Pairs of a pattern for the text up to where a call is certain, and the rule for what must follow."""
+    trigger = calls.format.trigger
+    others = [*(format.reasoning or ()), *(tags.opener for tags in format.content), format.joint]
+    if TAG.search(trigger) or trigger.startswith("<"):
+        if not any(other.startswith(trigger) for other in others):
+            return [(f"{ANY_TEXT} {literal(trigger)}", calls.after_trigger())]
+
+    # Nothing but a tool's name tells such a call from text.
+    before = ANY_TEXT if trigger else _up_to_boundary(format)
+    opener = sequence(calls.format.opener.strip())
+    after_name = calls.format.head.partition(NAME)[2]
+    groups: dict[str, list[str]] = {}
+    for tool in toolset.allowed.values():
+        head = calls.head(tool)
+        exact = literal(head[-1]) if head[-1].isspace() and not pieces(after_name) else ""
+        groups.setdefault(calls.arguments(tool), []).append(f"{sequence(head.rstrip())} {exact}")
+    return [
+        (f"{before} {opener} /\\s*/ ({' | '.join(heads)})", f"{_SPACE} {arguments} {calls.after_call}")
+        for arguments, heads in groups.items()
+    ]
+
+
+def _up_to_boundary(format: ReplyFormat) -> str:
+    """The text before a place where a new part of the turn may begin."""
+    closers = " | ".join(literal(tags.closer) for tags in format.content if tags.closer)
+    joint = f"({sequence(format.joint)})?" if format.joint else ""
+    return (f"({ANY_TEXT} ({closers}))? " if closers else "") + f"{joint} /\\s*/"

@@ -15,24 +15,26 @@ _MAX_DEPTH = 16
 
 @dataclass(frozen=True)
 class Parameter:
-    """`types` is empty if the schema names none. `words` are the strings that it lists."""
+    """`types` is empty if the schema names none. `words` are the strings among the values that it lists."""
 
     types: frozenset[str]
     words: tuple[str, ...]
     takes_any_text: bool
+    is_listed: bool
 
     @classmethod
     def of(cls, name: str, root: dict[str, Any]) -> "Parameter":
         types: set[str] = set()
         words: list[str] = []
-        takes_any_text = False
+        takes_any_text = is_listed = False
         for schema in filter(None, islice(_alternatives(properties_of(root).get(name), root, 0), _MAX_PARTS)):
             kinds = {kind for kind in _as_list(schema.get("type")) if isinstance(kind, str)}
             listed = [schema["const"]] if "const" in schema else _as_list(schema.get("enum", []))
             types |= kinds | {_TYPE_NAMES.get(type(value), "string") for value in listed}
             words += [value for value in listed if isinstance(value, str)]
             takes_any_text |= "string" in kinds and not _STRING_RULES & schema.keys()
-        return cls(frozenset(types), tuple(words), takes_any_text)
+            is_listed |= bool(listed)
+        return cls(frozenset(types), tuple(words), takes_any_text, is_listed)
 
     @property
     def is_text(self) -> bool:

@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, lru_cache, partial
+from itertools import takewhile
 from typing import Any
 
 from ovenbird.base.errors import InputError, OptionError, TemplateError
@@ -34,9 +35,19 @@ def template_source(metadata: Mapping[str, Any]) -> str | dict[str, str] | None:
 
 
 class ChatTemplate:
-    """Nothing is compiled until it is used, so a model whose template is missing or broken still completes text."""
+    """Nothing is compiled until it is used, so a model whose template is missing or broken still completes text.
 
-    def __init__(self, source: str | Mapping[str, str] | None, vocabulary: Vocabulary, name: str) -> None:
+    `preamble` comes before every conversation. Its system message gives way to the conversation's own.
+    """
+
+    def __init__(
+        self,
+        source: str | Mapping[str, str] | None,
+        vocabulary: Vocabulary,
+        name: str,
+        preamble: Sequence[Mapping[str, Any]] = (),
+    ) -> None:
+        self._preamble = [Message.parse(message) for message in preamble]
         self._sources = {"default": source} if isinstance(source, str) else source or {}
         self._renderers = lru_cache(_PROBED_OPTIONS)(partial(_Renderer, vocabulary=vocabulary))
         self._vocabulary = vocabulary
@@ -56,7 +67,7 @@ class ChatTemplate:
             raise InputError(f"messages must be a list of 1 to {MAX_MESSAGES:,} messages")
         if taken := _RESERVED.intersection(options or ()):
             raise OptionError(f"template_options cannot set {min(taken)!r}, which is filled in for the template")
-        parsed = [Message.parse(message) for message in messages]
+        parsed = self._after_preamble([Message.parse(message) for message in messages])
         tools = [tool.definition for tool in toolset.tools] if toolset else None
         renderer = self._renderer(toolset, options)
         try:
@@ -89,6 +100,11 @@ class ChatTemplate:
             reasoning_open=format.reasoning_expected and tail.endswith(opener),
             toolset=toolset,
         )
+
+    def _after_preamble(self, messages: list[Message]) -> list[Message]:
+        own = list(takewhile(lambda message: message.role == "system", messages))
+        examples = [message for message in self._preamble if not (own and message.role == "system")]
+        return [*own, *examples, *messages[len(own) :]]
 
     def _renderer(self, toolset: Toolset | None, options: Mapping[str, Any] | None) -> "_Renderer":
         source = (toolset and self._sources.get("tool_use")) or self._sources.get("default")

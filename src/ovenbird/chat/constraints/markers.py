@@ -1,0 +1,41 @@
+"""A format's markers in a grammar.
+
+llguidance's lexer takes the longest lexeme and never backs up, so a rule has a lexeme for each piece of a marker.
+Two markers may then begin alike, as the end of a call and the start of the next one do.
+"""
+
+import re
+from collections.abc import Iterator
+
+from ovenbird.chat.constraints.grammar import literal
+from ovenbird.chat.formats.markers import TAG, WORD
+
+# A JSON string is one lexeme, as in a schema's grammar, so that a call and a JSON answer can be followed side by side.
+_LEXEME = re.compile(rf'"[\w.:/-]+"|{TAG.pattern}|{WORD}|\w+|\s+|.')
+_WORD = "/[A-Za-z0-9_.:-]{1,64}/"
+
+
+def sequence(marker: str) -> str:
+    """For a rule or a terminal. The model may leave out white space, and put a line break between two tags."""
+    return " ".join(_lexemes(marker)) or '""'
+
+
+def _lexemes(marker: str) -> Iterator[str]:
+    previous = ""
+    for lexeme in _LEXEME.findall(marker):
+        if TAG.fullmatch(previous) and TAG.fullmatch(lexeme) and "|" not in lexeme:
+            yield '"\\n"?'
+        if lexeme == WORD:
+            yield _WORD
+        elif lexeme.isspace():
+            yield space(lexeme)
+        else:
+            yield literal(lexeme)
+        previous = lexeme
+
+
+def space(usual: str) -> str:
+    if len(usual) == 1:
+        return literal(usual) + "?"
+    characters = literal("".join(sorted(set(usual))))[1:-1]
+    return f"/[{characters}]{{1,{len(usual)}}}/?"
