@@ -1,5 +1,7 @@
 """The grammar of tool calls, as it follows from a format's record."""
 
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -7,7 +9,7 @@ from typing import Any
 from ovenbird.chat.constraints.grammar import ANY_TEXT, Grammar, literal
 from ovenbird.chat.constraints.markers import sequence
 from ovenbird.chat.constraints.notation import GEMMA, JSON, PYTHON, Notation
-from ovenbird.chat.formats.format import CallFormat, GemmaArguments, PythonArguments, TaggedArguments
+from ovenbird.chat.formats.format import CallFormat, GemmaArguments, JsonArguments, PythonArguments, TaggedArguments
 from ovenbird.chat.formats.markers import NAME, phrases, pieces, trailing_space, without_prefix, without_suffix
 from ovenbird.chat.formats.parameters import Parameter, properties_of
 from ovenbird.chat.tools import Tool, Toolset
@@ -18,14 +20,20 @@ _PYTHON_WORDS = {"boolean": '"True" | "False"', "null": '"None"'}
 _PYTHON_STRINGS = r"""/'([^'\\\n]|\\[\\'"nrt]|\\u[0-9a-fA-F]{4})*'/"""
 
 
+def call_grammars(grammar: Grammar, toolset: Toolset, formats: Iterable[CallFormat]) -> list["CallGrammar"]:
+    """One for each spelling of a call. Those that write arguments alike share the rules for them."""
+    shared: dict[Any, dict[str, str]] = defaultdict(dict)
+    return [CallGrammar(grammar, toolset, format, shared[format.arguments, format.tail]) for format in formats]
+
+
 class CallGrammar:
     """Arguments follow the tool's schema if a call is required or the tool is strict; else they are any object."""
 
-    def __init__(self, grammar: Grammar, toolset: Toolset, format: CallFormat) -> None:
+    def __init__(self, grammar: Grammar, toolset: Toolset, format: CallFormat, arguments: dict[str, str]) -> None:
         self.format = format
         self._grammar = grammar
         self._toolset = toolset
-        self._arguments: dict[str, str] = {}
+        self._arguments = arguments
 
     def run(self) -> str:
         """A whole run of calls."""
@@ -73,6 +81,10 @@ class CallGrammar:
         tools = self._toolset.allowed.values()
         return self._grammar.rule(" | ".join(f"{sequence(self.head(tool))} {self.arguments(tool)}" for tool in tools))
 
+    @property
+    def _is_one_line(self) -> bool:
+        return self.format.arguments != JsonArguments(indented=True)
+
     def _any_arguments(self) -> str:
         match self.format.arguments:
             case TaggedArguments() as style:
@@ -86,7 +98,7 @@ class CallGrammar:
                 return f'"(" ({key} "=" {value} ("," " "? {key} "=" {value})*)? ")"'
             case GemmaArguments(quote):
                 return self._grammar.schema(_ANY_OBJECT, "a call", one_line=True, notation=_gemma(quote))
-        return self._grammar.schema(_ANY_OBJECT, "a call", one_line=True)
+        return self._grammar.schema(_ANY_OBJECT, "a call", one_line=self._is_one_line)
 
     def _enforced_arguments(self, tool: Tool) -> str:
         match self.format.arguments:
@@ -103,7 +115,7 @@ class CallGrammar:
                 ordered = tool.parameters | {"properties": dict(sorted(properties_of(tool.parameters).items()))}
                 schema = _ANY_OBJECT | (ordered if "properties" in tool.parameters else tool.parameters)
                 return self._grammar.schema(schema, _origin(tool), one_line=True, notation=_gemma(quote))
-        return self._grammar.schema(_ANY_OBJECT | tool.parameters, _origin(tool), one_line=True)
+        return self._grammar.schema(_ANY_OBJECT | tool.parameters, _origin(tool), one_line=self._is_one_line)
 
     def _python_arguments(self, tool: Tool) -> str:
         """Built from the end: `first` is the rest when nothing is written yet, and `later` when a comma is due."""

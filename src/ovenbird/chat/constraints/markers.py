@@ -16,25 +16,26 @@ _WORD = "/[A-Za-z0-9_.:-]{1,64}/"
 
 
 def sequence(marker: str) -> str:
-    """For a rule or a terminal. The model may leave out white space, and put a line break between two tags."""
+    """For a rule or a terminal. The model may leave out white space but between words, and put a line break between two tags."""
     return " ".join(_lexemes(marker)) or '""'
 
 
 def _lexemes(marker: str) -> Iterator[str]:
     previous = ""
-    for lexeme in _LEXEME.findall(marker):
+    lexemes = _LEXEME.findall(marker)
+    for lexeme, following in zip(lexemes, [*lexemes[1:], ""], strict=False):
         if TAG.fullmatch(previous) and TAG.fullmatch(lexeme) and "|" not in lexeme:
             yield '"\\n"?'
         if lexeme == WORD:
             yield _WORD
-        elif lexeme.isspace():
-            yield space(lexeme)
+        elif lexeme.isspace() and not (previous[-1:].isalnum() and following[:1].isalnum()):
+            yield _space(lexeme)
         else:
             yield literal(lexeme)
         previous = lexeme
 
 
-def space(usual: str) -> str:
+def _space(usual: str) -> str:
     if len(usual) == 1:
         return literal(usual) + "?"
     characters = literal("".join(sorted(set(usual))))[1:-1]

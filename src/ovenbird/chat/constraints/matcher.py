@@ -11,7 +11,7 @@ from ovenbird.base.errors import OptionError
 from ovenbird.chat.constraints.grammar import Grammar
 from ovenbird.chat.constraints.reply import reply_rule
 from ovenbird.chat.constraints.schema import Schema
-from ovenbird.chat.reply.reply_format import MARKUP, ReplyFormat
+from ovenbird.chat.reply.reply_format import ReplyFormat
 from ovenbird.vocabulary.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
@@ -70,7 +70,7 @@ class ConstraintCompiler:
         self._vocabulary = vocabulary
         self._size = size
         self._lock = threading.Lock()
-        self._tokenizer: LLTokenizer | None = None
+        self._tokenizers: dict[frozenset[str], LLTokenizer] = {}
         self._compiled: dict[tuple[LLTokenizer, str], LLMatcher] = {}  # the one used last comes last
 
     def compile(
@@ -84,7 +84,7 @@ class ConstraintCompiler:
         if (start := reply_rule(rules, format, settings)) is None:
             return None
         schema = None if json_schema is None else Schema.of(json_schema, "json_schema")
-        tokenizer = self._get_tokenizer()
+        tokenizer = self._get_tokenizer(format.markup)
         key = (tokenizer, rules.serialize(start))
         with self._lock:
             matcher = self._compiled.pop(key, None)
@@ -101,14 +101,14 @@ class ConstraintCompiler:
                 del self._compiled[next(iter(self._compiled))]
         return constraint
 
-    def _get_tokenizer(self) -> "LLTokenizer":
+    def _get_tokenizer(self, markup: frozenset[str]) -> "LLTokenizer":
         from llguidance import LLTokenizer, TokenizerWrapper
 
         with self._lock:
-            if self._tokenizer is None:
-                tokens = _Tokens(self._vocabulary, self._size)
-                self._tokenizer = LLTokenizer(TokenizerWrapper(tokens), eos_token=tokens.end_ids)
-            return self._tokenizer
+            if markup not in self._tokenizers:
+                tokens = _Tokens(self._vocabulary, self._size, markup)
+                self._tokenizers[markup] = LLTokenizer(TokenizerWrapper(tokens), eos_token=tokens.end_ids)
+            return self._tokenizers[markup]
 
 
 class _Tokens:
@@ -116,10 +116,9 @@ class _Tokens:
 
     bos_token_id = None
 
-    def __init__(self, vocabulary: Vocabulary, size: int) -> None:
+    def __init__(self, vocabulary: Vocabulary, size: int, markup: frozenset[str]) -> None:
         self._vocabulary = vocabulary
-        markup = {vocabulary.find(spelling) for spelling in MARKUP}
-        self._special = vocabulary.control_ids.difference(markup) | vocabulary.end_ids
+        self._special = vocabulary.control_ids.difference(map(vocabulary.find, markup)) | vocabulary.end_ids
         self.tokens = [vocabulary.spell_out(token) for token in range(size)]
         self.tokens.append(_SPECIAL + b"<end>")  # out of the model's reach: for one that has no end token
         self.end_ids = sorted(token for token in vocabulary.end_ids if token < size) or [size]

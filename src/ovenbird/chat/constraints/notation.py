@@ -16,9 +16,10 @@ _NEVER_ESCAPED = re.compile(r"[A-Za-z0-9_ .,:-]*")
 
 @dataclass(frozen=True)
 class Notation:
-    """Without `escapes`, a string is whatever stands between two `quote`s."""
+    """Without `escapes`, a string is whatever stands between two `quote`s. Unless it `opens`, only the last is there."""
 
     quote: str = '"'
+    opens: bool = True
     escapes: bool = True
     quoted_keys: bool = True
     true: str = "true"

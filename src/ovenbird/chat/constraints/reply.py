@@ -3,7 +3,7 @@
 from typing import Any
 
 from ovenbird.base.errors import OptionError
-from ovenbird.chat.constraints.calls import CallGrammar
+from ovenbird.chat.constraints.calls import CallGrammar, call_grammars
 from ovenbird.chat.constraints.grammar import ANY_TEXT, Grammar, literal
 from ovenbird.chat.constraints.markers import sequence
 from ovenbird.chat.formats.markers import NAME, TAG, phrases, pieces
@@ -19,7 +19,7 @@ def reply_rule(grammar: Grammar, format: ReplyFormat, settings: dict[str, Any]) 
     if len(settings) > 1:
         raise OptionError(f"{' and '.join(settings)} cannot be used together; give one of them")
     if not settings and not (toolset and toolset.required):
-        return toolset and _text_or_calls(grammar, format, toolset)
+        return _text_or_calls(grammar, format, toolset) if toolset else None
 
     choices = []
     for name, add in (("regex", grammar.regex), ("grammar", grammar.gbnf_or_lark)):
@@ -32,12 +32,15 @@ def reply_rule(grammar: Grammar, format: ReplyFormat, settings: dict[str, Any]) 
         choices.append(_as_content(format, grammar.schema(settings["json_schema"], "json_schema")))
     if toolset:
         choices.append(_only_calls(grammar, format, toolset))
-    ending = " ".join(f"({sequence(phrase)})?" for phrase in phrases(format.ending))
-    return f"{_leading_space(format)} {_reasoning(grammar, format)} ({' | '.join(choices)}) {ending}"
+    return f"{_leading_space(format)} {_reasoning(grammar, format)} ({' | '.join(choices)}) {_ending(format)}"
 
 
 def _leading_space(format: ReplyFormat) -> str:
     return '" "?' if format.leading_space else ""
+
+
+def _ending(format: ReplyFormat) -> str:
+    return " ".join(f"({sequence(phrase)})?" for phrase in phrases(format.ending))
 
 
 def _reasoning(grammar: Grammar, format: ReplyFormat) -> str:
@@ -45,18 +48,18 @@ def _reasoning(grammar: Grammar, format: ReplyFormat) -> str:
         return ""
     thought = grammar.shortest(f"{ANY_TEXT} {literal(format.reasoning.closer)}")
     closed = f"{thought} /\\n{{1,2}}/?" + (f" {sequence(format.joint)}" if format.joint else "")
-    return closed if format.reasoning_open else f'("\\n"? {sequence(format.reasoning.opener)} {closed})?'
+    return closed if format.reasoning_open else f"(/[ \\n]/? {sequence(format.reasoning.opener)} {closed})?"
 
 
 def _as_content(format: ReplyFormat, answer: str) -> str:
     if not format.content:
         return answer
     opener, closer = format.content[0]
-    return f"({sequence(opener)})? {answer} ({sequence(closer)})?"
+    return f"(/[ \\n]/? {sequence(opener)})? {answer} ({sequence(closer)})?"
 
 
 def _only_calls(grammar: Grammar, format: ReplyFormat, toolset: Toolset) -> str:
-    run = grammar.rule(" | ".join(CallGrammar(grammar, toolset, calls).run() for calls in format.calls))
+    run = grammar.rule(" | ".join(calls.run() for calls in call_grammars(grammar, toolset, format.calls)))
     no_content = ""
     if format.content and format.content[0].closer:
         no_content = f"({sequence(''.join([*format.content[0], format.joint]))})?"
@@ -68,7 +71,7 @@ def _text_or_calls(grammar: Grammar, format: ReplyFormat, toolset: Toolset) -> s
 
     Each stretch of text is one lexeme that ends as soon as a call has begun; the last stretch just ends.
     """
-    grammars = [CallGrammar(grammar, toolset, calls) for calls in format.calls]
+    grammars = call_grammars(grammar, toolset, format.calls)
     if all(calls.is_free for calls in grammars):
         return None
     tags = format.reasoning if format.reasoning_open or format.reasoning_expected else None
@@ -86,8 +89,7 @@ def _text_or_calls(grammar: Grammar, format: ReplyFormat, toolset: Toolset) -> s
         )
     )
     text = grammar.terminal(ANY_TEXT)
-    ending = " ".join(f"({sequence(phrase)})?" for phrase in phrases(format.ending))
-    answer = f"{run}* {text}" if toolset.parallel else f"{run} {ending} | {text}"
+    answer = f"{run}* {text}" if toolset.parallel else f"{run} {_ending(format)} | {text}"
     if tags is None:
         return answer
     opener = "" if format.reasoning_open else f"/\\s*/ {sequence(tags.opener)}"

@@ -154,7 +154,7 @@ class SchemaRules:
         quote = literal(self._notation.quote)
         if not self._notation.escapes:
             content = f"({content} & ~({self._patterns.any_text} {quote} {self._patterns.any_text}))"
-        return self._rules.terminal(f"{quote} {content} {quote}")
+        return self._rules.terminal(f"{quote} {content} {quote}" if self._notation.opens else f"{content} {quote}")
 
     def _array(self, way: Conjunction) -> str:
         low, high = way.bounds("Items")

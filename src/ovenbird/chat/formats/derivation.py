@@ -1,12 +1,14 @@
 """Deriving a format from turns that a template has rendered: the markers are whatever stands between known words.
 
-    <tool_call>\\n<function=zqfirst>\\n<parameter=zqkeya>\\nzqvaluea\\n</parameter>\\n</function>\\n</tool_call>
-    '------ opener ------'       head '-- key --'      '---'        '-- closer -''--- tail --''-- closer -'
-                                        opener      value opener      of a value
+    <tool_call><function=zqfirst><parameter=zqkeya>zqvaluea</parameter></function></tool_call>
+
+has the opener `<tool_call><function=`, the head `NAME>`, three markers for each argument, the tail `</function>` and
+the closer `</tool_call>`. A second argument and a second call show where one marker ends and the next begins.
 """
 
 import json
 import re
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Protocol
 
@@ -21,6 +23,7 @@ from ovenbird.chat.formats.format import (
     TaggedArguments,
     Tags,
 )
+from ovenbird.chat.formats.known import THINK
 from ovenbird.chat.formats.markers import (
     NAME,
     TAG,
@@ -43,25 +46,35 @@ _TAGGED = re.compile(f"{KEYS[0]}(.+?){VALUES[0]}(.+?){KEYS[1]}.+?{VALUES[1]}", r
 
 
 class Turns(Protocol):
-    generation_prompt: str
+    @property
+    def generation_prompt(self) -> str: ...
+
+    @property
+    def answers_at_once(self) -> bool:
+        """Whether a plain answer stands directly after the whole generation prompt."""
 
     def turn(self, calls: list[Call], content: str = "", reasoning: str = "") -> str:
         """What a model would write for an assistant's message, up to its end token. Empty if the template fails."""
 
 
-def derive_layout(turns: Turns) -> Format:
-    """All of the format but its calls. Reasoning is None if the template renders none."""
+def derive_layout(turns: Turns, unrendered_reasoning: Callable[[], Tags | None]) -> Format:
+    """All of the format but its calls. The function is asked for the tags of reasoning if none is rendered."""
     answer = turns.turn([], ANSWER, THOUGHT)
     if ANSWER not in answer:
         answer = turns.turn([], ANSWER)
     lead, _, end = answer.partition(ANSWER)
     reasoning, joint = _derive_reasoning(turns, lead if THOUGHT in lead else turns.turn([FIRST], "", THOUGHT))
-    layout = Format(reasoning=reasoning, joint=joint)
+    layout = Format(reasoning=reasoning or unrendered_reasoning(), joint=joint)
     opener = without_layout(lead.rpartition(THOUGHT)[2], layout).lstrip()
     if not opener:
         return layout
     closer = first_phrase(end) or (reasoning.closer if reasoning and joint else "")
-    return replace(layout, content=(Tags(opener, closer),), ending=without_prefix(end, closer).strip())
+    openers = [opener]
+    before_call, found, _ = turns.turn([FIRST], ANSWER).partition(ANSWER)
+    if found and FIRST.name not in before_call:  # text that comes before a call may have a channel of its own
+        openers.append(without_layout(before_call, layout).lstrip() or opener)
+    content = tuple(Tags(each, closer) for each in dict.fromkeys(openers))
+    return replace(layout, content=content, ending=without_prefix(end, closer).strip())
 
 
 def _derive_reasoning(turns: Turns, text: str) -> tuple[Tags | None, str]:
@@ -69,8 +82,7 @@ def _derive_reasoning(turns: Turns, text: str) -> tuple[Tags | None, str]:
     after = after.partition(FIRST.name)[0].strip()
     prompt = turns.generation_prompt.strip()
     # With nothing of its own before it, the reasoning was opened by the prompt, unless an answer may stand there too.
-    is_opened = bool(prompt) and not turns.turn([], ANSWER).lstrip().startswith(ANSWER)
-    is_opened |= bool(TAG.fullmatch(phrases(prompt)[-1])) and "/" in first_phrase(after) if prompt else False
+    is_opened = bool(prompt) and not turns.answers_at_once
     opener = before.strip() or (phrases(prompt)[-1] if is_opened else "")
     if not (found and opener and after):
         return None, ""
@@ -81,8 +93,8 @@ def _derive_reasoning(turns: Turns, text: str) -> tuple[Tags | None, str]:
 
 def without_layout(text: str, layout: Format) -> str:
     """Without the markers of empty reasoning and content at its start."""
-    content = layout.content[0] if layout.content else ()
-    for marker in (*(layout.reasoning or ()), layout.joint, *content, layout.joint):
+    content = [marker for tags in layout.content for marker in tags]
+    for marker in (*(layout.reasoning or THINK), layout.joint, *content, layout.joint):
         text = without_prefix(text, marker)
     return text
 
@@ -114,7 +126,7 @@ def _derive_call(text: str, turns: Turns) -> CallFormat | None:
     if match := _JSON.search(text):
         if as_object := _derive_object(text, start, match):
             return as_object
-        style = JsonArguments()
+        style = JsonArguments(indented="\n" in match[0])
     elif match := _PYTHON.search(text):
         style = PythonArguments()
     elif match := _GEMMA.search(text):
@@ -142,8 +154,14 @@ def _derive_object(text: str, name: int, arguments: re.Match[str]) -> CallFormat
     if NAME not in head:  # a grammar must know the tool before its arguments
         head = f'{{"{keys[0]}": "{NAME}", "{keys[1]}": '
         tail = "}"
-    opener = text[:start].lstrip()
-    return CallFormat(opener=opener, head=head, tail=tail, closer=text[stop:].rstrip(), keys=(keys[0], keys[1]))
+    return CallFormat(
+        opener=text[:start].lstrip(),
+        head=head,
+        arguments=JsonArguments(indented="\n" in arguments[0]),
+        tail=tail,
+        closer=text[stop:].rstrip(),
+        keys=(keys[0], keys[1]),
+    )
 
 
 def _derive_tagged(text: str, start: int, match: re.Match[str], turns: Turns) -> CallFormat:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import dataclass, field, fields, is_dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -20,6 +20,8 @@ CDATA = Tags("<![CDATA[", "]]>")
 @dataclass(frozen=True)
 class JsonArguments:
     """`{"city": "Oslo", "days": 3}`"""
+
+    indented: bool = False
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,7 @@ class CallFormat:
 
     opener: str = ""
     head: str = NAME
-    arguments: Arguments = JsonArguments()
+    arguments: Arguments = field(default_factory=JsonArguments)
     tail: str = ""
     separator: str | None = None  # None if a turn has room for one call only
     closer: str = ""
@@ -102,5 +104,5 @@ def _strings(value: Any) -> Iterator[str]:
         for item in value:
             yield from _strings(item)
     elif is_dataclass(value):
-        for field in fields(Format if isinstance(value, Format) else value):
-            yield from _strings(getattr(value, field.name))
+        for each in fields(Format if isinstance(value, Format) else value):
+            yield from _strings(getattr(value, each.name))

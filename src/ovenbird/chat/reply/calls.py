@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -14,6 +15,8 @@ from ovenbird.chat.formats.scanner import Reading, Scanner
 from ovenbird.chat.formats.writing import to_json
 from ovenbird.chat.tools import Tool, Toolset
 from ovenbird.results import ToolCall, ToolCallDelta
+
+log = logging.getLogger(__name__)
 
 OWN_CALL_ID = re.compile("call_[0-9a-f]{24}")
 
@@ -39,7 +42,7 @@ class CallReader:
         self._scanner = scanner
         self._formats = formats
         self._tools = {tool.name: tool for tool in toolset.tools}
-        self._parallel = toolset.parallel
+        self._toolset = toolset
         self._salt = salt
         self._calls: list[_Call] = []
         self._open: _Call | None = None
@@ -96,7 +99,7 @@ class CallReader:
         self._open = None
         if call is None:
             return False
-        if not (is_read and isinstance(_parse_json("".join(call.pieces)), dict)):
+        if not (is_read and self._is_sound(call)):
             if call.id:
                 self._calls.remove(call)
             return False
@@ -105,6 +108,18 @@ class CallReader:
         elif not call.id:
             self._announce(call)
         return True
+
+    def _is_sound(self, call: _Call) -> bool:
+        """A mask enforces only part of a schema, and nothing of a call that it did not see begin."""
+        arguments = _parse_json("".join(call.pieces))
+        tool = self._tools[call.name]
+        if not (isinstance(arguments, dict) and (tool.strict or self._toolset.required)):
+            return isinstance(arguments, dict)
+        from ovenbird.chat.constraints.schema import violation
+
+        if problem := violation(arguments, tool.parameters):
+            log.warning("a call of %s is left as text, since its arguments do not fit: %s", tool.name, problem)
+        return problem is None
 
     def _read_parts(self, format: CallFormat) -> Reading[bool]:
         scanner = self._scanner
@@ -170,7 +185,7 @@ class CallReader:
             self._announce(self._open)
 
     def _announce(self, call: _Call) -> None:
-        if self._calls and not self._parallel:
+        if self._calls and not self._toolset.parallel:
             return
         call.index = self._announced
         call.id = "call_" + hashlib.sha256(self._salt() + f" {call.index} {call.name}".encode()).hexdigest()[:24]

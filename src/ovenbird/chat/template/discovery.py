@@ -29,20 +29,15 @@ class Discovery:
 
 def discover(probe: Probe, vocabulary: Vocabulary) -> Discovery:
     turns = _Turns(probe, vocabulary)
-    layout = derive_layout(turns)
-    reasoning = layout.reasoning or _unrendered_reasoning(probe, vocabulary)
-    layout = replace(layout, reasoning=reasoning or known.THINK)
-    if layout.content and not (opener := without_layout(layout.content[0].opener, replace(layout, content=()))).strip():
-        layout = replace(layout, content=(), ending="")  # it was only the empty reasoning of an earlier turn
-    elif layout.content:
-        layout = replace(layout, content=(layout.content[0]._replace(opener=opener.lstrip()),))
-
+    layout = derive_layout(turns, lambda: _unrendered_reasoning(probe, vocabulary))
+    reasons = layout.reasoning is not None
+    layout = replace(layout, reasoning=layout.reasoning or known.THINK)
     format = None
     if probe.writes_calls:
         format = _rendered_format(turns, layout)
     elif probe.lists_tools:
         format = replace(layout, calls=_unrendered_calls(probe, vocabulary))
-    return Discovery(format or replace(layout, calls=(known.HERMES,)), bool(reasoning), format is not None)
+    return Discovery(format or replace(layout, calls=(known.HERMES,)), reasons, format is not None)
 
 
 class _Turns:
@@ -56,6 +51,11 @@ class _Turns:
     @cached_property
     def generation_prompt(self) -> str:
         return after_common_start(self._prompt, self._after_question([], prompt=False))
+
+    @property
+    def answers_at_once(self) -> bool:
+        whole = self._after_question([self._probe.calling([], ANSWER)], prompt=False)
+        return without_prefix(whole, self._prompt).lstrip().startswith(ANSWER)
 
     @cached_property
     def _prompt(self) -> str:
@@ -113,18 +113,16 @@ def _rendered_format(turns: _Turns, layout: Format) -> Format | None:
 
 
 def _reads_back(turns: _Turns, format: Format, layout: Format) -> bool:
-    """Whether a rendered call comes back as itself, with no markup left over before it, and likewise an answer."""
+    """Whether a rendered call comes back as itself, with no markup before it, and an answer's markers are the same."""
     reply_format = ReplyFormat.of(format, toolset=Toolset.parse(TOOLS))
     for call in (FIRST, NESTED):
         parser = ReplyParser(reply_format)
-        if parser.push(without_layout(turns.turn([call]), layout)).text.strip() and not parser.tool_calls:
+        before, name, after = without_layout(turns.turn([call]), layout).partition(call.name)
+        if parser.push(before + name).text:
             return False
-        parser.finish()
+        parser.finish(after)
         if [(read.name, json.loads(read.arguments)) for read in parser.tool_calls] != [(call.name, call.arguments)]:
             return False
-    opening = without_layout(turns.turn([FIRST]), layout).partition(FIRST.name)[0]
-    if not any(pieces(opening)[: len(pieces(calls.opener))] == pieces(calls.opener) for calls in format.calls):
-        return False
     return not layout.content or layout.content[0].opener.strip() in format.markers
 
 

@@ -157,10 +157,9 @@ class Fitter:
         return fitted
 
     def _fit_content(self, turn: Turn) -> Turn:
-        if self._probe.needs_parts:
-            return with_parts(turn)
+        turn = self._probe.completed(turn)
         parts = turn["content"]
-        if isinstance(parts, str) or self._probe.takes_parts(turn["role"]):
+        if isinstance(parts, str) or self._probe.needs_parts or self._probe.takes_parts(turn["role"]):
             return turn
         if other := next((part["type"] for part in parts if part["type"] != "text"), None):
             raise InputError(f"the chat template has no place for a part of type {other!r} in a {turn['role']} message")

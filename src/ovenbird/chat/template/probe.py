@@ -39,6 +39,15 @@ class Probe:
         )
 
     @cached_property
+    def needs_reasoning(self) -> bool:
+        """Whether an assistant's turn must have a key for reasoning, even an empty one."""
+        plain, thinking = (
+            self._run([*_ASKED, {"role": "assistant", "content": "zq", **keys}], self.no_tools, prompt=False)
+            for keys in ({}, {"reasoning_content": ""})
+        )
+        return plain is None and thinking is not None
+
+    @cached_property
     def is_understood(self) -> bool:
         """Whether it renders a question. If not, no probe says anything of it, and it gets messages as they are."""
         return QUESTION in (self.render(_ASKED) or "")
@@ -89,7 +98,7 @@ class Probe:
         if role not in self._parts:
             parts = [{"type": "text", "text": text} for text in ("zqpartone", "zqparttwo")]
             turn = {"role": role, "content": parts, "tool_call_id": FIRST.id}
-            before = {"assistant": _ASKED, "tool": [*_ASKED, self.calling([FIRST])]}.get(role, []) if role != "user" else []
+            before = [*_ASKED, self.calling([FIRST])] if role == "tool" else _ASKED if role == "assistant" else []
             text = self.render([*before, turn, *(_ASKED if role in ("system", "assistant") else [])]) or ""
             is_printed = "'text'" in text or '"text"' in text
             self._parts[role] = all(part["text"] in text for part in parts) and not is_printed
@@ -114,9 +123,13 @@ class Probe:
 
     def render(self, turns: list[Turn], tools: list[Any] | None = None, prompt: bool = True, **more: Any) -> str | None:
         """None if the template fails."""
-        if self.needs_parts:
-            turns = [with_parts(turn) for turn in turns]
-        return self._run(turns, tools or self.no_tools, prompt, **more)
+        return self._run([self.completed(turn) for turn in turns], tools or self.no_tools, prompt, **more)
+
+    def completed(self, turn: Turn) -> Turn:
+        """With what the template insists on finding in it."""
+        if turn["role"] == "assistant" and self.needs_reasoning:
+            turn = {"reasoning_content": ""} | turn
+        return with_parts(turn) if self.needs_parts else turn
 
     def _run(self, turns: list[Turn], tools: list[Any] | None, prompt: bool = True, **more: Any) -> str | None:
         from ovenbird.chat.template.sandbox import compile_template, run_template
