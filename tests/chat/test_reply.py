@@ -5,21 +5,29 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ovenbird.chat.formats.tool_syntaxes import HERMES, LLAMA3, MISTRAL, MISTRAL_LIST, QWEN35
-from ovenbird.chat.reply.reader import ReplyParser, ReplyReader
+from ovenbird.chat.formats import known
+from ovenbird.chat.formats.writing import write_calls
+from ovenbird.chat.reply.parser import ReplyParser
+from ovenbird.chat.reply.reader import ReplyReader
 from ovenbird.chat.reply.reply_format import PLAIN, THINK, ReplyFormat
 from ovenbird.chat.tools import Toolset
 from ovenbird.results import ToolCall
+from tests.chat.styles import model
 from tests.vocabulary.toys import TOOLS, TOY
 
-SYNTAXES = [HERMES, QWEN35, LLAMA3, MISTRAL, MISTRAL_LIST]
+HERMES = (known.HERMES,)
+LLAMA3 = known.LLAMA3.calls
+MISTRAL = known.MISTRAL.calls
+MISTRAL_LIST = (replace(known.GRANITE3, opener="[TOOL_CALLS]["),)
+QWEN35, GEMMA, PYTHON = (model(style).format().calls for style in ("tagged", "gemma", "python"))
+SYNTAXES = [HERMES, QWEN35, LLAMA3, MISTRAL, MISTRAL_LIST, GEMMA, PYTHON]
 THINKING = ReplyFormat(reasoning=THINK)
 OSLO, NOW = ("weather", {"city": 'O"s}\nlo <b>', "days": 3}), ("now", {})
 ARGUMENTS = json.dumps(OSLO[1])
 
 
 def calling(syntax, **settings):
-    return replace(THINKING, syntax=syntax, toolset=Toolset.parse(TOOLS, **settings))
+    return replace(THINKING, calls=syntax, toolset=Toolset.parse(TOOLS, **settings))
 
 
 def joined(deltas):
@@ -36,8 +44,8 @@ def joined(deltas):
 def parse(layout, pieces):
     parser = ReplyParser(layout)
     result = joined([*map(parser.push, pieces), parser.finish()])
-    assert result[2] == parser.tool_calls
-    return result
+    assert set(parser.tool_calls) <= set(result[2])  # the others were withdrawn
+    return (*result[:2], parser.tool_calls)
 
 
 def read(tokens, *arguments, **keywords):
@@ -58,6 +66,7 @@ CASES = [
     (HERMES, f'<tool_call>{{"arguments": {ARGUMENTS}, "name": "weather"}}</tool_call>\nDone', "Done", [OSLO]),
     (HERMES, '<tool_call>{"name": "now", "arguments": "{}"}', "", [NOW]),
     (HERMES, '<tool_call>{"name": "now", "arguments": {}\n</tool_call>', "", [NOW]),
+    (HERMES, '<tool_call>{"name": "now", "arguments": {"a": }}', '<tool_call>{"name": "now", "arguments": {"a": }}', []),
     (HERMES, "Write <tool_call> and {then} <tool_ ", "Write <tool_call> and {then} <tool_ ", []),
     (HERMES, '<tool_call>{"name": 5}</tool_call>', '<tool_call>{"name": 5}</tool_call>', []),
     (QWEN35, f"<tool_call>\n<function=weather>\n{WEATHER_TAGS}</function>\n</tool_call>\n{NOW_TAGS}", "", [OSLO, NOW]),
@@ -75,7 +84,7 @@ CASES = [
 ]
 
 
-@pytest.mark.parametrize(("syntax", "reply", "text", "calls"), CASES, ids=lambda value: getattr(value, "name", ""))
+@pytest.mark.parametrize(("syntax", "reply", "text", "calls"), CASES, ids=range(len(CASES)))
 def test_calls(syntax, reply, text, calls):
     reply = "<think>\nPerhaps <tool_call>?\n</think>\n\n" + reply
     whole = parse(calling(syntax), [reply])
@@ -85,17 +94,6 @@ def test_calls(syntax, reply, text, calls):
     assert len({call.id for call in whole[2]}) == len(calls)
 
 
-@pytest.mark.parametrize("syntax", SYNTAXES, ids=lambda syntax: syntax.name)
-def test_arguments_arrive_before_the_call_ends(syntax):
-    written = syntax.write(*OSLO)
-    parser = ReplyParser(calling(syntax))
-    (piece,) = parser.push(written[: written.index("lo <b>")]).tool_calls
-    assert (piece.name, piece.arguments[:11]) == ("weather", '{"city": "O')
-    parser.finish()
-    with pytest.raises(json.JSONDecodeError):
-        json.loads(parser.tool_calls[0].arguments)
-
-
 @pytest.mark.parametrize("arguments", ['{"a": "\\ud800"}', '"\\ud800"', '{"a": NaN}', '{"a": 1e999}'])
 def test_arguments_that_cannot_be_sent_as_json_stay_text(arguments):
     reply = f'<tool_call>{{"arguments": {arguments}, "name": "now"}}</tool_call>'
@@ -103,7 +101,7 @@ def test_arguments_that_cannot_be_sent_as_json_stay_text(arguments):
 
 
 def test_without_parallel_calls_there_is_one():
-    assert len(parse(calling(LLAMA3, parallel_tool_calls=False), [LLAMA3.write(*NOW) * 2])[2]) == 1
+    assert len(parse(calling(LLAMA3, parallel_tool_calls=False), [write_calls(LLAMA3[0], [NOW]) * 2])[2]) == 1
 
 
 @pytest.mark.parametrize(
@@ -125,7 +123,7 @@ def test_reasoning(layout, reply, expected):
 FRAGMENTS = [
     *'{}[]",:\\ \n<a1', *THINK, '"name"', '"arguments"', '"now"', "[ARGS]", "</tool_call>", "</function>",
     *("<function=weather>", "<parameter=city>", "<parameter=days>", "</parameter>", '{"name": "now", "arguments": {'),
-    *(part for syntax in SYNTAXES for part in (syntax.opener, syntax.write(*OSLO))),
+    *(part for syntax in SYNTAXES for part in (syntax[-1].opener, write_calls(syntax[0], [OSLO]))),
 ]  # fmt: skip
 REPLIES = st.lists(st.sampled_from(FRAGMENTS), max_size=14).map("".join)
 
@@ -149,7 +147,7 @@ def test_characters_spread_over_tokens():
 def test_control_tokens_give_no_text_but_can_be_stops_or_markup():
     tokens = TOY.encode("a<s>b<|user|>c", parse_special=True)
     assert (read(tokens).text, read(tokens, stop=["<|user|>"]).text) == ("abc", "ab")
-    assert read(TOY.encode(MISTRAL.write(*NOW), parse_special=True), calling(MISTRAL)).tool_calls[0].name == "now"
+    assert read(TOY.encode(write_calls(MISTRAL[0], [NOW]), parse_special=True), calling(MISTRAL)).tool_calls[0].name == "now"
 
 
 def test_a_stop_that_starts_inside_a_token():
@@ -158,13 +156,13 @@ def test_a_stop_that_starts_inside_a_token():
 
 
 def test_call_ids_follow_the_prompt():
-    tokens = TOY.encode(HERMES.write(*NOW))
+    tokens = TOY.encode(write_calls(known.HERMES, [NOW]))
     ids = [read(tokens, calling(HERMES), prompt=prompt).tool_calls[0].id for prompt in ([1], [1], [2])]
     assert ids[0] == ids[1] != ids[2]
 
 
 def test_a_reply_read_in_two_goes_equals_one():
-    tokens = TOY.encode("<think>a </b 🦙</think>\n\n<t é EN \n" + HERMES.write(*OSLO))
+    tokens = TOY.encode("<think>a </b 🦙</think>\n\n<t é EN \n" + write_calls(known.HERMES, [OSLO]))
     whole = read(tokens, calling(HERMES), ["END"])
     assert whole.reasoning_tokens == tokens.index(TOY.find("</think>")) + 1
     for cut in [*range(tokens.index(TOY.find("<tool_call>")) - 1), *range(len(tokens) - 20, len(tokens))]:

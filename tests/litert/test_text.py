@@ -3,7 +3,6 @@ from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
 from ovenbird import ModelError
 from ovenbird.base.options import Options
-from ovenbird.chat.messages import check_message
 from ovenbird.chat.template.chat_template import ChatTemplate
 from ovenbird.loading.model import load_model
 from tests.litert.formats.writers import SENTENCEPIECE, bundle, fixture_member, proto, saved, task, token_ids
@@ -28,7 +27,7 @@ def lossless_tokenizer(*added):
 
 
 def prompt(model, chat=CHAT):
-    messages = [check_message({"role": role, "content": content}) for role, content in chat]
+    messages = [{"role": role, "content": content} for role, content in chat]
     return model.vocabulary.decode(ChatTemplate(model.chat_template, model.vocabulary, model.name).render(messages))
 
 

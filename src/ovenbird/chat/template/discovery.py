@@ -8,7 +8,7 @@ from functools import cached_property
 from ovenbird.chat.formats import known
 from ovenbird.chat.formats.derivation import derive_calls, derive_layout, without_layout
 from ovenbird.chat.formats.format import CallFormat, Format, Tags
-from ovenbird.chat.formats.markers import TAG, after_common_start, phrases, pieces, without_prefix
+from ovenbird.chat.formats.markers import TAG, after_common_start, first_phrase, phrases, pieces, without_prefix, without_suffix
 from ovenbird.chat.formats.samples import ANSWER, FIRST, NESTED, QUESTION, THOUGHT, TOOLS, Call
 from ovenbird.chat.reply.parser import ReplyParser
 from ovenbird.chat.reply.reply_format import ReplyFormat
@@ -81,6 +81,8 @@ class _Turns:
         return text
 
     def _without_end(self, text: str) -> str:
+        after_any_turn = self._after_question([], prompt=False)
+        text = without_suffix(text, without_prefix(after_any_turn, first_phrase(after_any_turn)))
         last_word = max(0, text.rfind("zq"))
         ends = [found for end in self._ends if end and (found := text.find(end, last_word)) >= 0]
         return text[: min(ends, default=len(text))]
