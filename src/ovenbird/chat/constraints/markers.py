@@ -8,11 +8,11 @@ import re
 from collections.abc import Iterator
 
 from ovenbird.chat.constraints.grammar import literal
-from ovenbird.chat.formats.markers import TAG, WORD
+from ovenbird.chat.formats.markers import COUNT, TAG, WORD
 
 # A JSON string is one lexeme, as in a schema's grammar, so that a call and a JSON answer can be followed side by side.
-_LEXEME = re.compile(rf'"[\w.:/-]+"|{TAG.pattern}|{WORD}|\w+|\s+|.')
-_WORD = "/[A-Za-z0-9_.:-]{1,64}/"
+_LEXEME = re.compile(rf'"[\w.:/-]+"|{TAG.pattern}|{WORD}|{COUNT}|\w+|\s+|.')
+_BLANKS = {WORD: "/[A-Za-z0-9_-]{1,40}/", COUNT: "/0|[1-9][0-9]{0,5}/"}
 
 
 def sequence(marker: str) -> str:
@@ -26,8 +26,8 @@ def _lexemes(marker: str) -> Iterator[str]:
     for lexeme, following in zip(lexemes, [*lexemes[1:], ""], strict=False):
         if TAG.fullmatch(previous) and TAG.fullmatch(lexeme) and "|" not in lexeme:
             yield '"\\n"?'
-        if lexeme == WORD:
-            yield _WORD
+        if lexeme in _BLANKS:
+            yield _BLANKS[lexeme]
         elif lexeme.isspace() and not (previous[-1:].isalnum() and following[:1].isalnum()):
             yield _space(lexeme)
         else:

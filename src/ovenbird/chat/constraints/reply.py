@@ -17,7 +17,7 @@ def reply_rule(grammar: Grammar, format: ReplyFormat, settings: dict[str, Any]) 
     """`settings` has whichever of json_schema, regex and grammar were given. None if the reply is free."""
     toolset = format.toolset
     if len(settings) > 1:
-        raise OptionError(f"{' and '.join(settings)} cannot be used together; give one of them")
+        raise OptionError(f"{' and '.join(settings)} cannot be used together; give one of them", field=[*settings][-1])
     if not settings and not (toolset and toolset.required):
         return _text_or_calls(grammar, format, toolset) if toolset else None
 
@@ -25,7 +25,7 @@ def reply_rule(grammar: Grammar, format: ReplyFormat, settings: dict[str, Any]) 
     for name, add in (("regex", grammar.regex), ("grammar", grammar.gbnf_or_lark)):
         if name in settings:  # it describes all of the answer, any calls included
             if toolset and toolset.required:
-                raise OptionError(f"{name} cannot be used with a tool_choice that demands a call; give one of them")
+                raise OptionError(f"{name} cannot be used with a tool_choice that demands a call; give one of them", field=name)
             choices.append(_as_content(format, add(settings[name], name)))
             toolset = None
     if "json_schema" in settings and not (toolset and toolset.required):

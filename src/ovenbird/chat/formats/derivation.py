@@ -25,6 +25,7 @@ from ovenbird.chat.formats.format import (
 )
 from ovenbird.chat.formats.known import THINK
 from ovenbird.chat.formats.markers import (
+    COUNT,
     NAME,
     TAG,
     WORD,
@@ -38,7 +39,7 @@ from ovenbird.chat.formats.markers import (
 )
 from ovenbird.chat.formats.samples import ANSWER, BRACKETED, FIRST, KEYS, NUMBER, NUMERIC, SECOND, THOUGHT, VALUES, Call
 
-_VARYING = re.compile(rf"({TAG.pattern})|{FIRST.id}|{SECOND.id}|(?<![^\W_])[012]\b")  # ids, and counts of calls
+_VARYING = re.compile(rf"({TAG.pattern})|({FIRST.id}|{SECOND.id})|(?<![^\W_])[012]\b")  # ids, and counts of calls
 _PYTHON = re.compile(rf"""\(\s*{KEYS[0]}\s*=\s*(['"]){VALUES[0]}\1\s*,\s*{KEYS[1]}\s*=\s*\1{VALUES[1]}\1\s*\)""")
 _GEMMA = re.compile(rf"\{{\s*{KEYS[0]}:\s*(\S+?){VALUES[0]}\1,\s*{KEYS[1]}:\s*\1{VALUES[1]}\1\s*\}}")
 _JSON = re.compile(rf'\{{\s*"{KEYS[0]}"\s*:\s*"{VALUES[0]}"\s*,\s*"{KEYS[1]}"\s*:\s*"{VALUES[1]}"\s*\}}')
@@ -105,7 +106,7 @@ def derive_calls(turns: Turns, layout: Format) -> tuple[CallFormat, ...]:
     ending = layout.ending if layout.content else ending
 
     def rendered(calls: list[Call], content: str = "") -> str:
-        text = _VARYING.sub(lambda match: match[1] or WORD, turns.turn(calls, content))
+        text = _VARYING.sub(lambda match: match[1] or (WORD if match[2] else COUNT), turns.turn(calls, content))
         return without_layout(without_suffix(text, ending), layout)
 
     one = rendered([FIRST])
@@ -145,7 +146,7 @@ def _derive_object(text: str, name: int, arguments: re.Match[str]) -> CallFormat
     """If the name and the arguments are two values of one JSON object."""
     start = text.rfind("{", 0, min(name, arguments.start()))
     try:
-        members, stop = json.JSONDecoder().raw_decode(text.replace(WORD, "1" * len(WORD)), max(start, 0))
+        members, stop = json.JSONDecoder().raw_decode(text.replace(COUNT, "1" * len(COUNT)), max(start, 0))
         keys = [next(key for key in members if members[key] == value) for value in (FIRST.name, FIRST.arguments)]
     except (ValueError, TypeError, StopIteration):
         return None

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, fields, is_dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from ovenbird.chat.formats.markers import NAME, TAG, WORD, first_phrase
+from ovenbird.chat.formats.markers import COUNT, NAME, TAG, WORD, first_phrase
 
 
 class Tags(NamedTuple):
@@ -71,7 +71,7 @@ class CallFormat:
     @cached_property
     def trigger(self) -> str:
         """The text that announces calls in the middle of an answer. Without one they can only begin an answer."""
-        phrase = first_phrase(self.opener.partition(WORD)[0])
+        phrase = first_phrase(re.split(f"{WORD}|{COUNT}", self.opener)[0])
         if tags := list(TAG.finditer(phrase)):
             return phrase[: tags[-1].end()]
         return phrase if re.search(r'[^\s\[{("]', phrase) else ""

@@ -6,7 +6,7 @@ Each is chosen only if it reads back what the template renders, or if the templa
 from dataclasses import replace
 
 from ovenbird.chat.formats.format import CallFormat, Format, PythonArguments, Tags
-from ovenbird.chat.formats.markers import NAME, WORD
+from ovenbird.chat.formats.markers import COUNT, NAME, WORD
 
 THINK = Tags("<think>", "</think>")
 REASONING = (THINK, Tags("[THINK]", "[/THINK]"), Tags("<|channel>thought", "<channel|>"))
@@ -20,7 +20,7 @@ LFM2 = CallFormat(
 )
 KIMI_K2 = CallFormat(
     opener="<|tool_calls_section_begin|><|tool_call_begin|>functions.",
-    head=f"{NAME}:{WORD}<|tool_call_argument_begin|>",
+    head=f"{NAME}:{COUNT}<|tool_call_argument_begin|>",
     separator="<|tool_call_end|><|tool_call_begin|>functions.",
     closer="<|tool_call_end|><|tool_calls_section_end|>",
 )

@@ -1,7 +1,7 @@
 """Markers: the fixed text that a format puts around reasoning, content and calls.
 
 A marker is made of pieces (tags, words and signs), and the white space between them is not binding. It may have
-blanks for the tool's name and for any other word, such as a call's id.
+blanks for the tool's name, for a count of calls, and for any other word, such as a call's id.
 """
 
 import re
@@ -9,9 +9,10 @@ from functools import lru_cache
 
 NAME = "⟨name⟩"
 WORD = "⟨word⟩"
+COUNT = "⟨count⟩"
 
 TAG = re.compile(r"<[^<>\s⟨]+>|\[/?[A-Z][A-Z_ ]{2,}\]")
-_PIECE = re.compile(rf"{TAG.pattern}|{NAME}|{WORD}|\w+|\S")
+_PIECE = re.compile(rf"{TAG.pattern}|{NAME}|{WORD}|{COUNT}|\w+|\S")
 _PHRASE_BREAK = re.compile(rf"\s*\n\s*|[ ]+(?={TAG.pattern})|(?:(?<=>)|(?<=[A-Z]\]))(?={TAG.pattern})")
 
 

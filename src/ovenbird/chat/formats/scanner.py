@@ -9,7 +9,7 @@ from collections.abc import Callable, Generator
 from functools import lru_cache
 from typing import TypeVar
 
-from ovenbird.chat.formats.markers import NAME, WORD, pieces
+from ovenbird.chat.formats.markers import COUNT, NAME, WORD, pieces
 
 T = TypeVar("T")
 Reading = Generator[None, None, T]
@@ -93,7 +93,7 @@ class Scanner:
 
     def _marker(self, marker: str, name: str) -> Reading[bool]:
         for piece in pieces(marker):
-            if piece == WORD:
+            if piece in (WORD, COUNT):
                 found = bool((yield from self.word(_WORD)))
             else:
                 found = yield from self.expect(name if piece == NAME else piece)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ovenbird.chat.formats.format import Arguments, CallFormat, GemmaArguments, PythonArguments, TaggedArguments
-from ovenbird.chat.formats.markers import NAME, WORD
+from ovenbird.chat.formats.markers import COUNT, NAME, WORD
 
 
 def write_calls(format: CallFormat, calls: Iterable[tuple[str, Mapping[str, Any]]]) -> str:
@@ -14,10 +14,14 @@ def write_calls(format: CallFormat, calls: Iterable[tuple[str, Mapping[str, Any]
     written = []
     for index, (name, arguments) in enumerate(calls):
         before = (separator if index else format.opener) + format.head
-        written.append(before.replace(WORD, str(index)).replace(NAME, name))
+        written.append(_filled(before, index).replace(NAME, name))
         written.append(_write_arguments(format.arguments, arguments))
-        written.append(format.tail.replace(WORD, str(index)))
+        written.append(_filled(format.tail, index))
     return "".join(written) + format.closer
+
+
+def _filled(marker: str, index: int) -> str:
+    return marker.replace(COUNT, str(index)).replace(WORD, f"call{index:05}")
 
 
 def to_json(value: Any) -> str:

@@ -66,7 +66,7 @@ class ChatTemplate:
         if not isinstance(messages, list | tuple) or not 0 < len(messages) <= MAX_MESSAGES:
             raise InputError(f"messages must be a list of 1 to {MAX_MESSAGES:,} messages")
         if taken := _RESERVED.intersection(options or ()):
-            raise OptionError(f"template_options cannot set {min(taken)!r}, which is filled in for the template")
+            raise OptionError(f"template_options cannot set {min(taken)!r}, which is filled in for the template", field="template_options")
         parsed = self._after_preamble([Message.parse(message) for message in messages])
         tools = [tool.definition for tool in toolset.tools] if toolset else None
         renderer = self._renderer(toolset, options)
@@ -166,7 +166,7 @@ class _Renderer:
         """A word is put at the end of the last message, and the rendering is cut there."""
         *earlier, last = messages
         if last.tool_calls:
-            raise InputError("a message with tool_calls cannot be continued; leave out continue_final_message")
+            raise InputError("a message with tool_calls cannot be continued; leave out continue_final_message", field="continue_final_message")
         if last.reasoning and not last.text:
             return self._render_open_reasoning(earlier, last.reasoning, tools)
         text, quoter = self._run([*earlier, replace(last, content=last.text + _CUT)], tools, prompts=False)

@@ -10,6 +10,7 @@ from typing import Any
 
 from ovenbird.base.errors import InputError
 from ovenbird.chat.formats.format import CallFormat
+from ovenbird.chat.formats.parameters import properties_of
 from ovenbird.chat.formats.writing import to_json, write_calls
 from ovenbird.chat.reply.calls import OWN_CALL_ID
 from ovenbird.chat.template.probe import Probe, Turn, with_parts
@@ -24,6 +25,7 @@ To call one, reply in this form, and wait for its result:
 
 If none of them helps, answer as usual."""
 _SHORT_ID = re.compile("[A-Za-z0-9]{9}")
+_LATE_SYSTEM = ("user assistant system user", "system user assistant system user", "user system user")
 _NO_PARAMETERS = {"type": "object", "properties": {}}
 
 
@@ -50,13 +52,16 @@ class Fitter:
         probe = self._probe
         if not probe.is_understood:
             return [self._fit_content(turn) for turn in turns], tools
-        turns = self._fit_results(self._fit_calls(turns))
+        turns = self._fit_results(self._fit_calls(self._identify_results(turns)))
         if tools and not (self._is_native and probe.lists_tools):
             turns = self._describe(tools, turns)
             tools = None
-        elif tools and any({"description", "parameters"} - tool["function"].keys() for tool in tools):
-            tools = [_completed(tool) for tool in tools] if probe.needs_full_tools else tools
-        turns = self._alternate(self._fit_system(turns))
+        elif tools and probe.needs_full_tools:
+            tools = [_completed(tool) for tool in tools]
+        turns = self._alternate(self._fit_system(turns, bool(tools)))
+        if all(turn["role"] != "user" for turn in turns) and turns[-1]["role"] != "system" and not probe.keeps("assistant"):
+            first = next(index for index, turn in enumerate(turns) if turn["role"] != "system")
+            turns.insert(first, {"role": "user", "content": probe.filler})
         return [self._fit_content(turn) for turn in turns], tools or probe.no_tools
 
     def _describe(self, tools: list[Any], turns: list[Turn]) -> list[Turn]:
@@ -68,6 +73,20 @@ class Fitter:
         if first["role"] == "system":
             return [_joined(first, text), *rest]
         return [_joined(text, first), *rest] if first["role"] == "user" else [text, *turns]
+
+    def _identify_results(self, turns: list[Turn]) -> list[Turn]:
+        """Where the template needs it, a result that names no call gets the id of the next one that is unanswered."""
+        fitted = []
+        unanswered: list[str] = []
+        for turn in turns:
+            if turn["role"] != "tool":
+                unanswered = [call["id"] for call in turn.get("tool_calls", ())]
+            elif turn.get("tool_call_id") in unanswered:
+                unanswered.remove(turn["tool_call_id"])
+            elif unanswered and not self._probe.keeps("user call tool"):
+                turn = turn | {"tool_call_id": unanswered.pop(0)}
+            fitted.append(turn)
+        return fitted
 
     def _fit_calls(self, turns: list[Turn]) -> list[Turn]:
         if not any("tool_calls" in turn or turn["role"] == "tool" for turn in turns):
@@ -95,18 +114,21 @@ class Fitter:
     def _keep_text_beside_calls(self, turn: Turn) -> list[Turn]:
         if not (turn.get("tool_calls") and turn["content"]):
             return [turn]
-        if self._probe.keeps("user thought+text+call result" if "thinking" in turn else "user text+call result"):
+        kind = "thought+text+call" if "thinking" in turn else "text+call"
+        if self._probe.keeps(f"user {kind} result assistant user"):
             return [turn]
         return [{"role": "assistant", "content": turn["content"]}, turn | {"content": ""}]
 
     def _fit_results(self, turns: list[Turn]) -> list[Turn]:
         """Results that the template cannot render become part of a user's turn."""
         fitted: list[Turn] = []
-        is_called = is_folded = False
+        called: list[str] = []
+        is_folded = False
         for turn in turns:
             was_folded = is_folded
-            is_folded = turn["role"] == "tool" and not self._renders_result(is_called)
-            is_called = "tool_calls" in turn or (is_called and turn["role"] == "tool")
+            is_folded = turn["role"] == "tool" and not self._renders_result(turn, called)
+            if turn["role"] != "tool" or is_folded:
+                called = [call["id"] for call in turn.get("tool_calls", ())]
             if is_folded:
                 opened = _joined({"role": "user", "content": "<tool_response>"}, {"content": turn["content"]}, "\n")
                 turn = _joined(opened, {"content": "</tool_response>"}, "\n")
@@ -115,10 +137,14 @@ class Fitter:
             fitted.append(turn)
         return fitted
 
-    def _renders_result(self, is_called: bool) -> bool:
-        return self._is_native and self._probe.keeps("user call result" if is_called else "user assistant result")
+    def _renders_result(self, turn: Turn, called: list[str]) -> bool:
+        if turn.get("tool_call_id") in called:
+            shapes = ["user call result"]
+        else:
+            shapes = ["user call tool"] if called else ["user tool", "user assistant tool"]
+        return self._is_native and all(map(self._probe.keeps, shapes))
 
-    def _fit_system(self, turns: list[Turn]) -> list[Turn]:
+    def _fit_system(self, turns: list[Turn], has_tools: bool) -> list[Turn]:
         """System messages are merged, or else said by the user. A late one stays where it is: the past is cached."""
         probe = self._probe
         count = next((index for index, turn in enumerate(turns) if turn["role"] != "system"), len(turns))
@@ -127,29 +153,28 @@ class Fitter:
         if count > 1 and not probe.keeps("system system user"):
             leading = [_merged(leading)]
         is_late = any(turn["role"] == "system" for turn in rest)
-        if is_late and not all(probe.keeps(f"{start} assistant system user") for start in ("user", "system user")):
+        if is_late and not all(map(probe.keeps, _LATE_SYSTEM)):
             rest = _system_as_user(rest)
         if not leading:
             return rest
         # Some templates write the system message into the last turn, and only if that is the user's.
         shape = "system user" if rest and rest[-1]["role"] == "user" else "system user assistant"
-        if not probe.keeps(shape if rest else "system"):
+        if not probe.keeps(("tools " if has_tools else "") + (shape if rest else "system")):
             return _system_as_user([*leading, *rest])
         return [*leading, *rest]
 
     def _alternate(self, turns: list[Turn]) -> list[Turn]:
         """Where the template insists on alternating roles, neighbours are merged or get a filler between them."""
-        keeps = self._probe.keeps
+        has_spoken = False
         fitted: list[Turn] = []
         for turn in turns:
-            pair = (_kind(fitted[-1]) if fitted else "system", _kind(turn))
-            if pair == ("system", "system") or pair not in _IRREGULAR:
+            before = _kind(fitted[-1]) if fitted else "start"
+            before = "start" if before == "system" and not has_spoken else before
+            has_spoken |= turn["role"] != "system"
+            shape = _IRREGULAR.get((before, _kind(turn)))
+            if shape is None or self._probe.keeps(shape):
                 fitted.append(turn)
-            elif pair[0] == "system" and any(earlier["role"] != "system" for earlier in fitted):
-                fitted.append(turn)
-            elif keeps(_IRREGULAR[pair]):
-                fitted.append(turn)
-            elif pair[0] == pair[1]:
+            elif before == _kind(turn):
                 fitted[-1] = _joined(fitted[-1], turn)
             else:
                 role = "assistant" if turn["role"] == "user" else "user"
@@ -171,8 +196,8 @@ _IRREGULAR = {
     ("user", "user"): "user user",
     ("assistant", "assistant"): "user assistant assistant user",
     ("assistant", "call"): "user assistant call result assistant user",
-    ("system", "assistant"): "assistant user",
-    ("system", "call"): "call result assistant user",
+    ("start", "assistant"): "assistant user",
+    ("start", "call"): "call result assistant user",
     ("call", "user"): "user call user",
     ("tool", "user"): "user call result user",
 }
@@ -223,8 +248,12 @@ def _decoded(function: dict[str, Any]) -> dict[str, Any]:
 
 
 def _completed(tool: dict[str, Any]) -> dict[str, Any]:
-    missing = {"description": "", "parameters": _NO_PARAMETERS}
-    return tool | {"function": tool["function"] | missing | tool["function"]}
+    function = {"description": "", "parameters": _NO_PARAMETERS} | tool["function"]
+    properties = {
+        name: {"description": ""} | schema if isinstance(schema, dict) else schema
+        for name, schema in properties_of(function["parameters"]).items()
+    }
+    return tool | {"function": tool["function"] | function | {"parameters": function["parameters"] | {"properties": properties}}}
 
 
 def _one_call_each(turns: list[Turn]) -> list[Turn]:

@@ -58,8 +58,10 @@ class Probe:
 
     @cached_property
     def needs_full_tools(self) -> bool:
-        """Whether it fails on a tool that has no description or no parameters."""
-        return self.render(_ASKED, [{"type": "function", "function": {"name": FIRST.name}}]) is None
+        """Whether it fails on a tool that has no parameters, or lacks a description anywhere."""
+        undescribed = {"type": "object", "properties": {"zq": {"type": "string"}}}
+        functions = [{"name": FIRST.name}, {"name": SECOND.name, "description": "zq", "parameters": undescribed}]
+        return self.render(_ASKED, [{"type": "function", "function": function} for function in functions]) is None
 
     @cached_property
     def wants_text_arguments(self) -> bool:
@@ -108,11 +110,12 @@ class Probe:
         """Whether all the text of a conversation like "system user call result" reaches the prompt.
 
         Beside the roles, `call` and `calls` are an assistant's one or two calls, `text+call` has content too,
-        `thought+text+call` also reasoning, and `result` answers the next open call.
+        `thought+text+call` also reasoning, `result` answers the next call by its id, and
+        `tool` is a result with no id. There are tools if there are calls, or if the shape starts with `tools`.
         """
         if shape not in self._kept:
             turns, words = self._conversation(shape)
-            text = self.render(turns, self.tools if "call" in shape else None)
+            text = self.render(turns, self.tools if "call" in shape or shape.startswith("tools ") else None)
             self._kept[shape] = not self.is_understood or (text is not None and all(word in text for word in words))
         return self._kept[shape]
 
@@ -150,7 +153,7 @@ class Probe:
         turns: list[Turn] = []
         words: list[str] = []
         unanswered = [FIRST, SECOND]
-        for index, kind in enumerate(shape.split()):
+        for index, kind in enumerate(shape.removeprefix("tools ").split()):
             word = f"zqword{index}"
             if "call" in kind:
                 calls = [FIRST, SECOND] if kind == "calls" else [FIRST]
