@@ -122,13 +122,15 @@ class Fitter:
     def _fit_results(self, turns: list[Turn]) -> list[Turn]:
         """Results that the template cannot render become part of a user's turn."""
         fitted: list[Turn] = []
-        called: list[str] = []
+        called: list[str] = []  # and not yet answered
         is_folded = False
         for turn in turns:
             was_folded = is_folded
             is_folded = turn["role"] == "tool" and not self._renders_result(turn, called)
             if turn["role"] != "tool" or is_folded:
                 called = [call["id"] for call in turn.get("tool_calls", ())]
+            elif called:
+                called.remove(turn["tool_call_id"] if turn.get("tool_call_id") in called else called[0])
             if is_folded:
                 opened = _joined({"role": "user", "content": "<tool_response>"}, {"content": turn["content"]}, "\n")
                 turn = _joined(opened, {"content": "</tool_response>"}, "\n")
@@ -141,7 +143,7 @@ class Fitter:
         if turn.get("tool_call_id") in called:
             shapes = ["user call result"]
         else:
-            shapes = ["user call tool"] if called else ["user tool", "user assistant tool"]
+            shapes = ["user call tool"] if called else ["tool assistant user", "user assistant tool assistant user"]
         return self._is_native and all(map(self._probe.keeps, shapes))
 
     def _fit_system(self, turns: list[Turn], has_tools: bool) -> list[Turn]:
