@@ -97,10 +97,11 @@ def test_every_word_of_any_conversation_reaches_the_model(name):
 # These need variables or parts of their own, or are for speech.
 _SPECIAL = re.compile("tts|ASR|translategemma|firefunction")
 REAL = sorted(Path(SOURCE_TREE).glob("models/templates/*.jinja")) if SOURCE_TREE else []
+REAL = [path for path in REAL if not _SPECIAL.search(path.name)]
 
 
 @pytest.mark.peers
-@pytest.mark.parametrize("path", [path for path in REAL if not _SPECIAL.search(path.name)], ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", REAL, ids=lambda path: path.stem)
 def test_and_so_with_real_templates(path):
     check_random_conversations(path.read_text(encoding="utf-8"), 60)
 

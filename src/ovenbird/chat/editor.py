@@ -12,6 +12,7 @@ from ovenbird.chat.messages import Message
 from ovenbird.chat.reply.reader import ReplyReader
 from ovenbird.chat.reply.reply_format import PLAIN, ReplyFormat
 from ovenbird.chat.template.chat_template import ChatTemplate
+from ovenbird.chat.template.splicing import State
 from ovenbird.runtime.sequence import common_prefix
 from ovenbird.settings import Settings
 from ovenbird.vocabulary.vocabulary import Vocabulary, check_text
@@ -111,7 +112,7 @@ class Editor:
         prompted = bool(messages) and messages[-1].role in ("user", "tool")
         new = replace(old.with_rendering(settings.changed(RENDERING)), messages=messages, prompted=prompted)
         try:
-            tokens = self.render(new, messages, is_open=_continues(messages, settings))
+            tokens = self.render(new, messages, is_open=True) if _continues(messages, settings) else self._after(old, new)
         except TemplateError:
             if _turn_starts(messages):
                 raise
@@ -127,8 +128,17 @@ class Editor:
         new = replace(old.with_rendering(rendering), prompted=True)
         if _continues(new.messages, settings):
             return self._reopened(new, settings)
-        tokens = self.render(new, new.messages)
+        tokens = self._after(old, new)
         return replace(new, tokens=tokens, turn_start=len(tokens), reply_start=len(tokens))
+
+    def _after(self, old: Conversation, new: Conversation) -> list[int]:
+        """The tokens of `new`'s messages. Where they only add to those of `old`, most of its tokens can stay."""
+        tokens = None
+        if new.rendering == old.rendering and new.messages[: len(old.messages)] == old.messages:
+            states = [State(each.messages, each.prompted) for each in (old, new)]
+            options = new.rendering.get("template_options")
+            tokens = self._template.extend(old.tokens[: old.turn_start], states[0], states[1], new.toolset, options)
+        return tokens or self.render(new, new.messages)
 
     def _reopened(self, old: Conversation, settings: Settings) -> Conversation:
         """The last message becomes the open turn: a reply that was cut short, which the next one goes on with."""
