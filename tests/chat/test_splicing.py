@@ -7,7 +7,6 @@ import pytest
 from ovenbird.chat.conversation import Conversation
 from ovenbird.chat.editor import Editor
 from ovenbird.chat.template import sandbox
-from ovenbird.chat.tools import Toolset
 from ovenbird.settings import Settings
 from tests.chat.styles import STYLES, Model
 from tests.chat.test_fitting import CALLS, FUSSY, REAL, TURN, conversation, each
@@ -36,7 +35,7 @@ def grow(source, steps):
         added = [message for message in conversation(draw)[0] if message["role"] not in ("system", "developer")]
         opening = [] if grown.messages else [{"role": "system", "content": "Be brief."}]
         grown = editor.add_messages(grown, [*opening, {"role": "user", "content": "Go"}, *added], settings)
-        assert grown.tokens == speaker.template.render(grown.messages, toolset=Toolset.parse(TOOLS))
+        assert grown.tokens == editor.render(grown, grown.messages)
 
 
 @pytest.mark.parametrize("name", TEMPLATES)

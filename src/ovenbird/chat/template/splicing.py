@@ -51,14 +51,13 @@ def splice(render: Render, tokens: list[int], old: State, new: State) -> list[in
 def can_splice(render: Render) -> bool:
     """Whether splicing agrees with the template, which it does not if that counts turns or calls, or drops old ones."""
     messages = [Message("system", "zqsystem")]
-    for turn in range(5):
+    for turn, has_call in enumerate([False, True, False, False, True]):  # the window leaves out the second
         call = ToolCall(f"zqcallid{turn}", FIRST.name, json.dumps(FIRST.arguments))
-        messages += [
-            Message("user", f"zqquestion {turn}"),
-            Message("assistant", reasoning=f"zqplan {turn}", tool_calls=(call,)),
-            Message("tool", f"zqresult {turn}", tool_call_id=call.id),
-            Message("assistant", f"zqanswer {turn}", reasoning=f"zqthought {turn}"),
-        ]
+        messages.append(Message("user", f"zqquestion {has_call}"))
+        if has_call:
+            messages.append(Message("assistant", reasoning=f"zqplan {turn}", tool_calls=(call,)))
+            messages.append(Message("tool", f"zqresult {turn}", tool_call_id=call.id))
+        messages.append(Message("assistant", f"zqanswer {turn}", reasoning=f"zqthought {turn}"))
     old = State(messages[:-5], prompted=True)
     new = State(messages[:-1], prompted=True)
     try:
