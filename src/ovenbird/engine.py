@@ -66,7 +66,7 @@ class Engine:
         self.defaults: Settings = Settings().updated(loaded.defaults)
         source = loaded.chat_template if chat_template is None else chat_template
         self.chat_template: str | None = source.get("default") if isinstance(source, Mapping) else source
-        self._template = ChatTemplate(source, loaded.vocabulary, loaded.name)
+        self._template = ChatTemplate(source, loaded.vocabulary, loaded.name, loaded.preamble)
 
         self._adapters = Adapters(loaded)
         new_drafter = None

@@ -65,8 +65,8 @@ class Session:
         """The conversation in OpenAI's form. A reply joins it when it ends."""
         conversation, job = self._progress
         if job and job.reply:
-            conversation = conversation.with_reply(job.reply)
-        return copy.deepcopy(list(conversation.all_messages))
+            conversation = conversation.with_reply(job.reply, job.reader)
+        return copy.deepcopy(conversation.as_dicts())
 
     def size_in_tokens(self, text: str) -> int:
         """The number of tokens in `text`, without BOS."""
@@ -183,7 +183,7 @@ class Session:
         if not job.done:
             self._driver.wait(lambda: job.done)
         assert job.reply
-        conversation = conversation.with_reply(job.reply)
+        conversation = conversation.with_reply(job.reply, job.reader)
         self._progress = conversation, None
         return conversation
 

@@ -93,11 +93,13 @@ STYLES = {
         )
     ),
     "python": usual(
-        calls("{{ c.name }}(" + arguments("{{ k }}={{ v | tojson if v is string else v }}", ", ") + ")", ", ", "<|py|>[", "]<|/py|>")
+        calls("{{ c.name }}(" + arguments("{{ k }}={{ v | tojson if v is string else v }}", ", ") + ")", ", ",
+              "<|py|>[", "]<|/py|>")
     ),
     "gemma": GEMMA_VALUE
     + template(
-        "\n{% if m.reasoning_content %}<|channel>thought\n{{ m.reasoning_content }}\n<channel|>{% endif %}{{ m.content }}"
+        "\n{% if m.reasoning_content %}<|channel>thought\n{{ m.reasoning_content }}\n<channel|>{% endif %}"
+        "{{ m.content }}"
         + calls("<|tool_call>call:{{ c.name }}{{ value(c.arguments) }}<tool_call|>"),
         prompt="\n",
     ),

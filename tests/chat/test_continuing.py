@@ -48,7 +48,7 @@ def test_the_last_message_is_the_start_of_the_reply(engine, where):
 
 def test_without_the_setting_a_new_turn_begins(engine):
     session = start(engine, begun("It is"))
-    session.predict(regex="Wren")
+    session.predict(regex="Wren", reasoning_budget=0)
     assert session.messages == [ASK, begun("It is"), begun("Wren")]
 
 
@@ -89,24 +89,25 @@ def test_parts_and_a_prefix_survive_saving(engine):
     assert loaded.predict(max_tokens=4).tokens == session.predict(max_tokens=4).tokens
 
 
-def test_a_reply_cut_anywhere_and_continued_is_stored_as_the_unbroken_one(engine):
+def test_a_reply_cut_anywhere_and_continued_is_stored_as_the_unbroken_one():
     text = '<think> a </think>\n\nSo <t \n<tool_call>{"name": "now", "arguments": {"a": "é"}}</tool_call>'
     settings = {"tools": [{"name": "now"}], "grammar": f"root ::= {json.dumps(text)}"}
-    unbroken = start(engine, **settings)
-    length = len(unbroken.predict().tokens)
-    assert (unbroken.messages[-1]["content"], len(unbroken.messages[-1]["tool_calls"])) == ("So <t", 1)
-    for cut in range(1, length):
-        session = start(engine, **settings)
-        session.predict(max_tokens=cut)
-        session.predict()
-        assert session.messages == unbroken.messages
+    with tiny_engine(context_length=2048) as engine:
+        unbroken = start(engine, **settings)
+        length = len(unbroken.predict().tokens)
+        assert (unbroken.messages[-1]["content"], len(unbroken.messages[-1]["tool_calls"])) == ("So <t", 1)
+        for cut in range(1, length):
+            session = start(engine, **settings)
+            session.predict(max_tokens=cut)
+            session.predict()
+            assert session.messages == unbroken.messages
 
 
 @pytest.mark.parametrize("budget", [0, 1, 7])
 @pytest.mark.parametrize("constraint", [{}, {"regex": "Wren"}])
 def test_the_answer_begins_after_the_budget(engine, budget, constraint):
-    ascii_only = {token: -np.inf for token in range(engine.tokenizer.size) if not engine.tokenizer.decode([token]).isalpha()}  # fmt: skip
-    settings = {"template_options": THINK, "reasoning_budget": budget, "logit_bias": ascii_only, **constraint}
+    letters = {engine.tokenizer.encode(letter)[0]: 50 for letter in "aWren"}
+    settings = {"template_options": THINK, "reasoning_budget": budget, "logit_bias": letters, **constraint}
     reply = start(engine, **settings).predict(max_tokens=30)
     assert engine.tokenizer.decode(reply.tokens[budget:]).startswith("</think>")
     assert reply.reasoning == engine.tokenizer.decode(reply.tokens[:budget])

@@ -48,7 +48,8 @@ FUSSY = {
     "arguments as text": each(TURN + calls("{{ '<do>' + c.name + '<on>' + c.arguments + '</do>' }}")),
     "parts only": each("[{{ m.role }}]{% for part in m.content %}{{ part['text'] }}{% endfor %}"),
     "reasoning needed": each(refuse("m.role == 'assistant' and m.reasoning_content is undefined") + TURN + CALLS),
-    "tools needed": "{% for t in tools %}{{ t.function.name + t.function.description }}{% endfor %}" + each(TURN + CALLS),
+    "tools needed": "{% for t in tools %}{{ t.function.name + t.function.description }}{% endfor %}"
+    + each(TURN + CALLS),
     "question needed": refuse("'user' not in messages | map(attribute='role')") + CHATML,
 }  # fmt: skip
 
@@ -115,11 +116,13 @@ def say(*pairs):
     [
         ("one system", say(("system", "A"), ("developer", "B"), ("user", "C")), "[system]A\n\nB[user]C"),
         ("last system only", say(("system", "A"), ("developer", "B"), ("user", "C")), "A\n\nB[user]C"),
-        ("one system", say(("user", "A"), ("assistant", "B"), ("system", "C"), ("user", "D")), "[user]A[assistant]B[user]C\n\nD"),
+        ("one system", say(("user", "A"), ("assistant", "B"), ("system", "C"), ("user", "D")),
+         "[user]A[assistant]B[user]C\n\nD"),
         ("no system, alternating", say(("system", "A"), ("user", "B")), "[user]A\n\nB"),
         ("alternating around calls", say(("user", "A"), ("user", "B")), "[user]A\n\nB"),
         ("no system, alternating", say(("assistant", "A"), ("user", "B")), "[user][assistant]A[user]B"),
-        ("one call", say(("system", "A"), ("system", "B"), ("user", "C"), ("user", "D")), "[system]A[system]B[user]C[user]D"),
+        ("one call", say(("system", "A"), ("system", "B"), ("user", "C"), ("user", "D")),
+         "[system]A[system]B[user]C[user]D"),
     ],
 )  # fmt: skip
 def test_only_what_a_template_cannot_take_is_changed(name, messages, expected):
@@ -136,6 +139,9 @@ def test_a_user_may_speak_after_results():
 def test_parts_go_to_a_template_that_takes_them_and_are_lines_for_any_other():
     parts = [{"type": "text", "text": "Summarise the file", "language": "en"}, {"type": "text", "text": "Bees"}]
     messages = [{"role": "user", "content": parts}]
-    takes = each("{{ m.content if m.content is string }}{% for p in m.content if p.text %}({{ p.language }}){{ p.text }}{% endfor %}")  # fmt: skip
+    takes = each(
+        "{{ m.content if m.content is string }}"
+        "{% for p in m.content if p.text %}({{ p.language }}){{ p.text }}{% endfor %}"
+    )
     assert Model(takes).prompt(messages) == "(en)Summarise the file()Bees"
     assert Model(each(TURN)).prompt(messages) == "[user]Summarise the file\nBees"

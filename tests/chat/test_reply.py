@@ -66,7 +66,12 @@ CASES = [
     (HERMES, f'<tool_call>{{"arguments": {ARGUMENTS}, "name": "weather"}}</tool_call>\nDone', "Done", [OSLO]),
     (HERMES, '<tool_call>{"name": "now", "arguments": "{}"}', "", [NOW]),
     (HERMES, '<tool_call>{"name": "now", "arguments": {}\n</tool_call>', "", [NOW]),
-    (HERMES, '<tool_call>{"name": "now", "arguments": {"a": }}', '<tool_call>{"name": "now", "arguments": {"a": }}', []),
+    (
+        HERMES,
+        '<tool_call>{"name": "now", "arguments": {"a": }}',
+        '<tool_call>{"name": "now", "arguments": {"a": }}',
+        [],
+    ),
     (HERMES, "Write <tool_call> and {then} <tool_ ", "Write <tool_call> and {then} <tool_ ", []),
     (HERMES, '<tool_call>{"name": 5}</tool_call>', '<tool_call>{"name": 5}</tool_call>', []),
     (QWEN35, f"<tool_call>\n<function=weather>\n{WEATHER_TAGS}</function>\n</tool_call>\n{NOW_TAGS}", "", [OSLO, NOW]),
@@ -147,7 +152,10 @@ def test_characters_spread_over_tokens():
 def test_control_tokens_give_no_text_but_can_be_stops_or_markup():
     tokens = TOY.encode("a<s>b<|user|>c", parse_special=True)
     assert (read(tokens).text, read(tokens, stop=["<|user|>"]).text) == ("abc", "ab")
-    assert read(TOY.encode(write_calls(MISTRAL[0], [NOW]), parse_special=True), calling(MISTRAL)).tool_calls[0].name == "now"
+    assert (
+        read(TOY.encode(write_calls(MISTRAL[0], [NOW]), parse_special=True), calling(MISTRAL)).tool_calls[0].name
+        == "now"
+    )
 
 
 def test_a_stop_that_starts_inside_a_token():

@@ -52,7 +52,9 @@ def test_content_parts_and_the_developer_role(server, engine):
     answer = server.chat(
         messages=[{"role": "developer", "content": "Hush"}, {"role": "user", "content": parts}], seed=1
     )
-    expected = engine.chat([{"role": "system", "content": "Hush"}, *HELLO], max_tokens=8, seed=1)
+    expected = engine.chat(
+        [{"role": "system", "content": "Hush"}, {"role": "user", "content": "Hel\nlo"}], max_tokens=8, seed=1
+    )
     assert answer.choices[0].message.content == expected.text
 
 

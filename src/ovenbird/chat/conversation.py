@@ -44,7 +44,9 @@ class Conversation:
 
     def as_dicts(self) -> list[dict[str, Any]]:
         """The messages for a caller, who gets a string wherever that says it all."""
-        plain = (replace(message, content=message.text) if message.is_plain else message for message in self.all_messages)
+        plain = (
+            replace(message, content=message.text) if message.is_plain else message for message in self.all_messages
+        )
         return [message.as_dict() for message in plain]
 
     def with_rendering(self, rendering: Mapping[str, Any]) -> "Conversation":

@@ -60,7 +60,9 @@ class Editor:
     def ready(self, old: Conversation, settings: Settings) -> Conversation:
         """The conversation that a reply with these settings is to follow."""
         if not old.messages and toolset_of(settings.changed(RENDERING)):
-            raise OptionError("tools go through the chat template; use add_message rather than add_query_chunk", field="tools")
+            raise OptionError(
+                "tools go through the chat template; use add_message rather than add_query_chunk", field="tools"
+            )
         reserve = min(self._context // 4, self._context if settings.max_tokens is None else settings.max_tokens)
         new = self._fit(self._prompted(old, settings), settings, reserve)
         if not new.tokens:
@@ -112,7 +114,9 @@ class Editor:
         prompted = bool(messages) and messages[-1].role in ("user", "tool")
         new = replace(old.with_rendering(settings.changed(RENDERING)), messages=messages, prompted=prompted)
         try:
-            tokens = self.render(new, messages, is_open=True) if _continues(messages, settings) else self._after(old, new)
+            tokens = (
+                self.render(new, messages, is_open=True) if _continues(messages, settings) else self._after(old, new)
+            )
         except TemplateError:
             if _turn_starts(messages):
                 raise
@@ -210,5 +214,7 @@ def _continues(messages: Sequence[Message], settings: Settings) -> bool:
     if not messages or messages[-1].role != "assistant" or not (messages[-1].prefix or settings.continue_final_message):
         return False
     if len(messages) == 1:
-        raise InputError("the message to continue must follow another, such as the user's question", field="continue_final_message")
+        raise InputError(
+            "the message to continue must follow another, such as the user's question", field="continue_final_message"
+        )
     return True

@@ -40,20 +40,26 @@ class Toolset:
         for index, definition in enumerate(tools or ()):
             tool = _parse_tool(definition, f"tools[{index}]")
             if by_name.setdefault(tool.name, tool) is not tool:
-                raise OptionError(f"tools has two functions named {tool.name!r}; give each a name of its own", field="tools")
+                raise OptionError(
+                    f"tools has two functions named {tool.name!r}; give each a name of its own", field="tools"
+                )
         everything = tuple(by_name.values())
         parallel = parallel_tool_calls is not False
         if tool_choice == "none" or (not by_name and tool_choice in (None, "auto")):
             return None
         if not by_name:
-            raise OptionError(f"tool_choice is {tool_choice!r:.80}, but there are no tools; give some or leave it out", field="tool_choice")
+            raise OptionError(
+                f"tool_choice is {tool_choice!r:.80}, but there are no tools; give some or leave it out",
+                field="tool_choice",
+            )
         if tool_choice in (None, "auto", "required"):
             return cls(everything, by_name, tool_choice == "required", parallel)
         name = _function_of(tool_choice).get("name") if isinstance(tool_choice, Mapping) else tool_choice
         if not isinstance(name, str) or name not in by_name:
             raise OptionError(
                 f"tool_choice must be 'auto', 'none', 'required' or one of the tools ({', '.join(by_name):.200}), "
-                f"not {tool_choice!r:.80}", field="tool_choice"
+                f"not {tool_choice!r:.80}",
+                field="tool_choice",
             )
         return cls(everything, {name: by_name[name]}, required=True, parallel=False)
 
@@ -65,7 +71,9 @@ def _function_of(entry: Mapping[str, Any]) -> Mapping[str, Any]:
 
 def _parse_tool(definition: Any, where: str) -> Tool:
     if not isinstance(definition, Mapping) or definition.get("type", "function") != "function":
-        raise OptionError(f'{where} must be a function: {{"type": "function", "function": {{"name": ...}}}}', field="tools")
+        raise OptionError(
+            f'{where} must be a function: {{"type": "function", "function": {{"name": ...}}}}', field="tools"
+        )
     try:
         function = json.loads(json.dumps(dict(_function_of(definition)), allow_nan=False))
     except (TypeError, ValueError, RecursionError) as error:
@@ -74,7 +82,9 @@ def _parse_tool(definition: Any, where: str) -> Tool:
     name = function.get("name")
     parameters = function.get("parameters") or {"type": "object", "properties": {}}
     if not isinstance(name, str) or not TOOL_NAME.fullmatch(name):
-        raise OptionError(f"{where} needs a name of at most 128 letters, digits and _.:/- but has {name!r:.80}", field="tools")
+        raise OptionError(
+            f"{where} needs a name of at most 128 letters, digits and _.:/- but has {name!r:.80}", field="tools"
+        )
     if not isinstance(parameters, dict) or parameters.get("type", "object") != "object":
         raise OptionError(f"{where}: parameters must be the JSON Schema of an object", field="tools")
     return Tool(name, parameters, bool(function.get("strict")), {"type": "function", "function": function})

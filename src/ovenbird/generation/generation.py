@@ -54,6 +54,7 @@ class Generation(Job):
         self.speculates = speculation is not None
         self.tokens = output.tokens
         self.chunks = output.chunks
+        self.reader = output.reader
         self.reply: Reply | None = None
         self._prompt = prompt
         self._sampler = sampler
@@ -100,8 +101,10 @@ class Generation(Job):
         if self._speculation:
             self.sequence.keep_draft(0)
             self._speculation.close()
-        self._output.finish()
+        self._output.finish(complete=self._reason == "stop")
         self.reply = self._reply()
+        if self._sampler.constraint and self._reason == "stop" and not self.reader.stopped:
+            self._sampler.constraint.check(self.reader.whole.text, self.reader.tool_calls)
         if not self.error:
             self._output.send(self.reply)
 
@@ -139,12 +142,12 @@ class Generation(Job):
         prompt = self._prompt
         is_end = token in prompt.vocabulary.end_ids and not prompt.settings.ignore_eos
         self._output.add(token, is_text=not is_end)
-        if is_end or self._output.reader.stopped or self._sampler.done:
+        if is_end or self.reader.stopped or self._sampler.done:
             return "stop"
         return "length" if len(self.tokens) == prompt.room else None
 
     def _reply(self) -> Reply:
-        reader = self._output.reader
+        reader = self.reader
         meter = self._meter
         cached = max(0, meter.prompt_reached - meter.prompt_computed)
         drafts = (self._speculation.drafted, self._speculation.accepted) if self._speculation else (0, 0)
@@ -160,4 +163,5 @@ class Generation(Job):
             timings=Timings(meter.prefill, meter.decode, self._sampler.seconds, meter.first_token or total, total),
             dropped_messages=self._prompt.dropped_messages,
             prompt_logprobs=self._output.prompt_logprobs,
+            stop_string=reader.stop_string,
         )

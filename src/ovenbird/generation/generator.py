@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from ovenbird.chat.conversation import Conversation
 from ovenbird.chat.editor import Editor
 from ovenbird.chat.reply.reader import ReplyReader
+from ovenbird.chat.reply.reasoning_budget import ReasoningBudget
 from ovenbird.chat.reply.reply_format import ReplyFormat
 from ovenbird.generation.generation import Generation, Prompt
 from ovenbird.generation.output import Output
@@ -39,7 +40,10 @@ class Generator:
         earlier = conversation.tokens[conversation.reply_start :]
         layout = self._editor.reply_format(conversation, conversation.reply_start)
 
+        constraint: Constraint | ReasoningBudget | None
         constraint = self._constraint(layout, settings) if conversation.constraints else None
+        if settings.reasoning_budget is not None and layout.reasoning:
+            constraint = ReasoningBudget(settings.reasoning_budget, vocabulary, layout, constraint)
         sampler = Sampler(settings, vocabulary, self._penalties(settings, before), constraint)
         sampler.accept(earlier)
 

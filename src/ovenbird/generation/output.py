@@ -33,9 +33,9 @@ class Output:
         if self._eager:
             self._read()
 
-    def finish(self) -> None:
+    def finish(self, *, complete: bool) -> None:
         self._read()
-        self._deltas.append(self.reader.finish())
+        self._deltas.append(self.reader.finish(complete=complete))
 
     def send(self, reply: Reply | None = None) -> None:
         text = reasoning = ""

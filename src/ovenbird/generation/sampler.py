@@ -20,13 +20,18 @@ from ovenbird.vocabulary.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
     from ovenbird.chat.constraints import Constraint
+    from ovenbird.chat.reply.reasoning_budget import ReasoningBudget
 
 
 class Sampler:
     """`logprobs` gets an entry for each token, if the settings ask for them."""
 
     def __init__(
-        self, settings: Settings, vocabulary: Vocabulary, penalties: Penalties | None, constraint: "Constraint | None"
+        self,
+        settings: Settings,
+        vocabulary: Vocabulary,
+        penalties: Penalties | None,
+        constraint: "Constraint | ReasoningBudget | None",
     ) -> None:
         self.logprobs: list[Logprob] | None = None if settings.logprobs is None else []
         self.constraint = constraint

@@ -8,7 +8,18 @@ import pytest
 from ovenbird.chat.formats.writing import write_calls
 from ovenbird.chat.reply.parser import ReplyParser
 from tests.chat.styles import (
-    ASK, NO_REASONING, NO_TEXT_BESIDE_CALLS, ONE_CALL, STYLES, Model, arguments, calls, decoded, model, template, usual
+    ASK,
+    NO_REASONING,
+    NO_TEXT_BESIDE_CALLS,
+    ONE_CALL,
+    STYLES,
+    Model,
+    arguments,
+    calls,
+    decoded,
+    model,
+    template,
+    usual,
 )  # fmt: skip
 from tests.chat.test_reply import joined
 from tests.vocabulary.toys import CHATML, TOOLS
@@ -17,7 +28,29 @@ every_style = pytest.mark.parametrize("style", STYLES)
 
 OSLO = ("weather", {"city": 'O"s}\nlo <b> \\n é', "code": "007", "days": 3, "flags": [True, False], "note": None})
 NOW = ("now", {})
-WORDS = ["a", " ", "\n", "é", "🦙", '"', "'", "\\", "<", ">", "</", "[", "]", "{", "}", ", ", "(", ")", "=", "7", "null"]
+WORDS = [
+    "a",
+    " ",
+    "\n",
+    "é",
+    "🦙",
+    '"',
+    "'",
+    "\\",
+    "<",
+    ">",
+    "</",
+    "[",
+    "]",
+    "{",
+    "}",
+    ", ",
+    "(",
+    ")",
+    "=",
+    "7",
+    "null",
+]
 
 
 def random_turn(style, draw):

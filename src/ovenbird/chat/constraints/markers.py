@@ -16,7 +16,7 @@ _BLANKS = {WORD: "/[A-Za-z0-9_-]{1,40}/", COUNT: "/0|[1-9][0-9]{0,5}/"}
 
 
 def sequence(marker: str) -> str:
-    """For a rule or a terminal. The model may leave out white space but between words, and put a line break between two tags."""
+    """For a rule or a terminal. White space is optional unless it parts words, and a line may end between tags."""
     return " ".join(_lexemes(marker)) or '""'
 
 

@@ -27,10 +27,11 @@ _SPECIAL = b"\xff"  # llguidance's prefix for the tokens that no text matches
 class Constraint:
     """The state of one reply. `names` are the settings that it enforces."""
 
-    def __init__(self, matcher: "LLMatcher", names: str, schema: Schema | None) -> None:
+    def __init__(self, matcher: "LLMatcher", names: str, schema: Schema | None, needs_call: bool) -> None:
         self._matcher = matcher
         self._names = names
         self._schema = schema
+        self._needs_call = needs_call
 
     @property
     def done(self) -> bool:
@@ -49,12 +50,14 @@ class Constraint:
 
     def check(self, text: str, tool_calls: Sequence[object] = ()) -> None:
         """Hold a finished answer to all of its schema, of which a mask can enforce only a part."""
+        if self._needs_call and not tool_calls:
+            raise OptionError(f"the call does not fit its tool's schema: {text:.300}", field="tools")
         if self._schema is None or tool_calls:
             return
         try:
             problem = self._schema.problem(json.loads(text))
         except (ValueError, RecursionError) as error:
-            problem = f"it is not complete JSON, perhaps because a stop string cut it ({error})"
+            problem = f"it is not complete JSON ({error})"
         if problem:
             raise OptionError(f"the reply does not fit json_schema: {problem}", field="json_schema")
 
@@ -84,17 +87,18 @@ class ConstraintCompiler:
         if (start := reply_rule(rules, format, settings)) is None:
             return None
         schema = None if json_schema is None else Schema.of(json_schema, "json_schema")
+        needs_call = bool(format.toolset and format.toolset.required)
         tokenizer = self._get_tokenizer(format.markup)
         key = (tokenizer, rules.serialize(start))
         with self._lock:
             matcher = self._compiled.pop(key, None)
             if matcher is not None:
                 self._compiled[key] = matcher
-                return Constraint(matcher.deep_copy(), names, schema)
+                return Constraint(matcher.deep_copy(), names, schema, needs_call)
         matcher = _new_matcher(tokenizer, key[1])
         if matcher.is_error():
             raise _refusal(rules, tokenizer, names, matcher.get_error())
-        constraint = Constraint(matcher.deep_copy(), names, schema)
+        constraint = Constraint(matcher.deep_copy(), names, schema, needs_call)
         with self._lock:
             self._compiled[key] = matcher
             if len(self._compiled) > _CACHED_GRAMMARS:

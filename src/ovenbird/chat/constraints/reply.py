@@ -25,7 +25,9 @@ def reply_rule(grammar: Grammar, format: ReplyFormat, settings: dict[str, Any]) 
     for name, add in (("regex", grammar.regex), ("grammar", grammar.gbnf_or_lark)):
         if name in settings:  # it describes all of the answer, any calls included
             if toolset and toolset.required:
-                raise OptionError(f"{name} cannot be used with a tool_choice that demands a call; give one of them", field=name)
+                raise OptionError(
+                    f"{name} cannot be used with a tool_choice that demands a call; give one of them", field=name
+                )
             choices.append(_as_content(format, add(settings[name], name)))
             toolset = None
     if "json_schema" in settings and not (toolset and toolset.required):
@@ -101,9 +103,9 @@ def _starts(format: ReplyFormat, calls: CallGrammar, toolset: Toolset) -> list[t
     """Pairs of a pattern for the text up to where a call is certain, and the rule for what must follow."""
     trigger = calls.format.trigger
     others = [*(format.reasoning or ()), *(tags.opener for tags in format.content), format.joint]
-    if TAG.search(trigger) or trigger.startswith("<"):
-        if not any(other.startswith(trigger) for other in others):
-            return [(f"{ANY_TEXT} {literal(trigger)}", calls.after_trigger())]
+    is_markup = TAG.search(trigger) or trigger.startswith("<")
+    if is_markup and not any(other.startswith(trigger) for other in others):
+        return [(f"{ANY_TEXT} {literal(trigger)}", calls.after_trigger())]
 
     # Nothing but a tool's name tells such a call from text.
     before = ANY_TEXT if trigger else _up_to_boundary(format)

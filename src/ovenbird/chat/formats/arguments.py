@@ -17,7 +17,9 @@ _SCALAR = re.compile(r"[\w.+-]*")
 _KEYWORD = re.compile(r"[\w.$@-]*")
 _BARE_KEY = re.compile(r"[^:{}\[\],<\n]*")
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
-_PYTHON_ESCAPE = re.compile(r"""\\(?:x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U00(?:0[0-9a-fA-F]|10)[0-9a-fA-F]{4}|[\\'"abfnrtv/])""")
+_PYTHON_ESCAPE = re.compile(
+    r"""\\(?:x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U00(?:0[0-9a-fA-F]|10)[0-9a-fA-F]{4}|[\\'"abfnrtv/])"""
+)
 
 
 def read_arguments(scanner: Scanner, format: CallFormat, schema: dict[str, Any], write: Write) -> Reading[bool]:

@@ -62,6 +62,10 @@ class ReplyReader:
         return self._filter.stopped
 
     @property
+    def stop_string(self) -> str | None:
+        return self._filter.found
+
+    @property
     def is_reasoning(self) -> bool:
         return self._parser.is_reasoning
 

@@ -70,7 +70,7 @@ class ReasoningBudget:
         return self._reader.is_reasoning and self._left <= 0 and not may_finish_character
 
     def _closing(self) -> list[int]:
-        """Where a new message could be more reasoning, the answer is opened too, but not before a call had its chance."""
+        """Where a new message could be more reasoning, the answer is opened too, once a call has had its chance."""
         format = self._format
         assert format.reasoning
         text = format.reasoning.closer + format.joint

@@ -9,24 +9,33 @@ class StopFilter:
     """
 
     def __init__(self, stops: Iterable[str], earlier: str = "") -> None:
-        self.stopped = False
+        self.found: str | None = None
         self._matchers = [_Matcher(stop) for stop in stops]
         for matcher in self._matchers:
             matcher.advance(earlier[max(0, len(earlier) - len(matcher.stop) + 1) :])
-        self._source, self._held = "", 0  # the held text is the first `_held` characters of this stop
+        self._source = ""
+        self._held = 0  # the held text is the first `_held` characters of the stop `_source`
         self._hold_longest()
         self._delivered = self._held
 
+    @property
+    def stopped(self) -> bool:
+        return self.found is not None
+
     def push(self, text: str) -> str:
-        if self.stopped:
+        if self.found:
             return ""
         if not self._matchers:
             return text
-        source, held = self._source, self._held
-        found = [(end, -len(matcher.stop)) for matcher in self._matchers if (end := matcher.advance(text))]
+        source = self._source
+        held = self._held
+        found = [
+            (end, -len(matcher.stop), matcher.stop) for matcher in self._matchers if (end := matcher.advance(text))
+        ]
         if found:
-            self.stopped, self._held = True, 0
-            count = held + sum(min(found))
+            end, back, self.found = min(found)
+            self._held = 0
+            count = held + end + back
         else:
             self._hold_longest()
             count = held + len(text) - self._held
@@ -34,14 +43,16 @@ class StopFilter:
 
     def finish(self) -> str:
         """The half match at the end of the text."""
-        held, self._held = self._held, 0
+        held = self._held
+        self._held = 0
         return self._release(self._source[:held])
 
     def _hold_longest(self) -> None:
         self._held = 0
         for matcher in self._matchers:
             if matcher.matched > self._held:
-                self._source, self._held = matcher.stop, matcher.matched
+                self._source = matcher.stop
+                self._held = matcher.matched
 
     def _release(self, text: str) -> str:
         skipped = min(self._delivered, len(text))

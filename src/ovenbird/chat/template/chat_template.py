@@ -68,7 +68,10 @@ class ChatTemplate:
         if not isinstance(messages, list | tuple) or not 0 < len(messages) <= MAX_MESSAGES:
             raise InputError(f"messages must be a list of 1 to {MAX_MESSAGES:,} messages")
         if taken := _RESERVED.intersection(options or ()):
-            raise OptionError(f"template_options cannot set {min(taken)!r}, which is filled in for the template", field="template_options")
+            raise OptionError(
+                f"template_options cannot set {min(taken)!r}, which is filled in for the template",
+                field="template_options",
+            )
         parsed = self._after_preamble([Message.parse(message) for message in messages])
         tools = [tool.definition for tool in toolset.tools] if toolset else None
         renderer = self._renderer(toolset, options)
@@ -184,7 +187,10 @@ class _Renderer:
         """A word is put at the end of the last message, and the rendering is cut there."""
         *earlier, last = messages
         if last.tool_calls:
-            raise InputError("a message with tool_calls cannot be continued; leave out continue_final_message", field="continue_final_message")
+            raise InputError(
+                "a message with tool_calls cannot be continued; leave out continue_final_message",
+                field="continue_final_message",
+            )
         if last.reasoning and not last.text:
             return self._render_open_reasoning(earlier, last.reasoning, tools)
         text, quoter = self._run([*earlier, replace(last, content=last.text + _CUT)], tools, prompts=False)
@@ -200,7 +206,9 @@ class _Renderer:
         opener = self.reply_format.reasoning.opener
         return quoter.encode(text + ("" if text.rstrip().endswith(opener) else opener) + quoter.quote(reasoning))
 
-    def _run(self, messages: list[Message], tools: list[Any] | None, prompts: bool, more: str = "") -> tuple[str, Quoter]:
+    def _run(
+        self, messages: list[Message], tools: list[Any] | None, prompts: bool, more: str = ""
+    ) -> tuple[str, Quoter]:
         """The text, in which the caller's strings, and `more`, are still to be quoted by the quoter."""
         from ovenbird.chat.template.sandbox import compile_template, run_template
 

@@ -8,7 +8,15 @@ from functools import cached_property
 from ovenbird.chat.formats import known
 from ovenbird.chat.formats.derivation import derive_calls, derive_layout, without_layout
 from ovenbird.chat.formats.format import CallFormat, Format, Tags
-from ovenbird.chat.formats.markers import TAG, after_common_start, first_phrase, phrases, pieces, without_prefix, without_suffix
+from ovenbird.chat.formats.markers import (
+    TAG,
+    after_common_start,
+    first_phrase,
+    phrases,
+    pieces,
+    without_prefix,
+    without_suffix,
+)
 from ovenbird.chat.formats.samples import ANSWER, FIRST, NESTED, QUESTION, THOUGHT, TOOLS, Call
 from ovenbird.chat.reply.parser import ReplyParser
 from ovenbird.chat.reply.reply_format import ReplyFormat

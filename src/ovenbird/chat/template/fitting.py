@@ -59,7 +59,11 @@ class Fitter:
         elif tools and probe.needs_full_tools:
             tools = [_completed(tool) for tool in tools]
         turns = self._alternate(self._fit_system(turns, bool(tools)))
-        if all(turn["role"] != "user" for turn in turns) and turns[-1]["role"] != "system" and not probe.keeps("assistant"):
+        if (
+            all(turn["role"] != "user" for turn in turns)
+            and turns[-1]["role"] != "system"
+            and not probe.keeps("assistant")
+        ):
             first = next(index for index, turn in enumerate(turns) if turn["role"] != "system")
             turns.insert(first, {"role": "user", "content": probe.filler})
         return [self._fit_content(turn) for turn in turns], tools or probe.no_tools
@@ -108,7 +112,9 @@ class Fitter:
         folded = {key: value for key, value in turn.items() if key != "tool_calls"}
         if not calls:
             return folded
-        written = write_calls(self._calls, [(call["function"]["name"], call["function"]["arguments"]) for call in calls])
+        written = write_calls(
+            self._calls, [(call["function"]["name"], call["function"]["arguments"]) for call in calls]
+        )
         return _joined(folded, {"content": written}, "\n")
 
     def _keep_text_beside_calls(self, turn: Turn) -> list[Turn]:
@@ -255,7 +261,9 @@ def _completed(tool: dict[str, Any]) -> dict[str, Any]:
         name: {"description": ""} | schema if isinstance(schema, dict) else schema
         for name, schema in properties_of(function["parameters"]).items()
     }
-    return tool | {"function": tool["function"] | function | {"parameters": function["parameters"] | {"properties": properties}}}
+    return tool | {
+        "function": tool["function"] | function | {"parameters": function["parameters"] | {"properties": properties}}
+    }
 
 
 def _one_call_each(turns: list[Turn]) -> list[Turn]:

@@ -17,7 +17,7 @@ _FILLERS = ("", " ", "OK.")
 
 
 class Probe:
-    """Each fact is found when it is first needed. `variables` are those of real renderings, but for the conversation."""
+    """Each fact is found when it is first needed. `variables` are the template's options and special tokens."""
 
     def __init__(self, source: str, variables: Mapping[str, Any]) -> None:
         self._source = source

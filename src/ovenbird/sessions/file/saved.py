@@ -18,7 +18,7 @@ from ovenbird.base.errors import InputError, ModelError, OptionError, StateError
 from ovenbird.base.files import atomic_path
 from ovenbird.chat.conversation import CONSTRAINING, RENDERING, Conversation
 from ovenbird.chat.editor import Editor
-from ovenbird.chat.messages import check_message
+from ovenbird.chat.messages import Message
 from ovenbird.loading.model import Model
 from ovenbird.runtime.driver import Driver
 from ovenbird.sessions.file.records import RecordReader, RecordWriter
@@ -60,7 +60,7 @@ class SessionFiles:
             }
             with _opened(place, "wb") as file:
                 writer = RecordWriter(file)
-                writer.write(json.dumps(header).encode())
+                writer.write(json.dumps(header, default=Message.as_dict).encode())
                 writer.write(np.array(sequence.tokens, "<u4").tobytes())
                 self._cache.write(sequence, cache["stops"], writer)
                 writer.write()
@@ -167,15 +167,14 @@ def _conversation(saved: dict[str, Any], tokens: list[int]) -> Conversation:
         raise ValueError("its positions are out of order")
     return Conversation(
         tokens,
-        messages=tuple(map(check_message, saved["messages"])),
-        turn=None if saved["turn"] is None else check_message(saved["turn"]),
-        rendering=Settings().updated(saved["rendering"]).changed(RENDERING),
+        messages=tuple(map(Message.parse, saved["messages"])),
+        turn=None if saved["turn"] is None else Message.parse(saved["turn"]),
         constraints=Settings().updated(saved["constraints"]).changed(CONSTRAINING),
         prompted=bool(saved["prompted"]),
         preamble=preamble,
         turn_start=turn_start,
         reply_start=reply_start,
-    )
+    ).with_rendering(Settings().updated(saved["rendering"]).changed(RENDERING))
 
 
 def _cache(saved: dict[str, Any], length: int) -> dict[str, Any]:
