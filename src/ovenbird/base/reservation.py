@@ -52,7 +52,7 @@ class Reservation:
         owner = (ctypes.c_uint8 * size).from_address(address)
         release = weakref.finalize(owner, self._system.release, address)  # once no view of it is left
         release.atexit = False  # a thread may still be using it then
-        self.memory = np.frombuffer(owner, np.uint8)
+        self.memory = np.frombuffer(memoryview(owner), np.uint8)
 
     @property
     def complete(self) -> bool:

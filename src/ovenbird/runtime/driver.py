@@ -31,6 +31,8 @@ _POLL_SECONDS = 0.01  # how soon a sleeper notices a signal, or pages that a sav
 class Driver:
     """The lock guards the scheduler, its jobs and their sequences. It is released while the program computes."""
 
+    _background: threading.Thread | None  # runs steps for the jobs that have listeners
+
     def __init__(self, program: Program, forward: Forward, account: Account, release: Callable[[], None]) -> None:
         """`release` frees the program, and whatever else its jobs use, when the driver closes."""
         self.program = program
@@ -230,7 +232,7 @@ class Driver:
         self._changed = threading.Condition(self._lock)
         self._program_in_use = False
         self._borrowers = 0  # callers waiting to have the program to themselves, who go before the next step
-        self._background: threading.Thread | None = None
+        self._background = None
 
 
 _drivers: "weakref.WeakSet[Driver]" = weakref.WeakSet()

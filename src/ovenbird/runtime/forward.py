@@ -19,7 +19,7 @@ def forward_pass(
     def forward(batch: Batch, work: Work) -> Arrays:
         inputs = dict(shared_inputs(work))
         for key, node in per_token.items():
-            inputs[key] = np.zeros((len(batch.tokens), *node.shape[1:]), node.dtype)  # type: ignore[arg-type]
+            inputs[key] = np.zeros([len(batch.tokens), *map(node.dim, range(1, len(node.shape)))], node.dtype)
         for (job, span), row in zip(work, batch.row_starts, strict=False):
             for key, rows in job.inputs(span).items():
                 inputs[key][row : row + len(span.tokens)] = rows
