@@ -7,7 +7,8 @@ import pytest
 
 from ovenbird import OptionError
 from ovenbird.base import memory
-from ovenbird.base.memory import BUDGET, Budget, parse_size
+from ovenbird.base.memory import BUDGET, Budget
+from ovenbird.base.sizes import parse_size
 from tests.engines import alone, memory_for, prompt, started, tiny_engine
 from tests.support import ROOT
 
@@ -23,13 +24,14 @@ def ten_gigabytes_free(monkeypatch):
     ("text", "size"), [("8G", 8 * GB), (" 1.5 GiB", 3 * GB // 2), ("500mb", 500 << 20), ("4096", 4096)]
 )
 def test_sizes_as_people_write_them(text, size):
-    assert parse_size(text, "memory") == size
+    assert parse_size(text) == size
 
 
-@pytest.mark.parametrize("text", ["", "0", "-1G", "lots", "1,5G", "8 cores"])
-def test_a_bad_size_is_named(text):
-    with pytest.raises(OptionError, match="memory must be a size"):
-        parse_size(text, "memory")
+@pytest.mark.parametrize("text", [" ", "0", "-1G", "lots", "1,5G", "8 cores"])
+def test_a_bad_size_is_named(text, monkeypatch):
+    monkeypatch.setenv("OVENBIRD_MEMORY", text)
+    with pytest.raises(OptionError, match=r"OVENBIRD_MEMORY: .* is not a size"):
+        Budget().room()
 
 
 def test_weights_come_before_the_cache(ten_gigabytes_free, monkeypatch):

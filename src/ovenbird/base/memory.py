@@ -4,23 +4,14 @@ Weights come first. Caches grow into what is left, a page at a time; when nothin
 """
 
 import os
-import re
 import weakref
 from collections.abc import Callable
 
 from ovenbird.base.errors import OptionError
 from ovenbird.base.host import free_memory
+from ovenbird.base.sizes import parse_size
 
 _SHARE_OF_FREE = 0.9  # the rest is for activations, Python and other programs
-_UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30, "t": 1 << 40}
-
-
-def parse_size(text: str, name: str) -> int:
-    """Bytes, from a size such as 8G, 1.5GiB or 500MB. Every unit is a power of 1,024."""
-    size = re.fullmatch(r"(\d{1,16}(?:\.\d+)?) *([kmgt]?)(?:i?b)?", text.strip(), re.IGNORECASE)
-    if not size or not float(size[1]):
-        raise OptionError(f"{name} must be a size such as 8G or 500M, not {text!r:.80}", field=name)
-    return int(float(size[1]) * _UNITS[size[2].lower()])
 
 
 class Budget:
@@ -74,7 +65,10 @@ class Budget:
 
     def _chosen_limit(self) -> int | None:
         text = os.environ.get("OVENBIRD_MEMORY")
-        return self.limit or (parse_size(text, "OVENBIRD_MEMORY") if text else None)
+        try:
+            return self.limit or (parse_size(text) if text else None)
+        except ValueError as error:
+            raise OptionError(f"OVENBIRD_MEMORY: {error}") from None
 
 
 class Account:

@@ -13,6 +13,7 @@ import typer
 from ovenbird.base.declaration import Declaration, declarations
 from ovenbird.base.errors import OptionError
 from ovenbird.base.options import OPTIONS
+from ovenbird.base.sizes import parse_size
 from ovenbird.cli.terminal import read_text
 from ovenbird.settings import Settings
 
@@ -92,13 +93,6 @@ def parse_setting(name: str, typed: str) -> Any:
     return _parse(name, flag, value)
 
 
-def size(typed: str) -> int:
-    """A number of bytes, such as 512M or 2G."""
-    if not (found := re.fullmatch(r"(\d{1,16}(?:\.\d+)?) ?(?:([kmgt])i?)?b?", typed.lower())):
-        raise ValueError(f"{typed!r} is not a size such as 512M or 2G")
-    return int(float(found[1]) * 1024 ** " kmgt".index(found[2] or " "))
-
-
 def _text(typed: str) -> str:
     """A file's content or, if it has the punctuation of a template, a grammar or JSON, what was typed."""
     inline = re.search(r"[{\[\"]|::=|: ", typed) and not os.path.lexists(typed)
@@ -133,7 +127,7 @@ LOGGING = {"log_level": Flag(Literal["debug", "info", "warning", "error"], "How 
 
 # Most flags follow from their declaration. These need another type on the command line, or a better placeholder.
 _FORMS: dict[str, dict[str, Any]] = {
-    "cache_memory": {"type": str, "metavar": "SIZE", "parse": size},
+    "cache_memory": {"type": str, "metavar": "SIZE", "parse": parse_size},
     "cache_dir": {"metavar": "FOLDER"},
     "device_properties": {"type": list[str], "metavar": "NAME=VALUE", "parse": pairs},
     "logit_bias": {"type": list[str], "metavar": "ID=BIAS", "parse": _biases},

@@ -6,7 +6,8 @@ import typer
 
 from ovenbird.base.errors import OptionError
 from ovenbird.base.extras import needing_extra
-from ovenbird.cli.flags import ENGINE, SETTINGS, Flag, only, pairs, size, with_flags
+from ovenbird.base.sizes import parse_size
+from ovenbird.cli.flags import ENGINE, SETTINGS, Flag, only, pairs, with_flags
 from ovenbird.cli.terminal import note
 from ovenbird.server.config import Access, Models, is_loopback, parse_duration
 
@@ -24,7 +25,7 @@ DEFAULTS = only(
 )
 _SERVING = {
     "speech_model": Flag(str, "Also serve this Whisper model, for /v1/audio.", "MODEL"),
-    "memory": Flag(str, "The most for all models together, such as 12G. Default: what is free.", "SIZE", size),
+    "memory": Flag(str, "The most for all models together, such as 12G. Default: what is free.", "SIZE", parse_size),
     "keep_alive": Flag(
         str,
         "How long an idle model stays loaded; -1 is for ever. Default: 5m, and for ever for a single MODEL.",
