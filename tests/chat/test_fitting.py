@@ -129,6 +129,13 @@ def test_only_what_a_template_cannot_take_is_changed(name, messages, expected):
     assert Model(FUSSY[name]).prompt(messages) == expected
 
 
+def test_a_tool_keeps_the_order_of_its_keys_when_it_is_completed():
+    source = "{% for t in tools or [] %}{{ '' + t.function.description }}{% endfor %}" + each(TURN + CALLS)
+    properties = {"a": {"type": "string", "description": "A"}, "b": {"type": "string"}}
+    prompt = Model(source).prompt([ASK], [{"name": "f", "parameters": {"properties": properties}}])
+    assert '"a": {"type": "string", "description": "A"}, "b": {"type": "string", "description": ""}' in prompt
+
+
 def test_a_user_may_speak_after_results():
     call = {"id": "abcdefghi", "function": {"name": "now"}}
     messages = [ASK, {"role": "assistant", "tool_calls": [call]}, *say(("tool", "noon"), ("user", "Thanks"))]

@@ -6,7 +6,8 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from ovenbird.chat.constraints.grammar import ANY_TEXT, Grammar, literal
+from ovenbird.chat.constraints.grammar import ANY_TEXT, Grammar
+from ovenbird.chat.constraints.lark import literal
 from ovenbird.chat.constraints.markers import sequence
 from ovenbird.chat.constraints.notation import GEMMA, JSON, PYTHON, Notation
 from ovenbird.chat.formats.format import CallFormat, GemmaArguments, JsonArguments, PythonArguments, TaggedArguments

@@ -7,11 +7,8 @@ from typing import Any
 
 from ovenbird.base.errors import OptionError
 from ovenbird.chat.constraints import gbnf, lexemes
-from ovenbird.chat.constraints.lark import literal
 from ovenbird.chat.constraints.notation import JSON, Notation
 from ovenbird.chat.constraints.schema import Schema, check_text
-
-__all__ = ["ANY_TEXT", "Grammar", "literal"]
 
 ANY_TEXT = "/(?s:.*)/"
 

@@ -7,7 +7,7 @@ Two markers may then begin alike, as the end of a call and the start of the next
 import re
 from collections.abc import Iterator
 
-from ovenbird.chat.constraints.grammar import literal
+from ovenbird.chat.constraints.lark import literal
 from ovenbird.chat.formats.markers import COUNT, TAG, WORD
 
 # A JSON string is one lexeme, as in a schema's grammar, so that a call and a JSON answer can be followed side by side.

@@ -4,7 +4,8 @@ from typing import Any
 
 from ovenbird.base.errors import OptionError
 from ovenbird.chat.constraints.calls import CallGrammar, call_grammars
-from ovenbird.chat.constraints.grammar import ANY_TEXT, Grammar, literal
+from ovenbird.chat.constraints.grammar import ANY_TEXT, Grammar
+from ovenbird.chat.constraints.lark import literal
 from ovenbird.chat.constraints.markers import sequence
 from ovenbird.chat.formats.markers import NAME, TAG, phrases, pieces
 from ovenbird.chat.reply.reply_format import ReplyFormat

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+PREFIX = "zq"  # of every such word
 QUESTION = "zqquestion"
 THOUGHT = "zqthought"
 ANSWER = "zqanswer"

@@ -4,10 +4,7 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from ovenbird.chat.formats.format import Format
-from ovenbird.chat.formats.known import THINK
 from ovenbird.chat.tools import Toolset
-
-__all__ = ["MARKUP", "PLAIN", "THINK", "ReplyFormat"]
 
 # Some vocabularies have these as control tokens. They count as text even where no format names them.
 MARKUP = frozenset(

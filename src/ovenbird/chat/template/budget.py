@@ -8,8 +8,10 @@ from typing import Any, TypeVar
 
 from ovenbird.base.errors import TemplateError
 
-SECONDS, SECONDS_PER_MESSAGE = 2.0, 0.002
-CHARACTERS, CHARACTERS_PER_INPUT = 1 << 20, 8
+SECONDS = 2.0
+SECONDS_PER_MESSAGE = 0.002
+CHARACTERS = 1 << 20
+CHARACTERS_PER_INPUT = 8
 ADVICE = "give another as chat_template"
 
 T = TypeVar("T")
@@ -55,7 +57,8 @@ class Budget:
 
     def collected(self, items: Iterable[T], extra: int = 0) -> list[T]:
         """The items in a list, provided that they fit together, with `extra` characters more for each."""
-        size, collected = 0, []
+        size = 0
+        collected = []
         for item in items:
             size += extra + size_of(item, self.characters)
             self.allow(size)
@@ -72,7 +75,8 @@ def size_of(value: Any, most: int = _ENDLESS) -> int:
     """About the length of the value's text, counted no further than `most`."""
     if isinstance(value, str):
         return len(value)
-    size, waiting = 0, [value]
+    size = 0
+    waiting = [value]
     while waiting and size <= most:
         item = waiting.pop()
         if isinstance(item, str):
@@ -108,7 +112,7 @@ def _format_cost(pattern: Any, /, *arguments: Any, **keywords: Any) -> int:
     return (pattern.count("%") + pattern.count("{")) * size_of([arguments, keywords]) // 4
 
 
-def _matmul_cost(left: Any, right: Any) -> int:
+def _repeat_cost(left: Any, right: Any) -> int:
     if isinstance(left, int) == isinstance(right, int):
         return 0
     return left * size_of(right) if isinstance(left, int) else right * size_of(left)
@@ -122,7 +126,7 @@ def _power_cost(base: Any, exponent: Any) -> int:
 _COSTS: dict[str, Callable[..., int]] = {
     "replace": _replace_cost,
     "indent": _indent_cost,
-    "*": _matmul_cost,
+    "*": _repeat_cost,
     "**": _power_cost,
     **dict.fromkeys(("format", "%"), _format_cost),
     **dict.fromkeys(("strip", "lstrip", "rstrip", "trim"), _strip_cost),

@@ -30,7 +30,8 @@ _CUT = "zqcontinuehere "  # its space shows whether the template trims the end o
 
 def template_source(metadata: Mapping[str, Any]) -> str | dict[str, str] | None:
     """A model's template; or, if it has another for conversations with tools, both by name."""
-    default, tool_use = (metadata.get(key) for key in (TEMPLATE_KEY, f"{TEMPLATE_KEY}.tool_use"))
+    default = metadata.get(TEMPLATE_KEY)
+    tool_use = metadata.get(f"{TEMPLATE_KEY}.tool_use")
     if not isinstance(default, str) or not default:
         return None
     return {"default": default, "tool_use": tool_use} if isinstance(tool_use, str) else default
@@ -147,8 +148,8 @@ class _Renderer:
         self._source = source
         self._options = json.loads(options)
         self._vocabulary = vocabulary
-        bos, eos = ("" if token is None else vocabulary.spellings[token] for token in (vocabulary.bos, vocabulary.eos))
-        self._tokens = {"bos_token": bos, "eos_token": eos}
+        special = {"bos_token": vocabulary.bos, "eos_token": vocabulary.eos}
+        self._tokens = {name: "" if token is None else vocabulary.spellings[token] for name, token in special.items()}
         self._probe = Probe(source, {"documents": None, **self._options, **self._tokens})
 
     @cached_property

@@ -17,7 +17,7 @@ from ovenbird.chat.formats.markers import (
     without_prefix,
     without_suffix,
 )
-from ovenbird.chat.formats.samples import ANSWER, FIRST, NESTED, QUESTION, THOUGHT, TOOLS, Call
+from ovenbird.chat.formats.samples import ANSWER, FIRST, NESTED, PREFIX, QUESTION, THOUGHT, TOOLS, Call
 from ovenbird.chat.reply.parser import ReplyParser
 from ovenbird.chat.reply.reply_format import ReplyFormat
 from ovenbird.chat.template.probe import Probe
@@ -84,14 +84,14 @@ class _Turns:
         text = after_common_start(whole, self._prompt)
         if without_prefix(whole, self._prompt) == whole and pieces(self._prompt):  # history is written otherwise
             before, found, after = text.partition(phrases(self._prompt)[-1])
-            if found and "zq" not in before:
+            if found and PREFIX not in before:
                 return after
         return text
 
     def _without_end(self, text: str) -> str:
         after_any_turn = self._after_question([], prompt=False)
         text = without_suffix(text, without_prefix(after_any_turn, first_phrase(after_any_turn)))
-        last_word = max(0, text.rfind("zq"))
+        last_word = max(0, text.rfind(PREFIX))
         ends = [found for end in self._ends if end and (found := text.find(end, last_word)) >= 0]
         return text[: min(ends, default=len(text))]
 

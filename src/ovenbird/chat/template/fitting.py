@@ -256,14 +256,15 @@ def _decoded(function: dict[str, Any]) -> dict[str, Any]:
 
 
 def _completed(tool: dict[str, Any]) -> dict[str, Any]:
-    function = {"description": "", "parameters": _NO_PARAMETERS} | tool["function"]
-    properties = {
-        name: {"description": ""} | schema if isinstance(schema, dict) else schema
-        for name, schema in properties_of(function["parameters"]).items()
-    }
-    return tool | {
-        "function": tool["function"] | function | {"parameters": function["parameters"] | {"properties": properties}}
-    }
+    """Missing keys go last, because templates print a tool in the order of its keys."""
+    function = _described(tool["function"])
+    parameters = function.get("parameters", _NO_PARAMETERS)
+    properties = {name: _described(schema) for name, schema in properties_of(parameters).items()}
+    return tool | {"function": function | {"parameters": parameters | {"properties": properties}}}
+
+
+def _described(value: Any) -> Any:
+    return value | {"description": value.get("description", "")} if isinstance(value, dict) else value
 
 
 def _one_call_each(turns: list[Turn]) -> list[Turn]:

@@ -1,6 +1,7 @@
 """Learning what a template can do by running it on conversations whose every word is known."""
 
 import json
+import logging
 import time
 from collections.abc import Mapping
 from functools import cached_property
@@ -9,6 +10,8 @@ from typing import Any
 from ovenbird.base.errors import TemplateError
 from ovenbird.chat.formats.samples import FIRST, QUESTION, SECOND, TOOLS, Call
 from ovenbird.chat.template import budget
+
+log = logging.getLogger(__name__)
 
 Turn = dict[str, Any]  # a message as a template sees it
 
@@ -148,6 +151,8 @@ class Probe:
             return None
         finally:
             self._seconds += time.thread_time() - started
+            if self._seconds > budget.SECONDS:
+                log.warning("the chat template is too slow to probe, so its tools and reasoning may be misread")
 
     def _conversation(self, shape: str) -> tuple[list[Turn], list[str]]:
         turns: list[Turn] = []

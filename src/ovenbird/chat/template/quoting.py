@@ -73,7 +73,8 @@ class Quoter:
         return text
 
     def encode(self, rendered: str) -> list[int]:
-        vocabulary, guarded = self._guard.vocabulary, self._guard.tokens
+        vocabulary = self._guard.vocabulary
+        guarded = self._guard.tokens
 
         def is_meant(token: int, start: int) -> bool:
             return token not in guarded or rendered.startswith(vocabulary.spellings[token], start)

@@ -93,7 +93,8 @@ def _metered(name: str, function: Any) -> Callable[..., Any]:
 
     @wraps(function)
     def metered(*arguments: Any, **keywords: Any) -> Any:
-        budget, (subject, *others) = _budget.get(), arguments[first:]
+        budget = _budget.get()
+        subject, *others = arguments[first:]
         budget.foresee(name, subject, *others, **keywords)
         if name in ("join", "list"):
             subject = budget.collected(subject, extra=len(str(others[0] if others else keywords.get("d", ""))))
