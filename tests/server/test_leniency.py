@@ -35,6 +35,7 @@ def test_other_spellings_are_honoured(server, engine, fields, settings):
         ({"think": False}, {"enable_thinking": False}),
         ({"think": "high"}, {"enable_thinking": True, "reasoning_effort": "high"}),
         ({"reasoning": {"effort": "none"}}, {"enable_thinking": False, "reasoning_effort": "none"}),
+        ({"reasoning": False}, {"enable_thinking": False}),
         ({"reasoning": {"enabled": True}}, {"enable_thinking": True}),
         ({"think": True, "chat_template_kwargs": {"enable_thinking": False}}, {"enable_thinking": False}),
     ],

@@ -128,6 +128,18 @@ def test_the_wait_for_room_has_a_limit(two_of_three, monkeypatch):
     assert two_of_three.chat(model="c").model == "c"
 
 
+def test_a_request_that_leaves_while_it_waits_for_room_holds_up_nobody(two_of_three, monkeypatch):
+    server = two_of_three
+    holders = [Holder(server, name, monkeypatch) for name in "ab"]
+    with server.send("/api/generate", {"model": "c"}):
+        wait_until(lambda: BUDGET.left < 0)
+    assert server.http.post("/tokenize", json={"model": "a", "content": "z"}).status_code == 200
+    for holder in holders:
+        holder.let_go.set()
+        holder.answer.result()
+    assert loaded(server) == {"a", "b"}
+
+
 def test_mixed_requests_with_hang_ups_equal_their_solo_runs(two_of_three, files):
     """tests/server/test_soak.py does this at length, and watches the process's memory."""
     solo = solo_replies(dict(zip(NAMES, files, strict=True)), OPTIONS)

@@ -22,6 +22,11 @@ def test_a_conversation_keeps_its_key_and_another_has_its_own(field):
     assert key(**{field: opening}) == key(**{field: later}, seed=1) != key(**{field: [SYSTEM, said("user", "z")]})
 
 
+def test_a_moving_cache_mark_does_not_move_the_conversation():
+    marked = [{"type": "text", "text": "a", "cache_control": {"type": "ephemeral"}}]
+    assert key(messages=[said("user", marked)]) == key(messages=[said("user", "a"), said("assistant", "b")])
+
+
 def test_raw_prompts_go_by_their_beginning():
     assert key(prompt="a" * 300 + "x") == key(prompt="a" * 300 + "y") != key(prompt="b" * 300)
 

@@ -37,7 +37,7 @@ class Card:
     """
 
     jobs: tuple[str, ...] = LANGUAGE_JOBS
-    abilities: set[str] = field(default_factory=set)
+    abilities: set[str] = field(default_factory=lambda: {"tools"})  # A template that has none is taught a syntax.
     is_embedder: bool = False  # a decoder that was trained to embed, though it may still write
     context_length: int | None = None
     format: str = ""
@@ -53,8 +53,8 @@ class Card:
     def learn_from(self, engine: Engine) -> None:
         if getattr(engine, "can_rerank", False):
             self.jobs = (*LANGUAGE_JOBS, "rerank") if engine.can_generate else RERANKING_JOBS
-        elif not engine.can_generate:
-            self.jobs = EMBEDDING_JOBS
+        else:
+            self.jobs = LANGUAGE_JOBS if engine.can_generate else EMBEDDING_JOBS
         self.set_template(engine.chat_template)
         self.context_length = engine.context_length
         if engine.tokenizer.can_infill:
@@ -82,8 +82,6 @@ def read_card(source: Source) -> Card:
             _read_checkpoint(card, source)
     except (OvenbirdError, OSError) as error:
         log.info("%s cannot be described: %s", source.name, error)
-    if "chat" in card.jobs and not card.is_embedder:
-        card.abilities.add("tools")  # A template that has none is taught a syntax.
     return card
 
 

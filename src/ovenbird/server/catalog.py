@@ -121,7 +121,8 @@ class Catalog:
         base = self._serve(typed, source, card, models.options, name=models.alias, pinned=True)
         self._add(base)
         for name, path in models.adapter.items():
-            self._add(replace(base, name=name, spellings=(), settings={**models.defaults, "lora": path}, base=base))
+            settings = {**models.defaults, "lora": path}
+            self._add(replace(base, name=name, spellings=(), settings=settings, base=base, only_jobs=("chat",)))
 
     def _add_several(self, typed_names: list[str]) -> None:
         """Each is found now, and downloaded if need be, but not loaded."""
@@ -146,12 +147,14 @@ class Catalog:
     def _add_companions(self) -> None:
         models = self._models
         for typed, jobs in ((models.embedding_model, EMBEDDING_JOBS), (models.speech_model, SPEECH_JOBS)):
-            if typed:
-                source = locate(typed)
-                card = read_card(source)
-                if card.jobs == LANGUAGE_JOBS or SPEECH_JOBS in (jobs, card.jobs):
-                    card.jobs = jobs
-                self._add(self._serve(typed, source, card, _pick(models.options, _SHARED_OPTIONS), pinned=True))
+            if not typed:
+                continue
+            source = locate(typed)
+            card = read_card(source)
+            if source.format.speech != (jobs == SPEECH_JOBS):
+                raise OptionError(f"{typed} is {source.format.noun}, so it cannot be served for {jobs[0]}")
+            served = self._serve(typed, source, card, _pick(models.options, _SHARED_OPTIONS), pinned=True)
+            self._add(replace(served, settings={}, only_jobs=jobs if card.jobs == LANGUAGE_JOBS else ()))
 
     def _look_for_local_models(self) -> None:
         if self._models.model:
@@ -215,7 +218,7 @@ class Catalog:
             card=card,
             slot=slot,
             residency=self._residency,
-            settings=models.defaults if "chat" in card.jobs else {},
+            settings=models.defaults,
             truncate=models.truncate,
             on_reply=self._announce,
         )

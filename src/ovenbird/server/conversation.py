@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Annotated, Any, Literal
 
 import pydantic_core
-from pydantic import AfterValidator, Field, NonNegativeInt
+from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt
 
 from ovenbird import ToolCall
 from ovenbird.server import limits
@@ -77,6 +77,12 @@ class Reasoning(Shape):
     max_tokens: NonNegativeInt | None = None
 
 
+def _spelled_out(reasoning: Any) -> Any:
+    if isinstance(reasoning, bool):
+        return {"enabled": reasoning}
+    return {"effort": reasoning} if isinstance(reasoning, str) else reasoning
+
+
 class Thinking(Shape):
     """Anthropic's."""
 
@@ -89,7 +95,7 @@ class ConversationRequest(GenerationRequest):
 
     parallel_tool_calls: bool = True
     reasoning_effort: Effort | None = None
-    reasoning: Reasoning = Reasoning()
+    reasoning: Annotated[Reasoning, BeforeValidator(_spelled_out)] = Reasoning()
     thinking: Thinking | None = None
     think: bool | Effort | None = None
     enable_thinking: bool | None = None

@@ -85,6 +85,7 @@ class Residency:
                 _admit(slot, [admission])
             else:
                 self._waiting.setdefault(slot, []).append(admission)
+                admission.add_done_callback(self._notify)  # of a hang-up
                 self._changed.notify_all()
         return admission
 
@@ -116,6 +117,10 @@ class Residency:
             self._refuse(slot, _stopping())
         for slot in self._loaded.copy():
             self._evict(slot).close()
+
+    def _notify(self, _: object) -> None:
+        with self._changed:
+            self._changed.notify_all()
 
     def _work(self) -> None:
         while not self._closed:
@@ -193,17 +198,21 @@ class Residency:
         return True
 
     def _wait_for_an_idle_model(self) -> None:
-        def can_go_on() -> bool:
-            users = [slot.users for slot in self._loaded if not slot.pinned]
-            return self._closed or not users or 0 in users
+        wanted = next(iter(self._waiting.values()))  # The model that is being loaded is first in line.
 
-        if can_go_on():
+        def has_idle() -> bool:
+            users = [slot.users for slot in self._loaded if not slot.pinned]
+            return not users or 0 in users
+
+        def is_pointless() -> bool:
+            return self._closed or all(admission.cancelled() for admission in wanted)
+
+        if has_idle():
             return
         self._short_of_room = True
-        if not self._changed.wait_for(can_go_on, limits.ROOM_WAIT_SECONDS):
+        self._changed.wait_for(lambda: has_idle() or is_pointless(), limits.ROOM_WAIT_SECONDS)
+        if not has_idle():
             raise ApiError("other models are busy, and have the memory that this one needs; try again", status=503)
-        if self._closed:
-            raise _stopping()
 
     def _idle(self) -> list[Slot]:
         return [slot for slot in self._loaded if not slot.users]

@@ -31,11 +31,16 @@ class Served(Generic[_Runner]):
     truncate: bool
     on_reply: Callable[[str, Reply], None]
     base: "Served[Any] | None" = None
+    only_jobs: tuple[str, ...] = ()  # if it is served for fewer than it can do
     _workers: ThreadPoolExecutor = field(init=False, default_factory=lambda: ThreadPoolExecutor(4, "ovenbird-request"))
 
     @property
     def jobs(self) -> tuple[str, ...]:
-        return ("chat",) if self.base else self.card.jobs
+        return self.only_jobs or self.card.jobs
+
+    @property
+    def abilities(self) -> list[str]:
+        return sorted(self.card.abilities) if "chat" in self.jobs else []
 
     @property
     def is_loaded(self) -> bool:

@@ -26,12 +26,20 @@ def prefix_key(body: bytes) -> str:
         case {"prompt_cache_key": str(key)}:
             opening = key
         case {"messages": list(turns)} | {"input": [dict(), *_] as turns}:
-            opening = turns[: len(list(itertools.takewhile(_is_not_from_user, turns))) + 1]
+            count = len(list(itertools.takewhile(_is_not_from_user, turns))) + 1
+            opening = [_texts(turn) for turn in turns[:count]]
         case {"prompt": str() | list() as prompt}:
             opening = prompt[:_PROMPT_CHARACTERS]
         case _:
             return ""
     return hashlib.sha256(json.dumps([request.get("model"), opening], sort_keys=True).encode()).hexdigest()
+
+
+def _texts(turn: object) -> list[Any]:
+    """Without what clients change from turn to turn, as they move `cache_control` to the newest message."""
+    content = turn.get("content") if isinstance(turn, dict) else None
+    parts = content if isinstance(content, list) else [content]
+    return [part.get("text") if isinstance(part, dict) else part for part in parts]
 
 
 def _is_not_from_user(turn: object) -> bool:

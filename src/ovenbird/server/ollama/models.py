@@ -99,5 +99,5 @@ def _details(card: Card) -> Json:
 def _capabilities(served: Served[Any]) -> list[str]:
     """Empty for a model that Ollama's routes have no use for."""
     if "chat" in served.jobs and not served.card.is_embedder:
-        return ["completion", *sorted(served.card.abilities)]
+        return ["completion", *served.abilities]
     return ["embedding"] if "embeddings" in served.jobs else []

@@ -21,7 +21,7 @@ def _describe(served: Served[Any], catalog: Catalog) -> Json:
         "object": "model",
         "created": catalog.created,
         "owned_by": "ovenbird",
-        "capabilities": [*served.jobs, *sorted(served.card.abilities)],
+        "capabilities": [*served.jobs, *served.abilities],
         "context_length": served.card.context_length,
         "loaded": served.is_loaded,
     }
