@@ -25,11 +25,12 @@ def main() -> None:
     parser.add_argument("--results", type=Path, help="the JSON file to update (default: results.json among the models)")
     parser.add_argument("--threads", type=int, default=usable_cores(), help="for each side (default: %(default)s)")
     parser.add_argument("--rounds", type=int, default=5, help="figures to publish need at least the default of 5")
+    parser.add_argument("--ik", type=Path, metavar="PATH", help="the llama-bench of ik_llama.cpp, as a peer")
     arguments = parser.parse_args()
     if min(arguments.threads, arguments.rounds) < 1:
         parser.error("--threads and --rounds must be at least 1")
 
-    setup = Setup(arguments.models, arguments.threads, arguments.rounds, arguments.files)
+    setup = Setup(arguments.models, arguments.threads, arguments.rounds, arguments.files, arguments.ik)
     results = arguments.results or arguments.models / "results.json"
     for name in arguments.races:
         if name == "models":
@@ -39,7 +40,7 @@ def main() -> None:
             print(report.publish(results))
         else:
             for result in importlib.import_module(f"{races.__name__}.{name}").run(setup):
-                print(" | ".join(report.cells(result)), flush=True)
+                print(" | ".join(report.cells(result)), report.verdict(result), flush=True)
                 report.record(results, result, setup.threads)
 
 

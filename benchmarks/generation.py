@@ -53,7 +53,7 @@ def peer_decoder(context: Context) -> Callable[..., float]:
     return decode
 
 
-def better_decoder(contexts: Sequence[Context]) -> tuple[Callable[[], float], Context]:
+def better_decoder(contexts: Sequence[Context]) -> tuple[Callable[..., float], Context]:
     """`peer_decoder` of the context that is faster in short trials, and that context."""
     decoders = [peer_decoder(context) for context in contexts]
     trials = alternate(3, *(lambda decode=decode: decode(8) for decode in decoders))

@@ -24,6 +24,7 @@ class Setup:
     threads: int
     rounds: int
     files: Sequence[str] = ()
+    ik: Path | None = None  # the llama-bench of ik_llama.cpp
 
     def model(self, name: str) -> Path:
         """The GGUF file of a name in `benchmarks.models.FILES`, made on first use."""
@@ -48,6 +49,7 @@ class Result:
     at_most: float | None = None
     difference: bool = False
     note: str = ""
+    exact: bool = False  # the same in every round, so one is enough
 
     @property
     def figures(self) -> list[float]:

@@ -68,8 +68,8 @@ DESIGNS = {
 }  # fmt: skip
 
 
-def write(name: str, target: Path, real_tokenizer: Path) -> None:
-    """The design `name` as a float16 GGUF, whose vocabulary is grown from that of a real tokenizer.json."""
+def new_writer(name: str, target: Path, real_tokenizer: Path) -> tuple[gguf.GGUFWriter, Shapes]:
+    """A writer that has the settings and vocabulary of the design `name`, and the tensors that it still needs."""
     design = DESIGNS[name]
     writer = gguf.GGUFWriter(target, design.architecture)
     writer.add_name(f"{name} with random weights")
@@ -83,7 +83,12 @@ def write(name: str, target: Path, real_tokenizer: Path) -> None:
     for key, value in _settings(design).items():
         adders[type(value)](f"{design.architecture}.{key}", value)
     _add_vocabulary(writer, design.vocabulary, real_tokenizer)
-    shapes = dict(_tensor_shapes(design))
+    return writer, dict(_tensor_shapes(design))
+
+
+def write(name: str, target: Path, real_tokenizer: Path) -> None:
+    """The design `name` as a float16 GGUF, whose vocabulary is grown from that of a real tokenizer.json."""
+    writer, shapes = new_writer(name, target, real_tokenizer)
     for tensor, shape in shapes.items():
         dtype = _dtype(tensor, shape)
         writer.add_tensor_info(tensor, shape, dtype, math.prod(shape) * dtype.itemsize)

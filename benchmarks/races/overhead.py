@@ -28,18 +28,18 @@ def run(setup: Setup) -> Iterator[Result]:
 
 def step_times(parent: Session, settings: dict[str, float]) -> tuple[float, float]:
     """The mean microseconds outside native code, and in all."""
-    native, lead = 0.0, POOL._lead
+    native, run = 0.0, POOL.run
 
-    def timed_lead(*addresses: int) -> None:
+    def timed_run(*arguments: int) -> None:
         nonlocal native
         before = time.perf_counter()
-        lead(*addresses)
+        run(*arguments)
         native += time.perf_counter() - before
 
     with parent.clone() as session:
         stream = session.stream(max_tokens=generation.REPLY_TOKENS + 1, **settings)
         next(stream)  # it copies the page that the clone shares
-        with patch.object(POOL, "_lead", timed_lead):
+        with patch.object(POOL, "run", timed_run):
             started = time.perf_counter()
             steps = sum(1 for _ in stream)
             whole = time.perf_counter() - started

@@ -45,22 +45,20 @@ def run(setup: Setup) -> Iterator[Result]:
         first, warm, peer = _race(setup, setup.model(file))
         (first_times, _), (times, peaks), (peer_times, peer_peaks) = (zip(*s, strict=True) for s in (first, warm, peer))
         name = "llama-cpp-python"
-        yield Result("Warm start to first token", file, "s", times, peer_times, name, at_most=1.0)
+        yield Result("Warm start to first token", file, "s", times, peer_times, name, at_most=0.8)
         yield Result("First start to first token", file, "s", first_times, peer_times, name, at_most=8, difference=True)
         yield Result("Peak memory of a warm start", file, "MiB", peaks, peer_peaks, name, at_most=0.9)
 
 
+def peak_megabytes(setup: Setup, model: Path) -> float:
+    """Of our warm start."""
+    with tempfile.TemporaryDirectory(dir=setup.folder) as cache:
+        return [_start(_OURS, setup, model, cache, Path(cache) / "bytecode") for _ in range(2)][-1].megabytes
+
+
 def _race(setup: Setup, model: Path) -> list[list[_Start]]:
     def start(script: str, cache: str) -> _Start:
-        environment = os.environ | {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(bytecode)}
-        command = [sys.executable, "-c", _FRAME.format(script), model, str(setup.threads), cache, _PROMPT]
-        launched = time.perf_counter()
-        with subprocess.Popen(command, stdout=subprocess.PIPE, env=environment) as process:
-            peak = process.stdout.readline()
-            elapsed = time.perf_counter() - launched
-        if process.returncode:
-            raise RuntimeError(f"this script failed with status {process.returncode}:{script}")
-        return _Start(elapsed, int(peak) / 1024)
+        return _start(script, setup, model, cache, bytecode)
 
     def first_start() -> _Start:
         with tempfile.TemporaryDirectory(dir=setup.folder) as empty:
@@ -71,3 +69,15 @@ def _race(setup: Setup, model: Path) -> list[list[_Start]]:
         start(_PEER, cache)
         start(_OURS, cache)
         return alternate(setup.rounds, first_start, lambda: start(_OURS, cache), lambda: start(_PEER, cache))
+
+
+def _start(script: str, setup: Setup, model: Path, cache: str, bytecode: Path) -> _Start:
+    environment = os.environ | {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(bytecode)}
+    command = [sys.executable, "-c", _FRAME.format(script), model, str(setup.threads), cache, _PROMPT]
+    launched = time.perf_counter()
+    with subprocess.Popen(command, stdout=subprocess.PIPE, env=environment) as process:
+        peak = process.stdout.readline()
+        elapsed = time.perf_counter() - launched
+    if process.returncode:
+        raise RuntimeError(f"this script failed with status {process.returncode}:{script}")
+    return _Start(elapsed, int(peak) / 1024)

@@ -29,10 +29,13 @@ def test_results_of_separate_runs_make_one_table_and_chart(tmp_path):
     path = tmp_path / "results.json"
     for kind, speed in [(TYPES[0], 99), *zip(TYPES, (10, 20, 40), strict=True)]:
         report.record(path, Result(report.PREFILL, f"1B-{kind}", "tok/s", [speed] * 5, [10] * 5, at_least=1.1), 2)
-    table = report.publish(path)
-    assert "| 1B, geometric mean |  | llama.cpp | **2.00x** | at least 1.8x: met |" in table
-    assert (table.count("missed"), "9.90x" in table, "360M" in table) == (1, False, False)
-    assert "4.00x" in path.with_suffix(".svg").read_text()
+    report.record(path, Result(report.PREFILL, "1B-Q4_0", "tok/s", [20] * 5, [16] * 5, "ik_llama.cpp"), 2)
+    assert report.publish(path).count("MISSED") == 1
+    appendix = path.with_suffix(".md").read_text()
+    assert "| 1B, geometric mean |  | llama.cpp | **2.00x** |" in appendix
+    assert [word for word in ("at least", "9.90x", "360M") if word in appendix] == []
+    assert "| 1B-Q4_0 | 20.0 tok/s | **2.00x** | **1.25x** |" in (tmp_path / "results-summary.md").read_text()
+    assert "ik_llama.cpp" in path.with_suffix(".svg").read_text()
 
 
 @pytest.mark.peers

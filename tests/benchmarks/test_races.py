@@ -29,12 +29,14 @@ def test_a_models_types_are_made_together_and_nothing_else_is_left(setup):
     assert read_gguf(setup.model("1B-Q4_0")).tensors["blk.0.ffn_up.weight"].type.name == "Q4_0"
 
 
-@pytest.mark.parametrize(("race", "results"), [("speed", 2), ("depth", 1), ("busy", 2), ("start", 3)])
+@pytest.mark.parametrize(
+    ("race", "results"), [("speed", 2), ("depth", 1), ("busy", 2), ("start", 3), ("steps", 3), ("neighbour", 1)]
+)
 def test_a_race_gives_a_figure_for_each_side(setup, race, results):
     found = list(importlib.import_module(f"benchmarks.races.{race}").run(setup))
     assert [min(*result.ours, *result.peer) > 0 for result in found] == [True] * results
 
 
-def test_both_sides_find_the_same_perplexity(setup):
-    (result,) = importlib.import_module("benchmarks.races.perplexity").run(setup)
-    assert result.met
+def test_both_sides_are_close_to_the_reference(setup):
+    (result,) = importlib.import_module("benchmarks.races.accuracy").run(setup)
+    assert 0 < min(*result.ours, *result.peer) <= max(*result.ours, *result.peer) < 0.1

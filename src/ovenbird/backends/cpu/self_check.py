@@ -63,11 +63,11 @@ def _agrees(compiler: Compiler, kind: TensorType, make_program: MakeProgram) -> 
     return True
 
 
-def random_tensor(kind: TensorType, shape: tuple[int, ...], random: np.random.Generator) -> Tensor:
+def random_tensor(kind: TensorType, shape: tuple[int, ...], random: np.random.Generator, largest: float = 10) -> Tensor:
     """Random bytes, kept to the blocks whose values are of an ordinary size."""
     values, size = BLOCK_SIZES[kind]
     blocks = random.integers(0, 256, (4096, size), np.uint8)
     with np.errstate(all="ignore"):
-        largest = np.abs(Tensor("", kind, (len(blocks), values), blocks.ravel()).to_array()).max(axis=1)
-    chosen = random.choice(blocks[(largest > 0.1) & (largest < 10)], math.prod(shape) // values)
+        peaks = np.abs(Tensor("", kind, (len(blocks), values), blocks.ravel()).to_array()).max(axis=1)
+    chosen = random.choice(blocks[(peaks > largest / 100) & (peaks < largest)], math.prod(shape) // values)
     return Tensor("random", kind, shape, chosen.ravel())
