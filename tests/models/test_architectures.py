@@ -5,6 +5,7 @@ import sys
 import numpy as np
 import pytest
 
+from ovenbird.backends import resident_bytes
 from ovenbird.backends.cache import group_slots
 from ovenbird.formats.gguf import read_gguf
 from ovenbird.formats.tensor import Tensor
@@ -74,6 +75,7 @@ def test_a_table_of_ngrams_is_read_by_row(device, tmp_path):
     offsets = np.array(file.metadata["qwen4exp.ple.head_offsets"], np.int64) + rows - small.rows
     tokens, expected = expected_logits("qwen4exp")
     large = edited(file, {"ple.head_offsets": offsets}, {small.name: table})
+    assert resident_bytes(build_model(large).graph) == resident_bytes(build_model(file).graph)
     assert relative_error(outputs_of(large, tokens, device=device), expected) < 0.002
 
 

@@ -1,6 +1,17 @@
+import json
+
 import pytest
 
 from ovenbird.vocabulary import pretokenizers
+from tests.support import fixture_path
+
+SPLITS = json.loads(fixture_path("splits.json").read_text("utf-8"))
+
+
+@pytest.mark.parametrize("names", pretokenizers.FAMILIES, ids=lambda names: names.split()[0])
+def test_the_words_are_llama_cpps(names):
+    family = pretokenizers.FAMILIES[names]
+    assert [list(family.split(text)) for text in SPLITS["texts"]] == SPLITS[names.split()[0]]
 
 
 @pytest.mark.parametrize("names", pretokenizers.FAMILIES, ids=lambda names: names.split()[0])

@@ -8,6 +8,7 @@ from ovenbird.backends.program import Limits, Program
 from ovenbird.base.errors import DeviceError, OptionError
 from ovenbird.base.memory import BUDGET
 from ovenbird.base.options import Options
+from ovenbird.formats.quants import loaded_bytes
 from ovenbird.graph import Graph, ops
 
 _BACKENDS = {
@@ -26,7 +27,7 @@ def compile_graph(graph: Graph, options: Options, context: int) -> Program:
     if options.cache_type not in backend.cache_types:
         raise OptionError(f"cache_type={options.cache_type!r} needs device='cpu'", field="cache_type")
     chunk = options.chunk_size or _DEFAULT_CHUNK
-    memory = options.cache_memory or BUDGET.cache_share(_weight_bytes(graph))
+    memory = options.cache_memory or BUDGET.cache_share(resident_bytes(graph))
     kv_share = _KV_SHARES[options.cache_type]
     layout = CacheLayout.plan(graph.slots, context=context, chunk=chunk, memory=memory, kv_share=kv_share)
     return backend.compile(graph, options, layout, Limits(chunk, min(chunk, _MAX_SEQUENCES), context))
@@ -41,5 +42,11 @@ def find_backend(options: Options) -> Backend:
     raise DeviceError(message, field="device")
 
 
-def _weight_bytes(graph: Graph) -> int:
-    return sum(node.op.tensor.data.nbytes for node in graph.nodes if isinstance(node.op, ops.Weight))
+def resident_bytes(graph: Graph) -> int:
+    """The memory that the weights take. A table that is only looked up by row stays in its file, and is left out."""
+    return sum(
+        loaded_bytes(node.op.tensor)
+        for node in graph.nodes
+        if isinstance(node.op, ops.Weight)
+        if not all(isinstance(reader.op, ops.GetRows) for reader in graph.readers[node])
+    )

@@ -3,10 +3,10 @@
 import math
 from typing import Any
 
+from ovenbird.backends import resident_bytes
 from ovenbird.backends.cache import PAGE_TOKENS, group_slots
 from ovenbird.base.errors import ModelError
 from ovenbird.formats.model_file import ModelFile
-from ovenbird.loading.model import resident_bytes
 from ovenbird.models import build_model
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from ovenbird.backends import compile_graph
+from ovenbird.backends import compile_graph, resident_bytes
 from ovenbird.backends.program import Program
 from ovenbird.base.disk_cache import owned_by
 from ovenbird.base.errors import ModelError, OptionError
@@ -16,8 +16,7 @@ from ovenbird.base.options import Options
 from ovenbird.chat.template.chat_template import template_source
 from ovenbird.formats.mapped import MappedFile
 from ovenbird.formats.model_file import ModelFile
-from ovenbird.formats.quants import loaded_bytes
-from ovenbird.graph import Graph, ops
+from ovenbird.graph import Graph
 from ovenbird.loading.model_formats import CHECKPOINT, Reader
 from ovenbird.loading.sources import Source, locate
 from ovenbird.models import build_model
@@ -121,16 +120,6 @@ def opening(source: Source, options: Options) -> Iterator[Reader]:
         raise OptionError(f"quantize applies to checkpoints, and {source.path} is {source.format.noun}; leave it out")
     with owned_by(source.path):
         yield reader
-
-
-def resident_bytes(graph: Graph) -> int:
-    """A table that is only looked up by row, such as an untied embedding, stays in its file and is left out."""
-    return sum(
-        loaded_bytes(node.op.tensor)
-        for node in graph.nodes
-        if isinstance(node.op, ops.Weight)
-        if not all(isinstance(reader.op, ops.GetRows) for reader in graph.readers[node])
-    )
 
 
 def sampling_defaults(name: str, recommended: Mapping[str, Any]) -> dict[str, float]:

@@ -1,4 +1,4 @@
-"""A mixture on a machine that has, by its own account, too little memory for it."""
+"""A mixture with a memory budget that is too small for it."""
 
 import shutil
 from contextlib import closing
@@ -19,11 +19,11 @@ MIXTURE = fixture_path("models/qwen3moe/model.gguf")
 
 @pytest.fixture
 def logits(tmp_path, monkeypatch):
-    """A function that runs the mixture with so many bytes of memory free."""
-    options = Options(device="cpu", threads=1, cache_dir=tmp_path, context_length=32)
+    """A function that runs the mixture on a budget of so many bytes."""
+    options = Options(device="cpu", threads=1, cache_dir=tmp_path, context_length=32, cache_memory=1 << 20)
 
     def run(free):
-        monkeypatch.setattr(store, "free_memory", lambda: free)
+        monkeypatch.setenv("OVENBIRD_MEMORY", str(free))
         with closing(load_model(MIXTURE, options).compile(options)) as program:
             return program.run(Batch([Span(list(range(10, 30)), 0, [[1]], 20)]))["logits"].copy()
 

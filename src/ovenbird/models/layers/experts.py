@@ -35,7 +35,10 @@ def route(block: Reader, x: Node) -> tuple[Node, Node]:
 
 
 def expert_size(block: Reader) -> int:
-    return block.count(block.spelling("expert_feed_forward_length", "feed_forward_length"))
+    """Without its own key it is the MLP's size in Mixtral and Granite, but a share of that in Qwen and Nemotron."""
+    if "expert_feed_forward_length" in block:
+        return block.count("expert_feed_forward_length")
+    return block.tensor("ffn_down_exps.weight", None, None, None).shape[-1]
 
 
 def expert_linear(block: Reader, name: str, x: Node, ids: Node, size: int) -> Node:

@@ -24,7 +24,8 @@ from ovenbird.backends.cpu.weights.packed import packed_size
 from ovenbird.backends.cpu.weights.quants import ENCODINGS
 from ovenbird.base.disk_cache import cache_key
 from ovenbird.base.errors import DeviceError
-from ovenbird.base.host import free_memory, reserve
+from ovenbird.base.host import reserve
+from ovenbird.base.memory import BUDGET
 from ovenbird.base.progress import reporter
 from ovenbird.formats.tensor import Tensor
 
@@ -102,7 +103,7 @@ class WeightStore:
         self.matrices = kept | {tensor: (packings[tensor], Buffer.over(parts[tensor])) for tensor in packings}
 
     def _place(self, packings: Mapping[Tensor, Packing]) -> dict[Tensor, np.ndarray]:
-        room = _SHARE_OF_MEMORY * free_memory()
+        room = _SHARE_OF_MEMORY * BUDGET.room()
         if self._mapped is False or not packings:
             return self._pack_privately(packings)
         if _size(packings) <= room:
