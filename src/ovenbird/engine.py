@@ -17,7 +17,9 @@ from ovenbird.chat.conversation import Conversation
 from ovenbird.chat.editor import Editor
 from ovenbird.chat.template.chat_template import ChatTemplate
 from ovenbird.generation.embedding import Embedder
+from ovenbird.generation.framing import Framer
 from ovenbird.generation.generator import Generator
+from ovenbird.generation.reranking import Reranker
 from ovenbird.generation.startup import context_of, start_drafting, start_driver
 from ovenbird.generation.streams import Stream
 from ovenbird.graph import Graph
@@ -82,7 +84,11 @@ class Engine:
         self.context_length: int = context
         self._editor = Editor(self._template, loaded.vocabulary, context, limited_by)
         self._generator = Generator(loaded, self._editor, context, new_drafter)
-        self._embedder = Embedder(loaded, self._driver, self._editor)
+        framer = Framer(loaded, context, limited_by)
+        self._embedder = Embedder(framer, self._driver)
+        self._reranker = Reranker(framer, self._driver)
+        self.embedding_width: int = self._embedder.width
+        self.can_rerank: bool = self._reranker.declared
         self._files = SessionFiles(loaded, self._driver, self._editor, self._adapters, DiskCache(chosen.cache_folder))
 
     def session(self, **settings: Any) -> Session:
@@ -137,13 +143,27 @@ class Engine:
         self._driver.complete([job] if tokens else [])
         return job.result
 
-    def embed(self, texts: Iterable[Text]) -> np.ndarray:
-        """One vector for each text or list of ids, pooled as the model declares: float32 `[len(texts), width]`."""
-        return self._embedder.embed(texts)
+    def embed(
+        self, texts: Iterable[Text], *, truncate: bool = False, dimensions: int | None = None, prompt: str | None = None
+    ) -> np.ndarray:
+        """One vector for each text or list of ids, as the model declares it: float32 `[len(texts), embedding_width]`.
 
-    def embedding_tokens(self, text: str) -> list[int]:
+        `truncate` cuts long texts where sentence-transformers does, `dimensions` keeps the first values of each
+        vector, and `prompt` names one of the model's own prompts, such as "query".
+        """
+        return self._embedder.embed(texts, truncate, dimensions, prompt)
+
+    def embedding_tokens(self, text: Text, *, truncate: bool = False, prompt: str | None = None) -> list[int]:
         """The ids that `embed` gives the model for `text`, with the markers that it wants around them."""
-        return self._embedder.tokens(text)
+        return self._embedder.tokens(text, truncate, prompt)
+
+    def rerank(self, query: str, documents: Iterable[str], *, truncate: bool = False) -> np.ndarray:
+        """How well each document answers the query, as raw scores in their order: float32 `[len(documents)]`."""
+        return self._reranker.rerank(query, documents, truncate)
+
+    def reranking_tokens(self, query: str, document: str, *, truncate: bool = False) -> list[int]:
+        """The ids that `rerank` gives the model for one document, even if the context is too short for them."""
+        return self._reranker.tokens(query, document, truncate)
 
     def stats(self) -> Stats:
         """How many replies are running and queued, and how the cache's pages are held."""
@@ -168,6 +188,8 @@ class Engine:
         return Session(self._driver, self._editor, self._generator, self._files, state)
 
     def _check_generates(self) -> None:
+        if self._model.head.reranks:
+            raise ModelError(f"{self.name} is a reranker, which writes no text; use Engine.rerank")
         if not self.can_generate:
             raise ModelError(f"{self.name} is an embedding model, which writes no text; use Engine.embed")
 

@@ -91,7 +91,7 @@ def schema_format(schema):
         (EMBEDDINGS, {"input": ["a"] * 20 + ["z" * 3000]}, "input", "text 20"),
         (EMBEDDINGS, {"input": ["a"] * 2049}, "input", "2,048"),
         (EMBEDDINGS, {"input": "z" * 200_000}, "input", "200,000 characters"),
-        (EMBEDDINGS, {"dimensions": 3}, "dimensions", "cannot shorten"),
+        (EMBEDDINGS, {"dimensions": 9999}, "dimensions", "from 1 to"),
         ("/tokenize", {"content": 1}, "content", "string"),
         ("/detokenize", {"tokens": [99999]}, "tokens", "99"),
     ],

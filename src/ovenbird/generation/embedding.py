@@ -1,59 +1,75 @@
-"""One vector for each text: the model's hidden states, pooled."""
+"""One vector for each text: the model's hidden states, pooled and passed through its head."""
 
-from collections.abc import Iterable
+import itertools
+import numbers
+from collections.abc import Collection, Iterable, Iterator
 
 import numpy as np
 
-from ovenbird.base.errors import InputError, ModelError
-from ovenbird.chat.editor import Editor
-from ovenbird.loading.model import Model
+from ovenbird.base.errors import InputError, ModelError, OptionError
+from ovenbird.generation.framing import Framed, Framer
+from ovenbird.generation.pooling import JOBS_AT_ONCE, Pooled, check_truncate, in_groups
 from ovenbird.runtime.driver import Driver
-from ovenbird.runtime.job import Readout
 
-_TEXTS_AT_ONCE = 256
+Text = str | Iterable[int]
 
 
 class Embedder:
-    def __init__(self, model: Model, driver: Driver, editor: Editor) -> None:
-        self._model = model
+    def __init__(self, framer: Framer, driver: Driver) -> None:
+        self._model = framer.model
+        self._framer = framer
         self._driver = driver
-        self._editor = editor
+        self.width = self._model.head.width(self._model.width)
 
-    def embed(self, texts: Iterable[str | Iterable[int]]) -> np.ndarray:
+    def embed(self, texts: Iterable[Text], truncate: bool, dimensions: int | None, prompt: str | None) -> np.ndarray:
+        self._check_model()
+        if isinstance(texts, str) or not isinstance(texts, Iterable):
+            raise InputError("embed takes a list of texts; put a single one in a list")
+        check_truncate(truncate)
+        self._framer.prompt_text(prompt)  # which checks the name, even if there are no texts
+        width = self._kept_width(dimensions)
+
+        def frame(index: int, text: Text) -> Framed:
+            return self._framer.text(text, f"text {index}", truncate=truncate, prompt=prompt)
+
+        count = -1
+        if isinstance(texts, Collection):
+            count = len(texts)
+            # A text that is too long should not come to light after hours of work. Keeping the ids would cost memory.
+            for index, text in itertools.islice(enumerate(texts), JOBS_AT_ONCE, None):
+                if not truncate and isinstance(text, Collection) and len(text) > self._framer.context // 4:
+                    frame(index, text)
+        vectors = self._vectors(itertools.starmap(frame, enumerate(texts)), width)
+        return np.fromiter(vectors, np.dtype((np.float32, (width,))), count)
+
+    def tokens(self, text: Text, truncate: bool, prompt: str | None) -> list[int]:
+        check_truncate(truncate)
+        return self._framer.tokens(text, truncate=truncate, prompt=prompt)
+
+    def _vectors(self, texts: Iterable[Framed], width: int) -> Iterator[np.ndarray]:
+        head = self._model.head
+        for group in in_groups(texts):
+            jobs = [Pooled(self._model, self._driver, text) for text in group]
+            self._driver.complete(jobs)
+            for job in jobs:
+                if not head.normalized:
+                    yield head.apply(job.mean)[:width]
+                    continue
+                vector = (head.apply(job.mean) if head.layers else job.result)[:width]
+                yield vector / (np.linalg.norm(vector) or 1)
+
+    def _check_model(self) -> None:
         model = self._model
         if model.graph is None:
             raise ModelError(f"{model.name} gives logits only, so it cannot embed; use a GGUF file or a checkpoint")
-        if isinstance(texts, str) or not isinstance(texts, Iterable):
-            raise InputError("embed takes a list of texts; put a single one in a list")
-        inputs = [self._checked(text, f"text {index}") for index, text in enumerate(texts)]
-        vectors = np.empty((len(inputs), model.width), np.float32)
-        for first in range(0, len(inputs), _TEXTS_AT_ONCE):
-            jobs = [self._pooling(ids) for ids in inputs[first : first + _TEXTS_AT_ONCE]]
-            self._driver.complete(jobs)
-            for index, job in enumerate(jobs, first):
-                divisor = (np.linalg.norm(job.result) or 1) if model.head.normalized else len(job.rows)
-                vectors[index] = job.result / divisor
-        return vectors
+        if model.head.reranks:
+            raise ModelError(f"{model.name} is a reranker, which gives scores and no vectors; use Engine.rerank")
 
-    def tokens(self, text: str) -> list[int]:
-        vocabulary = self._model.vocabulary
-        return vocabulary.frame(vocabulary.encode(text))
-
-    def _checked(self, text: str | Iterable[int], what: str) -> list[int]:
-        if isinstance(text, str):
-            self._editor.check_not_huge(text, what)
-            text = self.tokens(text)
-        ids = self._model.vocabulary.check_ids(text)
-        self._editor.check_length(len(ids), what)
-        if not ids:
-            raise InputError(f"{what} is empty, and {self._model.name} has no vector for that")
-        return ids
-
-    def _pooling(self, ids: list[int]) -> Readout:
-        model = self._model
-        everything = range(len(ids))
-        pooling = model.head.pooling or ("last" if model.causal else "mean")
-        rows = {"mean": everything, "cls": everything[:1], "last": everything[-1:]}[pooling]
-        job = Readout(self._driver.new_sequence(tokens=ids), "hidden", model.width, rows, summed=True)
-        job.chunkable = model.causal
-        return job
+    def _kept_width(self, dimensions: int | None) -> int:
+        if dimensions is None:
+            return self.width
+        is_whole = isinstance(dimensions, numbers.Integral) and not isinstance(dimensions, bool)
+        if not is_whole or not 1 <= dimensions <= self.width:
+            message = f"dimensions must be a whole number from 1 to {self.width}, not {dimensions!r:.40}"
+            raise OptionError(message, field="dimensions")
+        return int(dimensions)

@@ -20,7 +20,6 @@ MODULE_FILES = (
 )
 
 _POOLING_MODES = {"mean": "mean", "mean_tokens": "mean", "cls": "cls", "cls_token": "cls", "lasttoken": "last"}
-_CASED_AS_RELEASED = ("bert", "nomic_bert")  # users have stored these models' vectors, made without `do_lower_case`
 
 
 def convert_modules(folder: Path, conversion: Conversion) -> None:
@@ -112,7 +111,7 @@ def _convert_length(folder: Path, conversion: Conversion) -> None:
         length = _optional(folder / "tokenizer_config.json").values.get("model_max_length")
     if type(length) is int and 0 < length < conversion.metadata["context_length"]:  # "no limit" is saved as 1e30
         conversion.metadata["embedding.max_length"] = length
-    if settings.flag("do_lower_case", False) and conversion.config.values.get("model_type") not in _CASED_AS_RELEASED:
+    if settings.flag("do_lower_case", False) and not _has_stored_vectors(conversion):
         conversion.metadata["embedding.lowercase"] = True
 
 
@@ -123,8 +122,16 @@ def _convert_prompts(settings: Fields, conversion: Conversion) -> None:
     if prompts:
         conversion.metadata["embedding.prompt_names"] = list(prompts)
         conversion.metadata["embedding.prompts"] = list(prompts.values())
-    if prompts.get(default := str(settings.values.get("default_prompt_name"))):
+    default = str(settings.values.get("default_prompt_name"))
+    if prompts.get(default) and not _has_stored_vectors(conversion):
         conversion.metadata["embedding.default_prompt"] = default
+
+
+def _has_stored_vectors(conversion: Conversion) -> bool:
+    """The first release ran these models without `do_lower_case` or a default prompt, and their vectors must stay."""
+    is_decoder = conversion.metadata.get("attention.causal", True)
+    was_supported = is_decoder or conversion.config.values["model_type"] in ("bert", "nomic_bert")
+    return was_supported and f"dense_{FIRST_DENSE}.weight" not in conversion.tensors
 
 
 def _optional(path: Path) -> Fields:

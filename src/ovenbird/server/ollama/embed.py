@@ -5,7 +5,7 @@ import time
 from pydantic import Field, PrivateAttr
 
 from ovenbird import Engine
-from ovenbird.server.embed import embed
+from ovenbird.server.embed import embed, reply_name
 from ovenbird.server.ollama.request import nanoseconds
 from ovenbird.server.request import Answer, List, Request
 from ovenbird.server.served import Served
@@ -27,7 +27,7 @@ class OllamaEmbedRequest(Request):
         texts = self.input if isinstance(self.input, list) else [self.input] if self.input else []
         vectors, count = await embed(served, texts, truncate=self.truncate, dimensions=self.dimensions or None)
         yield {
-            "model": self.model or served.name,
+            "model": reply_name(self.model, served),
             "embeddings": await served.run(lambda: [vector.tolist() for vector in vectors]),
             "total_duration": nanoseconds(time.perf_counter() - self._received),
             "load_duration": nanoseconds(load_seconds),

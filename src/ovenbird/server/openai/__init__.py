@@ -10,6 +10,7 @@ from ovenbird.server.openai.models import list_models, retrieve_model
 from ovenbird.server.openai.responses import ResponseRequest
 from ovenbird.server.openai.tokens import DetokenizeRequest, TokenizeRequest
 from ovenbird.server.request import Json, Request
+from ovenbird.server.rerank import RerankRequest
 
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
@@ -18,6 +19,7 @@ JSON_ENDPOINTS: dict[str, type[Request]] = {
     "/v1/completions": CompletionRequest,
     "/v1/responses": ResponseRequest,
     "/v1/embeddings": EmbeddingRequest,
+    **dict.fromkeys(("/v1/rerank", "/v1/reranking", "/v2/rerank"), RerankRequest),
     "/tokenize": TokenizeRequest,
     "/detokenize": DetokenizeRequest,
 }

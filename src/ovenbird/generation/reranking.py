@@ -1,0 +1,96 @@
+"""A score for each document, from a model that reads it together with the query.
+
+A cross-encoder pools the pair and passes it through its classifier. Qwen3-Reranker is a language model that is asked
+whether the document answers the query, and its score is the logit of "yes" minus that of "no".
+"""
+
+import logging
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from ovenbird.backends.batch import Span
+from ovenbird.base.errors import InputError, ModelError
+from ovenbird.generation.framing import Framed, Framer
+from ovenbird.generation.pooling import Pooled, check_truncate, in_groups
+from ovenbird.loading.model import Model
+from ovenbird.runtime.driver import Driver
+from ovenbird.runtime.job import Readout
+
+log = logging.getLogger(__name__)
+
+_ANSWERS = ("yes", "no")
+
+
+class Reranker:
+    """`declared` is whether the model says that it reranks. Qwen3-Reranker may look like any other Qwen3."""
+
+    def __init__(self, framer: Framer, driver: Driver) -> None:
+        self._model = model = framer.model
+        self._framer = framer
+        self._driver = driver
+        self._answer_ids = _answer_ids(model)
+        says_so = "rerank" in model.name.lower() or "qwen3.classifier.output_labels" in model.metadata
+        self.declared = model.head.reranks or (says_so and bool(self._answer_ids))
+        self._warned = False
+
+    def rerank(self, query: str, documents: Iterable[str], truncate: bool) -> np.ndarray:
+        self._check_model()
+        if isinstance(documents, str) or not isinstance(documents, Iterable):
+            raise InputError("rerank takes a list of documents; put a single one in a list")
+        check_truncate(truncate)
+        pairs = (
+            self._framer.pair(query, document, f"document {index}", truncate=truncate)
+            for index, document in enumerate(documents)
+        )
+        return np.fromiter(self._scores(pairs), np.float32)
+
+    def tokens(self, query: str, document: str, truncate: bool) -> list[int]:
+        self._check_model()
+        check_truncate(truncate)
+        return self._framer.unchecked_pair(query, document, "the document", truncate=truncate).ids
+
+    def _scores(self, pairs: Iterable[Framed]) -> Iterator[float]:
+        for group in in_groups(pairs):
+            jobs = [self._job(pair) for pair in group]
+            waiting = jobs
+            if self._model.causal:  # The first pair stays in the prefix cache, where the others find the query.
+                first, *waiting = jobs
+                first.cached = True
+                self._driver.complete([first])
+            self._driver.complete(waiting)
+            for job in jobs:
+                logits = self._model.head.apply(job.mean) if isinstance(job, Pooled) else job.result[0]
+                yield logits[0] - logits[1] if len(logits) == len(_ANSWERS) else logits[0]
+
+    def _job(self, pair: Framed) -> Readout:
+        if self._model.head.reranks:
+            return Pooled(self._model, self._driver, pair)
+        return _Answer(self._driver, pair.ids, self._answer_ids)
+
+    def _check_model(self) -> None:
+        name = self._model.name
+        if not self.declared and not self._answer_ids:
+            raise ModelError(f"{name} is not a reranker; use a cross-encoder or Qwen3-Reranker")
+        if not self.declared and not self._warned:
+            self._warned = True
+            log.warning("%s does not say that it is a reranker; unless it is Qwen3-Reranker, its scores are poor", name)
+
+
+class _Answer(Readout):
+    """Keeps the last position's logits of a few tokens."""
+
+    def __init__(self, driver: Driver, ids: list[int], answer_ids: list[int]) -> None:
+        super().__init__(driver.new_sequence(tokens=ids), "logits", len(answer_ids), range(len(ids))[-1:])
+        self._answer_ids = answer_ids
+
+    def receive(self, span: Span, rows: np.ndarray, seconds: float) -> bool:
+        return super().receive(span, rows[:, self._answer_ids], seconds)
+
+
+def _answer_ids(model: Model) -> list[int]:
+    """The tokens "yes" and "no", if the model is a Qwen3 language model."""
+    if model.metadata.get("general.architecture") != "qwen3" or not model.can_generate or model.head.pooling:
+        return []
+    ids = [token for token in map(model.vocabulary.find, _ANSWERS) if token is not None]
+    return ids if len(ids) == len(_ANSWERS) else []
