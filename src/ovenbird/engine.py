@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
+from functools import partial
 from types import MappingProxyType
 from typing import Any, Literal, Self, overload
 
@@ -12,6 +13,7 @@ import numpy as np
 
 from ovenbird.base.disk_cache import DiskCache
 from ovenbird.base.errors import ModelError, OptionError
+from ovenbird.base.media import visible_ids
 from ovenbird.base.options import MAX_CONTEXT, OPTIONS, Options
 from ovenbird.chat.conversation import Conversation
 from ovenbird.chat.editor import Editor
@@ -32,6 +34,7 @@ from ovenbird.sessions.lora import Adapters
 from ovenbird.sessions.state import State
 from ovenbird.settings import Settings
 from ovenbird.tokenizer import Tokenizer
+from ovenbird.vision.sight import Sight
 
 log = logging.getLogger(__name__)
 
@@ -68,28 +71,37 @@ class Engine:
         self.defaults: Settings = Settings().updated(loaded.defaults)
         source = loaded.chat_template if chat_template is None else chat_template
         self.chat_template: str | None = source.get("default") if isinstance(source, Mapping) else source
-        self._template = ChatTemplate(source, loaded.vocabulary, loaded.name, loaded.preamble)
+        self._adapters = adapters = Adapters(loaded)
+        sight = Sight(loaded, chosen, adapters.use_graph)
+        if chosen.mmproj:
+            sight.check()
+        self.can_see: bool = loaded.projector is not None
+        self._template = ChatTemplate(source, loaded.vocabulary, loaded.name, loaded.preamble, sight)
 
-        self._adapters = Adapters(loaded)
         new_drafter = None
         with ExitStack() as resources:
+            resources.callback(sight.close)
             if draft is not None:
                 self._check_generates()
                 new_drafter, chosen = start_drafting(draft, loaded, chosen, resources)
-            self._driver = start_driver(loaded, chosen, resources, self._adapters.scales)
+            self._driver = start_driver(
+                loaded, chosen, resources, lambda work: {**adapters.scales(work), **sight.text_inputs(work)}
+            )
         self.startup: Startup = Startup(load_seconds, time.perf_counter() - started - load_seconds)
         log.info("%s: loaded in %.2f s, compiled in %.2f s", self.name, self.startup.load, self.startup.compile)
 
         context, limited_by = context_of(loaded, self._driver, chosen)
         self.context_length: int = context
         self._editor = Editor(self._template, loaded.vocabulary, context, limited_by)
-        self._generator = Generator(loaded, self._editor, context, new_drafter)
+        self._generator = Generator(
+            loaded, self._editor, context, new_drafter, partial(sight.prompt_inputs, driver=self._driver)
+        )
         framer = Framer(loaded, context, limited_by)
         self._embedder = Embedder(framer, self._driver)
         self._reranker = Reranker(framer, self._driver)
         self.embedding_width: int = self._embedder.width
         self.can_rerank: bool = self._reranker.declared
-        self._files = SessionFiles(loaded, self._driver, self._editor, self._adapters, DiskCache(chosen.cache_folder))
+        self._files = SessionFiles(loaded, self._driver, self._editor, adapters, sight, DiskCache(chosen.cache_folder))
 
     def session(self, **settings: Any) -> Session:
         """A new, empty session. It takes no cache until it computes."""
@@ -129,7 +141,8 @@ class Engine:
         """The ids of the prompt that `chat` would answer, even if the context is too short for them."""
         chosen = self.defaults.updated(settings)
         editor = Editor(self._template, self._model.vocabulary, MAX_CONTEXT, "context_length")
-        return editor.ready(editor.add_messages(Conversation(), listed_messages(messages), chosen), chosen).tokens
+        conversation = editor.add_messages(Conversation(), listed_messages(messages), chosen)
+        return visible_ids(editor.ready(conversation, chosen).tokens)
 
     def logits(
         self, ids: Iterable[int], *, lora: str | os.PathLike[str] | None = None, lora_scale: float = 1.0

@@ -12,6 +12,7 @@ from numbers import Integral
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from ovenbird.base.errors import BusyError, InputError, StateError
+from ovenbird.base.media import visible_ids
 from ovenbird.base.signals import DeferredSignals
 from ovenbird.chat.conversation import Conversation
 from ovenbird.chat.editor import Editor
@@ -58,7 +59,7 @@ class Session:
     def tokens(self) -> list[int]:
         """The ids so far, the last sampled one included."""
         conversation, job = self._progress
-        return conversation.tokens + (job.tokens if job else [])
+        return visible_ids(conversation.tokens) + (job.tokens if job else [])
 
     @property
     def messages(self) -> list[dict[str, Any]]:
@@ -140,7 +141,10 @@ class Session:
             return twin
 
     def rewind(self, length: int) -> None:
-        """Keep only the first `length` tokens. A message that this cuts into is cut too."""
+        """Keep only the first `length` tokens. A message that this cuts into is cut too.
+
+        A picture whose tokens see each other is never cut: if `length` is inside one, its tokens all go.
+        """
         with self._lock:
             old = self._settled()
             if isinstance(length, bool) or not isinstance(length, Integral) or not 0 <= length <= len(old.tokens):

@@ -77,15 +77,3 @@ def gate(engine, monkeypatch):
     monkeypatch.setattr(program, "run", gate := Gate(program.run))
     yield gate
     gate.open()
-
-
-_NOT_IN_THE_ENGINE_YET = (
-    *("stop_sequence-", "last_assistant_turn", "test_embed_truncates", "options.regex", "-format: "),
-    *("regex-]", "two functions", "other.json", "text-not"),
-)
-
-
-def pytest_collection_modifyitems(items):
-    for item in items:
-        if "tests/server/" in item.nodeid and any(part in item.name for part in _NOT_IN_THE_ENGINE_YET):
-            item.add_marker(pytest.mark.xfail(reason="the engine cannot do this yet"))

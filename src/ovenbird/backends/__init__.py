@@ -16,17 +16,17 @@ _BACKENDS = {
     "reference": "ovenbird.backends.reference.program",
     "openvino": "ovenbird.backends.openvino.program",
 }
-_DEFAULT_CHUNK = 512
+DEFAULT_CHUNK = 512
 _MAX_SEQUENCES = 256
 _KV_SHARES = {"f16": 1.0, "q8_0": 34 / 64}
 
 
-def compile_graph(graph: Graph, options: Options, context: int) -> Program:
-    """A program on `options.device` for sequences of up to `context` tokens."""
+def compile_graph(graph: Graph, options: Options, context: int, *, chunk: int | None = None) -> Program:
+    """A program on `options.device` for sequences of up to `context` tokens. `chunk` overrides the option."""
     backend = find_backend(options)
     if options.cache_type not in backend.cache_types:
         raise OptionError(f"cache_type={options.cache_type!r} needs device='cpu'", field="cache_type")
-    chunk = options.chunk_size or _DEFAULT_CHUNK
+    chunk = chunk or options.chunk_size or DEFAULT_CHUNK
     memory = options.cache_memory or BUDGET.cache_share(resident_bytes(graph))
     kv_share = _KV_SHARES[options.cache_type]
     layout = CacheLayout.plan(graph.slots, context=context, chunk=chunk, memory=memory, kv_share=kv_share)

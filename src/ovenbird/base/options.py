@@ -49,6 +49,15 @@ class Options:
     chunk_size: int | None = declare(
         None, whole(1, 8192), "The most tokens in one step.", unset="512, or an encoder's context"
     )
+    mmproj: str | os.PathLike[str] | None = declare(
+        None, PATH, "The GGUF file with the model's vision tower.", unset="the one that was published with the model"
+    )
+    image_tokens: int | None = declare(
+        None,
+        whole(1, 16384),
+        "The most tokens for one picture. Fewer are faster, and see less.",
+        unset="the model's own",
+    )
     threads: int | None = declare(
         None, whole(1, MAX_THREADS), "How many threads compute.", unset="the physical cores that the process may use"
     )

@@ -7,6 +7,7 @@ from typing import Any
 from ovenbird.chat.messages import Message
 from ovenbird.chat.reply.reader import ReplyReader
 from ovenbird.chat.tools import Toolset
+from ovenbird.formats.picture import Picture
 from ovenbird.results import Reply
 
 RENDERING = ("tools", "tool_choice", "parallel_tool_calls", "template_options")
@@ -41,6 +42,10 @@ class Conversation:
     @property
     def all_messages(self) -> tuple[Message, ...]:
         return (*self.messages, self.turn) if self.turn else self.messages
+
+    @property
+    def pictures(self) -> list[Picture]:
+        return [picture for message in self.all_messages for picture in message.pictures]
 
     def as_dicts(self) -> list[dict[str, Any]]:
         """The messages for a caller, who gets a string wherever that says it all."""

@@ -19,6 +19,7 @@ from ovenbird.vocabulary.vocabulary import Vocabulary, check_text
 
 log = logging.getLogger(__name__)
 
+MAX_PICTURES = 256
 _PIECE_CHARACTERS = 1 << 14
 _CLEAR_EXCESS = 1 << 13  # tokens: more than cutting the longest text into pieces can add to its count
 
@@ -50,7 +51,13 @@ class Editor:
         kept = checked[max(_turn_starts(checked), default=0) :] if settings.overflow == "drop_oldest" else checked
         # A template may leave out an assistant's reasoning.
         self.check_not_huge("".join(message.text for message in kept if message.role != "assistant"))
-        return self._fit(self._with(old, (*old.all_messages, *checked), settings), settings)
+        pictures = [picture for message in checked for picture in message.pictures]
+        if len(pictures) > MAX_PICTURES:
+            raise InputError(f"{len(pictures):,} pictures are over the limit of {MAX_PICTURES} at a time")
+        new = self._fit(self._with(old, (*old.all_messages, *checked), settings), settings)
+        for picture in set(pictures).intersection(new.pictures) if pictures else ():
+            picture.verify()
+        return new
 
     def undo(self, old: Conversation, settings: Settings) -> Conversation:
         if not (starts := _turn_starts(old.messages)):

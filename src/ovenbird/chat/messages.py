@@ -1,11 +1,12 @@
 """Chat messages: parsed once from OpenAI's form, and written in that form again for templates, files and callers."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from ovenbird.base.errors import InputError
+from ovenbird.formats.picture import Picture
 from ovenbird.results import ToolCall
 from ovenbird.vocabulary.vocabulary import check_text
 
@@ -31,7 +32,15 @@ class TextPart:
         return {"type": "text", "text": self.text, **self.extra}
 
 
-Part = TextPart
+@dataclass(frozen=True)
+class ImagePart:
+    picture: Picture
+
+    def as_dict(self) -> dict[str, Any]:
+        return {"type": "image_url", "image_url": {"url": self.picture.url}}
+
+
+Part = TextPart | ImagePart
 
 
 @dataclass(frozen=True)
@@ -77,15 +86,22 @@ class Message:
         return "\n".join(part.text for part in self.content if isinstance(part, TextPart))
 
     @property
+    def pictures(self) -> list[Picture]:
+        parts = () if isinstance(self.content, str) else self.content
+        return [part.picture for part in parts if isinstance(part, ImagePart)]
+
+    @property
     def is_plain(self) -> bool:
         """Whether `text` says all that the content does."""
         return isinstance(self.content, str) or all(
             isinstance(part, TextPart) and not part.extra for part in self.content
         )
 
-    def as_dict(self) -> dict[str, Any]:
-        """With `role`, `content`, and whichever of the other fields have a value."""
-        content = self.content if isinstance(self.content, str) else [part.as_dict() for part in self.content]
+    def as_dict(self, image: Callable[[ImagePart], dict[str, Any]] = ImagePart.as_dict) -> dict[str, Any]:
+        """With `role`, `content`, and whichever of the other fields have a value. `image` writes a picture's part."""
+        content: str | list[dict[str, Any]] = self.text
+        if not isinstance(self.content, str):
+            content = [image(part) if isinstance(part, ImagePart) else part.as_dict() for part in self.content]
         calls = [
             {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
             for call in self.tool_calls
@@ -118,9 +134,16 @@ def _content(content: Any) -> str | tuple[Part, ...]:
 
 
 def _part(part: Any) -> Part:
+    if isinstance(part, ImagePart):
+        return part
     kind = part.get("type") if isinstance(part, Mapping) else part
-    if not isinstance(part, Mapping) or kind != "text":
-        raise InputError(f"a message's content can have parts of type 'text' only, not {kind!r:.80}")
+    if not isinstance(part, Mapping) or kind not in ("text", "image_url", "image"):
+        raise InputError(f"a part of a message must have the type 'text', 'image_url' or 'image', not {kind!r:.80}")
+    if kind == "image":
+        return ImagePart(Picture.of(part.get("image")))
+    if kind == "image_url":
+        url = part.get("image_url")
+        return ImagePart(Picture.from_url(url.get("url") if isinstance(url, Mapping) else url))
     extra = {key: value for key, value in part.items() if key not in ("type", "text")}
     return TextPart(_text(part.get("text"), "text part"), json.loads(_json(extra, "the keys of a text part")))
 

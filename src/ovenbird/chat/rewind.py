@@ -5,15 +5,17 @@ from collections.abc import Callable
 from dataclasses import replace
 from os.path import commonprefix
 
+from ovenbird.base.media import indivisible, spans_in
 from ovenbird.chat.conversation import Conversation
 from ovenbird.chat.editor import Editor
-from ovenbird.chat.messages import Message
+from ovenbird.chat.messages import ImagePart, Message, TextPart
 from ovenbird.runtime.sequence import common_prefix
 
 _PROBE = "\ue000"  # a private-use character, with which no message starts
 
 
 def rewind(editor: Editor, old: Conversation, length: int) -> Conversation:
+    length = indivisible(old.tokens, length).start
     if length == len(old.tokens):
         return old
     new = replace(old, tokens=old.tokens[:length], preamble=min(old.preamble, length))
@@ -34,10 +36,12 @@ def rewind(editor: Editor, old: Conversation, length: int) -> Conversation:
     earlier = old.messages[: count - 1]
     last = old.messages[count - 1]
     is_whole = not editor.vocabulary.end_ids.isdisjoint(new.tokens[start:])
-    if last.role == "assistant" and earlier:
+    if last.pictures:
+        last = last if is_whole else _cut_among_pictures(editor, last, new.tokens[start:])
+    elif last.role == "assistant" and earlier:
         turn = last if is_whole else _cut_reply(editor, new, last, start)
         return replace(new, messages=earlier, turn=turn, turn_start=start, reply_start=length if is_whole else start)
-    if not is_whole:
+    elif not is_whole:
         last = replace(last, content=_kept(last.text, editor.vocabulary.decode(new.tokens[start:])))
     return replace(new, messages=(*earlier, last))
 
@@ -71,6 +75,20 @@ def _cut_reply(editor: Editor, conversation: Conversation, message: Message, sta
         reasoning=_kept(message.reasoning, reader.reasoning),
         tool_calls=tuple(call for call, read in pairs if call.arguments == read.arguments),
     )
+
+
+def _cut_among_pictures(editor: Editor, message: Message, tokens: list[int]) -> Message:
+    """What `tokens` leave of a message: its parts up to the last picture that they begin, and some text after it."""
+    assert not isinstance(message.content, str)
+    parts = message.content
+    spans = spans_in(tokens)
+    begun = sum(media.tile == 0 for *_, media in spans)
+    places = [-1, *(index for index, part in enumerate(parts) if isinstance(part, ImagePart)), len(parts)]
+    kept = parts[: places[begun] + 1]
+    following = replace(message, content=parts[len(kept) : places[begun + 1]])
+    text_start = spans[-1][0] + spans[-1][1] if spans else 0
+    text = _kept(following.text, editor.vocabulary.decode(tokens[text_start:], special=False))
+    return replace(message, content=(*kept, TextPart(text)) if kept and text else kept or text)
 
 
 def _kept(whole: str, seen: str) -> str:

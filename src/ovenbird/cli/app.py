@@ -55,12 +55,7 @@ def build_app() -> typer.Typer:
     groups = {"": app} | {name: typer.Typer(help=summary, **_STYLE) for name, summary in _GROUPS.items()}
     for full_name, home in COMMANDS.items():
         group, _, name = full_name.rpartition(" ")
-        try:
-            command = pkgutil.resolve_name(f"{__package__}.{home}")
-        except (ModuleNotFoundError, AttributeError):
-            if full_name == "embed":  # not written yet
-                continue
-            raise
+        command = pkgutil.resolve_name(f"{__package__}.{home}")
         groups[group].command(name)(_supervised(command))
     for name in _GROUPS:
         app.add_typer(groups[name], name=name)

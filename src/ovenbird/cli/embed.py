@@ -25,7 +25,7 @@ _BATCH_LINES = 128
 _BATCH_CHARACTERS = 1 << 17
 
 
-@with_flags(options=without(ENGINE, "chat_template", "draft"))
+@with_flags(options=without(ENGINE, "chat_template", "draft", "mmproj", "image_tokens"))
 def embed(
     model: ModelArgument,
     file: Annotated[str, typer.Argument(metavar="FILE", help="One text on each line; - for standard input.")],

@@ -68,19 +68,34 @@ def convert(
     *,
     options: dict[str, Any],
 ) -> None:
-    """Write a checkpoint as a GGUF file that llama.cpp runs too."""
-    from ovenbird.loading.converted import write_gguf
+    """Write a checkpoint as a GGUF file that llama.cpp runs too, and any vision tower as mmproj-OUT.gguf."""
+    from ovenbird.loading.convert_projector import tower_kind
+    from ovenbird.loading.converted import write_gguf, write_projector
     from ovenbird.loading.sources import locate
 
+    _check_target(target)
+    source = locate(model)
+    if not source.path.is_dir():
+        raise ModelError(f"{model} is not a checkpoint; convert takes a safetensors folder or its hub id")
+    projector = target.with_name(f"mmproj-{target.stem}.gguf") if tower_kind(source.path) else None
+    if projector:
+        _check_target(projector)
+    write_gguf(source, target, options.get("quantize"))
+    note(f"wrote {target} ({readable_size(target.stat().st_size)})")
+    if projector:
+        try:
+            write_projector(source, projector, options.get("quantize"))
+        except ModelError as error:  # the text model is whole without it
+            note(f"the vision tower is left out: {error}")
+        else:
+            note(f"wrote {projector} ({readable_size(projector.stat().st_size)})")
+
+
+def _check_target(target: Path) -> None:
     if target.is_dir() or not target.parent.is_dir():
         raise OptionError(f"cannot write {target}: name a file in a folder that exists")
     if target.exists() and not (target.is_file() and _holds_gguf(target)):
         raise OptionError(f"{target} exists and is not a GGUF file; remove it or choose another name")
-    source = locate(model)
-    if not source.path.is_dir():
-        raise ModelError(f"{model} is not a checkpoint; convert takes a safetensors folder or its hub id")
-    write_gguf(source, target, options.get("quantize"))
-    note(f"wrote {target} ({readable_size(target.stat().st_size)})")
 
 
 @with_flags(options=only(ENGINE, "cache_dir"))

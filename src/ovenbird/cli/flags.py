@@ -138,6 +138,7 @@ _FORMS: dict[str, dict[str, Any]] = {
     "tools": {"type": str, "metavar": "FILE|JSON", "parse": _json},
     "tool_choice": {"parse": _tool_choice},
     "template_options": {"type": str, "metavar": "FILE|JSON", "parse": _json},
+    "mmproj": {"metavar": "FILE"},
     "lora": {"metavar": "PATH"},
 }
 _METAVARS = {int: "N", float: "X", str: "NAME"}

@@ -12,7 +12,7 @@ import stat
 import sys
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
@@ -104,3 +104,12 @@ def _end_lease(descriptor: int) -> None:
 
         with suppress(OSError):  # the system takes a lease back when a writer has waited too long
             fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_UNLCK)
+
+
+@contextmanager
+def reading(files: Iterable[MappedFile]) -> Iterator[None]:
+    """A block that reads weights: the files are checked, and writers wait for its end where the system allows."""
+    with ExitStack() as stack:
+        for file in files:
+            stack.enter_context(file.reading())
+        yield

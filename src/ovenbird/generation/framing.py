@@ -66,6 +66,7 @@ class Framer:
         if isinstance(text, Iterable) and not isinstance(text, str | bytes):
             return self._ids(text, "the text", truncate, prompt)
         check_text(text)
+        assert isinstance(text, str)
         opening = self.prompt_text(prompt)
         if truncate:
             return self._string(text, "the text", truncate, opening).ids

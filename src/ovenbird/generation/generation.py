@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from ovenbird.backends.batch import Span
+from ovenbird.backends.program import Arrays
+from ovenbird.base.media import Placeholder
 from ovenbird.generation.output import Output
 from ovenbird.generation.sampler import Sampler, logprob
 from ovenbird.generation.speculation import Speculation
@@ -13,6 +15,7 @@ from ovenbird.results import FinishReason, Reply, Timings, Usage
 from ovenbird.runtime.job import Job
 from ovenbird.runtime.sequence import Sequence
 from ovenbird.settings import Settings
+from ovenbird.vision.inputs import PromptInputs
 from ovenbird.vocabulary.vocabulary import Vocabulary
 
 MAX_UNREAD_CHUNKS = 256  # a stream that is this far ahead of its reader waits for it
@@ -31,6 +34,7 @@ class Prompt:
     vocabulary: Vocabulary
     dropped_messages: int
     started: float
+    pictures: PromptInputs | None = None
 
 
 @dataclass(slots=True)
@@ -76,7 +80,13 @@ class Generation(Job):
     def draft(self) -> list[int]:
         if not (self._speculation and self.tokens):
             return []
-        return self._speculation.draft(self.sequence.tokens, self._prompt.room - len(self.tokens) - 1)
+        tokens = self.sequence.tokens
+        if self._prompt.pictures:  # a drafter is shown padding in their place
+            tokens = list(map(int, tokens))
+        return self._speculation.draft(tokens, self._prompt.room - len(self.tokens) - 1)
+
+    def inputs(self, span: Span) -> Arrays:
+        return self._prompt.pictures(span) if self._prompt.pictures else {}
 
     def receive(self, span: Span, rows: np.ndarray, seconds: float) -> bool:
         if self.tokens:
@@ -115,7 +125,7 @@ class Generation(Job):
         if self._output.prompt_logprobs is not None:
             for logits, token in zip(rows, scored, strict=False):
                 entry = logprob(logits, token, prompt.settings.prompt_logprobs or 0, prompt.vocabulary)
-                self._output.prompt_logprobs.append(entry)
+                self._output.prompt_logprobs.append(None if isinstance(token, Placeholder) else entry)
         self.first_output += len(scored)
         return rows[len(scored) :]
 

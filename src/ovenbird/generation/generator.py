@@ -9,6 +9,7 @@ from ovenbird.chat.editor import Editor
 from ovenbird.chat.reply.reader import ReplyReader
 from ovenbird.chat.reply.reasoning_budget import ReasoningBudget
 from ovenbird.chat.reply.reply_format import ReplyFormat
+from ovenbird.formats.picture import Picture
 from ovenbird.generation.generation import Generation, Prompt
 from ovenbird.generation.output import Output
 from ovenbird.generation.penalties import Penalties
@@ -17,15 +18,18 @@ from ovenbird.generation.speculation import Drafter, Speculation
 from ovenbird.loading.model import Model
 from ovenbird.runtime.sequence import Sequence
 from ovenbird.settings import Settings
+from ovenbird.vision.inputs import PromptInputs
 
 if TYPE_CHECKING:
     from ovenbird.chat.constraints import Constraint, ConstraintCompiler
 
 NewDrafter = Callable[[Settings], Drafter]
+See = Callable[[list[int], list[Picture]], PromptInputs]
 
 
 class Generator:
-    def __init__(self, model: Model, editor: Editor, context: int, new_drafter: NewDrafter | None) -> None:
+    def __init__(self, model: Model, editor: Editor, context: int, new_drafter: NewDrafter | None, see: See) -> None:
+        self._see = see
         self._model = model
         self._editor = editor
         self._context = context
@@ -59,6 +63,7 @@ class Generator:
             vocabulary=vocabulary,
             dropped_messages=conversation.dropped,
             started=started,
+            pictures=self._see(conversation.tokens, pictures) if (pictures := conversation.pictures) else None,
         )
         speculation = Speculation(self._new_drafter(settings)) if self._new_drafter else None
         return Generation(sequence, prompt, sampler, output, speculation)

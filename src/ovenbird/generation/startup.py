@@ -7,6 +7,7 @@ from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
 
+from ovenbird.backends import DEFAULT_CHUNK
 from ovenbird.backends.batch import Batch
 from ovenbird.backends.program import Arrays, Program
 from ovenbird.base.memory import BUDGET, Account
@@ -16,6 +17,7 @@ from ovenbird.generation.generator import NewDrafter
 from ovenbird.generation.speculation import LookupDrafter
 from ovenbird.loading.model import Model, load_model
 from ovenbird.loading.sources import locate
+from ovenbird.models import architectures
 from ovenbird.runtime.driver import Driver
 from ovenbird.runtime.forward import forward_pass
 from ovenbird.runtime.scheduler import Work
@@ -57,6 +59,8 @@ def compile_model(model: Model, options: Options, resources: ExitStack) -> tuple
     """Closing `resources` frees both."""
     if not model.causal and options.chunk_size is None:
         options = replace(options, chunk_size=min(model.context_length, _MAX_ENCODED_TOKENS))
+    if model.projector and (least := _two_way_tokens(model, options)) > (options.chunk_size or DEFAULT_CHUNK):
+        options = replace(options, chunk_size=least)
     account = resources.enter_context(closing(BUDGET.open(model.resident_bytes)))
     program = resources.enter_context(closing(model.compile(options)))
     layout = program.cache.layout
@@ -73,11 +77,17 @@ def start_drafting(
     if draft == "lookup":
         return lambda _: LookupDrafter(), options
     quantize = options.quantize if locate(draft).format.quantizable else None
-    own = replace(_with_share(options, _DRAFT_SHARE), quantize=quantize, offload_layers=None)
+    own = replace(_with_share(options, _DRAFT_SHARE), quantize=quantize, offload_layers=None, mmproj=None)
     model = load_model(draft, replace(own, context_length=None))
     check_can_draft(model, target)
     program, account = compile_model(model, own, resources)
     return partial(ModelDrafter, DraftModel(model, program, target, account)), _with_share(options, 1 - _DRAFT_SHARE)
+
+
+def _two_way_tokens(model: Model, options: Options) -> int:
+    """How many tokens of a picture may have to be computed in one step."""
+    usual = architectures.declared(model.metadata["general.architecture"], "TWO_WAY_TOKENS", 0)
+    return min(usual and max(usual, options.image_tokens or 0), _MAX_ENCODED_TOKENS)
 
 
 def _with_share(options: Options, share: float) -> Options:

@@ -17,7 +17,7 @@ from ovenbird.vocabulary.vocabulary import Vocabulary
 
 __all__ = ["CHECKPOINT_FILES", "QUANTIZE_TYPES", "VERSION", "check_checkpoint", "check_tokenizer", "convert_checkpoint"]
 
-VERSION = 2  # of the output, for caches: raise it when a checkpoint would convert differently
+VERSION = 3  # of the output, for caches: raise it when a checkpoint would convert differently
 CHECKPOINT_FILES = (
     "config.json",
     "generation_config.json",

@@ -1,5 +1,6 @@
 """The reader of checkpoints, which are converted to GGUF once and kept in the cache."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -13,6 +14,7 @@ from ovenbird.formats.checkpoint import weight_files
 from ovenbird.formats.gguf import read_gguf
 from ovenbird.formats.model_file import ModelFile
 from ovenbird.loading.convert import CHECKPOINT_FILES, VERSION, check_checkpoint, convert_checkpoint
+from ovenbird.loading.convert_projector import convert_projector, tower_kind
 from ovenbird.loading.description import describe_file
 from ovenbird.loading.model import Model, model_from_file
 from ovenbird.loading.sources import Source
@@ -21,7 +23,8 @@ from ovenbird.vocabulary.vocabulary import Vocabulary
 
 
 def load(source: Source, options: Options) -> Model:
-    return model_from_file(source.name, _open(source, options), options)
+    model = model_from_file(source.name, _open(source, options), options)
+    return replace(model, projector=source.path if tower_kind(source.path) else None)
 
 
 def load_vocabulary(source: Source) -> Vocabulary:
@@ -40,15 +43,27 @@ def write_gguf(source: Source, target: Path, quantize: str | None) -> None:
     convert_checkpoint(source.path, target, quantize, name=source.name, progress=reporter(f"Converting {source.name}"))
 
 
+def write_projector(source: Source, target: Path, quantize: str | None) -> None:
+    convert_projector(source.path, target, quantize, source.name, reporter(f"Converting the tower of {source.name}"))
+
+
+def open_projector(source: Source, options: Options) -> ModelFile:
+    return _converted(source, options, write_projector)
+
+
 def _open(source: Source, options: Options) -> ModelFile:
-    """The checkpoint as a GGUF file, whose `path` stays the checkpoint's so that errors name what the user named."""
     check_checkpoint(source.path)
+    return _converted(source, options, write_gguf)
+
+
+def _converted(source: Source, options: Options, write: Callable[[Source, Path, str | None], None]) -> ModelFile:
+    """A GGUF file in the cache, whose `path` stays the checkpoint's so that errors name what the user named."""
     cache = DiskCache(options.cache_folder)
     quantize = options.quantize
-    key = cache_key(VERSION, source.name, quantize and quantize.lower(), _file_states(source.path))
+    key = cache_key(VERSION, write.__name__, source.name, quantize and quantize.lower(), _file_states(source.path))
     try:
         file = cache.obtain_file(
-            "models", key, lambda path: write_gguf(source, path, quantize), lambda path: read_gguf(path, cache)
+            "models", key, lambda path: write(source, path, quantize), lambda path: read_gguf(path, cache)
         )
     except OSError as error:
         raise ModelError(f"cannot convert {source.name} ({error}); set cache_dir to a folder with room") from error

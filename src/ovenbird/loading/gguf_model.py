@@ -11,6 +11,7 @@ from ovenbird.formats.model_file import ModelFile
 from ovenbird.loading.description import describe_file
 from ovenbird.loading.model import Model, model_from_file, sampling_defaults
 from ovenbird.loading.ollama import chat
+from ovenbird.loading.ollama.projector import has_tower
 from ovenbird.loading.ollama.store import Manifest
 from ovenbird.loading.ollama.variants import respell
 from ovenbird.loading.projector import find_projector, is_projector
@@ -56,7 +57,7 @@ def _with_manifest(model: Model, manifest: Manifest) -> Model:
         model,
         chat_template=model.chat_template or chat.template_of(manifest, model.metadata),
         preamble=chat.preamble_of(manifest),
-        projector=manifest.blobs.get("projector"),
+        projector=model.file.path if model.file and has_tower(model.file) else manifest.blobs.get("projector"),
         defaults={**model.defaults, **sampling_defaults(model.name, parameters)},
         stop=tuple(text for text in stop if isinstance(text, str) and text) if isinstance(stop, list) else (),
     )

@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from ovenbird.base.disk_cache import owned_by
 from ovenbird.base.errors import ModelError, OptionError
 from ovenbird.base.options import Options
 from ovenbird.chat.template.chat_template import template_source
-from ovenbird.formats.mapped import MappedFile
+from ovenbird.formats.mapped import MappedFile, reading
 from ovenbird.formats.model_file import ModelFile
 from ovenbird.graph import Graph
 from ovenbird.loading.model_formats import CHECKPOINT, Reader
@@ -61,7 +61,7 @@ class Model:
     defaults: Mapping[str, float] = field(default_factory=dict)
     stop: tuple[str, ...] = ()
     preamble: tuple[Mapping[str, str], ...] = ()  # messages that open every conversation
-    projector: Path | None = None  # the `mmproj` file that was published with the model
+    projector: Path | None = None  # the file or checkpoint that has its vision tower
     mapped: tuple[MappedFile, ...] = ()  # the user's files that weights are still read from
 
     @property
@@ -83,13 +83,8 @@ class Model:
         for file in self.mapped:
             file.check_unchanged()
 
-    @contextmanager
-    def reading(self) -> Iterator[None]:
-        """A block that reads weights: `check_unchanged`, and writers wait for its end where the system allows."""
-        with ExitStack() as stack:
-            for file in self.mapped:
-                stack.enter_context(file.reading())
-            yield
+    def reading(self) -> AbstractContextManager[None]:
+        return reading(self.mapped)
 
 
 def load_model(model: str | os.PathLike[str], options: Options) -> Model:
@@ -102,7 +97,10 @@ def load_model(model: str | os.PathLike[str], options: Options) -> Model:
         with owned_by(source.path), loaded.reading():
             return loaded.compile(options)
 
-    return replace(loaded, compile=compile_model)
+    projector = Path(options.mmproj).expanduser() if options.mmproj else loaded.projector
+    if options.mmproj and loaded.file is None:
+        raise OptionError(f"{source.path} is {source.format.noun}, which takes no mmproj", field="mmproj")
+    return replace(loaded, compile=compile_model, projector=projector)
 
 
 def load_vocabulary(model: str | os.PathLike[str]) -> Vocabulary:

@@ -1,4 +1,4 @@
-"""Finding the image projector (`mmproj`) that belongs to a GGUF file.
+"""Finding and opening the image projector (`mmproj`) that belongs to a GGUF file.
 
 A folder may hold many models. Another model's projector of the same width would load, and describe images wrongly,
 so one is taken only if something shows that the two were published together.
@@ -7,19 +7,40 @@ so one is taken only if something shows that the two were published together.
 from contextlib import suppress
 from pathlib import Path
 
+from ovenbird.base.disk_cache import DiskCache, owned_by
 from ovenbird.base.errors import ModelError
+from ovenbird.base.options import Options
 from ovenbird.formats.gguf import read_gguf
 from ovenbird.formats.model_file import ModelFile
 from ovenbird.loading import hub_cache
 from ovenbird.loading.hub_files import base_name, model_files, rank_projectors
+from ovenbird.loading.ollama.projector import has_tower, tower_within
+from ovenbird.loading.sources import Source
 
 
 def is_projector(file: ModelFile) -> bool:
     return str(file.metadata.get("general.architecture")) == "clip"
 
 
+def open_projector(path: Path, name: str, options: Options) -> ModelFile:
+    """From an `mmproj` file, from a model's own file, or from the checkpoint of the model called `name`."""
+    if path.is_dir() and not options.mmproj:
+        from ovenbird.loading import converted
+
+        with owned_by(path):
+            return converted.open_projector(Source(name, path), options)
+    file = read_gguf(path, DiskCache(options.cache_folder))
+    if has_tower(file):
+        return tower_within(file)
+    if not is_projector(file):
+        raise ModelError(f"{path} is not an image projector; such a file usually has mmproj in its name")
+    return file
+
+
 def find_projector(model: ModelFile) -> Path | None:
-    """Look beside the model and, in a repository from the hub, in the folders above it."""
+    """Look in the model's own file, beside it and, in a repository from the hub, in the folders above it."""
+    if has_tower(model):
+        return model.path
     path = model.path.absolute()
     snapshot = hub_cache.snapshot_of(path)
     folder = snapshot or path.parent

@@ -9,6 +9,7 @@ from ovenbird.formats.model_file import ModelFile
 from ovenbird.graph import Graph, ops
 from ovenbird.models import architectures
 from ovenbird.models.head import Head, is_reranker, read_head
+from ovenbird.models.layers.images import ImageInputs
 from ovenbird.models.layers.stack import embedding_table
 from ovenbird.models.reader import Reader
 
@@ -33,12 +34,17 @@ class BuiltModel:
     causal: bool
 
 
-def build_model(file: ModelFile, context_length: int | None = None) -> BuiltModel:
-    """Check the file against its architecture and build its graph. No matrix is read."""
+def build_model(file: ModelFile, context_length: int | None = None, deep_layers: int | None = None) -> BuiltModel:
+    """Check the file against its architecture and build its graph. No matrix is read.
+
+    With `deep_layers`, the graph also takes pictures from a tower that has features for so many of its first layers.
+    """
     general = Fields(file.path, file.metadata)
     architecture = architectures.of_file(general)
     general.refuse("prism.hadamard.version")  # weights stored rotated, under the usual names
     model = Reader(file, architecture, context_length)
+    if deep_layers is not None:
+        model.images = ImageInputs(model.width, deep_layers)
     if is_reranker(model):
         model.assume({"embeddings_only": True})
     try:

@@ -10,6 +10,7 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -176,7 +177,7 @@ def _read_prompts(model: Reader) -> dict[str, str]:
 def _read_strings(model: Reader, key: str) -> list[str]:
     if key not in model:
         return []
-    strings = list(model.values[model.prefix + key]) if model.is_list(key) else [None]
+    strings: list[Any] = list(model.values[model.prefix + key]) if model.is_list(key) else [None]
     if not all(isinstance(string, str) for string in strings):
         raise model.damaged(f"the field {model.prefix}{key} must be a list of strings")
     return strings

@@ -8,6 +8,7 @@ import numpy as np
 from ovenbird.backends.batch import Span
 from ovenbird.backends.program import Arrays
 from ovenbird.base.errors import StateError
+from ovenbird.base.media import indivisible
 from ovenbird.runtime.sequence import Sequence
 
 
@@ -40,6 +41,12 @@ class Job:
     def decoding(self) -> bool:
         """Whether it is past its prompt, with one new token and perhaps a draft to compute."""
         return self.chunkable and self.sequence.pending == 1 + self.sequence.drafted
+
+    @property
+    def least_span(self) -> int:
+        """The fewest tokens that it can compute in a step. Those of some pictures must see each other."""
+        sequence = self.sequence
+        return len(indivisible(sequence.tokens, sequence.computed)) if self.chunkable else sequence.pending
 
     def cancel(self) -> None:
         """End the job before its next step. Any thread may call this at any time."""

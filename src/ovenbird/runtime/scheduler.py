@@ -84,20 +84,22 @@ class Scheduler:
             if job.chunkable and job.sequence.computed < job.first_output:
                 self.cache.reuse_prefix(job.sequence, job.first_output)
 
-        budget = self.limits.tokens
+        room = self.limits.tokens
+        budget = room
         if len(jobs) > 1:
             jobs = self._by_priority(jobs)
             if jobs[0].decoding:
-                budget = min(budget, len(jobs) + PREFILL_BESIDE_DECODE)
+                budget = min(room, len(jobs) + PREFILL_BESIDE_DECODE)
 
         work: Work = []
         for job in jobs:
             sequence = job.sequence
             start = sequence.computed
-            stop = _stop(job, budget, work)
+            stop = _stop(job, min(room, max(budget, job.least_span)), work) if budget > 0 else start
             if stop > start and self.cache.allocate(sequence, stop, start, running):
                 outputs = max(0, stop - max(start, job.first_output))
                 work.append((job, Span(sequence.tokens[start:stop], start, sequence.pages.tables, outputs)))
+                room -= stop - start
                 budget -= stop - start
                 self._turn_tokens += stop - start
         return work
@@ -108,7 +110,10 @@ class Scheduler:
         self._oldest_goes_first = not self._oldest_goes_first
         ahead = int(self._oldest_goes_first)
         prompts[ahead:] = sorted(prompts[ahead:], key=lambda job: job.sequence.pending)
-        return [job for job in jobs if job.decoding] + prompts
+        decoding = [job for job in jobs if job.decoding]
+        if ahead and prompts and prompts[0].least_span > self.limits.tokens - len(decoding):
+            return prompts[:1] + decoding + prompts[1:]  # or it might never fit
+        return decoding + prompts
 
     def _whose_turn(self, jobs: list[Job]) -> list[Job]:
         """Round robin, for a program that holds fewer sequences than there are jobs."""
@@ -126,7 +131,7 @@ def _stop(job: Job, budget: int, work: Work) -> int:
     sequence = job.sequence
     if not job.chunkable:
         return len(sequence.tokens) if sequence.pending <= budget else sequence.computed
-    if not budget or _can_share_soon(job, work):
+    if _can_share_soon(job, work):
         return sequence.computed
     return sequence.next_stop(sequence.computed + min(sequence.pending, budget))
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from ovenbird.base.media import indivisible
 from ovenbird.runtime.pages import PagePool, Pages
 
 MAX_SNAPSHOTS = 6
@@ -95,6 +96,7 @@ class Sequence:
 
     def reusable_length(self, length: int) -> int:
         """What `truncate(length)` would keep."""
+        length = indivisible(self.tokens, length).start
         return max(pages.reusable_length(length) for pages in (self.pages, *self.snapshots))
 
     def truncate(self, length: int) -> int:
@@ -110,16 +112,16 @@ class Sequence:
         return kept
 
     def set_checkpoints(self, positions: Iterable[int]) -> None:
-        self.checkpoints = set(positions)
+        self.checkpoints = {indivisible(self.tokens, position).start for position in positions}
 
     def next_stop(self, stop: int) -> int:
         """Where a span that could run to `stop` must end. Takes the snapshot that is due before it."""
-        if not self.needs_checkpoints:
-            return stop
-        latest = self.snapshots[-1].length if self.snapshots else 0
-        if self.computed in self.checkpoints or self.computed >= latest + SNAPSHOT_INTERVAL:
-            self.snapshot()
-        return min([stop, *(position for position in self.checkpoints if position > self.computed)])
+        if self.needs_checkpoints:
+            latest = self.snapshots[-1].length if self.snapshots else 0
+            if self.computed in self.checkpoints or self.computed >= latest + SNAPSHOT_INTERVAL:
+                self.snapshot()
+            stop = min([stop, *(position for position in self.checkpoints if position > self.computed)])
+        return indivisible(self.tokens, stop).start
 
     def snapshot(self) -> None:
         snapshots = self.snapshots

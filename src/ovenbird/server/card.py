@@ -13,7 +13,9 @@ from ovenbird import Engine
 from ovenbird.base.errors import OvenbirdError
 from ovenbird.formats.checkpoint import read_json
 from ovenbird.formats.gguf import read_gguf
+from ovenbird.loading.convert_projector import tower_kind
 from ovenbird.loading.model_formats import CHECKPOINT, GGUF
+from ovenbird.loading.projector import find_projector
 from ovenbird.loading.sources import Source
 from ovenbird.models.head import RANK_POOLING
 from ovenbird.vocabulary.special_tokens import INFILL_SPELLINGS
@@ -51,7 +53,7 @@ class Card:
     metadata: Mapping[str, Any] = field(default_factory=dict)
 
     def learn_from(self, engine: Engine) -> None:
-        if getattr(engine, "can_rerank", False):
+        if engine.can_rerank:
             self.jobs = (*LANGUAGE_JOBS, "rerank") if engine.can_generate else RERANKING_JOBS
         else:
             self.jobs = LANGUAGE_JOBS if engine.can_generate else EMBEDDING_JOBS
@@ -59,6 +61,8 @@ class Card:
         self.context_length = engine.context_length
         if engine.tokenizer.can_infill:
             self.abilities.add("insert")
+        if engine.can_see:
+            self.abilities.add("vision")
 
     def set_template(self, template: object) -> None:
         self.template = template if isinstance(template, str) else ""
@@ -113,6 +117,9 @@ def _read_gguf(card: Card, source: Source) -> None:
     if {"tokenizer.ggml.fim_pre_token_id", "tokenizer.ggml.prefix_token_id"} & values.keys():
         card.abilities.add("insert")
 
+    if find_projector(file) or (source.manifest and "projector" in source.manifest.blobs):
+        card.abilities.add("vision")
+
     weights: Counter[str] = Counter()
     for tensor in file.tensors.values():
         weights[tensor.type.name] += math.prod(tensor.shape)
@@ -138,6 +145,9 @@ def _read_checkpoint(card: Card, source: Source) -> None:
         card.jobs = (*LANGUAGE_JOBS, "rerank")
     elif (source.path / "modules.json").exists():
         card.is_embedder = True
+
+    if tower_kind(source.path):
+        card.abilities.add("vision")
 
     tokenizer_file = source.path / "tokenizer_config.json"
     tokenizer = read_json(tokenizer_file) if tokenizer_file.exists() else {}

@@ -130,6 +130,7 @@ class Catalog:
         particular = {
             "alias": models.alias,
             "adapter": models.adapter,
+            "mmproj": models.options.get("mmproj"),
             "lora": models.defaults.get("lora"),
             "draft": models.options.get("draft", "lookup") != "lookup",
         }

@@ -1,6 +1,6 @@
 """The most that one request may ask for, besides the ranges of the settings. docs/server.md states each of these."""
 
-BODY_BYTES = 16 << 20
+BODY_BYTES = 64 << 20
 UPLOAD_BYTES = 100 << 20
 BODY_IDLE_SECONDS = 60
 ROOM_WAIT_SECONDS = 600  # for a busy model to finish, so that another can take its memory

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ovenbird.backends.program import Arrays, Program
+from ovenbird.graph import Graph
 from ovenbird.graph.passes.lora import scale_key, with_adapters
 from ovenbird.loading.model import Model
 from ovenbird.runtime.driver import Driver
@@ -33,6 +34,7 @@ class LoraHandle:
 class Adapters:
     def __init__(self, model: Model) -> None:
         self._model = model
+        self._graph = model.graph
         self._compiled: dict[str, Adapter] = {}  # by digest, in the order of their inputs
         self._known: dict[object, Adapter] = {}  # by their files' stamps, so that a second session reads nothing
         self._handles: weakref.WeakSet[LoraHandle] = weakref.WeakSet()
@@ -56,6 +58,11 @@ class Adapters:
             self._known[stamp] = self._compiled[adapter.digest]
         return handle
 
+    def use_graph(self, graph: Graph, program: Program) -> None:
+        """Put the adapters on another graph of the same model."""
+        program.recompile(with_adapters(graph, [each.weights for each in self._compiled.values()]))
+        self._graph = graph
+
     def scales(self, work: Work) -> Arrays:
         """For each adapter, every token's scale: its session's, or 0."""
         if not self._compiled:
@@ -69,12 +76,12 @@ class Adapters:
         return inputs
 
     def _compile(self, adapter: "Adapter", program: Program) -> None:
-        assert self._model.graph
+        assert self._graph
         in_use = {handle.key.digest for handle in self._handles}
         dropped = [digest for digest in self._compiled if digest not in in_use][:-MAX_UNUSED]
         wanted = {digest: each for digest, each in self._compiled.items() if digest not in dropped}
         wanted[adapter.digest] = adapter
-        program.recompile(with_adapters(self._model.graph, [each.weights for each in wanted.values()]))
+        program.recompile(with_adapters(self._graph, [each.weights for each in wanted.values()]))
         self._compiled = wanted
 
 

@@ -130,7 +130,7 @@ class Vocabulary:
     def token_bytes(self, token: int) -> bytes:
         """Empty for the padding at the end of a vocabulary, and for the rows of a model that lie beyond it."""
         if (known := self._bytes.get(token)) is None:
-            known = self._bytes[token] = self.spell_out(token)
+            known = self._bytes[int(token)] = self.spell_out(token)
         return known
 
     def spell_out(self, token: int) -> bytes:

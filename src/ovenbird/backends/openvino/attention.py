@@ -25,6 +25,8 @@ _FLOAT16_MAX = 65504.0
 
 
 def attention(t: Translation, node: Node, op: ops.Attention, q: Value, k: Value, v: Value, *others: Value) -> Value:
+    if op.slot is None and node.inputs[1].dynamic_axis and not op.soft_cap:  # its scores might not fit in memory
+        return _fused(node, op, q, _heads_first(k), _heads_first(v), floats(0))
     if op.slot is None:
         return _spelt_out(node, op, q, [transpose(k, 1, 0, 2)], [transpose(v, 1, 0, 2)], None, {})
     slot = op.slot

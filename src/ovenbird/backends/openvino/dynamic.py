@@ -21,11 +21,10 @@ _PAGES_STEP = 4  # a plugin prepares its kernels again for each new length, so f
 class DynamicProgram(ContiguousMode):
     """Sequences share a step, unless the model is recurrent or has attention that the paged kernel cannot do."""
 
+    _pools: paged.HostPools | paged.DevicePools | None = None
+
     def __init__(self, graph: Graph, device: Device, disk: DiskCache, layout: CacheLayout, limits: Limits) -> None:
         super().__init__(graph, device, disk, layout, limits)
-        (self._form,) = self._requests
-        self._new_arrays = ports.new_arrays(graph, self._form.keeping)
-        self._pools = None
         if self._form.keeping == Keeping.PAGES:
             if others := self._requests[self._form].input_types(ports.pool_port("")) - {"f16"}:
                 raise OptionError(f"device_properties must leave the paged cache as f16, and make it {min(others)}")
@@ -36,6 +35,14 @@ class DynamicProgram(ContiguousMode):
     @classmethod
     def forms(cls, graph: Graph, limits: Limits) -> list[Form]:
         return [Form(Keeping.PAGES if paged.can_page(graph) else Keeping.FED)]
+
+    def recompile(self, graph: Graph) -> None:
+        super().recompile(graph)
+        (self._form,) = self._requests
+        self._new_arrays = ports.new_arrays(graph, self._form.keeping)
+        if self._pools and self._form.keeping == Keeping.FED:  # as when a picture's tokens must see each other
+            self._pools.leave_device()
+            self._pools = None
 
     def run(self, batch: Batch, inputs: Arrays | None = None, outputs: Sequence[str] | None = None) -> Arrays:
         return super().run(batch, self.check(batch, inputs), outputs)

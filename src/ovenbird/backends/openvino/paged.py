@@ -102,6 +102,9 @@ class HostPools(HostCache):
         """The pools by port, large enough for the batch. The same mapping comes back while they have not moved."""
         return self._tensors
 
+    def leave_device(self) -> None:
+        """From now on the pages are only used through `pages`."""
+
 
 class DevicePools(HostCache):
     """K/V pages in a device's own memory, which they leave only to be saved or copied. States stay on the host.
@@ -121,6 +124,12 @@ class DevicePools(HostCache):
             if not group.recurrent:
                 self._grow(index, max(max(span.tables[index]) for span in batch.spans))
         return self._tensors
+
+    def leave_device(self) -> None:
+        for group, size in enumerate(self._sizes):
+            self._move(group, range(size), to_host=True)
+        self._tensors = {}
+        self._sizes = []
 
     def copy(self, group: int, source: int, target: int) -> None:
         self._move(group, [source], to_host=True)
@@ -166,7 +175,7 @@ class DevicePools(HostCache):
         self._tensors, self._sizes[group] = self._tensors | grown, size
 
     def _move(self, group: int, pages: Sequence[int], *, to_host: bool) -> None:
-        if self.layout.groups[group].recurrent or not pages:
+        if self.layout.groups[group].recurrent or not pages or not self._sizes:
             return
         self._grow(group, max(pages))
         for name in self.layout.groups[group].arrays:

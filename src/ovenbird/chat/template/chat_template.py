@@ -13,6 +13,7 @@ from ovenbird.chat.messages import Message
 from ovenbird.chat.reply.reply_format import MARKUP, ReplyFormat
 from ovenbird.chat.template.discovery import Discovery, discover
 from ovenbird.chat.template.fitting import Fitter
+from ovenbird.chat.template.pictures import PictureFormat, Pictures
 from ovenbird.chat.template.probe import Probe, Turn
 from ovenbird.chat.template.quoting import Guard, Quoter
 from ovenbird.chat.template.splicing import MIN_MESSAGES, State, can_splice, splice
@@ -49,10 +50,11 @@ class ChatTemplate:
         vocabulary: Vocabulary,
         name: str,
         preamble: Sequence[Mapping[str, Any]] = (),
+        pictures: PictureFormat | None = None,
     ) -> None:
         self._preamble = [Message.parse(message) for message in preamble]
         self._sources = {"default": source} if isinstance(source, str) else source or {}
-        self._renderers = lru_cache(_PROBED_OPTIONS)(partial(_Renderer, vocabulary=vocabulary))
+        self._renderers = lru_cache(_PROBED_OPTIONS)(partial(_Renderer, vocabulary=vocabulary, pictures=pictures))
         self._vocabulary = vocabulary
         self._name = name
 
@@ -144,8 +146,9 @@ def _ends_with_reasoning(tail: str, format: ReplyFormat) -> bool:
 class _Renderer:
     """One template with one set of options, which can change its format."""
 
-    def __init__(self, source: str, options: str, vocabulary: Vocabulary) -> None:
+    def __init__(self, source: str, options: str, vocabulary: Vocabulary, pictures: PictureFormat | None) -> None:
         self._source = source
+        self._picture_format = pictures
         self._options = json.loads(options)
         self._vocabulary = vocabulary
         special = {"bos_token": vocabulary.bos, "eos_token": vocabulary.eos}
@@ -181,47 +184,49 @@ class _Renderer:
         return Guard(self._vocabulary, self._source)
 
     def render(self, messages: list[Message], tools: list[Any] | None, prompts: bool) -> list[int]:
-        text, quoter = self._run(messages, tools, prompts)
-        return quoter.encode(text)
+        text, quoter, pictures = self._run(messages, tools, prompts)
+        return pictures.encode(text, quoter)
 
     def render_open(self, messages: list[Message], tools: list[Any] | None) -> list[int]:
         """A word is put at the end of the last message, and the rendering is cut there."""
         *earlier, last = messages
-        if last.tool_calls:
+        if last.tool_calls or last.pictures:
             raise InputError(
-                "a message with tool_calls cannot be continued; leave out continue_final_message",
+                "a message with tool_calls or a picture cannot be continued; leave out continue_final_message",
                 field="continue_final_message",
             )
         if last.reasoning and not last.text:
             return self._render_open_reasoning(earlier, last.reasoning, tools)
-        text, quoter = self._run([*earlier, replace(last, content=last.text + _CUT)], tools, prompts=False)
+        text, quoter, pictures = self._run([*earlier, replace(last, content=last.text + _CUT)], tools, prompts=False)
         cut = text.rfind(_CUT.strip())
         if cut < 0:
             raise TemplateError("leaves out the last message, so that cannot be continued")
-        return quoter.encode(text[:cut] if text.startswith(_CUT, cut) else text[:cut].rstrip())
+        return pictures.encode(text[:cut] if text.startswith(_CUT, cut) else text[:cut].rstrip(), quoter)
 
     def _render_open_reasoning(self, earlier: list[Message], reasoning: str, tools: list[Any] | None) -> list[int]:
         """Most templates render no reasoning without an answer, so it follows the prompt."""
-        text, quoter = self._run(earlier, tools, prompts=True, more=reasoning)
+        text, quoter, pictures = self._run(earlier, tools, prompts=True, more=reasoning)
         assert self.reply_format.reasoning
         opener = self.reply_format.reasoning.opener
-        return quoter.encode(text + ("" if text.rstrip().endswith(opener) else opener) + quoter.quote(reasoning))
+        opened = text if text.rstrip().endswith(opener) else text + opener
+        return pictures.encode(opened + quoter.quote(reasoning), quoter)
 
     def _run(
         self, messages: list[Message], tools: list[Any] | None, prompts: bool, more: str = ""
-    ) -> tuple[str, Quoter]:
+    ) -> tuple[str, Quoter, Pictures]:
         """The text, in which the caller's strings, and `more`, are still to be quoted by the quoter."""
         from ovenbird.chat.template.sandbox import compile_template, run_template
 
         template = compile_template(self._source)
-        turns = [self._fitter.decode_arguments(_as_turn(message)) for message in messages]
+        pictures = Pictures(self._picture_format, self._probe)
+        turns = [self._fitter.decode_arguments(_as_turn(message, pictures)) for message in messages]
         quoter = Quoter(self._guard, [self._source, turns, tools, self._options, more])
         turns, tools = self._fitter.fit([quoter.quote_message(turn) for turn in turns], quoter.quote(tools))
         variables = {
             "documents": None,
             **quoter.quote(self._options),
             **self._tokens,
-            "messages": turns,
+            "messages": [self._fitter.fit_content(pictures.placed(turn)) for turn in turns],
             "tools": tools,
             "add_generation_prompt": prompts,
         }
@@ -230,11 +235,11 @@ class _Renderer:
         except TemplateError as error:
             raise TemplateError(quoter.restore(str(error))) from error
         bos = self._tokens["bos_token"]
-        return text.lstrip() if bos and text.lstrip().startswith(bos) else text, quoter
+        return text.lstrip() if bos and text.lstrip().startswith(bos) else text, quoter, pictures
 
 
-def _as_turn(message: Message) -> Turn:
-    turn = message.as_dict()
+def _as_turn(message: Message, pictures: Pictures) -> Turn:
+    turn = message.as_dict(pictures.numbered)
     turn.pop("prefix", None)
     if message.reasoning:
         turn["thinking"] = message.reasoning  # the name that some templates use

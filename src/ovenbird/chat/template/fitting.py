@@ -8,7 +8,6 @@ import json
 import re
 from typing import Any
 
-from ovenbird.base.errors import InputError
 from ovenbird.chat.formats.format import CallFormat
 from ovenbird.chat.formats.parameters import properties_of
 from ovenbird.chat.formats.writing import to_json, write_calls
@@ -48,10 +47,10 @@ class Fitter:
         return turn | {"tool_calls": [call | {"function": _decoded(call["function"])} for call in turn["tool_calls"]]}
 
     def fit(self, turns: list[Turn], tools: list[Any] | None) -> tuple[list[Turn], list[Any] | None]:
-        """The template's `messages` and `tools`."""
+        """The template's `messages`, which still need `fit_content`, and its `tools`."""
         probe = self._probe
         if not probe.is_understood:
-            return [self._fit_content(turn) for turn in turns], tools
+            return turns, tools
         turns = self._fit_results(self._fit_calls(self._identify_results(turns)))
         if tools and not (self._is_native and probe.lists_tools):
             turns = self._describe(tools, turns)
@@ -66,7 +65,7 @@ class Fitter:
         ):
             first = next(index for index, turn in enumerate(turns) if turn["role"] != "system")
             turns.insert(first, {"role": "user", "content": probe.filler})
-        return [self._fit_content(turn) for turn in turns], tools or probe.no_tools
+        return turns, tools or probe.no_tools
 
     def _describe(self, tools: list[Any], turns: list[Turn]) -> list[Turn]:
         """No system message is made up: that would displace the template's own."""
@@ -189,13 +188,11 @@ class Fitter:
                 fitted += [{"role": role, "content": self._probe.filler}, turn]
         return fitted
 
-    def _fit_content(self, turn: Turn) -> Turn:
+    def fit_content(self, turn: Turn) -> Turn:
         turn = self._probe.completed(turn)
         parts = turn["content"]
         if isinstance(parts, str) or self._probe.needs_parts or self._probe.takes_parts(turn["role"]):
             return turn
-        if other := next((part["type"] for part in parts if part["type"] != "text"), None):
-            raise InputError(f"the chat template has no place for a part of type {other!r} in a {turn['role']} message")
         return turn | {"content": "\n".join(part["text"] for part in parts)}
 
 

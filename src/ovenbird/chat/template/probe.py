@@ -28,6 +28,7 @@ class Probe:
         self._seconds = 0.0
         self._kept: dict[str, bool] = {}
         self._parts: dict[str, bool] = {}
+        self._pictures: dict[str, bool] = {}
 
     @cached_property
     def no_tools(self) -> list[Any] | None:
@@ -102,12 +103,22 @@ class Probe:
     def takes_parts(self, role: str) -> bool:
         if role not in self._parts:
             parts = [{"type": "text", "text": text} for text in ("zqpartone", "zqparttwo")]
-            turn = {"role": role, "content": parts, "tool_call_id": FIRST.id}
-            before = [*_ASKED, self.calling([FIRST])] if role == "tool" else _ASKED if role == "assistant" else []
-            text = self.render([*before, turn, *(_ASKED if role in ("system", "assistant") else [])]) or ""
+            text = self._render_parts(role, parts)
             is_printed = "'text'" in text or '"text"' in text
             self._parts[role] = all(part["text"] in text for part in parts) and not is_printed
         return self._parts[role]
+
+    def takes_pictures(self, role: str, mark: str) -> bool:
+        """Whether it writes `mark` for a picture among a message's parts."""
+        if role not in self._pictures:
+            text = self._render_parts(role, [{"type": "image"}, {"type": "text", "text": "zqpartone"}])
+            self._pictures[role] = self.takes_parts(role) and text.count(mark) == 1
+        return self._pictures[role]
+
+    def _render_parts(self, role: str, parts: list[dict[str, str]]) -> str:
+        turn = {"role": role, "content": parts, "tool_call_id": FIRST.id}
+        before = [*_ASKED, self.calling([FIRST])] if role == "tool" else _ASKED if role == "assistant" else []
+        return self.render([*before, turn, *(_ASKED if role in ("system", "assistant") else [])]) or ""
 
     def keeps(self, shape: str) -> bool:
         """Whether all the text of a conversation like "system user call result" reaches the prompt.

@@ -16,6 +16,7 @@ from ovenbird.vocabulary.special_tokens import looks_like_control
 from ovenbird.vocabulary.vocabulary import Vocabulary
 
 _BRACKETS = "<["
+_PICTURE_TAG = re.compile(r"<[|\w]*(image|vision_|img_|global-img|row_\d)[|\w]*>")
 _STAND_INS = range(0x20000, 0x2A6D7)  # rare ideographs: they have no case, and `repr` does not escape them
 
 
@@ -26,11 +27,14 @@ class Guard:
         self.vocabulary = vocabulary
         added = ((token, vocabulary.spellings[token]) for token in vocabulary.added_ids)
         tags = {token: tag for token, tag in added if tag.startswith(tuple(_BRACKETS)) and tag in template}
-        self.tokens = vocabulary.control_ids.union(tags)
+        of_pictures = {token for token in vocabulary.added_ids if _PICTURE_TAG.fullmatch(vocabulary.spellings[token])}
+        self.tokens = vocabulary.control_ids.union(tags, of_pictures)
         controls = (vocabulary.spellings[token] for token in vocabulary.control_ids)
         self.unbracketed = [name for name in controls if name and not any(bracket in name for bracket in _BRACKETS)]
         # An assistant's own markup is left alone: the model wrote it as tokens, and templates look for it.
-        own = sorted(tag for tag in MARKUP.union(tags.values()) if tag in MARKUP or not looks_like_control(tag))
+        own = sorted(
+            MARKUP.union(tag for token, tag in tags.items() if not (token in of_pictures or looks_like_control(tag)))
+        )
         self.assistant_markup = re.compile(f"({'|'.join(map(re.escape, own))})")
 
 
@@ -72,11 +76,11 @@ class Quoter:
             text = text.replace(stand_in, character)
         return text
 
-    def encode(self, rendered: str) -> list[int]:
+    def encode(self, rendered: str, continues: bool = False) -> list[int]:
         vocabulary = self._guard.vocabulary
         guarded = self._guard.tokens
 
         def is_meant(token: int, start: int) -> bool:
             return token not in guarded or rendered.startswith(vocabulary.spellings[token], start)
 
-        return vocabulary.encode_where(self.restore(rendered), is_meant)
+        return vocabulary.encode_where(self.restore(rendered), is_meant, continues)

@@ -46,7 +46,7 @@ def attention(
 
     With a `key`, k and v are the batch's new rows: they join their sequences in the cache, and a query sees its own
     sequence, all of it unless `causal`. Layers that share keys and values pass the same `key`, `k` and `v`.
-    Without one, every query sees all of k and v, which have a fixed length. Either way they are rounded to float16.
+    Without one, every query sees all of k and v, even across sequences. Either way they are rounded to float16.
     With `soft_cap`, a score s becomes soft_cap * tanh(s / soft_cap).
 
     The rest need a `key`. Below, an offset is a key's position minus the query's.
@@ -90,7 +90,8 @@ def attention(
         extras["index_keys"] = index.keys
 
     if key is None:
-        require(not k.dynamic_axis and not causal, "causal attention, and keys of a dynamic length, need a cache key")
+        require(not causal, "causal attention needs a cache key")
+        require(k.dynamic_axis in (None, q.dynamic_axis), "keys of a dynamic length need queries of that length", q, k)
         require(not extras and not latent and radius is None, "this variant of attention needs a cache key")
     else:
         require_tokens("cached attention", q, k)

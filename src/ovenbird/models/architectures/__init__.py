@@ -6,6 +6,7 @@ A module has `build(reader)` for the graph and `convert(conversion)` for checkpo
     NAME               its name, where that has an underscore and not a hyphen
     WRAPPERS           multimodal model types whose text part, given text alone, computes just what it does
     INTERLEAVES_PAIRS  true if conversion reorders the rows of Q and K, so that an adapter's must follow
+    TWO_WAY_TOKENS     the most tokens that a picture usually has, if they may have to be computed in one step
     QUANTIZATIONS      the values of `quant_method` that it converts
     INTEGER_TENSORS    the endings of the names of a checkpoint's integer tensors that it needs
     claims(values)     whether a configuration is its own, although another module has the model type
@@ -73,4 +74,4 @@ def _text_part(values: Mapping[str, Any]) -> Mapping[str, Any]:
     ):
         return values
     tied = {"tie_word_embeddings": True} if values.get("tie_word_embeddings") else {}
-    return {"model_type": f"{values['model_type']}_text", **text, **tied}
+    return {"model_type": f"{values['model_type']}_text", **text, **tied, "vision_config": values.get("vision_config")}

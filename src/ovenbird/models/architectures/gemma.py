@@ -7,7 +7,7 @@ from ovenbird.graph import Node
 from ovenbird.models.convert.conversion import Conversion
 from ovenbird.models.convert.mapping import convert_decoder
 from ovenbird.models.layers.attention import self_attention
-from ovenbird.models.layers.basic import gated_feed_forward, rms_norm, scaled
+from ovenbird.models.layers.basic import gated_feed_forward, rms_norm
 from ovenbird.models.layers.rope import Rope
 from ovenbird.models.layers.stack import Outputs, Part, embed, outputs, pre_norm_layer, run_layers
 from ovenbird.models.reader import Reader
@@ -23,7 +23,7 @@ def build(model: Reader) -> Outputs:
 
 
 def scaled_embeddings(model: Reader) -> Node:
-    return scaled(embed(model), model.width**0.5)
+    return embed(model, model.width**0.5)
 
 
 def gemma_decoder(model: Reader, x: Node, layer: Part, *, capped: bool = True) -> Outputs:

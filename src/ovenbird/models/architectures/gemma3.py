@@ -10,6 +10,7 @@ from ovenbird.models.reader import Reader
 
 WRAPPERS = ("gemma3",)
 MODEL_TYPES = {"gemma3_text": gemma2.DEFAULTS | {"max_position_embeddings": 131072, "rope_theta": 1e6}}
+TWO_WAY_TOKENS = 256
 PERIOD = 6
 LOCAL_ROPE = Rope(local=True)
 _LAYERS_OF_27B = 62
@@ -37,8 +38,12 @@ def _assume_what_ollama_does(model: Reader) -> None:
 
 
 def attention(block: Reader, x: Node) -> Node:
-    window, scale = sliding_window(block, PERIOD), gemma2.query_scale(block, _LAYERS_OF_27B)
-    return self_attention(block, x, LOCAL_ROPE if window else Rope(), head_norms=True, scale=scale, window=window)
+    """The tokens of a picture see each other."""
+    window = sliding_window(block, PERIOD)
+    scale = gemma2.query_scale(block, _LAYERS_OF_27B)
+    rope = LOCAL_ROPE if window else Rope()
+    lookahead = block.images.lookahead if block.images else None
+    return self_attention(block, x, rope, head_norms=True, scale=scale, window=window, lookahead=lookahead)
 
 
 def convert(conversion: Conversion) -> None:

@@ -19,6 +19,7 @@ _DEFAULTS = gemma3.MODEL_TYPES["gemma3_text"] | {
     "rope_parameters": {"rope_type": "proportional", "partial_rotary_factor": 0.25},
 }
 WRAPPERS = ("gemma4", "gemma4_unified")
+TWO_WAY_TOKENS = 280
 MODEL_TYPES = {"gemma4_text": _DEFAULTS, "gemma4_unified_text": _DEFAULTS | {"hidden_size_per_layer_input": 0}}
 _NAMES = gemma2.NAMES | {
     "embed_tokens_per_layer": "per_layer_token_embd",
@@ -70,6 +71,9 @@ class _Attention:
 
     def __init__(self, model: Reader) -> None:
         self.first_sharer = model.layers - model.count("attention.shared_kv_layers", 0, least=0)
+        # llama.cpp's files do not say. The small models, which have per-layer embeddings, see a picture causally.
+        is_small = model.count("embedding_length_per_layer_input", 0, least=0) > 0
+        self.two_way_images = model.flag("attention.two_way_images", not is_small)
         self.latest: dict[int | None, tuple[Reader, Node, Node]] = {}
 
     def __call__(self, block: Reader, x: Node) -> Node:
@@ -86,7 +90,8 @@ class _Attention:
             raise block.damaged(f"{block.prefix}attention.shared_kv_layers leaves layer {block.layer} nothing to share")
         owner, k, v = self.latest[window]
         (q,) = rope.apply(block, rms_norm(block, "attn_q_norm", q))
-        return project_out(block, attend(owner, q, k, v, scale=1, window=window))
+        lookahead = block.images.lookahead if block.images and window and self.two_way_images else None
+        return project_out(block, attend(owner, q, k, v, scale=1, window=window, lookahead=lookahead))
 
 
 def _mlp(block: Reader, x: Node) -> Node:
@@ -112,6 +117,7 @@ def convert(conversion: Conversion) -> None:
     metadata |= {
         "attention.head_count_kv": [key_heads(config) if local else wide_heads for local in slides],
         "attention.shared_kv_layers": shared,
+        "attention.two_way_images": config.values.get("use_bidirectional_attention") == "vision",
         "embedding_length_per_layer_input": config.count("hidden_size_per_layer_input", 0, least=0),
         "feed_forward_length": [inner * (2 if index >= layers - doubled else 1) for index in range(layers)],
     }

@@ -9,8 +9,7 @@ from ovenbird.models.reader import Reader
 
 __all__ = ["MODEL_TYPES", "build", "convert"]
 
-WRAPPERS = ("qwen3_vl",)
-MODEL_TYPES = {"qwen3": {"head_dim": 128}, "qwen3_vl_text": {"head_dim": 128, "rope_theta": 5e5}}
+MODEL_TYPES = {"qwen3": {"head_dim": 128}}
 
 
 def build(model: Reader) -> Outputs:

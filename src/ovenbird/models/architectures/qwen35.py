@@ -9,9 +9,9 @@ from ovenbird.models.convert.conversion import Conversion
 from ovenbird.models.convert.mapping import (
     all_but_every,
     convert_decoder,
+    convert_rope_sections,
     drop_channel_axis,
     layers_of_type,
-    rope_settings,
 )
 from ovenbird.models.layers.attention import attend, project, project_out, read_heads
 from ovenbird.models.layers.basic import convolve, flatten, gated, gated_feed_forward, heads, linears, rms_norm, split
@@ -54,7 +54,7 @@ def is_recurrent(block: Reader) -> bool:
 
 
 def attention(block: Reader, x: Node, index: g.SparseIndex | None = None) -> Node:
-    """Each query head is followed by its gate. For text, the three axes of the model's RoPE have one position."""
+    """Each query head is followed by its gate."""
     sizes = read_heads(block)
     q, k, v = project(block, x, sizes._replace(queries=2 * sizes.queries))
     q, gate = split(heads(q, 2 * sizes.key_size), sizes.key_size, sizes.key_size)
@@ -81,7 +81,7 @@ def delta_net(block: Reader, x: Node, gate_activation: UnaryFunction = "silu") -
 
 
 def convert(conversion: Conversion, names: dict[str, str] = NAMES) -> None:
-    config, rope = conversion.config, rope_settings(conversion.config)
+    config = conversion.config
     convert_decoder(conversion, names)
     conversion.copy_counts(
         {
@@ -92,12 +92,11 @@ def convert(conversion: Conversion, names: dict[str, str] = NAMES) -> None:
         }
     )
     period = config.count("full_attention_interval", _PERIOD)
-    sections = rope.counts("mrope_section", 3) if "mrope_section" in rope else []
+    convert_rope_sections(conversion, (11, 11, 10))
     conversion.metadata |= {
         "ssm.inner_size": config.count("linear_num_value_heads") * config.count("linear_value_head_dim"),
         "full_attention_interval": period,
         "attention.recurrent_layers": layers_of_type(conversion, "linear_attention", all_but_every(conversion, period)),
-        "rope.dimension_sections": np.array([*(sections or (11, 11, 10)), 0], np.int32),
     }
     for norm in ("attn_norm", "post_attention_norm", "attn_q_norm", "attn_k_norm", "output_norm"):
         conversion.update(f"{norm}.weight", lambda values: values + 1)

@@ -182,6 +182,13 @@ def convert_rope(conversion: Conversion, head: int) -> None:
         metadata["context_length"] = max(context, int(original * factor))  # which people who add YaRN leave as it was
 
 
+def convert_rope_sections(conversion: Conversion, usual: Sequence[int]) -> None:
+    """How many of RoPE's pairs follow the time, the row and the column of a picture's token."""
+    rope = rope_settings(conversion.config)
+    sections = rope.counts("mrope_section", 3) if "mrope_section" in rope else usual
+    conversion.metadata["rope.dimension_sections"] = np.array([*sections, 0], np.int32)
+
+
 def _yarn(rope: Fields, factor: float) -> dict[str, object]:
     above, below = (rope.number(key, 0, least=0) for key in ("mscale", "mscale_all_dim"))
     usual = yarn_magnitude(factor)

@@ -26,8 +26,8 @@ def rms_norm(block: Reader, name: str | None, x: Node, epsilon: float | None = N
     return g.mul(x, block.weight(f"{name}.weight", x.dim(-1))) if name else x
 
 
-def layer_norm(block: Reader, name: str, x: Node) -> Node:
-    x = g.norm(x, block.number("attention.layer_norm_epsilon"))
+def layer_norm(block: Reader, name: str, x: Node, epsilon: float | None = None) -> Node:
+    x = g.norm(x, epsilon or block.number("attention.layer_norm_epsilon"))
     return _biased(block, name, g.mul(x, block.weight(f"{name}.weight", x.dim(-1))))
 
 

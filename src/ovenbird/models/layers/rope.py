@@ -29,9 +29,20 @@ class Rope:
         frequencies, magnitude = base_frequencies(base, size), 1.0
         if not self.local:
             frequencies, magnitude = _stretched(model, frequencies / _factors(model, size // 2), base, self.damping)
+        positions = model.positions
+        axes: list[int] = []
+        if model.images and "rope.dimension_sections" in model:
+            positions = model.images.positions
+            axes = _axes_in_turn(model.counts("rope.dimension_sections", 4), size // 2)
         return [
-            g.rope(x, model.positions, frequencies, interleaved=self.interleaved, magnitude=magnitude) for x in tensors
+            g.rope(x, positions, frequencies, interleaved=self.interleaved, magnitude=magnitude, axes=axes)
+            for x in tensors
         ]
+
+
+def _axes_in_turn(sections: list[int], pairs: int) -> list[int]:
+    """Interleaved M-RoPE: pairs follow the time, the row and the column in turn, until an axis has had its share."""
+    return [pair % 3 if pair // 3 < sections[pair % 3] else 0 for pair in range(pairs)]
 
 
 def base_frequencies(base: float, size: int) -> np.ndarray:

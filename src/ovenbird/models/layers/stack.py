@@ -16,8 +16,10 @@ def embedding_table(model: Reader) -> Node:
     return model.weight("token_embd.weight", model.count("vocab_size", 0, least=0) or None, model.width)
 
 
-def embed(model: Reader) -> Node:
-    return g.get_rows(embedding_table(model), model.tokens)
+def embed(model: Reader, scale: float = 1.0) -> Node:
+    """A picture's features take the place of its tokens' embeddings, and are not scaled."""
+    x = scaled(g.get_rows(embedding_table(model), model.tokens), scale)
+    return model.images.merged(x) if model.images else x
 
 
 def learned_positions(model: Reader) -> Node:
@@ -28,8 +30,12 @@ def learned_positions(model: Reader) -> Node:
 
 def run_layers(model: Reader, x: Node, layer: Part) -> Node:
     for index in range(model.layers):
+        block = model.block(index)
         with g.in_layer(index):
-            x = g.named(layer(model.block(index), x), f"blk.{index}.out")
+            x = layer(block, x)
+            if model.images and (features := model.images.after_layer(index)):
+                x = g.add(x, block.wanted(features))
+            x = g.named(x, f"blk.{index}.out")
     return x
 
 

@@ -5,10 +5,13 @@ of RoPE, and the cache is still good. It is not when the metadata differs, as wi
 first few tokens are computed again, and their keys and values are compared with the saved ones.
 """
 
+from itertools import takewhile
+
 import numpy as np
 
 from ovenbird.backends.batch import Span
 from ovenbird.backends.cache import Cache
+from ovenbird.base.media import Placeholder
 from ovenbird.runtime.driver import Driver
 from ovenbird.runtime.job import Job
 from ovenbird.runtime.sequence import Sequence
@@ -26,8 +29,11 @@ class Probe:
         self._has_positions = not all(group.recurrent for group in groups)
         whole = [n for n, group in enumerate(groups) if not group.recurrent and (group.window or length + 1) > length]
         self._job = None
-        if whole:
-            sequence = driver.new_sequence(saved.lora, saved.tokens[: min(length, _PROBED_TOKENS)])
+        text = list(
+            takewhile(lambda token: not isinstance(token, Placeholder), saved.tokens[: min(length, _PROBED_TOKENS)])
+        )
+        if whole and text:
+            sequence = driver.new_sequence(saved.lora, text)
             self._job = _KeysAndValues(sequence, driver.program.cache, whole[0])
             driver.complete([self._job])
 

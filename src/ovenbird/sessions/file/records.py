@@ -7,7 +7,7 @@ from typing import BinaryIO
 from ovenbird.base.errors import StateError
 
 SIGNATURE = b"OVENBIRD SESSION"
-VERSION = 1
+VERSION = 2
 _WORD = struct.Struct("<I")
 _LENGTH = struct.Struct("<Q")
 _PIECE = 16 << 20  # a length in the file is only a claim: memory is taken as the bytes really arrive
@@ -44,8 +44,10 @@ class RecordReader:
             raise StateError(f"{name} is not a saved session; Session.save writes one")
         self._checksum = zlib.crc32(signature)
         (version,) = _WORD.unpack(self._take(_WORD.size))
-        if version != VERSION:
-            raise StateError(f"{name} has format version {version}, and this one reads {VERSION}; upgrade Ovenbird")
+        if not 1 <= version <= VERSION:
+            raise StateError(
+                f"{name} has format version {version}, and this one reads up to {VERSION}; upgrade Ovenbird"
+            )
 
     def damaged(self, cause: str) -> StateError:
         return StateError(f"{self.name} is damaged: {cause}; restore it from a copy, or start a new session")

@@ -16,16 +16,20 @@ import numpy as np
 from ovenbird.base.disk_cache import DiskCache, cache_key
 from ovenbird.base.errors import InputError, ModelError, OptionError, StateError
 from ovenbird.base.files import atomic_path
+from ovenbird.base.media import indivisible, visible_ids
 from ovenbird.chat.conversation import CONSTRAINING, RENDERING, Conversation
 from ovenbird.chat.editor import Editor
-from ovenbird.chat.messages import Message
+from ovenbird.formats.mapped import reading
+from ovenbird.formats.model_file import ModelFile
 from ovenbird.loading.model import Model
 from ovenbird.runtime.driver import Driver
 from ovenbird.sessions.file.records import RecordReader, RecordWriter
 from ovenbird.sessions.file.saved_cache import SavedCache
+from ovenbird.sessions.file.saved_pictures import SavedPictures
 from ovenbird.sessions.lora import Adapters, LoraHandle
 from ovenbird.sessions.state import State
 from ovenbird.settings import Settings
+from ovenbird.vision.sight import Sight
 
 Place = str | os.PathLike[str] | BinaryIO
 
@@ -38,7 +42,10 @@ _CONVERSATION = ("messages", "turn", "rendering", "prompted", "constraints", *_P
 class SessionFiles:
     """Saves and loads the sessions of one engine."""
 
-    def __init__(self, model: Model, driver: Driver, editor: Editor, adapters: Adapters, disk: DiskCache) -> None:
+    def __init__(
+        self, model: Model, driver: Driver, editor: Editor, adapters: Adapters, sight: Sight, disk: DiskCache
+    ) -> None:
+        self._sight = sight
         self._model = model
         self._driver = driver
         self._editor = editor
@@ -51,17 +58,23 @@ class SessionFiles:
         try:
             self._driver.clone(state.sequence, sequence, state.conversation.tokens, pin=True)
             cache = self._cache.describe(sequence)
+            pictures = SavedPictures.of(state.conversation)
             header = {
                 "model": {"name": self._model.name, "digest": self._weights_digest},
                 "adapter": state.lora.key.digest or None,
                 "settings": asdict(replace(state.settings, lora=state.lora.path)),
                 "conversation": {name: getattr(state.conversation, name) for name in _CONVERSATION},
                 "cache": cache,
+                "pictures": len(pictures.pictures),
+                "spans": pictures.write_spans(sequence.tokens),
+                "projector": self._projector_digest if pictures.pictures else None,
             }
             with _opened(place, "wb") as file:
                 writer = RecordWriter(file)
-                writer.write(json.dumps(header, default=Message.as_dict).encode())
-                writer.write(np.array(sequence.tokens, "<u4").tobytes())
+                writer.write(json.dumps(header, default=pictures.write_message).encode())
+                writer.write(np.array(visible_ids(sequence.tokens), "<u4").tobytes())
+                for picture in pictures.pictures:
+                    writer.write(picture.data)
                 self._cache.write(sequence, cache["stops"], writer)
                 writer.write()
         finally:
@@ -78,8 +91,10 @@ class SessionFiles:
                 tokens = self._model.vocabulary.check_ids(np.frombuffer(encoded_tokens, "<u4").tolist())
                 settings = Settings().updated(header["settings"])
                 adapter = header["adapter"]
-                conversation = _conversation(header["conversation"], tokens)
-                cache = _cache(header["cache"], len(tokens))
+                conversation = self._conversation(header, tokens, reader)
+                cache = _cache(header["cache"], tokens)
+                if conversation.pictures and header["projector"] != self._projector_digest:
+                    cache["layout"] = None  # it is computed again
             except (OptionError, InputError) as error:
                 raise reader.damaged(str(error)) from error
             except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
@@ -98,11 +113,27 @@ class SessionFiles:
                 raise
         return State(settings, conversation, sequence, handle)
 
+    def _conversation(self, header: dict[str, Any], tokens: list[int], reader: RecordReader) -> Conversation:
+        count = header.get("pictures", 0)  # version 1 has none
+        if count and self._model.projector is None:
+            raise StateError(f"{reader.name} has pictures, and {self._model.name} cannot see; give it its mmproj")
+        pictures = SavedPictures.read(reader, count)
+        pictures.restore_spans(tokens, header.get("spans", []), self._sight, reader.name)
+        conversation = _conversation(header["conversation"], tokens, pictures)
+        if not set(pictures.pictures) <= set(conversation.pictures):
+            raise ValueError("a picture is in no message")
+        return conversation
+
     @cached_property
     def _weights_digest(self) -> str:
+        return self._digest(self._model.file) if self._model.file else self._model.digest()
+
+    @cached_property
+    def _projector_digest(self) -> str:
+        return self._digest(self._sight.projector)
+
+    def _digest(self, file: ModelFile) -> str:
         """It leaves the metadata out, so a file that was renamed, split or converted again is still the same model."""
-        if (file := self._model.file) is None:
-            return self._model.digest()
 
         def compute() -> bytes:
             digest = hashlib.sha256()
@@ -111,8 +142,8 @@ class SessionFiles:
                 digest.update(tensor.data.data)
             return digest.digest()
 
-        self._model.check_unchanged()
-        return self._disk.remember("digests", cache_key("weights", self._model.digest()), compute).hex()
+        with reading(file.mapped):
+            return self._disk.remember("digests", cache_key("weights", file.digest(), len(file.tensors)), compute).hex()
 
     def _check_model(self, saved: dict[str, Any], name: str) -> None:
         if saved["digest"] != self._weights_digest:
@@ -159,7 +190,7 @@ def _name(place: Place) -> str:
     return os.fspath(name) if isinstance(name, str | os.PathLike) else "the session file"
 
 
-def _conversation(saved: dict[str, Any], tokens: list[int]) -> Conversation:
+def _conversation(saved: dict[str, Any], tokens: list[int], pictures: SavedPictures) -> Conversation:
     preamble, turn_start, reply_start = positions = [saved[name] for name in _POSITIONS]
     if any(type(position) is not int or not 0 <= position <= len(tokens) for position in positions):
         raise ValueError("a position is outside the tokens")
@@ -167,8 +198,8 @@ def _conversation(saved: dict[str, Any], tokens: list[int]) -> Conversation:
         raise ValueError("its positions are out of order")
     return Conversation(
         tokens,
-        messages=tuple(map(Message.parse, saved["messages"])),
-        turn=None if saved["turn"] is None else Message.parse(saved["turn"]),
+        messages=tuple(map(pictures.read_message, saved["messages"])),
+        turn=None if saved["turn"] is None else pictures.read_message(saved["turn"]),
         constraints=Settings().updated(saved["constraints"]).changed(CONSTRAINING),
         prompted=bool(saved["prompted"]),
         preamble=preamble,
@@ -177,8 +208,9 @@ def _conversation(saved: dict[str, Any], tokens: list[int]) -> Conversation:
     ).with_rendering(Settings().updated(saved["rendering"]).changed(RENDERING))
 
 
-def _cache(saved: dict[str, Any], length: int) -> dict[str, Any]:
+def _cache(saved: dict[str, Any], tokens: list[int]) -> dict[str, Any]:
     stops = saved["stops"]
-    if len(stops) > _MAX_STOPS or stops != sorted({n for n in stops if type(n) is int and 0 < n < length}):
+    possible = {indivisible(tokens, n).start for n in stops if type(n) is int and 0 < n < len(tokens)}
+    if len(stops) > _MAX_STOPS or stops != sorted(possible):
         raise ValueError("the cache does not fit the tokens")
     return {"layout": saved["layout"], "stops": stops}

@@ -75,7 +75,10 @@ class _Partial(NamedTuple):
 
 @dataclass(frozen=True)
 class AttentionShape:
-    """`group` is the cache group whose tables apply. Without one, there are `keys` keys in consecutive pages."""
+    """`group` is the cache group whose tables apply.
+
+    Without one the keys are in consecutive pages, and there are `keys` of them, or else one for each query.
+    """
 
     extent: Extent
     layout: PageLayout
@@ -102,7 +105,8 @@ class AttentionShape:
 
     def pieces_per_query(self, call: Call) -> Value:
         """1, or one for each segment if there are too few queries to keep the threads busy."""
-        tokens, longest = call.length(self.extent), self.keys or call.batch.longest
+        tokens = call.length(self.extent)
+        longest = call.batch.longest if self.group is not None else self.keys or tokens
         segments = minimum(ceil_div(longest, SEGMENT), self.most_segments(1 << 30))
         few = (tokens <= SPLIT_TOKENS) & (tokens * self.layout.heads < call.batch.threads * 4)
         return select(few & (call.batch.threads > 1), segments, 1)
@@ -192,6 +196,7 @@ class _Block:
         self, kernel: Attend, call: Call, q: Rows, pages: Rows, extras: _Extras, head: Value, first: Value, end: Value
     ) -> None:
         self._extras = extras
+        self._uncached_keys = as_value(kernel.shape.keys or call.length(kernel.shape.extent))
         self.kernel, self.shape, self.layout = kernel, kernel.shape, kernel.shape.layout
         self._q, self._pages, self._head, self._first = q, pages, head, first
         self._span = call.batch.span_of(first) if self.shape.group is not None else None
@@ -337,7 +342,7 @@ class _Block:
         """The first position that a token sees, and the end."""
         shape, span = self.shape, self._span
         if span is None:
-            return as_value(0), as_value(shape.keys)
+            return as_value(0), self._uncached_keys
         position = span.position(token)
         end = span.position(span.end_row)
         if shape.radius is not None:

@@ -39,7 +39,7 @@ def attention(lowering: Lowering, node: Node, op: ops.Attention) -> Buffer:
         variants["chosen"] = _choose_blocks(lowering, op, shape, index_queries, pages)
 
     out = lowering.allocate(node.shape)
-    segments = shape.most_segments(shape.keys or lowering.limits.context)
+    segments = shape.most_segments(shape.keys or max(lowering.limits.context, lowering.limits.tokens))
     partials = lowering.allocate((SPLIT_TOKENS, q.dim(1), segments, shape.partial_floats))
     lowering.add(kernel, q=lowering.rows(q, 2), pages=pages, out=out, partials=partials, variants=variants)
     lowering.add(JoinSegments(shape), out=out, partials=partials, variants=variants)
@@ -51,7 +51,7 @@ def _shape(lowering: Lowering, op: ops.Attention, q: Node, k: Node, v: Node) -> 
     group_size = q.dim(1) // k.dim(1)
     if not op.slot:
         layout = PageLayout.of(ops.KVSlot("", k.dim(1), k.dim(2), v.dim(2)))
-        return AttentionShape(extent, layout, group_size, None, keys=k.dim(0))
+        return AttentionShape(extent, layout, group_size, None, keys=0 if k.dynamic_axis else k.dim(0))
     return AttentionShape(
         extent,
         lowering.cache.page_layout(op.slot),
@@ -71,7 +71,8 @@ def _store(lowering: Lowering, op: ops.Attention, shape: AttentionShape, section
         if op.slot:
             pages = lowering.cache.rows_of(op.slot)
         else:
-            memory = lowering.allocate((math.ceil(shape.keys / PAGE_TOKENS), shape.layout.bytes // ITEM))
+            keys = shape.keys or lowering.limits.tokens
+            memory = lowering.allocate((math.ceil(keys / PAGE_TOKENS), shape.layout.bytes // ITEM))
             pages = memory, shape.layout.bytes
         sources = [lowering.rows(section, 2) for section in sections]
         kernel = StoreKeys(extent_of(sections[0].shape[:1]), shape.layout, shape.group)

@@ -1,0 +1,109 @@
+"""The plan of a projector's GGUF file that is to be made from a checkpoint."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ovenbird.formats.fields import Fields
+from ovenbird.formats.tensor import Tensor
+from ovenbird.models.convert.conversion import Planned
+from ovenbird.models.reader import MAX_LAYERS
+from ovenbird.models.towers.tower import FILTERS
+
+SIGLIP_NAMES = {
+    "embeddings.patch_embedding": "v.patch_embd",
+    "embeddings.position_embedding": "v.position_embd",
+    "post_layernorm": "v.post_ln",
+    "layer_norm1": "ln1",
+    "layer_norm2": "ln2",
+    "self_attn.q_proj": "attn_q",
+    "self_attn.k_proj": "attn_k",
+    "self_attn.v_proj": "attn_v",
+    "self_attn.out_proj": "attn_out",
+    "mlp.fc1": "ffn_up",
+    "mlp.fc2": "ffn_down",
+}
+_OWNER = re.compile(
+    r"(?:model\.)?(?:(?:vision_tower|vision_model|visual|multi_modal_projector|connector|embed_vision)\.)+"
+)
+_IN_LAYER = re.compile(r"(?:encoder\.layers|blocks)\.(\d{1,9})\.(.+)")
+_HALVES = [0.5, 0.5, 0.5]
+
+
+class TowerConversion:
+    """A tower's `convert` reads `config`, `vision` and `processor`, and fills `metadata` and `tensors`.
+
+    The keys of `metadata` leave out "clip.vision.".
+    """
+
+    def __init__(self, config: Fields, processor: Fields, checkpoint: Mapping[str, Tensor]) -> None:
+        self.config = config
+        self.processor = processor
+        self.vision = config.section("vision_config")
+        self.metadata: dict[str, Any] = {}
+        self.tensors: dict[str, Planned] = {}
+        self._checkpoint = checkpoint
+
+    def convert_sizes(self, **defaults: int) -> None:
+        """`defaults` are what transformers assumes for the fields that a configuration leaves out."""
+        vision = self.vision
+        tanh_gelus = ("gelu_pytorch_tanh", "gelu_new")
+        vision.choice(vision.spelling("hidden_activation", "hidden_act"), tanh_gelus, tanh_gelus[0])
+        layers = vision.spelling("depth", "num_hidden_layers")
+        heads = vision.spelling("num_heads", "num_attention_heads")
+        self.metadata |= {
+            "embedding_length": vision.count("hidden_size", defaults["width"]),
+            "feed_forward_length": vision.count("intermediate_size", defaults["inner"]),
+            "block_count": vision.count(layers, defaults["layers"], most=MAX_LAYERS),
+            "attention.head_count": vision.count(heads, defaults["heads"]),
+            "attention.layer_norm_epsilon": vision.number(vision.spelling("rms_norm_eps", "layer_norm_eps"), 1e-6),
+            "image_size": vision.count("image_size", 224),
+            "patch_size": vision.count("patch_size", defaults["patch"]),
+        }
+
+    def convert_pixels(self, *, normalizes: bool = True) -> None:
+        processor = self.processor
+        if not (processor.flag("do_resize", True) and processor.flag("do_rescale", True)):
+            raise processor.unsupported("an image processor that does not resize and rescale")
+        normalizes = processor.flag("do_normalize", normalizes)
+        for key, neutral in (("image_mean", 0.0), ("image_std", 1.0)):
+            given = [each.number("", least=-10) for each in processor.entries(key, 3)] if key in processor else _HALVES
+            self.metadata[key] = given if normalizes else [neutral] * 3
+        if "resample" in processor:
+            self.metadata["image_resize_algo"] = FILTERS[processor.count("resample", most=len(FILTERS))]
+
+    def rename(self, names: Mapping[str, str]) -> None:
+        """Take the tower's tensors under GGUF's names. A key is a whole name, or a module whose suffixes are kept."""
+        for full_name, tensor in self._checkpoint.items():
+            if not (owner := _OWNER.match(full_name)):
+                continue
+            name = full_name[owner.end() :].replace(".linear.", ".")
+            layer = _IN_LAYER.fullmatch(name)
+            prefix = f"v.blk.{int(layer[1])}." if layer else ""
+            name = layer[2] if layer else name
+            module, _, suffix = name.rpartition(".")
+            target = names.get(name, f"{names[module]}.{suffix}" if module in names else None)
+            if target:
+                self.tensors[prefix + target] = Planned.of(tensor)
+            elif layer:
+                raise self.config.unsupported(f"a model with the tensor {full_name}")
+
+    def take(self, name: str, *shape: int) -> np.ndarray:
+        """Remove a tensor from the plan, and return its values in this shape."""
+        if name not in self.tensors:
+            raise self.config.damaged(f"the tensor that becomes {name} is missing")
+        (source,) = self.tensors.pop(name).sources
+        try:
+            return source.to_array().reshape(shape)
+        except ValueError:
+            raise self.config.damaged(f"its sizes contradict the shape {list(source.shape)} of {source.name}") from None
+
+    def add(self, name: str, values: np.ndarray) -> None:
+        self.tensors[name] = Planned.of(Tensor.from_array(name, values))
+
+    def put_channels_first(self) -> None:
+        """For a patch embedding that is a linear layer over pixels, where GGUF has a convolution's kernels."""
+        patch = self.metadata["patch_size"]
+        self.add("v.patch_embd.weight", self.take("v.patch_embd.weight", -1, patch, patch, 3).transpose(0, 3, 1, 2))

@@ -1,0 +1,117 @@
+"""The parts of a vision transformer. Its rows are a tile's patches in reading order, and every one sees all others."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from ovenbird import graph as g
+from ovenbird.graph import Axis, Node
+from ovenbird.models.layers.attention import project, read_heads
+from ovenbird.models.layers.basic import flatten, layer_norm, linear, scaled, sum_heads
+from ovenbird.models.reader import Reader
+
+Rotate = Callable[[Node], Node]
+
+
+def embed_square(model: Reader, side: int, patch: int) -> Node:
+    """The patches of a tile of fixed size, with their learned positions. The convolution pass fuses the product."""
+    kernels = g.reshape(model.weight("patch_embd.weight", model.width, 3, patch, patch), (model.width, -1))
+    x = g.mul_mat(kernels, g.im2col(g.input("pixels", (1, 3, side, side)), (patch, patch), patch))
+    x = g.reshape(g.add(x, model.weight("patch_embd.bias", model.width)), (-1, model.width))
+    return g.add(x, model.weight("position_embd.weight", x.dim(0), model.width))
+
+
+def square_inputs(pixels: np.ndarray) -> dict[str, np.ndarray]:
+    return {"pixels": pixels.transpose(2, 0, 1)[None]}
+
+
+def embed_any(model: Reader, kernels: np.ndarray) -> Node:
+    """The same for a tile of any size. Its patches are cut, and its positions resampled, before the graph runs."""
+    matrix = g.constant(kernels.reshape(model.width, -1), name="patch_embd.weight")
+    x = g.mul_mat(matrix, g.input("patches", (Axis.TOKENS, matrix.dim(1))))
+    if model.has("patch_embd.bias"):
+        x = g.add(x, model.weight("patch_embd.bias", model.width))
+    return g.add(x, g.input("places", (Axis.TOKENS, model.width)))
+
+
+def any_inputs(pixels: np.ndarray, patch: int, merge: int, places: np.ndarray) -> dict[str, np.ndarray]:
+    """`places` is the embedding of each patch's position, [rows, columns, width]."""
+    rows, columns, width = places.shape
+    patches = pixels.reshape(rows, patch, columns, patch, 3).transpose(0, 2, 4, 1, 3)
+    return {
+        "patches": patches.reshape(rows * columns, -1),
+        "places": places.reshape(-1, width),
+        "groups": groups_of(rows, columns, merge),
+    }
+
+
+def coordinates(rows: int, columns: int) -> np.ndarray:
+    """Each patch's row and column."""
+    return np.indices((rows, columns), np.int32).reshape(2, -1).T
+
+
+def groups_of(rows: int, columns: int, merge: int) -> np.ndarray:
+    """The numbers of the patches that make each token: [tokens, merge * merge]."""
+    numbers = np.arange(rows * columns, dtype=np.int32).reshape(rows // merge, merge, columns // merge, merge)
+    return numbers.swapaxes(1, 2).reshape(-1, merge * merge)
+
+
+def square_groups(model: Reader, side: int, merge: int) -> Node:
+    if side % merge:
+        raise model.damaged(f"{side} patches do not divide into groups of {merge}")
+    return g.constant(groups_of(side, side, merge), "i32")
+
+
+def any_groups(merge: int) -> Node:
+    return g.input("groups", (Axis.OUTPUTS, merge * merge), "int32")
+
+
+def side_by_side(x: Node, groups: Node) -> Node:
+    """Pixel shuffle: a row for each token, which has the rows of its patches one after another."""
+    return flatten(g.get_rows(x, groups))
+
+
+def averaged(x: Node, groups: Node) -> Node:
+    return scaled(sum_heads(g.get_rows(x, groups)), 1 / groups.dim(1))
+
+
+def position_grid(model: Reader) -> np.ndarray:
+    """Learned positions as [side, side, width]."""
+    table = model.tensor("position_embd.weight", None, model.width)
+    side = math.isqrt(table.rows)
+    if side * side != table.rows:
+        raise model.damaged(f"the tensor {table.name} must have a square number of rows")
+    return table.to_array().reshape(side, side, -1).copy()
+
+
+def resampled(grid: np.ndarray, row_weights: np.ndarray, column_weights: np.ndarray) -> np.ndarray:
+    """Each set of weights is [new length, side]."""
+    by_rows = np.tensordot(row_weights.astype(np.float32), grid, 1)  # [rows, side, width]
+    return column_weights.astype(np.float32) @ by_rows
+
+
+def vit_layer(block: Reader, x: Node, rotate: Rotate = lambda x: x) -> Node:
+    """SigLIP's layer: attention, then an MLP, each after a layer norm."""
+    q, k, v = project(block, layer_norm(block, "ln1", x), read_heads(block))
+    mixed = g.attention(rotate(q), rotate(k), v, scale=q.dim(-1) ** -0.5)
+    x = g.add(x, linear(block, "attn_out", flatten(mixed), block.width))
+    up, down = _mlp_names(block)
+    inner = linear(block, up, layer_norm(block, "ln2", x), rows_of(block, up))
+    return g.add(x, linear(block, down, g.unary("gelu", inner), block.width))
+
+
+def rows_of(model: Reader, name: str) -> int:
+    return model.tensor(f"{name}.weight", None, None).rows
+
+
+def perceptron(model: Reader, x: Node, first: str, second: str) -> Node:
+    """Two matrices with the exact GELU between them, from a tower's width to the language model's."""
+    x = g.unary("gelu_erf", linear(model, first, x, rows_of(model, first)))
+    return linear(model, second, x, model.count("projection_dim"))
+
+
+def _mlp_names(block: Reader) -> tuple[str, str]:
+    """Files from before May 2025 have the two names the wrong way round."""
+    is_swapped = rows_of(block, "ffn_down") != block.width
+    return ("ffn_down", "ffn_up") if is_swapped else ("ffn_up", "ffn_down")
