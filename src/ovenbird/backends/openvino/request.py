@@ -40,7 +40,7 @@ class InferRequest:
             for name, array in arrays.items():
                 if name in self._ports and self._fed.get(name) is not array:
                     # A result may be an input's own memory, and outlive it. That is never so for the cache's.
-                    in_place = name.startswith(ports.past_port(""))
+                    in_place = name.startswith(ports.past_port("")) and array.flags.c_contiguous
                     self._request.set_tensor(self._ports[name], ov.Tensor(array, shared_memory=in_place))
                     self._fed[name] = array
             results = self._request.infer(share_outputs=True)
