@@ -44,7 +44,8 @@ def write_gguf(path, metadata, tensors=()):
         value = value.tolist() if isinstance(value, np.ndarray | np.generic) else value
         value = list(value) if isinstance(value, Strings) else value
         if key != "general.architecture":
-            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+            kind = gguf.GGUFValueType.UINT32 if key.endswith("_token_id") else gguf.GGUFValueType.get_type(value)
+            writer.add_key_value(key, value, kind)
     for name, tensor in dict(tensors).items():
         writer.add_tensor(name, tensor.data.reshape(*tensor.shape[:-1], -1), raw_dtype=tensor.type)
     writer.write_header_to_file()

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from ovenbird.session import Session
     from ovenbird.settings import Settings
     from ovenbird.speech.transcriber import Transcriber
-    from ovenbird.speech.transcript import Segment, Transcript
+    from ovenbird.speech.transcript import Segment, Transcript, Word
     from ovenbird.tokenizer import Tokenizer
 
 __version__ = "0.1.0"
@@ -56,6 +56,7 @@ __all__ = [
     "Transcriber",
     "Transcript",
     "Usage",
+    "Word",
     "run_graph",
 ]
 
@@ -75,6 +76,7 @@ _HOMES = {
     "ToolCallDelta": "ovenbird.results",
     "Usage": "ovenbird.results",
     "Segment": "ovenbird.speech.transcript",
+    "Word": "ovenbird.speech.transcript",
     "Transcriber": "ovenbird.speech.transcriber",
     "Transcript": "ovenbird.speech.transcript",
     "run_graph": "ovenbird.backends.standalone",

@@ -94,6 +94,11 @@ def test_a_radius_is_a_window_in_both_directions(device, mode):
 
 
 @pytest.mark.parametrize(("device", "mode"), MODES)
+def test_every_query_can_be_kept_within_a_range(device, mode):
+    assert_attends(device, mode, np.isin(np.arange(LENGTH), range(40, 135)), within=range(40, 135))
+
+
+@pytest.mark.parametrize(("device", "mode"), MODES)
 def test_a_relative_bias_holds_its_last_entries_beyond_its_ends(device, mode):
     table = values(2, 19)
     assert_attends(device, mode, True, table[:, OFFSETS.clip(-9, 9) + 9], relative_bias=g.constant(table))

@@ -108,7 +108,9 @@ def test_inspect_shows_every_value_and_tensor():
 def test_inspect_counts_the_memory_of_widened_weights():
     for name, widened in (("TQ1_0", True), ("Q4_K", False)):
         report = json.loads(invoke("inspect", fixture_path(f"quants/{name}.gguf"), "--json").stdout)
-        extra = report["memory"]["weights"] - sum(tensor["bytes"] for tensor in report["tensors"])
+        stored = {tensor["name"]: tensor["bytes"] for tensor in report["tensors"]}
+        looked_up = stored["token_embd.weight"] if "output.weight" in stored else 0  # it stays in the file
+        extra = report["memory"]["weights"] - sum(stored.values()) + looked_up
         assert extra > 0 if widened else extra == 0
 
 

@@ -50,3 +50,13 @@ def test_failures_are_one_message(toy, tmp_path):
         result = invoke(*arguments, "--device", "reference")
         assert (result.exit_code, result.stdout, result.stderr.count("\n")) == (1, "", 1)
         assert message in result.stderr
+
+
+def test_several_files_go_to_a_folder_and_a_bad_one_stops_no_other(tmp_path):
+    (tmp_path / "notes.wav").write_text("Minutes of the meeting")
+    flags = ("--quantize", "q8_0", "--format", "srt", "--word-timestamps", "--width", 20, "-o", tmp_path)
+    result = invoke("transcribe", TINY, tmp_path / "notes.wav", GERMAN, *flags)
+    assert (result.exit_code, "notes.wav is not audio" in result.stderr) == (1, True)
+    cues = [cue.splitlines()[2:] for cue in (tmp_path / "german.srt").read_text().strip().split("\n\n")]
+    assert all(len(lines) <= 2 and all(len(line) <= 20 or " " not in line for line in lines) for lines in cues)
+    assert words(cues[0][0]).startswith("guten morgen")

@@ -51,7 +51,7 @@ def test_a_deep_graph_needs_no_deep_stack(device):
         lambda: g.unary("swish", X),
         lambda: g.rope(HEADS, g.positions(), [1.0] * 5, interleaved=False),
         lambda: g.attention(HEADS, *[g.input("k", (T, 2, 8))] * 2, scale=1, key="layer"),
-        lambda: g.attention(HEADS, HEADS, HEADS, scale=1),
+        lambda: g.attention(HEADS, HEADS, HEADS, scale=1, within=range(4)),
         lambda: g.im2col(g.input("image", (1, 1, 2)), (3,)),
         lambda: g.constant(np.ones((2, 5)), "q8_0"),
         lambda: g.input("empty", (0, 2)),

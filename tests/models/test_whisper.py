@@ -1,4 +1,5 @@
 from contextlib import closing
+from difflib import SequenceMatcher
 from functools import cache
 
 import numpy as np
@@ -6,14 +7,15 @@ import pytest
 
 from ovenbird import Transcriber
 from ovenbird.backends import Limits
+from ovenbird.backends.standalone import run_graph
 from ovenbird.base.disk_cache import DiskCache
 from ovenbird.base.options import Options
 from ovenbird.loading.sources import locate
 from ovenbird.models.whisper import build_whisper
 from ovenbird.speech.loading import open_whisper
 from ovenbird.speech.mel import SAMPLE_RATE, log_mel, mel_power
-from ovenbird.speech.programs import WhisperPrograms
-from tests.speech.sounds import TINY, samples_of
+from ovenbird.speech.runner import Runner
+from tests.speech.sounds import TINY, samples_of, words
 from tests.speech.toy import BINS, POSITIONS, write_toy
 from tests.support import fixture_path, relative_error
 
@@ -33,13 +35,13 @@ def built(name):
 
 def toy_results(toy, **options):
     """The encoder's output, and the logits after a prefix and each later token, in a window that is not the first."""
-    with closing(WhisperPrograms(built(toy), Options(threads=1, **options))) as programs:
-        hidden = programs.run_encoder(MEL, ["hidden"])["hidden"].copy()
-        programs.encode(-MEL)
-        programs.logits(TOKENS[::-1], 0)
-        programs.encode(MEL)
-        logits = [programs.logits(TOKENS[:3], 0), *(programs.logits([t], i) for i, t in enumerate(TOKENS[3:], 3))]
-    return hidden, np.array(logits)
+    model = built(toy)
+    hidden = run_graph(model.encoder, {"mel": MEL[None]}, threads=1, **options)["hidden"]
+    with closing(Runner(model, Options(threads=1, **options))) as runner:
+        with runner.hear(-MEL) as window:
+            window.read_out("logits", TOKENS[::-1], 1)
+        with runner.hear(MEL) as window:
+            return hidden, window.read_out("logits", TOKENS, len(TOKENS) - 2)
 
 
 @pytest.mark.parametrize(
@@ -98,9 +100,8 @@ def by_transformers(name, recording="jfk.flac", task="transcribe"):
 def test_real_models_match_transformers(name, device):
     samples, hidden, text = by_transformers(name)
     model = built(name)
-    with closing(WhisperPrograms(model, Options(device=device))) as programs:
-        mel = log_mel(mel_power(samples, model.frames, model.mel_bins))
-        error = relative_error(programs.run_encoder(mel, ["hidden"])["hidden"], hidden)
+    mel = log_mel(mel_power(samples, model.frames, model.mel_bins))
+    error = relative_error(run_graph(model.encoder, {"mel": mel[None]}, device=device)["hidden"], hidden)
     print(f"{name} on {device}: the encoder's error is {error:.1e}")
     assert error < 0.005
     with Transcriber(name, device=device) as transcriber:
@@ -114,3 +115,21 @@ def test_a_translation_matches_transformers():
         transcript = transcriber.transcribe(samples, translate=True)
     assert (transcript.language, transcript.text) == ("de", text)
     assert text.startswith("Good morning")
+
+
+@pytest.mark.peers
+@pytest.mark.parametrize(("recording", "seconds"), [("jfk.flac", 11), ("story.ogg", 25), ("german.ogg", 30)])
+def test_word_starts_match_transformers(recording, seconds):
+    from transformers import pipeline
+
+    samples = samples_of(fixture_path(f"audio/{recording}"))[: seconds * SAMPLE_RATE]
+    recognise = pipeline("automatic-speech-recognition", BASE, device="cpu")
+    expected = recognise(samples, return_timestamps="word", generate_kwargs={"num_beams": 1})["chunks"]
+    with Transcriber(BASE) as transcriber:
+        segments = transcriber.transcribe(samples, word_timestamps=True).segments
+    found = [word for segment in segments for word in segment.words]
+    matcher = SequenceMatcher(None, [words(w.word) for w in found], [words(w["text"]) for w in expected], False)
+    pairs = [(a + index, b + index) for a, b, size in matcher.get_matching_blocks() for index in range(size)]
+    near = sum(abs(found[ours].start - expected[theirs]["timestamp"][0]) <= 0.101 for ours, theirs in pairs)
+    print(f"{recording}: {near} of {len(expected)} words start within 0.1 s")
+    assert near >= 0.9 * len(expected)

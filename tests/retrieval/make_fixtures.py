@@ -191,6 +191,10 @@ def convert_with_llama_cpp(llama_cpp, kind, sentencepiece_model):
         folder = shutil.copytree(FOLDER / kind / "checkpoint", Path(temporary, kind))
         if "xlm" in kind:
             (folder / "sentencepiece.bpe.model").write_bytes(sentencepiece_model.SerializeToString())
+        if "gemma" in kind:  # as the published model says
+            settings = json.loads((folder / "tokenizer_config.json").read_text())
+            settings |= {"add_bos_token": True, "add_eos_token": True}
+            (folder / "tokenizer_config.json").write_text(json.dumps(settings))
         arguments = [str(folder), "--outtype", "f16", "--outfile", str(FOLDER / kind / "model.gguf")]
         sys.argv[1:] = [*arguments, "--sentence-transformers-dense-modules"]
         with mock.patch.object(TextModel, "get_vocab_base_pre", return_value=pre_tokenizer):

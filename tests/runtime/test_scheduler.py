@@ -103,7 +103,7 @@ def test_a_long_prompt_finishes_among_clients_that_send_short_ones_without_end(l
 
 
 def test_a_long_text_is_embedded_among_short_queries():
-    with Engine(fixture_path("models/bert/model.gguf"), threads=1) as engine, ThreadPoolExecutor(8) as pool:
+    with Engine(fixture_path("made/bert/model.gguf"), threads=1) as engine, ThreadPoolExecutor(8) as pool:
         embedded = threading.Event()
 
         def query():

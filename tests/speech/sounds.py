@@ -45,6 +45,25 @@ def encoded(samples, kind, rate=SAMPLE_RATE, layout="mono"):
     return file.getvalue()
 
 
+def video(container_format, codec, sounds_at):
+    """The bytes of a video that starts at 0, with two seconds of a tone at each of these times and no sound between."""
+    file = io.BytesIO()
+    with av.open(file, "w", container_format) as container:
+        pictures = container.add_stream("mpeg4", rate=1, width=16, height=16)
+        sound = container.add_stream(codec, rate=48000, layout="mono")
+        blank = av.VideoFrame.from_ndarray(np.zeros((16, 16, 3), np.uint8), "rgb24")
+        for blank.pts in range(sounds_at[-1] + 2):
+            container.mux(pictures.encode(blank))
+        container.mux(pictures.encode(None))
+        frame = av.AudioFrame.from_ndarray(tone(2 * len(sounds_at), 48000)[None], "flt", "mono")
+        frame.sample_rate, frame.pts = 48000, 0
+        for packet in sound.encode(frame) + sound.encode(None):
+            part = min(max(0, int(packet.pts * packet.time_base / 2)), len(sounds_at) - 1)
+            packet.pts = packet.dts = packet.pts + int((sounds_at[part] - 2 * part) / packet.time_base)
+            container.mux(packet)
+    return file.getvalue()
+
+
 def samples_of(audio):
     with open_recording(audio) as recording:
         return recording.peek(1 << 30)

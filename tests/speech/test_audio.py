@@ -1,4 +1,5 @@
 import io
+import re
 import struct
 import tracemalloc
 import wave
@@ -13,7 +14,7 @@ from hypothesis import strategies as st
 from ovenbird import InputError
 from ovenbird.speech.audio import open_recording
 from ovenbird.speech.mel import SAMPLE_RATE
-from tests.speech.sounds import CODECS, encoded, noise, samples_of, tone
+from tests.speech.sounds import CODECS, encoded, noise, samples_of, tone, video
 
 
 def assert_is_the_tone(samples, seconds):
@@ -53,21 +54,59 @@ def test_mp3s_of_different_formats_joined_end_to_end():
 
 
 @pytest.mark.parametrize("kind", CODECS)
-@pytest.mark.parametrize("share", [0.001, 0.5, 0.9])
-def test_a_file_that_is_cut_short_is_named_before_any_work(kind, share, tmp_path):
+@pytest.mark.parametrize("share", [0.0001, 0.5, 0.9])
+def test_a_file_that_is_cut_short_gives_what_is_left_with_a_warning(kind, share, tmp_path, caplog):
     content, path = encoded(noise(6, 0.1), kind), tmp_path / f"talk.{kind}"
     path.write_bytes(content[: int(len(content) * share)])
-    with pytest.raises(InputError, match=rf"talk\.{kind} .*cut short"), open_recording(path):
-        pass
+    if share < 0.01 or kind == "m4a":  # whose index is at its end
+        with pytest.raises(InputError, match=rf"talk\.{kind} .*cut short"):
+            samples_of(path)
+    else:
+        assert len(samples_of(path)) / SAMPLE_RATE == pytest.approx(6 * share - 0.5, abs=0.6)
+        assert re.search(rf"talk\.{kind} .*cut short", caplog.text)
 
 
-def test_a_cut_mp3_that_states_no_length_gets_a_warning(caplog):
-    content = encoded(noise(6, 0.1), "mp3")
-    headerless = content[content.index(b"\xff\xf3", content.index(b"Info") + 150) :]
-    samples_of(io.BytesIO(headerless))
+@pytest.mark.parametrize("kind", ["mp3", "m4a", "flac", "ogg"])
+@pytest.mark.parametrize("start", [0.4, 0.8])
+def test_a_damaged_second_costs_little_more_than_that_second(kind, start, caplog):
+    content = bytearray(encoded(noise(12, 0.1), kind))
+    damaged = slice(int(len(content) * (start + 0.1)), int(len(content) * (start + 0.17)))
+    content[damaged] = np.random.default_rng(0).bytes(damaged.stop - damaged.start)
+    assert np.count_nonzero(samples_of(io.BytesIO(content))) > 9.5 * SAMPLE_RATE
+    assert re.search(r"damaged.* \d+\.\d s", caplog.text)
+
+
+@pytest.mark.parametrize("kind", CODECS)
+def test_a_sound_file_gets_no_warning(kind, caplog):
+    samples_of(io.BytesIO(encoded(noise(6, 0.1), kind)))
     assert not caplog.text
-    samples_of(io.BytesIO(headerless[:-1001]))
-    assert "seems to be cut short" in caplog.text
+
+
+@pytest.mark.parametrize(("container", "codec"), [("mp4", "aac"), ("matroska", "libopus"), ("mpegts", "mp2")])
+def test_a_video_keeps_its_clock_when_the_sound_starts_late_and_has_a_gap(container, codec):
+    samples = samples_of(io.BytesIO(video(container, codec, sounds_at=(8, 30))))
+    loud = np.flatnonzero(abs(samples) > 0.2) / SAMPLE_RATE
+    assert [loud[0], loud[loud > 20][0]] == pytest.approx([8, 30], abs=0.1)
+
+
+def test_an_inverted_channel_does_not_cancel_the_other():
+    with wave.open(file := io.BytesIO(), "wb") as writer:
+        writer.setparams((2, 2, SAMPLE_RATE, 0, "NONE", ""))
+        writer.writeframes((tone(2)[:, None] * [32767, -32767]).astype("<i2"))
+    assert_is_the_tone(samples_of(file), 2)
+
+
+def test_a_wav_whose_header_says_one_second_of_eleven(caplog):
+    content = bytearray(encoded(tone(11), "wav"))
+    data = content.index(b"data")
+    content[data + 4 : data + 8] = struct.pack("<I", 2 * SAMPLE_RATE)
+    assert_is_the_tone(samples_of(io.BytesIO(content)), 11)
+    assert "its header says 1.0 s" in caplog.text
+
+
+def test_a_picture_after_the_samples_of_a_wav_is_not_sound():
+    content = encoded(tone(2), "wav") + b"id3 " + struct.pack("<I", 50_000) + bytes(range(250)) * 200
+    assert_is_the_tone(samples_of(io.BytesIO(content)), 2)
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,4 @@
+from contextlib import contextmanager
 from itertools import chain, cycle, islice
 from types import SimpleNamespace
 
@@ -6,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from ovenbird.runtime.sequence import Sequence
 from ovenbird.speech.audio import open_recording
 from ovenbird.speech.decoding import Decoder, Reading, Task, keep_timestamp_grammar
 from ovenbird.speech.seeking import Phrase, settle, split_phrases, windows
@@ -28,32 +30,41 @@ def said(text):
 
 
 class ScriptedPrograms:
-    """Each try at the window follows the next script, and is as sure of it as `margin` says."""
+    """A runner. Each try at the window follows the next script, and is as sure of it as `margin` says."""
 
     model = SimpleNamespace(context=448)
 
     def __init__(self, *scripts, no_speech=False, margin=50):
         self._scripts, self._no_speech, self._margin = iter(scripts), no_speech, margin
         self.prefixes, self.windows = [], 0
+        self.driver = self
 
-    def encode(self, mel):
+    @contextmanager
+    def hear(self, mel):
         self.windows += 1
+        yield self
 
-    def logits(self, tokens, start):
+    def read_out(self, output, tokens, rows):
         logits = np.zeros(VOCABULARY, np.float32)
-        logits[TOKENS.first_timestamp :] = -50
-        if tokens == [TOKENS.start]:
-            logits[[TOKENS.languages["de"], TOKENS.no_speech]] = 10, 20 * self._no_speech
-            return logits
-        if start == 0:
-            self.prefixes.append(tokens)
-            self._script = iter(next(self._scripts))
-        logits[next(self._script, TOKENS.end)] = self._margin
-        return logits
+        logits[[TOKENS.languages["de"], TOKENS.no_speech]] = 10, 20 * self._no_speech
+        return [logits]
+
+    def sequence(self, tokens):
+        self.prefixes.append(tokens)
+        return Sequence((), tokens=tokens)
+
+    def complete(self, jobs):
+        [job] = jobs
+        script = iter(next(self._scripts))
+        while not job.cancelled:
+            logits = np.zeros((1, VOCABULARY), np.float32)
+            logits[0, TOKENS.first_timestamp :] = -50
+            logits[0, next(script, TOKENS.end)] = self._margin
+            job.receive(None, logits, 0)
 
 
 def read(programs, language=None, translate=False, prompt=()):
-    return Decoder(programs, TOKENS, "toy").read(np.zeros(0), Task(language, translate, prompt, 0.0))
+    return Decoder(programs, TOKENS, "toy").read(np.zeros(0), 0, Task(language, translate, prompt, 0.0))
 
 
 def test_the_prefix_has_the_prompt_the_language_and_the_task():
@@ -134,6 +145,6 @@ def test_sound_that_the_model_passed_over_needs_sure_words_but_new_sound_does_no
     scripts = [([at(0), *b"One", at(10)], -0.3), ([at(0), *b"Two", at(seconds - 10)], logprob)]
     readings = (Reading(tokens, True, "en", 0.0, average, 1.0, 0.1) for tokens, average in scripts)
     with open_recording(bursts) as recording:
-        found = windows(recording, SimpleNamespace(frames=3000, mel_bins=80), TOKENS, lambda mel: next(readings))
+        found = windows(recording, SimpleNamespace(frames=3000, mel_bins=80), TOKENS, lambda *_: next(readings))
         texts = [TOKENS.text(phrase.tokens) for window in found for phrase in window.phrases]
     assert texts == ["One", "Two"][: 1 + kept]

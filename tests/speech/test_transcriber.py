@@ -1,7 +1,11 @@
 import difflib
 import io
+import os
 import shutil
+import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
@@ -15,6 +19,7 @@ from ovenbird.speech.mel import SAMPLE_RATE
 from ovenbird.speech.tokens import Tokens, whisper_cpp_metadata
 from ovenbird.vocabulary.importers.tokenizer_files import metadata_from_folder
 from ovenbird.vocabulary.vocabulary import Vocabulary
+from tests.engines import record_steps
 from tests.speech.sounds import JFK, TINY, noise, samples_of, tone, words
 from tests.speech.toy import write_toy
 from tests.support import fixture_path
@@ -126,12 +131,62 @@ def test_the_layout_of_each_generation(size, end, first_timestamp, languages):
     assert (tokens.end, tokens.first_timestamp, len(tokens.languages)) == (end, first_timestamp, languages)
 
 
-def test_threads_get_what_they_would_alone(toy):
+@pytest.mark.parametrize("beam_size", [1, 3])
+def test_recordings_share_steps_and_get_what_they_would_alone(toy, beam_size):
     clips = [np.pad(tone(0.4, hertz=hertz), 6000) for hertz in (300, 900, 2000, 5000)]
-    with Transcriber(toy) as transcriber, ThreadPoolExecutor(4) as pool:
-        alone = [transcriber.transcribe(clip) for clip in clips]
+    with Transcriber(toy) as transcriber, ThreadPoolExecutor(12) as pool:
+        transcribe = partial(transcriber.transcribe, beam_size=beam_size, word_timestamps=True)
+        alone = [transcribe(clip) for clip in clips]
         assert len({transcript.segments[0].avg_logprob for transcript in alone}) == len(clips)
-        assert list(pool.map(transcriber.transcribe, clips * 2)) == alone * 2
+        steps = record_steps(transcriber._runner, before_step=lambda: time.sleep(0.001))
+        assert list(pool.map(transcribe, clips * 3)) == alone * 3
+        assert max(map(len, steps)) > beam_size
+        assert transcriber._runner._driver.stats()["cache_bytes"] == 0
+
+
+def test_words_join_to_their_segment_and_follow_one_another(tiny):
+    transcript = tiny.transcribe(fixture_path("audio/story.ogg"), word_timestamps=True)
+    assert transcript.text == tiny.transcribe(fixture_path("audio/story.ogg")).text
+    for segment in transcript.segments:
+        assert "".join(word.word for word in segment.words) == segment.text
+        assert all(0 < word.probability <= 1 for word in segment.words)
+    times = [time for segment in transcript.segments for word in segment.words for time in (word.start, word.end)]
+    assert times == sorted(times)
+    assert times[-1] == pytest.approx(transcript.duration, abs=1)
+
+
+def test_beams_find_text_that_is_likelier(tiny):
+    clip = samples_of(fixture_path("audio/story.ogg"))[: 13 * SAMPLE_RATE]
+    greedy, searched = (tiny.transcribe(clip, beam_size=size) for size in (1, 5))
+    assert "a woman with a red umbrella" in words(searched.text)
+    assert searched.segments[0].avg_logprob > greedy.segments[0].avg_logprob
+
+
+def test_pauses_are_cut_out_on_request_and_times_stay_the_recordings(tiny, monkeypatch):
+    sentence = samples_of(fixture_path("audio/story.ogg"))[: int(3.2 * SAMPLE_RATE)]
+    recording = np.concatenate([noise(5, 0), sentence, noise(40, 0.002), sentence, noise(31, 0)])
+    heard, hear = [], tiny._runner.hear
+    monkeypatch.setattr(tiny._runner, "hear", lambda mel: heard.append(mel) or hear(mel))
+    transcript = tiny.transcribe(recording, vad_filter=True, word_timestamps=True)
+    starts = np.array([word.start for segment in transcript.segments for word in segment.words])
+    assert (len(heard), transcript.duration) == (1, len(recording) / SAMPLE_RATE)
+    assert np.histogram(starts, [4.4, 8.3, 47.6, 51.5])[0].tolist() == [len(starts) / 2, 0, len(starts) / 2]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="this system cannot fork")
+def test_a_child_that_is_forked_during_a_transcription_can_transcribe(toy):
+    with Transcriber(toy) as transcriber, ThreadPoolExecutor(1) as pool:
+        expected = transcriber.transcribe(BEEP)
+        steps = record_steps(transcriber._runner)
+        working = pool.submit(transcriber.transcribe, np.tile(BEEP, 30))
+        while len(steps) < 5:
+            time.sleep(0.001)
+        if not (child := os.fork()):
+            signal.alarm(60)
+            os._exit(int(transcriber.transcribe(BEEP) != expected))
+        assert os.waitpid(child, 0)[1] == 0
+        assert working.result().segments
 
 
 def test_a_callback_can_abandon_the_work_and_closing_ends_it(toy):
@@ -150,7 +205,7 @@ def test_quantised_weights_are_cached_and_a_cache_that_fails_changes_nothing(toy
         return {name: (tensor.type.name, tensor.data.tobytes()) for name, tensor in tensors.items()}
 
     cold = result(tmp_path)
-    [entry] = tmp_path.glob("whisper/*")
+    entry = max(tmp_path.glob("whisper/*"), key=lambda path: path.stat().st_size)
     made = entry.stat().st_ino
     names = ("encoder.blocks.1.mlp.2", "decoder.token_embedding", "encoder.conv1", "decoder.ln")
     assert [cold[f"{name}.weight"][0] for name in names] == ["Q4_0", "Q8_0", "F32", "F32"]
@@ -165,6 +220,7 @@ def test_quantised_weights_are_cached_and_a_cache_that_fails_changes_nothing(toy
         ({"language": "yue"}, OptionError, "'yue' is not one"),
         ({"temperature": float("nan")}, OptionError, "temperature"),
         ({"prompt": "word " * 100_000}, InputError, "223 tokens"),
+        ({"beam_size": 0}, OptionError, "beam_size must be from 1 to 16"),
         ({"prompt": [1, 2]}, InputError, "must be text"),
     ],
 )

@@ -13,7 +13,7 @@ STRINGS = st.text("ab\0é", max_size=12) | st.text("ab", min_size=1) | st.intege
 @given(st.lists(STRINGS, max_size=6), STRINGS, st.booleans())
 def test_it_behaves_as_the_list_does(strings, other, from_file):
     encoded = b"".join(struct.pack("<Q", len(string.encode())) + string.encode() for string in strings)
-    index = StringIndex(Strings(memoryview(encoded), len(strings)) if from_file else strings)
+    index = StringIndex(Strings(encoded, len(strings)) if from_file else strings)
     assert list(index) == strings
     for string in [*strings, other]:
         assert index.find(string) == (strings.index(string) if string in strings else None)

@@ -90,7 +90,7 @@ def test_one_very_long_word():
     ("fields", "cause"),
     [
         ({"pre": "brand-new"}, "pre-tokenizer 'brand-new' is not supported"),
-        ({"model": "t5"}, "'t5' is not supported"),
+        ({"model": "rwkv"}, "'rwkv' is not supported"),
         ({"tokens": None}, "tokenizer.ggml.tokens"),
         ({"merges": None}, "tokenizer.ggml.merges"),
         ({"token_type": np.ones(3, np.int32)}, "token_type has 3 values"),

@@ -25,6 +25,7 @@ DEFAULTS = only(
 )
 _SERVING = {
     "speech_model": Flag(str, "Also serve this Whisper model, for /v1/audio.", "MODEL"),
+    "speech_quantize": Flag(str, "Quantise the speech model; q8_0 is the fastest.", "TYPE"),
     "memory": Flag(str, "The most for all models together, such as 12G. Default: what is free.", "SIZE", parse_size),
     "keep_alive": Flag(
         str,

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 import typer
 
@@ -19,55 +19,87 @@ Format = Literal["txt", "srt", "vtt", "json"]
 
 _LONG_SECONDS = 30
 _NOTES = 10
+_OUTPUT_HELP = "Write to this file, or into this folder with a file for each recording."
 
 
 @with_flags(options=only(ENGINE, "device", "mode", "threads", "cache_dir", "quantize", "device_properties"))
 def transcribe(
     model: Annotated[str, typer.Argument(metavar="MODEL", help="A Whisper hub id, checkpoint folder or ggml-*.bin.")],
-    audio: Annotated[str, typer.Argument(metavar="AUDIO", help="WAV, FLAC, MP3, Ogg, M4A; - for standard input.")],
+    audio: Annotated[list[str], typer.Argument(metavar="AUDIO...", help="Recordings or videos; - for standard input.")],
     kind: Annotated[Format | None, typer.Option("--format", help="Default: the output's suffix, or txt.")] = None,
-    output: Annotated[Path | None, typer.Option("--output", "-o", help="Write to this file.")] = None,
+    output: Annotated[Path | None, typer.Option("--output", "-o", help=_OUTPUT_HELP)] = None,
     language: Annotated[str | None, typer.Option(help="A code or an English name. Default: detect it.")] = None,
     translate: Annotated[bool, typer.Option("--translate", help="Write English, whatever is spoken.")] = False,
     prompt: Annotated[str | None, typer.Option(help="Text with the names and spellings to expect.")] = None,
     temperature: Annotated[float, typer.Option(help="Of the first try at each window; 0 is greedy.")] = 0.0,
+    word_timestamps: Annotated[bool, typer.Option("--word-timestamps", help="Time each word.")] = False,
+    beam_size: Annotated[int, typer.Option(help="Search with this many beams.", metavar="N")] = 1,
+    vad_filter: Annotated[bool, typer.Option("--vad-filter", help="Skip long pauses.")] = False,
+    width: Annotated[int, typer.Option(help="Of a subtitle's line; 0 never wraps.", metavar="N", min=0)] = 42,
     *,
     options: dict[str, Any],
 ) -> None:
     """Turn speech into text or subtitles with a Whisper model."""
-    from ovenbird.speech.transcript import WRITERS
+    suffix = output.suffix[1:].lower() if output and not output.is_dir() else ""
+    chosen = kind or (suffix if suffix in get_args(Format) else "txt")
+    targets = _targets(audio, output, chosen)
+    failed = False
+    with ovenbird.Transcriber(model, **options) as transcriber:
+        for name, target in targets.items():
+            try:
+                with _progress() as progress:
+                    transcript = transcriber.transcribe(
+                        sys.stdin.buffer if name == "-" else name,
+                        language=language,
+                        translate=translate,
+                        prompt=prompt,
+                        temperature=temperature,
+                        word_timestamps=word_timestamps,
+                        beam_size=beam_size,
+                        vad_filter=vad_filter,
+                        progress=progress,
+                    )
+            except InputError as error:  # one bad file does not stop the others
+                if len(targets) == 1:
+                    raise
+                note(f"error: {error}")
+                failed = True
+                continue
+            heading = f"==> {name} <==\n" if len(targets) > 1 and not target and chosen != "json" else ""
+            _write(heading + transcript.format(chosen, width=width), target)
+            if not transcript.segments:
+                note(f"no speech was found in {name}")
+    if failed:
+        raise typer.Exit(1)
 
-    _check_paths(audio, output)
-    suffix = output.suffix[1:].lower() if output else ""
-    with ovenbird.Transcriber(model, **options) as transcriber, _progress() as progress:
-        transcript = transcriber.transcribe(
-            sys.stdin.buffer if audio == "-" else audio,
-            language=language,
-            translate=translate,
-            prompt=prompt,
-            temperature=temperature,
-            progress=progress,
-        )
-    content = transcript.format(kind or (suffix if suffix in WRITERS else "txt"))
-    if output:
-        with atomic_path(output) as partial:
+
+def _targets(audio: list[str], output: Path | None, kind: str) -> dict[str, Path | None]:
+    """Where each transcript goes. It is checked before a model is downloaded, or an hour transcribed, for nothing."""
+    for name in audio:
+        if name != "-" and not Path(name).exists():
+            raise InputError(f"{name}: no such file")
+    if output is None:
+        return dict.fromkeys(audio)
+    if len(audio) > 1 and not output.is_dir():
+        raise OptionError(f"with several recordings, --output must be a folder that exists, which {output} is not")
+    targets = {name: output / f"{Path(name).stem}.{kind}" if output.is_dir() else output for name in audio}
+    taken = {Path(name).resolve(): f"the recording {name}" for name in audio}
+    for name, target in targets.items():
+        if (target.exists() and not target.is_file()) or not os.access(target.parent, os.W_OK):
+            raise OptionError(f"cannot write {target}: name a file in a folder that exists and may be written")
+        if other := taken.get(target.resolve()):
+            raise OptionError(f"{target} would replace {other}; choose another name")
+        taken[target.resolve()] = f"the transcript of {name}"
+    return {**targets}
+
+
+def _write(content: str, target: Path | None) -> None:
+    if target:
+        with atomic_path(target) as partial:
             partial.write_text(content, "utf-8")
     else:
         sys.stdout.buffer.write(content.encode())  # players and JSON readers expect UTF-8, whatever the locale
-    if not transcript.segments:
-        note(f"no speech was found in {audio}")
-
-
-def _check_paths(audio: str, output: Path | None) -> None:
-    """Before a model is downloaded, or an hour of audio transcribed, for nothing."""
-    if audio != "-" and not Path(audio).exists():
-        raise InputError(f"{audio}: no such file")
-    if output is None:
-        return
-    if (output.exists() and not output.is_file()) or not (output.parent.is_dir() and os.access(output.parent, os.W_OK)):
-        raise OptionError(f"cannot write {output}: name a file in a folder that exists and may be written")
-    if output.resolve() == Path(audio).resolve():
-        raise OptionError(f"--output would replace the recording {audio}; choose another name")
+        sys.stdout.buffer.flush()
 
 
 @contextmanager

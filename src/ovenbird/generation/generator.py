@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+from ovenbird.base.errors import OptionError
 from ovenbird.chat.conversation import Conversation
 from ovenbird.chat.editor import Editor
 from ovenbird.chat.reply.reader import ReplyReader
@@ -75,9 +76,13 @@ class Generator:
         return None
 
     def _constraint(self, layout: ReplyFormat, settings: Settings) -> "Constraint | None":
-        return self._constraints.compile(
-            layout, json_schema=settings.json_schema, regex=settings.regex, grammar=settings.grammar
-        )
+        given = {name: getattr(settings, name) for name in ("json_schema", "regex", "grammar")}
+        try:
+            return self._constraints.compile(layout, **given)
+        except OptionError as error:
+            blamed = (name for name in given if str(error).startswith(name))
+            error.field = error.field or next(blamed, "tools")
+            raise
 
     @cached_property
     def _constraints(self) -> "ConstraintCompiler":

@@ -231,6 +231,7 @@ class Attention(Op):
     bias_start: int = _optional(0)
     block_size: int = _optional(0)
     blocks_kept: int = _optional(0)
+    within: range | None = _optional(None)
 
     __repr__ = _describe
 

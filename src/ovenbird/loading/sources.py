@@ -60,9 +60,5 @@ def name_of(path: Path) -> str:
     return path.stem if path.suffix in MODEL_SUFFIXES else path.name
 
 
-def kind_of(path: Path) -> str:
-    return format_of(path).name.removeprefix("whisper-")
-
-
 def is_whisper(path: Path) -> bool:
     return format_of(path).speech

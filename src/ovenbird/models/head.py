@@ -103,8 +103,11 @@ def read_head(model: Reader) -> Head:
     reranks = is_reranker(model)
     layers = _read_classifier(model) if model.has("cls.output.weight") else _read_projections(model)
     prompts = _read_prompts(model)
+    pooling = _read_pooling(model, "classifier.pooling_type" if reranks else "pooling_type")
+    if reranks and not (pooling or model.flag("attention.causal", True)):
+        pooling = "cls"  # which llama.cpp's files of BERT and RoBERTa leave unsaid
     head = Head(
-        pooling=_read_pooling(model, "classifier.pooling_type" if reranks else "pooling_type"),
+        pooling=pooling,
         layers=tuple(layers),
         normalized=model.flag("normalize_embeddings", True),
         reranks=reranks,

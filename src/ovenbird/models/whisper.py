@@ -5,6 +5,9 @@ Tensors have OpenAI's names, as in whisper.cpp's files. Unprefixed sizes are the
 
 import re
 from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
 
 from ovenbird import graph as g
 from ovenbird.formats.fields import Fields
@@ -12,12 +15,14 @@ from ovenbird.formats.model_file import ModelFile
 from ovenbird.graph import Graph, Node
 from ovenbird.models.layers.basic import flatten, heads, layer_norm, linear
 from ovenbird.models.reader import MAX_LAYERS, Reader
+from ovenbird.models.whisper_heads import alignment_heads
 
 FRAMES_PER_POSITION = 2
 TOKEN_TABLE = "decoder.token_embedding.weight"
 
 _EPSILON = 1e-5
 _TAPS = 3
+_TEXT_ALIGNMENT = 32  # the text starts on a page of its own, so that no page of sound is ever copied
 _MAX_POSITIONS = 2048
 _MAX_HEADS = 64
 _MAX_MEL_BINS = 256
@@ -57,14 +62,20 @@ _CHECKPOINT_NAMES = {  # applied in this order
 
 @dataclass(frozen=True)
 class Whisper:
-    """The encoder takes "mel" [1, mel_bins, frames]. It gives "hidden", and an array for each input of the decoder."""
+    """The encoder takes "mel" [1, mel_bins, frames]. It gives "hidden", and rows for each array of the decoder's cache.
+
+    Those rows fill the first positions of the decoder's sequence, and its text has `context` more from `text_start`.
+    It gives "logits", and the "queries" of the alignment heads, whose `aligning_keys` are an array and a head each.
+    """
 
     encoder: Graph
     decoder: Graph
     mel_bins: int
     frames: int
+    text_start: int
     context: int
     vocabulary_size: int
+    aligning_keys: list[tuple[str, int]]
 
 
 def build_whisper(file: ModelFile) -> Whisper:
@@ -78,18 +89,36 @@ def build_whisper(file: ModelFile) -> Whisper:
     frames = FRAMES_PER_POSITION * model.count("encoder.context_length", most=_MAX_POSITIONS)
     context = model.count("context_length", least=16, most=_MAX_POSITIONS)
     hidden = _encode(model, g.input("mel", (1, bins, frames)))
+    size = _head_size(model, "head_count")
     crossed = {}
     for index in range(model.layers):
-        for part in (f"decoder.blocks.{index}.cross_attn.key", f"decoder.blocks.{index}.cross_attn.value"):
-            crossed[part] = heads(linear(model, part, hidden, model.width), _head_size(model, "head_count"))
-    logits = _decode(model, {key: g.input(key, node.shape, held=True) for key, node in crossed.items()})
-    encoder, decoder = Graph({"hidden": hidden, **crossed}), Graph({"logits": logits})
-    return Whisper(encoder, decoder, bins, frames, context, logits.dim(-1))
+        for part in ("key", "value"):
+            projected = linear(model, f"decoder.blocks.{index}.cross_attn.{part}", hidden, model.width)
+            crossed[f"layer{index}.{part}s"] = heads(projected, size)
+    sound = range(hidden.dim(0))
+    start = -(-len(sound) // _TEXT_ALIGNMENT) * _TEXT_ALIGNMENT
+    logits, queries = _decode(model, sound, range(start, start + context))
+    aligning = alignment_heads(model)
+    chosen = [flatten(g.narrow(queries[layer], 1, head, head + 1)) for layer, head in aligning]
+    return Whisper(
+        encoder=Graph({"hidden": hidden, **crossed}),
+        decoder=Graph({"logits": logits, "queries": g.get_rows(g.concat(chosen, 1), g.output_rows())}),
+        mel_bins=bins,
+        frames=frames,
+        text_start=start,
+        context=context,
+        vocabulary_size=logits.dim(-1),
+        aligning_keys=[(f"layer{layer}.keys", head) for layer, head in aligning],
+    )
 
 
-def checkpoint_metadata(config: Fields) -> dict[str, int]:
+def checkpoint_metadata(config: Fields, generation: Fields) -> dict[str, object]:
     config.choice("activation_function", ["gelu"], "gelu")
-    return {f"whisper.{ours}": config.count(theirs) for ours, theirs in _CHECKPOINT_SIZES.items()}
+    metadata: dict[str, object] = {ours: config.count(theirs) for ours, theirs in _CHECKPOINT_SIZES.items()}
+    pairs = generation.values.get("alignment_heads")
+    if isinstance(pairs, list) and all(isinstance(pair, list) for pair in pairs):
+        metadata["alignment_heads"] = [number for pair in pairs for number in pair]
+    return {f"whisper.{key}": value for key, value in metadata.items()}
 
 
 def checkpoint_tensor_name(name: str) -> str:
@@ -107,24 +136,33 @@ def _encode(model: Reader, mel: Node) -> Node:
     for index in range(model.count("encoder.block_count", most=MAX_LAYERS)):
         block = f"encoder.blocks.{index}"
         with g.in_layer(index):
-            x = g.add(x, _self_attention(model, f"{block}.attn", x, size, causal=False))
-            x = g.named(g.add(x, _programs(model, f"{block}.mlp", x)), f"{block}.out")
+            q, k, v = _project(model, f"{block}.attn", x, size, "query", "key", "value")
+            x = g.add(x, _merge(model, f"{block}.attn", g.attention(q, k, v, scale=size**-0.5)))
+            x = g.named(g.add(x, _mlp(model, f"{block}.mlp", x)), f"{block}.out")
     return layer_norm(model, "encoder.ln_post", x)
 
 
-def _decode(model: Reader, crossed: dict[str, Node]) -> Node:
+def _decode(model: Reader, sound: range, text: range) -> tuple[Node, list[Node]]:
+    """The logits, and each layer's queries of the sound. A layer's two attentions see two parts of one cache."""
     table = model.weight(TOKEN_TABLE, model.count("vocab_size"), model.width)
-    places = model.weight("decoder.positional_embedding", model.context_length, model.width)
-    x = g.add(g.get_rows(table, model.tokens), g.get_rows(places, model.positions))
+    places = model.tensor("decoder.positional_embedding", len(text), model.width)
+    shifted = g.constant(np.pad(places.to_array(), [(text.start, 0), (0, 0)]), name=places.name)
+    x = g.add(g.get_rows(table, model.tokens), g.get_rows(shifted, model.positions))
     size = _head_size(model, "head_count")
+    queries = []
     for index in range(model.layers):
         block = f"decoder.blocks.{index}"
         with g.in_layer(index):
-            x = g.add(x, _self_attention(model, f"{block}.attn", x, size, causal=True))
-            x = g.add(x, _cross_attention(model, f"{block}.cross_attn", x, size, crossed))
-            x = g.named(g.add(x, _programs(model, f"{block}.mlp", x)), f"{block}.out")
+            q, k, v = _project(model, f"{block}.attn", x, size, "query", "key", "value")
+            attend = partial(g.attention, k=k, v=v, scale=size**-0.5, key=f"layer{index}")
+            x = g.add(x, _merge(model, f"{block}.attn", attend(q, causal=True, within=text)))
+            queries += _project(model, f"{block}.cross_attn", x, size, "query")
+            x = g.add(x, _merge(model, f"{block}.cross_attn", attend(queries[-1], within=sound)))
+            x = g.named(g.add(x, _mlp(model, f"{block}.mlp", x)), f"{block}.out")
     x = layer_norm(model, "decoder.ln", g.get_rows(x, g.output_rows()))
-    return linear(model, "decoder.proj", x, table.dim(0)) if model.has("decoder.proj.weight") else g.mul_mat(table, x)
+    if model.has("decoder.proj.weight"):
+        return linear(model, "decoder.proj", x, table.dim(0)), queries
+    return g.mul_mat(table, x), queries
 
 
 def _convolve(model: Reader, name: str, x: Node, stride: int) -> Node:
@@ -134,20 +172,16 @@ def _convolve(model: Reader, name: str, x: Node, stride: int) -> Node:
     return g.unary("gelu_erf", g.add(product, g.reshape(model.weight(f"{name}.bias", model.width, 1), (-1,))))
 
 
-def _self_attention(model: Reader, name: str, x: Node, size: int, *, causal: bool) -> Node:
+def _project(model: Reader, name: str, x: Node, size: int, *parts: str) -> list[Node]:
     x = layer_norm(model, f"{name}_ln", x)
-    q, k, v = (heads(linear(model, f"{name}.{part}", x, model.width), size) for part in ("query", "key", "value"))
-    mixed = g.attention(q, k, v, scale=size**-0.5, key=name if causal else None, causal=causal)
+    return [heads(linear(model, f"{name}.{part}", x, model.width), size) for part in parts]
+
+
+def _merge(model: Reader, name: str, mixed: Node) -> Node:
     return linear(model, f"{name}.out", flatten(mixed), model.width)
 
 
-def _cross_attention(model: Reader, name: str, x: Node, size: int, crossed: dict[str, Node]) -> Node:
-    q = heads(linear(model, f"{name}.query", layer_norm(model, f"{name}_ln", x), model.width), size)
-    mixed = g.attention(q, crossed[f"{name}.key"], crossed[f"{name}.value"], scale=size**-0.5)
-    return linear(model, f"{name}.out", flatten(mixed), model.width)
-
-
-def _programs(model: Reader, name: str, x: Node) -> Node:
+def _mlp(model: Reader, name: str, x: Node) -> Node:
     size = model.tensor(f"{name}.0.weight", None, model.width).rows
     inner = linear(model, f"{name}.0", layer_norm(model, f"{name}_ln", x), size)
     return linear(model, f"{name}.2", g.unary("gelu_erf", inner), model.width)

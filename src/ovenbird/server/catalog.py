@@ -206,7 +206,7 @@ class Catalog:
 
         def open_model() -> Engine | Transcriber:
             if card.jobs == SPEECH_JOBS:
-                return Transcriber(typed, **options)
+                return Transcriber(typed, **{**options, "quantize": models.speech_quantize or options.get("quantize")})
             engine = Engine(typed, **options)
             card.learn_from(engine)
             return engine

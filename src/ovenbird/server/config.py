@@ -29,6 +29,7 @@ class Models:
     alias: str | None = None
     embedding_model: str | None = None
     speech_model: str | None = None
+    speech_quantize: str | None = None
     adapter: Mapping[str, str] = field(default_factory=dict)
     options: Mapping[str, Any] = field(default_factory=dict)
     defaults: Mapping[str, Any] = field(default_factory=dict)

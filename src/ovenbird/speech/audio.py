@@ -68,8 +68,8 @@ def open_recording(audio: Audio) -> Iterator[Recording]:
                 shutil.copyfileobj(pipe, file)
         except (OSError, ValueError, RuntimeError) as error:
             raise InputError(f"cannot read {name}: {getattr(error, 'strerror', None) or error}") from error
-        seconds = containers.measure(file, name)
-        yield Recording(name, stack.enter_context(closing(containers.decode(file, name))), seconds)
+        track = containers.SoundTrack(file, name)
+        yield Recording(name, stack.enter_context(closing(track.blocks())), track.seconds)
 
 
 def _from_samples(samples: np.ndarray) -> Recording:

@@ -1,10 +1,9 @@
-"""Audio files, through PyAV. FFmpeg plays whatever is left of a file that was cut short, so that is checked here."""
+"""Audio files, through PyAV. Samples keep the container's clock, and a warning names whatever sound is lost."""
 
 import logging
 import os
-from collections import deque
 from collections.abc import Generator, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import chain, groupby
 from types import SimpleNamespace
 from typing import Any, BinaryIO, cast
@@ -14,10 +13,12 @@ import numpy as np
 from av.container import InputContainer
 
 from ovenbird.base.errors import InputError
+from ovenbird.speech import headers
 from ovenbird.speech.mel import SAMPLE_RATE
 
 log = logging.getLogger(__name__)
 
+MAX_GAP_SECONDS = 12 * 3600  # of all the gaps in one file
 # No playlists or scripts, which would have FFmpeg open the files and addresses that they name.
 _OPTIONS = {
     "format_whitelist": "wav,w64,flac,mp3,ogg,mov,matroska,aac,aiff,caf,au,amr,asf,wv,avi,mpeg,mpegts",
@@ -26,110 +27,152 @@ _OPTIONS = {
 # Before version 19, which drops this option, PyAV refuses a file whose tags are not UTF-8.
 _ANY_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if int(av.__version__.partition(".")[0]) < 19 else {}
 _RATES = range(1000, 3_072_001)
-_TOLERANCE_SECONDS = 0.25  # codecs pad both ends
-_UNKNOWN_RIFF_SIZE = 0x7FFF0000  # a program that writes to a pipe claims about 2 or 4 GB
-_RIFF_SLACK = 64  # some writers count the header twice
-_FRAMES_COMPARED = 16
-_OGG_HEADER = 27
-_MAX_OGG_PAGE_BYTES = _OGG_HEADER + 255 + 255 * 255
+_PADDING_SECONDS = 0.25  # codecs pad both ends
+_JITTER_SECONDS = 0.1  # of timestamps, below which they mean no gap
+_MAX_WARNINGS = 10
+_INVERTED = -0.5  # the correlation of two channels
 
 
-def measure(file: BinaryIO, name: str) -> float:
-    """The recording's length in seconds. It skims the whole file, so a cut is found before any work is done."""
-    size = file.seek(0, os.SEEK_END)
-    if not size:
-        raise InputError(f"{name} is empty; record or download it again")
-    if _is_cut_wav(file, size) or _is_cut_ogg(file, size):
-        raise InputError(f"{name} is cut short: it ends before its header says; copy or download it again")
-    with _open(file, name) as (container, stream):
-        tick = float(stream.time_base or 0)
-        ticks, last_sizes = 0, deque[int](maxlen=_FRAMES_COMPARED)
-        for packet in container.demux(stream):
-            if packet.size:
-                ticks += packet.duration or 0
-                last_sizes.append(packet.size)
-        seconds = tick * ticks
-        if container.format.name == "mp3" and not stream.start_time and _ends_inside_a_frame(*last_sizes):
-            log.warning("%s seems to be cut short after %.1f s, as a recorded stream may be", name, seconds)
-        declared = tick * (stream.duration or 0) if _declares_length(container, stream) else 0
-    if seconds < declared - _TOLERANCE_SECONDS:
-        raise InputError(f"{name} is cut short: it has {seconds:.1f} s of {declared:.1f} s; copy or download it again")
-    return seconds
+class SoundTrack:
+    """A file's first track that can be decoded. `seconds` is its length, found by skimming the file."""
 
+    def __init__(self, file: BinaryIO, name: str) -> None:
+        self._file = file
+        self._name = name
+        self._options = _OPTIONS
+        self._warnings = 0
+        if not (size := file.seek(0, os.SEEK_END)):
+            raise InputError(f"{name} is empty; record or download it again")
+        self.seconds, last_byte = self._skim()
+        if headers.understates_wav(file, last_byte, size):
+            self._options = _OPTIONS | {"ignore_length": "1"}
+            stated = self.seconds
+            self.seconds, _ = self._skim()
+            self._warn(f"has {self.seconds:.1f} s, though its header says {stated:.1f} s; all of it is used")
+        elif headers.is_cut_wav(file, size) or headers.is_cut_ogg(file, size):
+            self._warn(f"is cut short: whatever followed {self.seconds:.1f} s is lost")
 
-def decode(file: BinaryIO, name: str) -> Generator[np.ndarray, None, None]:
-    """Blocks of float32 samples at 16 kHz, the channels averaged."""
-    count = 0
-    with _open(file, name) as (container, stream):
-        # Files that were joined end to end can change their format on the way.
-        for (rate, *_), frames in groupby(_frames(container, stream, name), _format_of):
-            if rate not in _RATES:
-                raise InputError(f"{name} has a sample rate of {rate:,} Hz; it must be {_RATES[0]:,} to {_RATES[-1]:,}")
-            resampler = av.AudioResampler("flt", rate=SAMPLE_RATE)
-            for frame in chain.from_iterable(map(resampler.resample, chain(frames, [None]))):
-                count += frame.samples
-                yield frame.to_ndarray().reshape(frame.samples, -1).mean(axis=1)
-    if not count:
-        raise InputError(f"{name} holds no sound; record or download it again")
+    def blocks(self) -> Generator[np.ndarray, None, None]:
+        """Float32 samples at 16 kHz, about a second at a time."""
+        filled = 0
+        with self._opened() as (container, stream):
+            # Files that were joined end to end can change their format on the way.
+            for (silence, rate, *_), timed in groupby(self._frames(container, stream), _stretch_of):
+                if rate not in _RATES:
+                    rates = f"{_RATES[0]:,} to {_RATES[-1]:,}"
+                    raise InputError(f"{self._name} has a sample rate of {rate:,} Hz; it must be {rates}")
+                for start in range(filled, silence, SAMPLE_RATE):
+                    yield np.zeros(min(SAMPLE_RATE, silence - start), np.float32)
+                filled = silence
+                resampler = av.AudioResampler("flt", rate=SAMPLE_RATE, frame_size=SAMPLE_RATE)
+                frames = chain((frame for _, frame in timed), [None])
+                for block in chain.from_iterable(map(resampler.resample, frames)):
+                    yield mono(block.to_ndarray().reshape(block.samples, -1))
 
+    def _frames(self, container: InputContainer, stream: av.AudioStream) -> Iterator[tuple[int, av.AudioFrame]]:
+        """Each frame, after the number of samples that all the gaps before it come to."""
+        origin = _start_of(container)
+        sound = 0.0
+        silence = 0.0
+        for frame, follows_damage in _decoded(container, stream):
+            now = sound + silence
+            gap = 0.0 if frame.time is None else frame.time - origin - now
+            if gap < -1:  # the clock has started again, as in streams that were joined
+                origin += gap
+            elif gap > _JITTER_SECONDS:
+                silence += gap
+                if silence > MAX_GAP_SECONDS:
+                    raise InputError(f"{self._name} has over {MAX_GAP_SECONDS // 3600} hours of gaps in its sound")
+                if sound or follows_damage:
+                    self._warn(f"has a gap or is damaged: it has no sound from {now:.1f} s to {now + gap:.1f} s")
+            elif follows_damage:
+                self._warn(f"is damaged at {now:.1f} s, where some sound may be lost")
+            sound += frame.samples / (frame.sample_rate or SAMPLE_RATE)
+            yield round(silence * SAMPLE_RATE), frame
+        if not sound:
+            raise InputError(f"{self._name} holds no sound, or is damaged or cut short; record or download it again")
+        expected = max(self.seconds, _stated_seconds(container, stream))
+        if sound + silence < expected - _PADDING_SECONDS:
+            self._warnings = 0
+            self._warn(f"is damaged or cut short: its sound ends at {sound + silence:.1f} s, not {expected:.1f} s")
 
-@contextmanager
-def _open(file: BinaryIO, name: str) -> Iterator[tuple[InputContainer, av.AudioStream]]:
-    file.seek(0)
-    nameless = cast(BinaryIO, SimpleNamespace(read=file.read, seek=file.seek, tell=file.tell))  # the content decides
-    try:
-        with av.open(nameless, "r", container_options=_OPTIONS, **_ANY_TAGS) as container:
-            streams = [stream for stream in container.streams.audio if stream.codec_context]
-            if not streams:
-                raise InputError(f"{name} has no sound track that can be decoded; use WAV, FLAC, MP3, Ogg or M4A")
-            yield container, streams[0]
-    except (av.FFmpegError, OSError) as error:
-        raise InputError(
-            f"{name} is not audio, or is damaged or cut short ({error.strerror}); use WAV, FLAC, MP3, Ogg or M4A"
-        ) from error
+    def _skim(self) -> tuple[float, int]:
+        """Where the last packet ends, in seconds and in the file."""
+        seconds = 0.0
+        last_byte = 0
+        with self._opened() as (container, stream):
+            for packet in _packets(container, stream):
+                if packet.size and packet.pts is not None:
+                    end = float((packet.pts + (packet.duration or 0)) * packet.time_base)
+                    seconds = max(seconds, end - _start_of(container))
+                    last_byte = (packet.pos or 0) + packet.size
+        return seconds, last_byte
 
-
-def _frames(container: InputContainer, stream: av.AudioStream, name: str) -> Iterator[av.AudioFrame]:
-    """Tags in the middle of an MP3 do not decode, so a few bad packets are passed over."""
-    lost = 0.0
-    for packet in container.demux(stream):
+    @contextmanager
+    def _opened(self) -> Iterator[tuple[InputContainer, av.AudioStream]]:
+        file = self._file
+        file.seek(0)
+        nameless = SimpleNamespace(read=file.read, seek=file.seek, tell=file.tell)  # so the content decides
+        advice = "use WAV, FLAC, MP3, Ogg or M4A"
         try:
-            yield from stream.decode(packet)
-        except av.InvalidDataError:
-            lost += float((packet.duration or 0) * packet.time_base)
-            if lost > _TOLERANCE_SECONDS:
-                raise
-            log.warning("%s: skipped %d bytes that are not sound", name, packet.size)
+            with av.open(cast(BinaryIO, nameless), "r", container_options=self._options, **_ANY_TAGS) as container:
+                streams = [stream for stream in container.streams.audio if stream.codec_context]
+                if not streams:
+                    raise InputError(f"{self._name} has no sound track that can be decoded; {advice}")
+                yield container, streams[0]
+        except (av.FFmpegError, OSError) as error:
+            problem = f"is not audio, or is damaged or cut short ({error.strerror})"
+            raise InputError(f"{self._name} {problem}; {advice}") from error
+
+    def _warn(self, problem: str) -> None:
+        self._warnings += 1
+        if self._warnings <= _MAX_WARNINGS:
+            more = "; more such places will not be named" if self._warnings == _MAX_WARNINGS else ""
+            log.warning("%s %s%s", self._name, problem, more)
 
 
-def _format_of(frame: av.AudioFrame) -> tuple[int, str, str]:
-    return frame.sample_rate, frame.layout.name, frame.format.name
+def mono(channels: np.ndarray) -> np.ndarray:
+    """The mean of [samples, channels]. A channel that was wired backwards would cancel the others, so it is turned."""
+    with np.errstate(all="ignore"):  # samples that are no numbers are refused later
+        energies = np.square(channels).sum(axis=0)
+        loudest = energies.argmax()
+        agreement = (channels * channels[:, loudest, None]).sum(axis=0)
+        signs = np.where(agreement < _INVERTED * np.sqrt(energies * energies[loudest]), -1, 1).astype(np.float32)
+        return (channels * (signs * signs[0])).mean(axis=1)
 
 
-def _declares_length(container: InputContainer, stream: av.AudioStream) -> bool:
-    """Otherwise FFmpeg guesses it from the bit rate. An MP3 whose header has the length also has a start time."""
+def _packets(container: InputContainer, stream: av.AudioStream) -> Iterator[av.Packet]:
+    """Damage that stops the demuxer ends the track."""
+    with suppress(av.InvalidDataError):
+        yield from container.demux(stream)
+
+
+def _decoded(container: InputContainer, stream: av.AudioStream) -> Iterator[tuple[av.AudioFrame, bool]]:
+    """Each frame, and whether packets before it could not be decoded."""
+    follows_damage = False
+    for packet in _packets(container, stream):
+        try:
+            frames = stream.decode(packet)
+        except av.FFmpegError:
+            follows_damage = True
+            continue
+        for frame in frames:
+            yield frame, follows_damage
+            follows_damage = False
+
+
+def _stretch_of(timed: tuple[int, av.AudioFrame]) -> tuple[int, int, str, str]:
+    silence, frame = timed
+    return silence, frame.sample_rate, frame.layout.name, frame.format.name
+
+
+def _start_of(container: InputContainer) -> float:
+    """Players count from the earliest of its tracks."""
+    return (container.start_time or 0) / av.time_base
+
+
+def _stated_seconds(container: InputContainer, stream: av.AudioStream) -> float:
+    """0 where FFmpeg only guesses it from the bit rate. An MP3 whose header has the length also has a start time."""
     kind = container.format.name.partition(",")[0]
-    return kind in ("flac", "mov", "aiff") or (kind == "mp3" and bool(stream.start_time))
-
-
-def _ends_inside_a_frame(*sizes: int) -> bool:
-    """At a constant bit rate, the frames of an MP3 differ by one byte at most."""
-    return len(sizes) == _FRAMES_COMPARED and max(sizes) - 1 <= min(sizes[:-1]) and sizes[-1] < max(sizes) - 1
-
-
-def _is_cut_wav(file: BinaryIO, size: int) -> bool:
-    file.seek(0)
-    return file.read(4) == b"RIFF" and size + _RIFF_SLACK < int.from_bytes(file.read(4), "little") < _UNKNOWN_RIFF_SIZE
-
-
-def _is_cut_ogg(file: BinaryIO, size: int) -> bool:
-    file.seek(0)
-    if file.read(4) != b"OggS":
-        return False
-    file.seek(max(0, size - _MAX_OGG_PAGE_BYTES))
-    tail = file.read()
-    page = tail[max(0, tail.rfind(b"OggS\0")) :]
-    if len(page) < _OGG_HEADER:
-        return True
-    body = _OGG_HEADER + page[_OGG_HEADER - 1]
-    return len(page) < body + sum(page[_OGG_HEADER:body])
+    is_stated = kind in ("flac", "mov", "aiff", "ogg") or (kind == "mp3" and stream.start_time)
+    return float((stream.duration or 0) * (stream.time_base or 0)) if is_stated else 0.0

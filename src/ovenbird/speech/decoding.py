@@ -2,12 +2,17 @@
 
 import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from ovenbird.base.errors import ModelError
-from ovenbird.speech.programs import WhisperPrograms
+from ovenbird.generation.drawing import draw, largest, log_normaliser
+from ovenbird.models.whisper import FRAMES_PER_POSITION
+from ovenbird.settings import Settings
+from ovenbird.speech.alignment import token_ends
+from ovenbird.speech.runner import Runner, Window
+from ovenbird.speech.search import BeamSearch, Hypothesis
 from ovenbird.speech.tokens import Tokens
 
 _TEMPERATURES = (0.2, 0.4, 0.6, 0.8, 1.0)
@@ -27,11 +32,16 @@ class Task:
     translate: bool
     prompt: Sequence[int]
     temperature: float
+    beam_size: int = 1
+    aligns: bool = False
 
 
 @dataclass(frozen=True)
 class Reading:
-    """One try at a window. `tokens` leaves out the end token, and `ended` says whether it came."""
+    """One try at a window. `tokens` leaves out the end token, and `ended` says whether it came.
+
+    If the task aligns, `ends` has the frame at which each token ends.
+    """
 
     tokens: list[int]
     ended: bool
@@ -40,6 +50,8 @@ class Reading:
     avg_logprob: float
     compression_ratio: float
     no_speech_prob: float
+    logprobs: Sequence[float] = ()
+    ends: Sequence[int] = ()
 
     @property
     def loops(self) -> bool:
@@ -59,22 +71,46 @@ class Reading:
 
 
 class Decoder:
-    def __init__(self, programs: WhisperPrograms, tokens: Tokens, name: str) -> None:
-        self._programs, self._tokens, self._name = programs, tokens, name
+    def __init__(self, runner: Runner, tokens: Tokens, name: str) -> None:
+        self._runner = runner
+        self._tokens = tokens
+        self._name = name
         self._suppressed = np.array(tokens.suppressed)
 
-    def read(self, mel: np.ndarray, task: Task) -> Reading:
-        """The first try that does not fail, or else the best one."""
-        self._programs.encode(mel)
-        opening = _soft_max(self._logits([self._tokens.start], 0))
+    def read(self, mel: np.ndarray, frames: int, task: Task) -> Reading:
+        """The sound takes the first `frames` of `mel`."""
+        with self._runner.hear(mel) as window:
+            reading = self._best_try(window, task)
+            if not (task.aligns and reading.tokens):
+                return reading
+            whole = self._prefix(task, reading.language) + reading.tokens
+            queries = window.read_out("queries", whole, len(reading.tokens))
+        keys = [each[: max(1, frames // FRAMES_PER_POSITION)] for each in window.aligning_keys]
+        ends = token_ends(queries.reshape(len(queries), len(keys), -1), keys)
+        return replace(reading, ends=[position * FRAMES_PER_POSITION for position in ends])
+
+    def _best_try(self, window: Window, task: Task) -> Reading:
+        """The first that does not fail, or else the best one."""
+        [opening] = window.read_out("logits", [self._tokens.start], 1)
+        self._check(opening)
+        no_speech_prob = float(np.exp(opening[self._tokens.no_speech] - log_normaliser(opening)))
         languages = self._tokens.languages
         language = task.language or max(languages, key=lambda code: opening[languages[code]], default="en")
-        random = np.random.default_rng(0)  # the same audio always gives the same text
-        tries = []
+        tries: list[Reading] = []
         for temperature in (task.temperature, *(warmer for warmer in _TEMPERATURES if warmer > task.temperature)):
-            tokens, ended, logprob = self._sample(self._prefix(task, language), temperature, random)
-            figures = logprob / (len(tokens) + 1), self._compression(tokens), float(opening[self._tokens.no_speech])
-            reading = Reading(tokens, ended, language, temperature, *figures)
+            # The seed is fixed, so the same audio always gives the same text.
+            settings = Settings(temperature=temperature, seed=len(tries))
+            found = self._search(window, self._prefix(task, language), settings, 1 if temperature else task.beam_size)
+            reading = Reading(
+                tokens=found.tokens,
+                ended=found.ended,
+                language=language,
+                temperature=temperature,
+                avg_logprob=found.total / (len(found.tokens) + 1),
+                compression_ratio=self._compression(found.tokens),
+                no_speech_prob=no_speech_prob,
+                logprobs=found.logprobs,
+            )
             if not reading.failed or not reading.is_speech:
                 return reading
             tries.append(reading)
@@ -87,31 +123,27 @@ class Decoder:
             prefix += [tokens.languages[language], tokens.translate if task.translate else tokens.transcribe]
         return prefix
 
-    def _sample(
-        self, prefix: list[int], temperature: float, random: np.random.Generator
-    ) -> tuple[list[int], bool, float]:
-        """Tokens, whether the end token followed them, and the sum of their log-probabilities."""
-        context = self._programs.model.context
-        chosen: list[int] = []
-        logprob = 0.0
-        while len(prefix) + len(chosen) < context:
-            logits = self._logits(chosen[-1:], len(prefix) + len(chosen) - 1) if chosen else self._logits(prefix, 0)
+    def _search(self, window: Window, prefix: list[int], settings: Settings, width: int) -> Hypothesis:
+        context = window.model.context
+
+        def propose(chosen: list[int], logits: np.ndarray) -> list[tuple[int, float]]:
+            self._check(logits)
             logits[self._suppressed] = -np.inf
             keep_timestamp_grammar(logits, chosen, self._tokens)
-            token = int(np.argmax(logits + temperature * random.gumbel(size=len(logits)) if temperature else logits))
-            logprob += float(logits[token]) - _log_sum_exp(logits)
-            if token == self._tokens.end:
-                return chosen, True, logprob
-            chosen.append(token)
-            if len(chosen) == context // 2 and self._compression(chosen) > _LOOP_RATIO:
-                break
-        return chosen, False, logprob
+            normaliser = log_normaliser(logits)
+            # One more than there are beams, since one of them may be the end token.
+            ids = largest(logits, width + 1).tolist() if width > 1 else [draw(logits.copy(), settings, len(chosen))]
+            return [(token, logits.item(token) - normaliser) for token in ids]
 
-    def _logits(self, tokens: Sequence[int], start: int) -> np.ndarray:
-        logits = self._programs.logits(tokens, start)
+        def gives_up(chosen: list[int]) -> bool:
+            loops = len(chosen) == context // 2 and self._compression(chosen) > _LOOP_RATIO
+            return loops or len(prefix) + len(chosen) >= context
+
+        return BeamSearch(width, self._tokens.end, propose, gives_up).run(window, prefix)
+
+    def _check(self, logits: np.ndarray) -> None:
         if not np.isfinite(logits).all():
             raise ModelError(f"{self._name} gives results that are not numbers, so it is damaged; download it again")
-        return logits
 
     def _compression(self, tokens: Sequence[int]) -> float:
         text = self._tokens.text(tokens).encode()
@@ -131,14 +163,5 @@ def keep_timestamp_grammar(logits: np.ndarray, chosen: Sequence[int], tokens: To
     else:  # between two
         words[: tokens.end] = times[: past[-1]] = -np.inf
     # The chance that a phrase ends here is spread over many timestamps.
-    if _log_sum_exp(times) > words.max():
+    if times.max() > -np.inf and log_normaliser(times) > words.max():
         words[:] = -np.inf
-
-
-def _log_sum_exp(logits: np.ndarray) -> float:
-    peak = float(logits.max())
-    return peak if peak == -np.inf else peak + float(np.log(np.exp(logits - peak).sum()))
-
-
-def _soft_max(logits: np.ndarray) -> np.ndarray:
-    return np.exp(logits - _log_sum_exp(logits))

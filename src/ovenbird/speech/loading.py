@@ -1,12 +1,7 @@
 """A Whisper checkpoint or whisper.cpp file as one `ModelFile`, with its tokenizer, quantised on request."""
 
-from collections.abc import Callable, Mapping
 from dataclasses import replace
-from itertools import accumulate
 from pathlib import Path
-from typing import BinaryIO
-
-import numpy as np
 
 from ovenbird.base.disk_cache import DiskCache, cache_key
 from ovenbird.base.errors import ModelError, OptionError
@@ -14,33 +9,38 @@ from ovenbird.base.options import Options
 from ovenbird.base.progress import reporter
 from ovenbird.formats.checkpoint import read_checkpoint, read_json, weight_files
 from ovenbird.formats.fields import Fields
+from ovenbird.formats.gguf import read_gguf
 from ovenbird.formats.mapped import MappedFile
 from ovenbird.formats.model_file import ModelFile
 from ovenbird.formats.quants import FLOAT_TYPES
-from ovenbird.formats.tensor import BLOCK_SIZES, Tensor, TensorType, identity_within, row_bytes
+from ovenbird.formats.tensor import TensorType, identity_within
 from ovenbird.formats.whisper_cpp import read_whisper_cpp
-from ovenbird.loading.convert_output import chosen_type
-from ovenbird.loading.sources import Source, kind_of
+from ovenbird.loading import model_formats
+from ovenbird.loading.convert_output import chosen_type, write_planned
+from ovenbird.loading.sources import Source
 from ovenbird.models import whisper
+from ovenbird.models.convert.conversion import Planned
 from ovenbird.speech.tokens import whisper_cpp_metadata
 from ovenbird.vocabulary.importers.tokenizer_files import metadata_from_folder
 
-_ROWS_AT_ONCE = 1024
+# By these names the converter knows what makes the logits, and keeps eight bits of it.
+_GGUF_NAMES = {whisper.TOKEN_TABLE: "token_embd.weight", "decoder.proj.weight": "output.weight"}
 
 
 def open_whisper(source: Source, options: Options) -> ModelFile:
-    kind, cache, path = chosen_type(options.quantize), DiskCache(options.cache_folder), source.path
-    match kind_of(path):
-        case "whisper":
-            file = _open_whisper_cpp(path, cache)
-        case "checkpoint" if (config := read_json(path / "config.json")).get("model_type") == "whisper":
-            file = _open_checkpoint(path, Fields(path / "config.json", config), cache)
+    kind = chosen_type(options.quantize)
+    cache = DiskCache(options.cache_folder)
+    match source.format:
+        case model_formats.WHISPER_CPP:
+            file = _open_whisper_cpp(source.path, cache)
+        case model_formats.WHISPER_CHECKPOINT:
+            file = _open_checkpoint(source.path, cache)
         case _:
             raise ModelError(
-                f"{path} is not a Whisper speech model; transcribe with one such as openai/whisper-base or a "
+                f"{source.path} is not a Whisper speech model; transcribe with one such as openai/whisper-base or a "
                 "ggml-*.bin file, and give a language model to `ovenbird run` or ovenbird.Engine"
             )
-    return _quantized(file, kind, cache, reporter(f"Quantising {source.name}")) if kind else file
+    return _quantized(file, kind, cache, source.name) if kind else file
 
 
 def _open_whisper_cpp(path: Path, cache: DiskCache) -> ModelFile:
@@ -49,8 +49,9 @@ def _open_whisper_cpp(path: Path, cache: DiskCache) -> ModelFile:
     return replace(file, metadata={**file.metadata, **tokenizer})
 
 
-def _open_checkpoint(folder: Path, config: Fields, cache: DiskCache) -> ModelFile:
-    metadata, stored = whisper.checkpoint_metadata(config), read_checkpoint(folder)
+def _open_checkpoint(folder: Path, cache: DiskCache) -> ModelFile:
+    metadata = whisper.checkpoint_metadata(_fields(folder / "config.json"), _fields(folder / "generation_config.json"))
+    stored = read_checkpoint(folder)
     files = [MappedFile(folder / name, cache) for name in weight_files(folder)]
 
     def digest() -> str:
@@ -64,39 +65,30 @@ def _open_checkpoint(folder: Path, config: Fields, cache: DiskCache) -> ModelFil
     return ModelFile(folder, metadata | metadata_from_folder(folder), tensors, digest)
 
 
-def _quantized(file: ModelFile, kind: TensorType, cache: DiskCache, report: Callable[[int, int], None]) -> ModelFile:
-    """The matrices are kept in the cache end to end, as one entry."""
+def _fields(path: Path) -> Fields:
+    return Fields(path, read_json(path) if path.exists() else {})
+
+
+def _quantized(file: ModelFile, kind: TensorType, cache: DiskCache, name: str) -> ModelFile:
+    """Only the matrices change. They are kept in the cache as a GGUF file."""
     if any(tensor.type not in FLOAT_TYPES for tensor in file.tensors.values()):
         raise OptionError(f"{file.path} is quantised already; leave quantize out")
-    kinds = {tensor: chosen for tensor in file.tensors.values() if (chosen := _type_for(tensor, kind)) != tensor.type}
-    if not kinds:
-        return file
-    ends = list(accumulate(tensor.rows * row_bytes(chosen, tensor.shape[-1]) for tensor, chosen in kinds.items()))
-    key = cache_key(file.digest(), [(tensor.name, chosen.name) for tensor, chosen in kinds.items()])
-
-    def write(target: BinaryIO) -> None:
-        _write(kinds, target, lambda done: report(done, ends[-1]))
-
-    content = cache.obtain("whisper", key, write)
     matrices = {
-        tensor.name: replace(tensor, type=chosen, data=data, identity=identity_within(lambda: key, tensor.name))
-        for (tensor, chosen), data in zip(kinds.items(), np.split(np.asarray(content), ends[:-1]), strict=True)
+        _GGUF_NAMES.get(tensor.name, tensor.name): tensor
+        for tensor in file.tensors.values()
+        if len(tensor.shape) == 2 and tensor.name.endswith(".weight")
     }
-    return replace(file, tensors={**file.tensors, **matrices}, digest=lambda: key)
 
+    def write(path: Path) -> None:
+        planned = {stored_name: Planned.of(tensor) for stored_name, tensor in matrices.items()}
+        write_planned(path, {"general.architecture": "whisper"}, planned, kind, reporter(f"Quantising {name}"))
 
-def _type_for(tensor: Tensor, kind: TensorType) -> TensorType:
-    """Only matrices change. Those that make the logits keep eight bits, since nothing after them damps an error."""
-    block = BLOCK_SIZES[kind][0]
-    if len(tensor.shape) != 2 or not tensor.name.endswith(".weight") or tensor.shape[-1] % block:
-        return tensor.type
-    return TensorType.Q8_0 if block > 1 and ".blocks." not in tensor.name else kind
-
-
-def _write(kinds: Mapping[Tensor, TensorType], target: BinaryIO, report: Callable[[int], None]) -> None:
-    for tensor, kind in kinds.items():
-        for start in range(0, tensor.rows, _ROWS_AT_ONCE):
-            rows = tensor.slice_rows(start, start + _ROWS_AT_ONCE).to_array()
-            target.write(Tensor.from_array(tensor.name, rows, kind).data.data)
-        tensor.release()
-        report(target.tell())
+    if not matrices:
+        return file
+    key = cache_key("matrices", file.digest(), kind.name)
+    try:
+        stored = cache.obtain_file("whisper", key, write, lambda path: read_gguf(path, cache)).tensors
+    except OSError as error:
+        raise ModelError(f"cannot quantise {name} ({error}); set cache_dir to a folder with room") from error
+    quantised = {tensor.name: replace(stored[each], name=tensor.name) for each, tensor in matrices.items()}
+    return replace(file, tensors={**file.tensors, **quantised}, digest=lambda: key)

@@ -19,15 +19,19 @@ _TIMESTAMP_STEP = FRAMES_PER_POSITION * HOP
 
 
 class Phrase(NamedTuple):
-    """`start` and `end` count samples from the start of the window. It is `closed` if a timestamp ended it."""
+    """`start` and `end` count samples from the start of the window. It is `closed` if a timestamp ended it.
+
+    Its tokens are those of the reading from `first` on.
+    """
 
     start: int
     end: int
     tokens: list[int]
     closed: bool
+    first: int = 0
 
 
-class Window(NamedTuple):
+class Stretch(NamedTuple):
     """`start` and `length` count samples. There is no `reading` of a stretch that cannot hold speech."""
 
     start: int
@@ -37,9 +41,9 @@ class Window(NamedTuple):
 
 
 def windows(
-    recording: Recording, model: Whisper, tokens: Tokens, read: Callable[[np.ndarray], Reading]
-) -> Iterator[Window]:
-    """`read` decodes one log-mel spectrogram."""
+    recording: Recording, model: Whisper, tokens: Tokens, read: Callable[[np.ndarray, int], Reading]
+) -> Iterator[Stretch]:
+    """`read` decodes one log-mel spectrogram, of which so many frames have sound."""
     size = model.frames * HOP
     finished_at = 0  # the model has heard the sound up to this sample, and said that it had no more words for it
     while len(ahead := recording.peek(size + 1)):
@@ -47,23 +51,23 @@ def windows(
         power = mel_power(samples, model.frames, model.mel_bins)
         voiced = voice_activity(power[:, : len(samples) // HOP]) * HOP
         if not len(voiced):
-            window = Window(recording.position, len(samples))
+            stretch = Stretch(recording.position, len(samples))
         elif voiced[0] > _SECOND:  # the model starts its first phrase within a second, wherever the speech is
-            window = Window(recording.position, int(voiced[0]))
+            stretch = Stretch(recording.position, int(voiced[0]))
         else:
             heard, interrupted = len(samples), not is_last
             if heard - voiced[-1] > _SECOND:
                 heard, interrupted = int(voiced[-1]), False
                 power[:, heard // HOP :] = 0
-            reading = read(log_mel(power))
+            reading = read(log_mel(power), heard // HOP)
             is_speech = reading.is_speech if recording.position + heard > finished_at else reading.is_clearly_speech
             phrases = split_phrases(reading.tokens, tokens, heard) if is_speech else []
             phrases, done = settle(phrases, heard, interrupted=interrupted)
             if not interrupted and _is_complete(reading, tokens):
                 finished_at = recording.position + len(samples)
-            window = Window(recording.position, done if done < heard else len(samples), reading, tuple(phrases))
-        recording.advance(window.length)
-        yield window
+            stretch = Stretch(recording.position, done if done < heard else len(samples), reading, tuple(phrases))
+        recording.advance(stretch.length)
+        yield stretch
 
 
 def split_phrases(chosen: list[int], tokens: Tokens, heard: int) -> list[Phrase]:
@@ -71,7 +75,7 @@ def split_phrases(chosen: list[int], tokens: Tokens, heard: int) -> list[Phrase]
     marks = [index for index, token in enumerate(chosen) if token >= tokens.first_timestamp]
     times = [min(heard, (chosen[index] - tokens.first_timestamp) * _TIMESTAMP_STEP) for index in marks]
     phrases = [
-        Phrase(start, end, chosen[first : last + 1], last < len(chosen))
+        Phrase(start, end, chosen[first : last + 1], last < len(chosen), first)
         for first, last, start, end in zip(
             marks[::2], [*marks[1::2], len(chosen)], times[::2], [*times[1::2], heard], strict=False
         )

@@ -1,10 +1,9 @@
 """The public `Transcriber`."""
 
 import os
-import threading
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any, Self
 
 import numpy as np
@@ -17,9 +16,11 @@ from ovenbird.speech.audio import Audio, open_recording
 from ovenbird.speech.decoding import Decoder, Reading, Task
 from ovenbird.speech.languages import find_language
 from ovenbird.speech.loading import open_whisper
-from ovenbird.speech.mel import HOP, SAMPLE_RATE
-from ovenbird.speech.programs import WhisperPrograms
-from ovenbird.speech.seeking import Phrase, windows
+from ovenbird.speech.mel import SAMPLE_RATE
+from ovenbird.speech.pauses import Cuts
+from ovenbird.speech.runner import MAX_BEAMS, Runner
+from ovenbird.speech.seeking import windows
+from ovenbird.speech.segments import segment_of
 from ovenbird.speech.tokens import Tokens
 from ovenbird.speech.transcript import Segment, Transcript
 from ovenbird.vocabulary.vocabulary import Vocabulary
@@ -31,7 +32,7 @@ _MAX_CHARACTERS_PER_TOKEN = 64
 class Transcriber:
     """Speech to text with a Whisper model: a hub id, a checkpoint folder or a whisper.cpp `ggml-*.bin` file.
 
-    Any number of threads may call `transcribe`. They take turns, a window of audio at a time.
+    Any number of threads may call `transcribe`. Their recordings share the decoder's steps.
     """
 
     def __init__(
@@ -59,9 +60,8 @@ class Transcriber:
         self._model = build_whisper(file)
         vocabulary = Vocabulary.from_metadata(file.metadata, str(file.path))
         self._tokens = Tokens(vocabulary, self._model.vocabulary_size, file.path)
-        self._programs = WhisperPrograms(self._model, options)
-        self._decoder = Decoder(self._programs, self._tokens, self.name)
-        self._turn = threading.Lock()
+        self._runner = Runner(self._model, options)
+        self._decoder = Decoder(self._runner, self._tokens, self.name)
         self._closed = False
 
     def transcribe(
@@ -72,42 +72,49 @@ class Transcriber:
         translate: bool = False,
         prompt: str | None = None,
         temperature: float = 0.0,
+        word_timestamps: bool = False,
+        beam_size: int = 1,
+        vad_filter: bool = False,
         on_segment: Callable[[Segment], object] | None = None,
         progress: Callable[[float, float], object] | None = None,
     ) -> Transcript:
         """`audio` is a path, a binary file object, or an array of mono samples at 16 kHz.
 
+        `word_timestamps` gives each segment its `words`. A `beam_size` above 1 is slower and a little more accurate.
+        `vad_filter` cuts long pauses out before the model listens; times stay those of the recording.
+
         `on_segment` gets each segment once it is final, and `progress` the seconds done and in all after each window.
         Either may raise to abandon the work.
         """
         self._require_open()
-        task = self._task(language, translate, prompt, temperature)
+        task = self._task(language, translate, prompt, temperature, beam_size, bool(word_timestamps))
         segments: list[Segment] = []
+        cuts = Cuts()
 
-        def read(mel: np.ndarray) -> Reading:
-            with self._turn:
-                self._require_open()
-                return self._decoder.read(mel, task)
+        def read(mel: np.ndarray, frames: int) -> Reading:
+            self._require_open()
+            return self._decoder.read(mel, frames, task)
 
-        with open_recording(audio) as recording:
-            for start, _, reading, phrases in windows(recording, self._model, self._tokens, read):
-                for phrase in phrases:
-                    assert reading
-                    task = replace(task, language=reading.language)  # the first words decide
-                    segments.append(self._segment(len(segments), start, phrase, reading))
+        with open_recording(audio) as whole:
+            recording = cuts.shortened(whole) if vad_filter else whole
+            for stretch in windows(recording, self._model, self._tokens, read):
+                for phrase in stretch.phrases:
+                    assert stretch.reading
+                    task = replace(task, language=stretch.reading.language)  # the first words decide
+                    segments.append(segment_of(len(segments), stretch, phrase, self._tokens, cuts))
                     if on_segment:
                         on_segment(segments[-1])
-                done = recording.position / SAMPLE_RATE
                 if progress:
-                    progress(done, max(done, recording.seconds) if len(recording.peek(1)) else done)
+                    goes_on = len(recording.peek(1))
+                    done = cuts.restored(recording.position, recording.position)[0] / SAMPLE_RATE
+                    progress(done, max(done, whole.seconds) if goes_on else done)
         text = "".join(segment.text for segment in segments).strip()
-        return Transcript(text, task.language or "en", recording.position / SAMPLE_RATE, segments)
+        return Transcript(text, task.language or "en", whole.position / SAMPLE_RATE, segments)
 
     def close(self) -> None:
-        """Free the model. Calls that are under way raise a `StateError` at their next window."""
+        """Free the model. Calls that are under way raise a `StateError`."""
         self._closed = True
-        with self._turn:
-            self._programs.close()
+        self._runner.close()
 
     def __enter__(self) -> Self:
         return self
@@ -119,12 +126,16 @@ class Transcriber:
         if self._closed:
             raise StateError(f"the transcriber of {self.name} is closed; open a new one")
 
-    def _task(self, language: str | None, translate: bool, prompt: str | None, temperature: float) -> Task:
+    def _task(
+        self, language: str | None, translate: bool, prompt: str | None, temperature: float, beams: int, aligns: bool
+    ) -> Task:
+        if not isinstance(beams, Integral) or not 1 <= beams <= MAX_BEAMS:
+            raise OptionError(f"beam_size must be from 1 to {MAX_BEAMS}, not {beams!r:.40}", field="beam_size")
         if not isinstance(temperature, Real) or not 0 <= temperature <= _HOTTEST:
             raise OptionError(f"temperature must be from 0 to {_HOTTEST:g}, not {temperature!r}")
         if translate and not self._tokens.languages:
             raise OptionError(f"translate needs a multilingual model, and {self.name} knows English only")
-        return Task(self._language(language), translate, self._prompt(prompt), float(temperature))
+        return Task(self._language(language), translate, self._prompt(prompt), float(temperature), int(beams), aligns)
 
     def _language(self, given: str | None) -> str | None:
         if given in (None, "", "auto"):
@@ -145,17 +156,3 @@ class Transcriber:
         if len(tokens) > room:
             raise InputError(f"the prompt is longer than the {room} tokens that {self.name} takes; shorten it")
         return tokens
-
-    def _segment(self, number: int, offset: int, phrase: Phrase, reading: Reading) -> Segment:
-        return Segment(
-            id=number,
-            seek=offset // HOP,
-            start=round((offset + phrase.start) / SAMPLE_RATE, 3),
-            end=round((offset + phrase.end) / SAMPLE_RATE, 3),
-            text=self._tokens.text(phrase.tokens),
-            tokens=phrase.tokens,
-            temperature=reading.temperature,
-            avg_logprob=reading.avg_logprob,
-            compression_ratio=reading.compression_ratio,
-            no_speech_prob=reading.no_speech_prob,
-        )

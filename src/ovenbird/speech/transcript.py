@@ -1,12 +1,25 @@
 """What was said and when, and the files that it is written as."""
 
-import html
 import json
-from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
+from typing import Any
 
 from ovenbird.base.errors import OptionError
+from ovenbird.speech import subtitles
 from ovenbird.speech.languages import LANGUAGES
+
+FORMATS = ("txt", "srt", "vtt", "json")
+LINE_WIDTH = 42  # characters, as most broadcasters have it
+
+
+@dataclass(frozen=True)
+class Word:
+    """`word` keeps its leading space and its punctuation. `probability` is the mean of its tokens'."""
+
+    word: str
+    start: float
+    end: float
+    probability: float
 
 
 @dataclass(frozen=True)
@@ -15,6 +28,7 @@ class Segment:
 
     `text` keeps the model's leading space, so segments join to the whole text in any script. `seek` is where the
     segment's window began, in hundredths of a second, and the last four figures describe that whole window.
+    `words` is empty unless `word_timestamps` was asked for.
     """
 
     id: int
@@ -27,6 +41,7 @@ class Segment:
     avg_logprob: float
     compression_ratio: float
     no_speech_prob: float
+    words: list[Word] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -42,47 +57,25 @@ class Transcript:
     def language_name(self) -> str:
         return LANGUAGES[self.language]
 
-    def format(self, kind: str) -> str:
-        """The content of a "txt", "srt", "vtt" or "json" file."""
-        if kind not in WRITERS:
-            raise OptionError(f"format must be one of {', '.join(WRITERS)}, not {kind!r}")
-        return WRITERS[kind](self)
+    def as_dict(self) -> dict[str, Any]:
+        """For JSON. A segment has the key "words" only if it has any."""
+        whole = asdict(self)
+        for segment in whole["segments"]:
+            if not segment["words"]:
+                del segment["words"]
+        return whole
 
-
-def _txt(transcript: Transcript) -> str:
-    return "".join(f"{_line(segment)}\n" for segment in transcript.segments)
-
-
-def _srt(transcript: Transcript) -> str:
-    return "".join(
-        f"{number}\n{_times(segment, ',')}\n{_line(segment).replace('-->', '->')}\n\n"
-        for number, segment in enumerate(transcript.segments, 1)
-    )
-
-
-def _vtt(transcript: Transcript) -> str:
-    cues = (
-        f"{_times(segment, '.')}\n{html.escape(_line(segment), quote=False)}\n\n" for segment in transcript.segments
-    )
-    return "WEBVTT\n\n" + "".join(cues)
-
-
-def _json(transcript: Transcript) -> str:
-    return json.dumps(asdict(transcript), ensure_ascii=False) + "\n"
-
-
-def _line(segment: Segment) -> str:
-    """A blank line would end a cue."""
-    return " ".join(segment.text.split())
-
-
-def _times(segment: Segment, decimal_mark: str) -> str:
-    return f"{_clock(segment.start, decimal_mark)} --> {_clock(segment.end, decimal_mark)}"
-
-
-def _clock(time: float, decimal_mark: str) -> str:
-    seconds, milliseconds = divmod(round(time * 1000), 1000)
-    return f"{seconds // 3600:02}:{seconds // 60 % 60:02}:{seconds % 60:02}{decimal_mark}{milliseconds:03}"
-
-
-WRITERS: dict[str, Callable[[Transcript], str]] = {"txt": _txt, "srt": _srt, "vtt": _vtt, "json": _json}
+    def format(self, kind: str, *, width: int = LINE_WIDTH) -> str:
+        """The content of a "txt", "srt", "vtt" or "json" file. Subtitles wrap at `width` characters, unless it is 0."""
+        if type(width) is not int or width < 0:
+            raise OptionError(f"width must be a whole number from 0, not {width!r:.40}", field="width")
+        match kind:
+            case "txt":
+                return "".join(f"{subtitles.one_line(segment.text)}\n" for segment in self.segments)
+            case "srt":
+                return subtitles.srt(self.segments, width)
+            case "vtt":
+                return subtitles.vtt(self.segments, width)
+            case "json":
+                return json.dumps(self.as_dict(), ensure_ascii=False) + "\n"
+        raise OptionError(f"format must be one of {', '.join(FORMATS)}, not {kind!r}")

@@ -36,7 +36,7 @@ def feed(program, tokens, start=0, tables=None):
 
 
 def plugin_models(program):
-    runner = getattr(program, "_runner", program)
+    runner = getattr(program, "_model", program)
     return [request.compiled.model for request in runner._requests.values()]
 
 

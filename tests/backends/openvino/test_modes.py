@@ -75,7 +75,7 @@ def test_padding_touches_neither_keys_and_values_nor_states():
     for group in range(2):
         ours, theirs = (program.cache.read(group, [1], 0, 5) for program in programs)
         assert all(relative_error(ours[name].astype(float), theirs[name].astype(float)) < 0.002 for name in theirs)
-    assert not any(rows.any() for rows in programs[0]._runner.read(0, 5, CONTEXT).values())
+    assert not any(rows.any() for rows in programs[0]._model.read(0, 5, CONTEXT).values())
 
 
 @pytest.mark.parametrize(("mode", "kernel"), [("dynamic", "PagedAttention"), ("stateful", "ScaledDotProductAttention")])

@@ -35,6 +35,8 @@ def attention(t: Translation, node: Node, op: ops.Attention, q: Value, k: Value,
         out = paged.attention(t, slot, op.scale, q, _in_range(k), _in_range(v), extras.get("sinks"))
         return reshape(out, 0, node.dim(1), node.dim(2))
     mask = _mask(t, op, slot, extras)
+    if within := op.within:
+        mask += t.once((within, slot.window), lambda: _range_mask(t, slot, within))
     if t.form.keeping == Keeping.VARIABLES and not (op.soft_cap or slot.latent or extras.keys() - {"lookahead"}):
         all_keys = _variable_rows(t, slot, "keys", k)
         all_values = _variable_rows(t, slot, "values", v)
@@ -72,6 +74,13 @@ def _mask(t: Translation, op: ops.Attention, slot: ops.KVSlot, extras: Extras) -
         ahead = opset.logical_and(opset.greater(offsets, integers(0)), opset.less_equal(offsets, reach))
         return opset.select(ahead, floats(0), mask)
     return mask
+
+
+def _range_mask(t: Translation, slot: ops.KVSlot, within: range) -> Value:
+    positions = _offsets(t, slot) + unsqueeze(t.parameter("positions", (Axis.TOKENS,), "i32"), 1)
+    started = opset.greater_equal(positions, integers(within.start))
+    inside = opset.logical_and(started, opset.less(positions, integers(within.stop)))
+    return opset.select(inside, floats(0), floats(-np.inf))
 
 
 def _relative_bias(t: Translation, node: Node, op: ops.Attention, slot: ops.KVSlot, entries: Value) -> Value:

@@ -55,6 +55,9 @@ def _attention(
         visible &= offsets <= (extras["lookahead"].clip(0)[:, None] if "lookahead" in extras else 0)
     if op.radius is not None:
         visible &= abs(offsets) <= op.radius
+    if op.within:
+        positions = np.arange(oldest, stop)
+        visible &= (positions >= op.within.start) & (positions < op.within.stop)
     if "index_keys" in extras:
         visible &= _chosen_keys(op, extras["index_queries"], cached("index", extras["index_keys"])[:, 0])
     bias = sinks = None

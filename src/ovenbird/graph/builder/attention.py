@@ -41,6 +41,7 @@ def attention(
     bias_start: int | None = None,
     lookahead: Node | None = None,
     index: SparseIndex | None = None,
+    within: range | None = None,
 ) -> Node:
     """soft_max(q k * scale) v, over [rows, heads, size]. Adjacent query heads share a key head.
 
@@ -58,6 +59,7 @@ def attention(
       nearest entry that there is. By default offset 0 is in the middle.
     - `lookahead`, int32 [tokens], lets a causal query also see so many later tokens, as far as the batch has them.
     - `index` makes causal attention sparse.
+    - `within` keeps every query to the keys at these positions. Each query must be left with at least one.
     """
     latent = isinstance(v, int)
     v = narrow(k, -1, 0, v) if isinstance(v, int) else v
@@ -68,8 +70,10 @@ def attention(
     require(window is None or (causal and window > 0), "a window must be positive, and needs causal attention")
     require(radius is None or (not causal and radius >= 0), "a radius cannot be negative, or limit causal attention")
     require(soft_cap is None or soft_cap > 0, "a soft cap must be positive")
+    require(within is None or (within.step == 1 and 0 <= within.start < within.stop), "within is a range of positions")
+    require(within is None or index is None, "sparse attention cannot be kept within a range")
 
-    op = ops.Attention(float(scale), None, causal, soft_cap, radius)
+    op = ops.Attention(float(scale), None, causal, soft_cap, radius, within=within)
     extras: dict[ops.AttentionInput, Node] = {}
     if sinks is not None:
         _require_per_head("sinks", sinks, sinks.shape, q)
@@ -92,7 +96,7 @@ def attention(
     if key is None:
         require(not causal, "causal attention needs a cache key")
         require(k.dynamic_axis in (None, q.dynamic_axis), "keys of a dynamic length need queries of that length", q, k)
-        require(not extras and not latent and radius is None, "this variant of attention needs a cache key")
+        require(not (extras or latent or within) and radius is None, "this variant of attention needs a cache key")
     else:
         require_tokens("cached attention", q, k)
         slot = ops.KVSlot(key, k.dim(1), k.dim(2), v.dim(2), window, latent, index.keys.dim(2) if index else 0)

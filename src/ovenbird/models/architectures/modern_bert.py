@@ -45,6 +45,8 @@ _ACTIVATIONS: dict[str, UnaryFunction] = {"gelu": "gelu_erf", "gelu_pytorch_tanh
 def build(model: Reader) -> Outputs:
     model.assume({"attention.causal": False})
     model.assume({"classifier.pooling_type": POOLINGS.index("mean"), "classifier.activation": "gelu"})
+    # llama.cpp's converter takes `norm_eps` for an RMS norm's.
+    model.assume({"attention.layer_norm_epsilon": model.number("attention.layer_norm_rms_epsilon", 1e-5)})
     x = layer_norm(model, "token_embd_norm", embed(model))
     return {"hidden": layer_norm(model, "output_norm", run_layers(model, x, layer))}
 

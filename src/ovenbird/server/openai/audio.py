@@ -3,15 +3,17 @@
 import asyncio
 import math
 import threading
-from dataclasses import asdict
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import ConfigDict, Field, WithJsonSchema
 
 from ovenbird import Segment, Transcriber, Transcript
 from ovenbird.server.errors import ApiError
-from ovenbird.server.request import Answer, Json, Request
+from ovenbird.server.request import Answer, Json, List, Request
 from ovenbird.server.served import Served
+from ovenbird.speech.transcript import LINE_WIDTH
+
+Granularity = Literal["segment", "word"]
 
 _PLAIN_TYPES = {"text": "text/plain", "srt": "text/plain", "vtt": "text/vtt"}
 
@@ -23,7 +25,6 @@ class TranscriptionRequest(Request):
     JOB = "transcription"
     INPUT = "file"
     NEUTRAL: ClassVar = {
-        "timestamp_granularities": ["segment"],
         "chunking_strategy": "auto",
         "include": [],
         "known_speaker_names": [],
@@ -36,6 +37,10 @@ class TranscriptionRequest(Request):
     temperature: float = Field(0, ge=0, le=1)
     response_format: Literal["json", "verbose_json", "text", "srt", "vtt"] = "json"
     stream: bool = False
+    timestamp_granularities: List[Granularity] | Granularity = "segment"
+    beam_size: int = 1
+    vad_filter: bool = False
+    line_width: int = Field(LINE_WIDTH, ge=0)
 
     @property
     def plain_type(self) -> str | None:
@@ -61,6 +66,9 @@ class TranscriptionRequest(Request):
                 translate=self.TASK == "translate",
                 prompt=self.prompt,
                 temperature=self.temperature,
+                word_timestamps="word" in self.timestamp_granularities,
+                beam_size=self.beam_size,
+                vad_filter=self.vad_filter,
                 progress=stop_if_abandoned,
                 on_segment=lambda segment: loop.call_soon_threadsafe(segments.put_nowait, segment),
             )
@@ -84,11 +92,16 @@ class TranscriptionRequest(Request):
             case "json":
                 return {"text": transcript.text, "usage": usage}
             case "verbose_json":
-                return asdict(transcript) | {"task": self.TASK, "language": transcript.language_name, "usage": usage}
+                body = transcript.as_dict()
+                body.update(task=self.TASK, language=transcript.language_name, usage=usage)
+                if "word" in self.timestamp_granularities:
+                    words = (word for segment in body["segments"] for word in segment["words"])
+                    body["words"] = [word | {"word": word["word"].strip()} for word in words]
+                return body
             case "text":
                 return {"text": f"{transcript.text}\n"}
             case subtitles:
-                return {"text": transcript.format(subtitles)}
+                return {"text": transcript.format(subtitles, width=self.line_width)}
 
 
 class TranslationRequest(TranscriptionRequest):

@@ -89,6 +89,7 @@ class AttentionShape:
     window: int | None = None
     radius: int | None = None
     extras: tuple[AttentionInput, ...] = ()
+    within: range | None = None
 
     @property
     def heads(self) -> int:
@@ -340,6 +341,12 @@ class _Block:
 
     def _visible(self, token: Value) -> tuple[Value, Value]:
         """The first position that a token sees, and the end."""
+        low, high = self._reach(token)
+        if within := self.shape.within:
+            return maximum(low, within.start), minimum(high, within.stop)
+        return low, high
+
+    def _reach(self, token: Value) -> tuple[Value, Value]:
         shape, span = self.shape, self._span
         if span is None:
             return as_value(0), self._uncached_keys

@@ -61,6 +61,7 @@ def _shape(lowering: Lowering, op: ops.Attention, q: Node, k: Node, v: Node) -> 
         window=op.slot.window,
         radius=op.radius,
         extras=op.extras,
+        within=op.within,
     )
 
 

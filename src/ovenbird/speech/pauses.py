@@ -1,0 +1,52 @@
+"""Long pauses cut out of a recording, so that a window holds more speech, and the way back to its own clock."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator
+
+import numpy as np
+
+from ovenbird.speech.activity import voice_activity
+from ovenbird.speech.audio import Recording
+from ovenbird.speech.mel import HOP, SAMPLE_RATE, mel_power
+
+_BLOCK_FRAMES = 3000
+_BINS = 80
+_KEPT = SAMPLE_RATE // 5  # on each side of a cut
+_SHORTEST = SAMPLE_RATE  # pause that is cut
+_NEAR = 4 * SAMPLE_RATE // 5  # a start or an end as near as this to a cut lies in the pause
+
+
+class Cuts:
+    """Times count samples. Until `shortened` is called there are no cuts, and they stay as they are."""
+
+    def __init__(self) -> None:
+        self._places: list[int] = []  # in the shortened recording
+        self._removed = [0]  # before the first cut, and after each
+
+    def shortened(self, recording: Recording) -> Recording:
+        return Recording(recording.name, self._speech(recording), recording.seconds)
+
+    def restored(self, start: int, end: int) -> tuple[int, int]:
+        """A word or a phrase never reaches over a long pause just for the silence at its edge."""
+        for place in self._places[bisect_right(self._places, start) : bisect_left(self._places, end)]:
+            if place - start < min(_NEAR, end - place):
+                start = place
+            elif end - place < _NEAR:
+                end = place
+                break
+        start += self._removed[bisect_right(self._places, start)]
+        return start, max(start, end + self._removed[bisect_left(self._places, end)])
+
+    def _speech(self, recording: Recording) -> Iterator[np.ndarray]:
+        while len(samples := recording.peek(_BLOCK_FRAMES * HOP)):
+            voiced = voice_activity(mel_power(samples, _BLOCK_FRAMES, _BINS)[:, : len(samples) // HOP]) * HOP
+            edges = np.concatenate([[-_KEPT], voiced, [len(samples) + _KEPT]])
+            done = 0
+            for index in np.flatnonzero(np.diff(edges) > _SHORTEST):
+                start = int(edges[index]) + _KEPT
+                yield samples[done:start]
+                done = int(edges[index + 1]) - _KEPT
+                self._places.append(recording.position + start - self._removed[-1])
+                self._removed.append(self._removed[-1] + done - start)
+            yield samples[done:]
+            recording.advance(len(samples))
