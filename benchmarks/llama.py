@@ -60,7 +60,7 @@ class Context:
         if not handle:
             raise RuntimeError("llama.cpp could not make a context")
         self.flash = flash
-        self._handle, self._vocabulary_size = handle, vocabulary_size
+        self.handle, self._vocabulary_size = handle, vocabulary_size
         self._memory = llama.llama_get_memory(handle)
         self._batch = llama.llama_batch_init(BATCH, 0, 1)
 
@@ -71,9 +71,9 @@ class Context:
             batch.token[index], batch.pos[index], batch.logits[index] = token, position, wanted
             batch.n_seq_id[index], batch.seq_id[index][0] = 1, sequence
             batch.n_tokens = index + 1
-        if status := llama.llama_decode(self._handle, batch):
+        if status := llama.llama_decode(self.handle, batch):
             raise RuntimeError(f"llama_decode failed with status {status}")
-        llama.llama_synchronize(self._handle)
+        llama.llama_synchronize(self.handle)
 
     def feed(self, tokens: Sequence[int], sequence: int = 0, *, outputs: int = 1) -> None:
         """Append up to `BATCH` tokens to a sequence, with logits for the last `outputs` of them."""
@@ -81,20 +81,20 @@ class Context:
         self.decode((token, start + index, sequence, index >= first_wanted) for index, token in enumerate(tokens))
 
     def logits(self, outputs: int) -> np.ndarray:
-        return np.ctypeslib.as_array(llama.llama_get_logits(self._handle), (outputs, self._vocabulary_size))
+        return np.ctypeslib.as_array(llama.llama_get_logits(self.handle), (outputs, self._vocabulary_size))
 
     def clear(self) -> None:
         llama.llama_memory_clear(self._memory, False)
 
     def save(self, sequence: int = 0) -> ctypes.Array:
-        state = (ctypes.c_uint8 * llama.llama_state_seq_get_size(self._handle, sequence))()
-        llama.llama_state_seq_get_data(self._handle, state, len(state), sequence)
+        state = (ctypes.c_uint8 * llama.llama_state_seq_get_size(self.handle, sequence))()
+        llama.llama_state_seq_get_data(self.handle, state, len(state), sequence)
         return state
 
     def restore(self, state: ctypes.Array, sequence: int = 0) -> None:
-        if not llama.llama_state_seq_set_data(self._handle, state, len(state), sequence):
+        if not llama.llama_state_seq_set_data(self.handle, state, len(state), sequence):
             raise RuntimeError("llama.cpp could not restore its state")
 
     def close(self) -> None:
         llama.llama_batch_free(self._batch)
-        llama.llama_free(self._handle)
+        llama.llama_free(self.handle)

@@ -1,4 +1,4 @@
-"""whisper-base with 8-bit weights and greedy decoding, against whisper.cpp and faster-whisper.
+"""whisper-base with 8-bit weights, against faster-whisper and whisper.cpp.
 
 Every side gets the same samples and the language, writes timestamps, and is not shown its earlier text.
 """
@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -19,7 +20,6 @@ from ovenbird.speech.mel import SAMPLE_RATE
 
 MODEL = "openai/whisper-base"
 RECORDING = Path(__file__).parents[2] / "tests/fixtures/audio/story.ogg"
-CLIP_SECONDS = 13  # three sentences
 
 Side = Callable[[np.ndarray], str]
 
@@ -27,21 +27,26 @@ Side = Callable[[np.ndarray], str]
 def run(setup: Setup) -> Iterator[Result]:
     setup.folder.mkdir(parents=True, exist_ok=True)
     with Transcriber(MODEL, quantize="q8_0", threads=setup.threads) as transcriber:
-        sides: dict[str, Side] = {
-            "Ovenbird": lambda samples: transcriber.transcribe(samples, language="en").text,
-            "whisper.cpp": _whisper_cpp(setup),
-            "faster-whisper": _faster_whisper(setup),
-        }
-        for samples in (story()[: CLIP_SECONDS * SAMPLE_RATE], story()):
-            texts = {name: side(samples) for name, side in sides.items()}  # and the warm-up
-            duration = len(samples) / SAMPLE_RATE
-            times = alternate(setup.rounds, *(partial(seconds, partial(side, samples)) for side in sides.values()))
-            speeds = {name: [duration / time for time in found] for name, found in zip(sides, times, strict=True)}
-            ours = speeds.pop("Ovenbird")
-            for name, peer in speeds.items():
-                note = f"{_agreement(texts['Ovenbird'], texts[name]):.0%} of the words agree"
-                work = f"Transcribe {duration:.0f} s"
-                yield Result(work, "whisper-base-Q8_0", "x real time", ours, peer, name, at_least=1.0, note=note)
+
+        def ours(**settings: Any) -> Side:
+            return lambda samples: transcriber.transcribe(samples, language="en", **settings).text
+
+        faster_whisper = _faster_whisper(setup)
+        yield _race(setup, "Transcribe, greedy", ours(), _whisper_cpp(setup), "whisper.cpp", 1.0)
+        for beams, manner in ((1, "greedy"), (5, "5 beams")):
+            settings = {"beam_size": beams, "word_timestamps": True}
+            sides = ours(**settings), partial(faster_whisper, **settings)
+            yield _race(setup, f"Transcribe with word timestamps, {manner}", *sides, "faster-whisper", 2.0)
+
+
+def _race(setup: Setup, work: str, ours: Side, peer: Side, name: str, target: float) -> Result:
+    samples = story()
+    duration = len(samples) / SAMPLE_RATE
+    agreement = _agreement(ours(samples), peer(samples))  # and the warm-up
+    times = alternate(setup.rounds, *(partial(seconds, partial(side, samples)) for side in (ours, peer)))
+    speeds = ([duration / time for time in side] for side in times)
+    note = f"{duration:.0f} s; {agreement:.0%} of the words agree"
+    return Result(work, "whisper-base-Q8_0", "x real time", *speeds, name, at_least=target, note=note)
 
 
 def story() -> np.ndarray:
@@ -61,15 +66,15 @@ def _whisper_cpp(setup: Setup) -> Side:
     return lambda samples: " ".join(segment.text for segment in model.transcribe(samples, language="en"))
 
 
-def _faster_whisper(setup: Setup) -> Side:
+def _faster_whisper(setup: Setup) -> Callable[..., str]:
     from faster_whisper import WhisperModel
 
     path = setup.folder / "ctranslate2-base-int8"
     if not path.exists():
         write_ctranslate2(MODEL, path)
     model = WhisperModel(str(path), device="cpu", compute_type="int8", cpu_threads=setup.threads)
-    greedy = {"beam_size": 1, "temperature": 0.0, "condition_on_previous_text": False}
-    return lambda samples: "".join(segment.text for segment in model.transcribe(samples, language="en", **greedy)[0])
+    transcribe = partial(model.transcribe, language="en", temperature=0.0, condition_on_previous_text=False)
+    return lambda samples, **settings: "".join(segment.text for segment in transcribe(samples, **settings)[0])
 
 
 def _agreement(*texts: str) -> float:

@@ -7,6 +7,7 @@ import pytest
 
 from tests.engines import tiny_engine
 from tests.support import ROOT, SMOLLM, fixture_path
+from tests.vision.cases import lettered
 
 
 def run(example, *arguments):
@@ -47,6 +48,12 @@ def test_call_tool():
     arguments, result = re.match(r"multiply\((.*)\) = (\d+)", run("call_tool.py", "--model", SMOLLM)).groups()
     factors = json.loads(arguments)
     assert factors["a"] * factors["b"] == int(result)
+
+
+def test_read_picture(tmp_path):
+    lettered((512, 384), 56, "BAKERY OPEN").save(tmp_path / "sign.jpg")
+    printed = run("read_picture.py", tmp_path / "sign.jpg", "What does the sign say?", "--image-tokens", "64")
+    assert "bakery open" in printed.lower()
 
 
 def test_small_graph():

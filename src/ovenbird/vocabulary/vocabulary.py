@@ -125,6 +125,8 @@ class Vocabulary:
         if self.closing is None:
             return []
         doubled = self._fields.flag("add_sep_token", self.spellings[self.closing] == "</s>")
+        if self._fields.values.get("general.architecture") == "modern-bert":
+            doubled = False  # llama.cpp's converter says otherwise, wrongly
         return [self.closing] * (2 if doubled else 1)
 
     def token_bytes(self, token: int) -> bytes:
