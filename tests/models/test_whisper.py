@@ -61,8 +61,9 @@ def test_openvino_runs_two_convolutions(toy, tmp_path):
 
     encoder = built(toy).encoder
     assert [node.op.name for node in encoder.nodes].count("im2col") == 2
-    [form] = DynamicProgram.forms(encoder, Limits(1, 1, 1))
-    compiled = obtain(encoder, form, find_device(Options(device="openvino")), DiskCache(tmp_path))
+    device = find_device(Options(device="openvino"))
+    [form] = DynamicProgram.forms(encoder, Limits(1, 1, 1), device)
+    compiled = obtain(encoder, form, device, DiskCache(tmp_path))
     kinds = [node.get_rt_info()["layerType"].astype(str) for node in compiled.model.get_runtime_model().get_ops()]
     assert kinds.count("Convolution") == 2
 

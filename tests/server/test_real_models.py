@@ -1,6 +1,7 @@
 """The official client against one server with SmolLM2, MiniLM and Whisper."""
 
 import json
+from functools import partial
 
 import numpy as np
 import openai
@@ -90,6 +91,15 @@ def test_transcription_formats(server, speech):
     assert words(server.client.audio.translations.create(model=WHISPER, file=speech).text) == JFK
 
 
+def test_word_timestamps_beams_and_wrapped_subtitles(server, speech):
+    create = partial(server.client.audio.transcriptions.create, model=WHISPER, file=speech)
+    searched = {"beam_size": 2, "vad_filter": True}
+    verbose = create(response_format="verbose_json", timestamp_granularities=["word"], extra_body=searched)
+    assert " ".join(words(word.word) for word in verbose.words) == JFK
+    assert verbose.words[5].start == pytest.approx(3.3, abs=0.6)
+    assert max(map(len, create(response_format="srt").splitlines())) <= 42
+
+
 def test_a_streamed_transcription_of_a_large_upload(server, speech):
     recording = (
         "twice.wav",
@@ -107,7 +117,8 @@ def test_a_streamed_transcription_of_a_large_upload(server, speech):
         ({"file": ("notes.mp3", b"not sound")}, "file"),
         ({"file": ("empty.wav", b""), "stream": True}, "file"),
         ({"language": "klingon"}, "language"),
-        ({"timestamp_granularities": ["word"]}, "timestamp_granularities"),
+        ({"timestamp_granularities": ["letter"]}, "timestamp_granularities"),
+        ({"extra_body": {"beam_size": 99}}, "beam_size"),
         ({"response_format": "srt", "stream": True}, "response_format"),
     ],
 )

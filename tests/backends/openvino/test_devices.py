@@ -1,6 +1,7 @@
 """No GPU or NPU is at hand, so the CPU plugin stands in for them, with their passes, layouts and missing ops."""
 
 import logging
+import platform
 from dataclasses import replace
 
 import numpy as np
@@ -86,7 +87,7 @@ def test_requantised_weights_are_logged_and_reach_the_plugin_in_wide_groups(sche
     assert relative_error(program.run(Batch([Span([0] * 3, 0, [])]), x)["y"], expected) < 0.01
 
 
-@pytest.mark.parametrize(("plugin", "fits"), [("GPU", True), ("NPU", True), ("CPU", False)])
+@pytest.mark.parametrize(("plugin", "fits"), [("NPU", True), ("CPU", False)])
 def test_no_value_inside_a_float16_devices_model_overflows(plugin, fits):
     x = g.input("x", (3, 64))
     outputs = {"rms": g.rms_norm(x, 1e-6), "norm": g.norm(x, 1e-5), "softplus": g.unary("softplus", x)}
@@ -126,3 +127,18 @@ def test_the_gpus_layout_has_two_blocks_to_a_page_and_transposed_keys(host_memor
     tensors = pools.tensors_for(batch)
     assert (tensors["pool.a.keys"].data[7, :, :, 5] == expected["a.keys"][21]).all()
     assert (tensors["pool.a.values"].data[7, :, 5] == expected["a.values"][21]).all()
+
+
+def test_a_gpus_norms_are_spelt_as_the_plugins_fused_kernel(monkeypatch):
+    pose_as(monkeypatch, "GPU", "passes", "half", "fuses_norms")
+    assert "RMS" in dict(kernels(program_of(graph_of("gemma3"))))
+
+
+@pytest.mark.parametrize("cause", ["arm", "bfloat16"])
+def test_attention_is_not_paged_where_the_kernel_cannot_run(cause, monkeypatch):
+    monkeypatch.setattr(platform, "machine", lambda: "aarch64" if cause == "arm" else "x86_64")
+    properties = {"INFERENCE_PRECISION_HINT": "bf16"} if cause == "bfloat16" else {}
+    program = program_of(graph_of("llama"), device_properties=properties)
+    tokens, expected = expected_logits("llama")
+    assert relative_error(feed(program, tokens), expected) < 0.03
+    assert "PagedAttention" not in dict(kernels(program))

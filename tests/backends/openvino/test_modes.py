@@ -59,7 +59,7 @@ def test_a_batch_of_several_sequences_some_wanting_no_output(model):
 @pytest.mark.parametrize("model", ["gemma2", "mixtral", "qwen35"])
 def test_the_static_models_have_no_dynamic_dimension(model):
     graph = graph_of(model)
-    weights, forms = Weights(graph, None), StaticMode.forms(graph, Limits(CHUNK, 1, CONTEXT))
+    weights, forms = Weights(graph, None), StaticMode.forms(graph, Limits(CHUNK, 1, CONTEXT), PLUGINS["NPU"])
     models = [translate(graph, form, PLUGINS["CPU"], weights) for form in forms]
     assert [list(model.input("tokens").shape) for model in models] == [[CHUNK], [1]]
     shapes = [output.get_partial_shape() for model in models for op in model.get_ops() for output in op.outputs()]

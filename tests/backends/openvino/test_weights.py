@@ -44,8 +44,10 @@ def test_every_block_type_stays_exact_and_compressed(kind):
     for key, expected in run_graph(outputs, inputs, tokens=[18, 0, 7], device="reference").items():
         assert relative_error(actual[key], expected) < 2e-6, key
     narrow = FORMATS[kind].high - FORMATS[kind].low < 16
-    types = matmul_types(program, "FullyConnected") + matmul_types(program, "GatherMatmul")
-    assert len(types) == 2 and set(types) <= ({"i4", "u4"} if narrow else {"i8", "u8"})
+    # The plugin's integer kernels take signed weights with no zero point. Minimums are a float product of their own.
+    shifts = ["f32"] if FORMATS[kind].low == 0 else []
+    assert sorted(matmul_types(program, "FullyConnected")) == [*shifts, "i4" if narrow else "i8"]
+    assert [name[1:] for name in matmul_types(program, "GatherMatmul")] == ["4" if narrow else "8"]
 
 
 @pytest.mark.parametrize("encoding", ["f16", "bf16"])

@@ -41,9 +41,8 @@ _shared_lock = threading.Lock()
 def obtain(graph: Graph, form: Form, device: Device, disk: DiskCache) -> Compiled:
     """The graph after the device's passes, compiled. Of two threads that ask for it at once, one does the work."""
     pass_names = [one.name for one in device.passes]
-    key = cache_key(
-        graph.digest, form, pass_names, sorted(device.properties.items()), device.half, _versions(device.name)
-    )
+    traits = (device.half, device.fuses_norms, device.shifts)
+    key = cache_key(graph.digest, form, pass_names, sorted(device.properties.items()), traits, _versions(device.name))
     with _shared_lock:
         compiled = _shared.setdefault(key, Compiled())
     with compiled.compiling:
@@ -64,7 +63,7 @@ def obtain(graph: Graph, form: Form, device: Device, disk: DiskCache) -> Compile
 def _compile(compiled: Compiled, graph: Graph, form: Form, device: Device, disk: DiskCache | None) -> None:
     log.info("compiling for openvino:%s", device.name)
     graph = rewrite(graph, device.passes)
-    weights = Weights(graph, disk, spare_rows=device.repacks and not form.tokens)
+    weights = Weights(graph, disk, spare_rows=device.repacks and not form.tokens, shifts=device.shifts)
     with device_errors(f"compile the model for {device.name}"):
         model = core().compile_model(translate(graph, form, device, weights), device.name, dict(device.properties))
     compiled.model, compiled.release_source = model, weights.release

@@ -1,5 +1,6 @@
-"""What differs between OpenVINO's plugins. Only the CPU's entry has run on its device."""
+"""What differs between OpenVINO's plugins. No GPU or NPU has run its entry."""
 
+import platform
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -28,7 +29,10 @@ class Device:
     passes: tuple[Pass, ...] = (CONVOLUTION,)
     missing_ops: tuple[type[ops.Op], ...] = ()
     repacks: bool = False  # it lays matrices out anew for some lengths of step
+    shifts: bool = False  # its integer kernels take no zero point with a fraction
+    pages: bool = True  # it has paged attention over a float16 cache
     half: bool = False  # it computes in float16
+    fuses_norms: bool = False  # into a kernel that squares in float32 all the same
     remote: bool = False  # it has an allocator of its own
     block_tokens: int = 32  # in a block of paged attention
     keys_transposed: bool = False  # a block of keys is [heads, size, tokens]
@@ -64,6 +68,7 @@ PLUGINS = {
             "SNIPPETS_MODE": "DISABLE",
         },
         repacks=True,
+        shifts=True,
     ),
     # The factor scales activations down around each matrix product, whose sums would overflow float16.
     "GPU": Device(
@@ -71,6 +76,7 @@ PLUGINS = {
         properties={"KV_CACHE_PRECISION": "f16", "ACTIVATIONS_SCALE_FACTOR": "8"},
         passes=_FLOAT16_PASSES,
         half=True,
+        fuses_norms=True,
         remote=True,
         block_tokens=16,
         keys_transposed=True,
@@ -86,6 +92,7 @@ PLUGINS = {
             "NPU_COMPILER_DYNAMIC_QUANTIZATION": "YES",
             "NPUW_DEVICES": "NPU",
             "NPUW_FOLD": "YES",
+            "NPUW_F16IC": "NO",  # with float16 between its parts, it refuses its own float32 tensors
             "NPUW_FUNCALL_FOR_ALL": "YES",
             "NPUW_FUNCALL_ASYNC": "YES",
             "NPUW_WEIGHTS_BANK": "shared",
@@ -93,7 +100,7 @@ PLUGINS = {
             "NPUW_DQ_FULL": "NO",
         },
         passes=_FLOAT16_PASSES,
-        missing_ops=(ops.MulMatId, ops.SsmScan, ops.GatedDeltaNet),
+        missing_ops=(ops.MulMatId, ops.TopK, ops.Take, ops.SsmScan, ops.GatedDeltaNet),
         half=True,
         remote=True,
     ),
@@ -117,6 +124,11 @@ def describe_device(options: Options) -> Device:
         properties["INFERENCE_NUM_THREADS"] = options.thread_count
         if options.threads:  # or the plugin takes no more threads than there are physical cores
             properties["ENABLE_HYPER_THREADING"] = True
+        # On Arm the paged kernel needs SVE, and in bfloat16 it wants a cache of that type.
+        in_bfloat16 = "bf" in str(options.device_properties.get("INFERENCE_PRECISION_HINT"))
+        plugin = replace(plugin, pages=platform.machine().lower() in ("x86_64", "amd64") and not in_bfloat16)
+    if plugin.name == "NPU" and options.device_properties.get("NPUW_DEVICES") == "CPU":  # a rehearsal without one
+        plugin = replace(plugin, remote=False)
     lossy = (requantize(options.requantize),) if options.requantize else ()
     return replace(
         plugin,
@@ -129,8 +141,9 @@ def describe_device(options: Options) -> Device:
 
 def find_device(options: Options) -> Device:
     device = describe_device(options)
+    is_here = not device.remote and "." not in device.name
     # Listing the devices starts every plugin, which takes a second where there is a GPU.
-    if device.name != "CPU" and not any(device.name in (name, name.partition(".")[0]) for name in _present()):
+    if not (is_here or any(device.name in (name, name.partition(".")[0]) for name in _present())):
         raise _absent(options)
     return device
 

@@ -33,8 +33,8 @@ class DynamicProgram(ContiguousMode):
         self.cache: Cache = self._memory
 
     @classmethod
-    def forms(cls, graph: Graph, limits: Limits) -> list[Form]:
-        return [Form(Keeping.PAGES if paged.can_page(graph) else Keeping.FED)]
+    def forms(cls, graph: Graph, limits: Limits, device: Device) -> list[Form]:
+        return [Form(Keeping.PAGES if device.pages and paged.can_page(graph) else Keeping.FED)]
 
     def recompile(self, graph: Graph) -> None:
         super().recompile(graph)

@@ -19,6 +19,7 @@ from ovenbird.backends.openvino.api import (
     transpose,
 )
 from ovenbird.backends.openvino.translation import Translation
+from ovenbird.backends.openvino.weights import Shifted
 from ovenbird.backends.reference.stateless import window_indices
 from ovenbird.graph import Axis, DType, Node, ops
 
@@ -78,7 +79,8 @@ def clamp(t: Translation, node: Node, op: ops.Clamp, x: Value) -> Value:
 def rms_norm(t: Translation, node: Node, op: ops.RmsNorm, x: Value) -> Value:
     """Spelt as the plugins' pattern for their fused kernel."""
     epsilon = floats(op.epsilon)
-    if t.device.half:  # the square of 256 overflows, so first shrink a row that has values above 1
+    if t.device.half and not t.device.fuses_norms:
+        # The square of 256 overflows, so first shrink a row that has values above 1.
         shrink = floats(1) / opset.maximum(opset.reduce_max(opset.absolute(x), integers([-1]), True), floats(1))
         x, epsilon = x * shrink, epsilon * shrink * shrink
     mean_square = opset.reduce_mean(opset.power(x, floats(2)), integers([-1]), True)
@@ -97,8 +99,16 @@ def sum_rows(t: Translation, node: Node, op: ops.SumRows, x: Value) -> Value:
     return opset.reduce_sum(x, integers([-1]), True)
 
 
-def mul_mat(t: Translation, node: Node, op: ops.MulMat, matrix: Value, x: Value) -> Value:
+def mul_mat(t: Translation, node: Node, op: ops.MulMat, matrix: Value | Shifted, x: Value) -> Value:
+    shifts = None
+    if isinstance(matrix, Shifted):
+        matrix, shifts, group = matrix
     product = matmul(x, matrix, flip_b=True)
+    if shifts is not None:  # a second product, far smaller, with the sum of each group of activations
+        source = node.inputs[1]
+        grouped = (*[0] * (len(source.shape) - 1), source.dim(-1) // group, group)
+        sums = t.once((source, group), lambda: opset.reduce_sum(reshape(x, *grouped), integers([-1])))
+        product += matmul(sums, shifts, flip_b=True)
     spare_rows = matrix.get_output_shape(0)[-2] - node.dim(-1)
     return narrow(product, -1, 0, node.dim(-1)) if spare_rows else product
 
@@ -142,7 +152,10 @@ def conv(t: Translation, node: Node, op: ops.Conv, matrix: Value, x: Value, *bia
     return transpose(out, 0, *range(2, 2 + rank), 1)
 
 
-def get_rows(t: Translation, node: Node, op: ops.GetRows, table: Value, ids: Value) -> Value:
+def get_rows(t: Translation, node: Node, op: ops.GetRows, table: Value | Shifted, ids: Value) -> Value:
+    if isinstance(table, Shifted):
+        shifts = gather(gather(table.shifts, ids), integers(np.arange(node.dim(-1)) // table.group), -1)
+        return gather(table.centred, ids) + shifts
     return gather(table, ids)
 
 

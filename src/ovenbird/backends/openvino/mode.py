@@ -33,7 +33,7 @@ class ContiguousMode(ABC):
 
     @classmethod
     @abstractmethod
-    def forms(cls, graph: Graph, limits: Limits) -> list[Form]:
+    def forms(cls, graph: Graph, limits: Limits, device: Device) -> list[Form]:
         """Those that are compiled at the start."""
 
     @abstractmethod
@@ -46,7 +46,7 @@ class ContiguousMode(ABC):
 
     def recompile(self, graph: Graph) -> None:
         guard = Guard(graph, self._layout, self.limits)
-        self._requests = {form: self._new_request(graph, form) for form in self.forms(graph, self.limits)}
+        self._requests = {form: self._new_request(graph, form) for form in self.forms(graph, self.limits, self._device)}
         self._graph, self._guard = graph, guard
         self._rotations = set(ports.rotations(graph).values())
         attentions = ports.cached_attentions(graph)

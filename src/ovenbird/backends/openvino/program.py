@@ -71,7 +71,7 @@ def save_ir(graph: Graph, options: Options, context: int, path: Path) -> None:
     if foreign := next((node for node in graph.nodes if not translatable(node)), None):
         raise DeviceError(f"OpenVINO IR cannot hold this graph's {foreign.op.name}, which runs on cpu")
     limits = _tightened(graph, options, device, Limits(options.chunk_size or _STATIC_CHUNK, 1, context))
-    form = _MODES[device.mode].forms(graph, limits)[0]
+    form = _MODES[device.mode].forms(graph, limits, device)[0]
     weights = Weights(graph, None)
     with device_errors(f"write {path}"), TemporaryDirectory(dir=path.parent) as staging:
         ov.save_model(translate(graph, form, device, weights), Path(staging, path.name), compress_to_fp16=False)

@@ -4,6 +4,7 @@ import numpy as np
 
 from ovenbird.backends.batch import Batch
 from ovenbird.backends.openvino.api import ov
+from ovenbird.backends.openvino.devices import Device
 from ovenbird.backends.openvino.mode import ContiguousMode
 from ovenbird.backends.openvino.ports import Form, Keeping
 from ovenbird.backends.openvino.request import InferRequest
@@ -17,7 +18,7 @@ class StatefulMode(ContiguousMode):
     """A K/V variable is float32 [1, heads, rows, size] from outside, and can only be read or replaced whole."""
 
     @classmethod
-    def forms(cls, graph: Graph, limits: Limits) -> list[Form]:
+    def forms(cls, graph: Graph, limits: Limits, device: Device) -> list[Form]:
         return [_FORM]
 
     def read(self, group: int, start: int, stop: int) -> Arrays:

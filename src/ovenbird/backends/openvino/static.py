@@ -29,7 +29,7 @@ class StaticMode(ContiguousMode):
                 self._tensors[ports.past_port(name)], self._arrays[name] = device.common_tensor(whole, group.dtype)
 
     @classmethod
-    def forms(cls, graph: Graph, limits: Limits) -> list[Form]:
+    def forms(cls, graph: Graph, limits: Limits, device: Device) -> list[Form]:
         return list(dict.fromkeys(_form(graph, limits, tokens, 1) for tokens in (limits.tokens, 1)))
 
     def read(self, group: int, start: int, stop: int) -> Arrays:

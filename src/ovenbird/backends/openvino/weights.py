@@ -1,11 +1,13 @@
 """Weights as OpenVINO constants that stay compressed and keep their exact values.
 
 A block type becomes (integers - zero point) * scale, a pattern that the plugins fold into their matrix kernels.
+The CPU's integer kernels refuse a zero point with a fraction, which K types have, so there they become `Shifted`.
+
 Unpacking to it is the slow part of a translation, so the result is an entry of the disk cache, mapped from there.
 """
 
 from dataclasses import dataclass
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -17,7 +19,7 @@ from ovenbird.graph import Graph, Node, ops
 from ovenbird.graph.passes.requantize import Regrouped
 
 _KIND = "openvino-weights"
-_LAYOUT_VERSION = 1
+_LAYOUT_VERSION = 2
 _ALIGNMENT = 64
 _PIECE_VALUES = 1 << 20  # small enough to be unpacked within the processor's cache
 _PLAIN_TYPES = {TensorType.F32: "f32", TensorType.F16: "f16", TensorType.BF16: "bf16", TensorType.I32: "i32"}
@@ -28,12 +30,24 @@ _LARGE_QUANTISED_BYTES = 1 << 18
 _LARGE_FLOAT_BYTES = 1 << 22  # above an adapter's, which would make a new entry of the cache
 
 
+class Shifted(NamedTuple):
+    """A matrix as `centred` values with no zero point, to which each group of columns adds its entry of `shifts`."""
+
+    centred: Value
+    shifts: Value
+    group: int
+
+
 @dataclass(frozen=True)
 class _Packing:
-    """How one tensor is stored: its values, then for a block type a float32 scale per group, and any zero points."""
+    """How one tensor is stored: its values, then for a block type a float32 scale per group, and any zero points.
+
+    If it is `shifted`, its shifts take the place of those.
+    """
 
     tensor: Tensor
     spare_rows: int
+    shifted: bool
 
     @property
     def group(self) -> int:
@@ -69,7 +83,11 @@ class _Packing:
             return [piece.data]
         integers, scales, minimums = split_blocks(piece)
         per_group = [scales[:, :: self.group // integers.shape[-1]]]
-        if minimums is not None:
+        if minimums is not None and self.shifted:
+            middle = (FORMATS[piece.type].high + 1) // 2  # around zero, rounded activations do the least harm
+            integers = (integers - middle).astype(np.int8)
+            per_group.append(middle * scales - minimums)
+        elif minimums is not None:
             flat = scales == 0  # every value is -minimum, which no zero point can express
             integers[flat] = 1
             per_group = [np.where(flat, -minimums, scales), minimums / np.where(flat, np.inf, scales)]
@@ -78,26 +96,32 @@ class _Packing:
             integers = (pairs & 0x0F | pairs >> 4 & 0xF0).astype(np.uint8)
         return [np.ascontiguousarray(section) for section in (integers, *per_group)]
 
-    def value(self, sections: list[np.ndarray]) -> Value:
+    def value(self, sections: list[np.ndarray]) -> Value | Shifted:
         shape = (self.tensor.shape[0] + self.spare_rows, *self.tensor.shape[1:])
         if self.tensor.type not in FORMATS:
             return _plain(sections[0], shape, self.tensor.type)
         groups = shape[:-1] if self.group == shape[-1] else (*shape[:-1], shape[-1] // self.group)
-        kind = f"{'i' if self.signed else 'u'}{self.bits}"
+        kind = f"{'i' if self.signed or self.shifted else 'u'}{self.bits}"
         value = opset.convert(_constant(sections[0], (*groups, self.group), kind), "f32")
-        scales, *zero_points = (_constant(section, (*groups, 1), "f32") for section in sections[1:])
-        value = (value - zero_points[0] if zero_points else value) * scales
-        return value if self.group == shape[-1] else reshape(value, *shape)
+        if not (self.signed or self.shifted):
+            value -= _constant(sections[2], (*groups, 1), "f32")
+        value *= _constant(sections[1], (*groups, 1), "f32")
+        value = value if self.group == shape[-1] else reshape(value, *shape)
+        if self.shifted:
+            return Shifted(value, _constant(sections[2], (shape[0], shape[1] // self.group), "f32"), self.group)
+        return value
 
 
 class Weights:
     """The memory behind one graph's constants. It must outlive every model that is made from them."""
 
-    def __init__(self, graph: Graph, disk: DiskCache | None, *, spare_rows: bool = False) -> None:
+    def __init__(self, graph: Graph, disk: DiskCache | None, *, spare_rows: bool = False, shifts: bool = False) -> None:
         self._tensors = dict.fromkeys(_tensor(node) for node in graph.weights)
-        padded = _large_matrices(graph) if spare_rows else set()
+        matrices = _plain_matrices(graph)
+        padded = set(filter(_is_large, matrices)) if spare_rows else set()
+        shifted = {tensor for tensor in matrices if shifts and tensor.type in FORMATS and not FORMATS[tensor.type].low}
         self._packings = {
-            tensor: _Packing(tensor, _SPARE_ROWS * (tensor in padded))
+            tensor: _Packing(tensor, _SPARE_ROWS * (tensor in padded), tensor in shifted)
             for tensor in self._tensors
             if tensor.type in FORMATS or tensor in padded
         }
@@ -109,7 +133,7 @@ class Weights:
                 self._sections[tensor].append(self._packed[offset : offset + size])
                 offset += _aligned(size)
 
-    def value(self, tensor: Tensor) -> Value:
+    def value(self, tensor: Tensor) -> Value | Shifted:
         """A new chain of nodes at each call: a plugin folds a chain only into its sole reader."""
         if tensor in self._packings:
             return self._packings[tensor].value(self._sections[tensor])
@@ -124,8 +148,8 @@ class Weights:
     def _load(self, disk: DiskCache | None) -> np.ndarray:
         if disk is None:
             return in_memory(self._write)
-        key = cache_key(_LAYOUT_VERSION, [(t.digest, t.type, p.section_bytes) for t, p in self._packings.items()])
-        return disk.obtain(_KIND, key, self._write)
+        layouts = [(tensor.digest, tensor.type, p.section_bytes, p.shifted) for tensor, p in self._packings.items()]
+        return disk.obtain(_KIND, cache_key(_LAYOUT_VERSION, layouts), self._write)
 
     def _write(self, file: BinaryIO) -> None:
         for packing in self._packings.values():
@@ -141,21 +165,21 @@ def _tensor(node: Node) -> Tensor:
     return node.op.tensor
 
 
-def _large_matrices(graph: Graph) -> set[Tensor]:
-    """Those that should have spare rows, which only a product or a look-up can ignore."""
+def _plain_matrices(graph: Graph) -> set[Tensor]:
+    """Those that only products and look-ups read. No other op knows of spare rows or shifts."""
     products, others = set(), set()
     for node in graph.weights:
         for reader in graph.readers[node]:
             if not isinstance(reader.op, ops.MulMat | ops.GetRows) or node in reader.inputs[1:]:
                 others.add(_tensor(node))
-            elif isinstance(reader.op, ops.MulMat) and len(node.shape) == 2 and node.dim(0) % 32 == 0:
+            elif isinstance(reader.op, ops.MulMat) and len(node.shape) == 2:
                 products.add(_tensor(node))
-    others |= {_tensor(node) for node in graph.outputs.values() if node in graph.weights}
-    return {
-        tensor
-        for tensor in products - others
-        if tensor.data.nbytes >= (_LARGE_QUANTISED_BYTES if tensor.type in FORMATS else _LARGE_FLOAT_BYTES)
-    }
+    return products - others - {_tensor(node) for node in graph.outputs.values() if node in graph.weights}
+
+
+def _is_large(tensor: Tensor) -> bool:
+    least = _LARGE_QUANTISED_BYTES if tensor.type in FORMATS else _LARGE_FLOAT_BYTES
+    return tensor.rows % 32 == 0 and tensor.data.nbytes >= least
 
 
 def _aligned(size: int) -> int:

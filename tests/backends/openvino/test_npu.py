@@ -1,0 +1,32 @@
+"""The real NPU plugin cuts the model up and checks its properties, but computes on the CPU."""
+
+import io
+
+import pytest
+
+from tests.engines import KINDS, prompt, started, tiny_engine
+from tests.support import MODELS, expected_logits, relative_error
+
+REHEARSAL = {"device": "openvino:NPU", "device_properties": {"NPUW_DEVICES": "CPU"}, "context_length": 128}
+# The plugin gives the CPU no properties, so a processor that has bfloat16 computes in it. Others are within 0.002.
+TOLERANCE = 0.05
+
+
+@pytest.mark.parametrize("kind", MODELS)
+def test_prefill_and_decode_match_transformers(kind):
+    tokens, expected = expected_logits(kind)
+    with tiny_engine(kind, chunk_size=32, **REHEARSAL) as engine:
+        assert relative_error(engine.logits(tokens[:33]), expected[:33]) < TOLERANCE
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_clones_rewinds_and_saved_sessions_give_the_same_reply(kind):
+    with tiny_engine(kind, chunk_size=32, **REHEARSAL) as engine:
+        session = started(engine, prompt(40), temperature=0, max_tokens=4)
+        session.predict()
+        clone = session.clone()
+        session.save(file := io.BytesIO())
+        expected = session.predict().tokens
+        session.rewind(44)
+        others = clone, engine.load_session(io.BytesIO(file.getvalue())), session
+        assert [other.predict().tokens for other in others] == [expected] * 3
