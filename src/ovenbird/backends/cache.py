@@ -103,7 +103,8 @@ class Cache(Protocol):
     """A program's cache memory. The runtime builds fork, truncate, export and import on these three calls.
 
     `table` is a page table as in `Span`. Arrays are in the canonical layout of `Group.arrays`: float16 with one row
-    per position from `start` to `stop`, or a float32 state, for which the range means nothing.
+    per position from `start` to `stop`, or a float32 state, for which the range means nothing. `write` also rounds
+    float32 rows.
     """
 
     layout: CacheLayout

@@ -1,11 +1,13 @@
 """The cache's pages, laid out for the kernels."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
+from ovenbird.backends.batch import Batch, Span
 from ovenbird.backends.cache import PAGE_TOKENS, CacheLayout, HostCache, page_rows
+from ovenbird.backends.cpu.kernels.kernel import Extent
 from ovenbird.backends.cpu.kernels.pages import (
     MAX_SCALE,
     SCALE_GROUP,
@@ -13,8 +15,11 @@ from ovenbird.backends.cpu.kernels.pages import (
     SMALLEST_SCALE,
     HeadLayout,
     PageLayout,
+    StoreKeys,
 )
+from ovenbird.backends.cpu.plan import Step
 from ovenbird.base.reservation import Reservation
+from ovenbird.graph import Axis
 from ovenbird.graph.ops import KVSlot, Slot
 
 _SKEW = 4096 + 64  # pages of a round size would all fall in the same sets of the processor's caches
@@ -24,8 +29,9 @@ _SCALES = ".scales"
 class CpuCache(HostCache):
     """A page has all of its group's slots side by side, so memory fills from one end and huge pages waste little."""
 
-    def __init__(self, layout: CacheLayout, *, quantised: bool) -> None:
+    def __init__(self, layout: CacheLayout, run: Callable[[list[Step], Batch], None], *, quantised: bool) -> None:
         self.layout, self.quantised = layout, quantised
+        self._run = run
         self.pages = {}
         self._regions: list[np.ndarray] = []
         self._reservations: list[Reservation] = []
@@ -77,12 +83,30 @@ class CpuCache(HostCache):
 
     def write(self, group: int, table: Sequence[int], start: int, arrays: Mapping[str, np.ndarray]) -> None:
         self.commit(group, table)
-        if self.quantised and not self.layout.groups[group].recurrent:
+        described = self.layout.groups[group]
+        if not described.recurrent and all(arrays[name].dtype == np.float32 for name in described.arrays):
+            self._store(group, table, start, {name: np.ascontiguousarray(arrays[name]) for name in described.arrays})
+            return
+        if self.quantised and not described.recurrent:
             arrays = dict(arrays)
             for name in self.layout.groups[group].arrays:
                 arrays[name], scales = _quantise(arrays[name])
                 self.pages[name + _SCALES][page_rows(table, start, start + len(scales))] = scales
         super().write(group, table, start, arrays)
+
+    def _store(self, group: int, table: Sequence[int], start: int, arrays: Mapping[str, np.ndarray]) -> None:
+        """Float32 rows go through attention's own kernel, which is ten times as fast as NumPy's conversion."""
+        described = self.layout.groups[group]
+        count = len(next(iter(arrays.values())))
+        fits = all(arrays[name].shape == (count, *shape) for name, shape in described.arrays.items())
+        assert fits and start + count <= len(table) * PAGE_TOKENS and max(table) < self.layout.capacities[group]
+        steps = []
+        for slot in described.slots:
+            assert isinstance(slot, KVSlot)
+            sources = [(arrays[name].ctypes.data, math.prod(shape)) for name, shape in slot.arrays.items()]
+            kernel = StoreKeys(Extent(Axis.TOKENS), self.page_layout(slot), 0)
+            steps.append(Step("store keys", kernel, pages=self.rows_of(slot), sources=sources))
+        self._run(steps, Batch([Span([0] * count, start, [table])]))
 
     def _name_arrays(self, slot: Slot, memory: np.ndarray) -> None:
         """Enter views with the canonical axes in `pages`."""

@@ -3,6 +3,7 @@
 from array import array
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import get_args
 
 import numpy as np
@@ -17,7 +18,7 @@ from ovenbird.backends.cpu.isa.choice import candidates
 from ovenbird.backends.cpu.kernels.batch_words import encode_batch
 from ovenbird.backends.cpu.lowering import lower
 from ovenbird.backends.cpu.lowering.context import Lowering, constant_matrix
-from ovenbird.backends.cpu.plan import Plan, allocate
+from ovenbird.backends.cpu.plan import Plan, Step, allocate
 from ovenbird.backends.cpu.self_check import first_sound
 from ovenbird.backends.cpu.threads.pool import POOL
 from ovenbird.backends.cpu.weights.store import WeightStore
@@ -42,6 +43,11 @@ def compile_graph(graph: Graph, options: Options, layout: CacheLayout, limits: L
     return CpuProgram(graph, options, layout, limits, compiler)
 
 
+def _run_once(compiler: Compiler, threads: int, steps: Sequence[Step], batch: Batch) -> None:
+    described = encode_batch(batch, len(batch.spans[0].tables), threads)
+    Plan(steps, compiler, threads).run(described.buffer_info()[0])
+
+
 class _Compiled:
     """The plans that compute some of a graph's outputs."""
 
@@ -59,7 +65,8 @@ class _Compiled:
 class CpuProgram:
     def __init__(self, graph: Graph, options: Options, layout: CacheLayout, limits: Limits, compiler: Compiler) -> None:
         self.limits = limits
-        self._memory = CpuCache(layout, quantised=options.cache_type == "q8_0")
+        run_steps = partial(_run_once, compiler, options.thread_count)
+        self._memory = CpuCache(layout, run_steps, quantised=options.cache_type == "q8_0")
         self.cache: Cache = self._memory
         self._compiler, self._threads, self._groups = compiler, options.thread_count, len(layout.groups)
         self._weights = WeightStore(compiler, self._threads, options.map_weights)

@@ -79,6 +79,13 @@ def exp(x: Value) -> Value:
     return polynomial(rest, [1 / math.factorial(n) for n in range(7)]) * ((shifted.view(I32) + 127) << 23).view(F32)
 
 
+def rough_exp2(x: Value) -> Value:
+    """2 ** x for x from -125 to 127, within 4e-6 and exactly 1 at 0. It takes half the instructions of `exp`."""
+    shifted = x + _ROUNDER
+    mantissa = polynomial(x - (shifted - _ROUNDER), [1, 0.69312419, 0.24024099, 0.05590642, 0.00958285])
+    return (mantissa.view(I32) + (shifted.view(I32) << 23)).view(F32)
+
+
 def sigmoid(x: Value) -> Value:
     return 1.0 / (exp(-x) + 1.0)
 

@@ -13,7 +13,18 @@ from typing import NamedTuple
 
 from ovenbird.backends.cache import PAGE_TOKENS
 from ovenbird.backends.cpu.codegen.control import Variable, loop, pieces, repeat, select, tiles, when
-from ovenbird.backends.cpu.codegen.maths import ceil_div, clamp, exp, fma, fold_lanes, isa, maximum, minimum, tanh
+from ovenbird.backends.cpu.codegen.maths import (
+    ceil_div,
+    clamp,
+    exp,
+    fma,
+    fold_lanes,
+    isa,
+    maximum,
+    minimum,
+    rough_exp2,
+    tanh,
+)
 from ovenbird.backends.cpu.codegen.values import F32, I32, I64, Index, Pointer, Value, as_value, constant, vector
 from ovenbird.backends.cpu.kernels.arguments import (
     ByteRows,
@@ -33,7 +44,7 @@ _BLOCK_ROWS = 24  # queries that take their turns on a page while it is in the f
 _JOINED_HEADS = 4  # in one chunk of `JoinSegments`
 _SQUARE = 8  # tokens and columns that are transposed at once
 _NOTHING = -1e30  # the top score of no keys: finite, so that differences are too
-_NEGLIGIBLE = -50.0  # a weight below exp of this is zero, which keeps subnormal numbers out of the sums
+_NEGLIGIBLE = -72.0  # a weight below 2 to this power is zero, which keeps subnormal numbers out of the sums
 
 
 class _Partial(NamedTuple):
@@ -98,6 +109,11 @@ class AttentionShape:
     @property
     def partial_floats(self) -> int:
         return self.layout.values.size + 8
+
+    @property
+    def shares_keys(self) -> bool:
+        """Whether sequences with the same pages `within` see the same keys, as beams see one window of sound."""
+        return bool(self.within) and not (self.causal or self.extras) and self.radius is None
 
     def most_segments(self, longest: int) -> int:
         """The most that one query can see."""
@@ -165,7 +181,7 @@ class Attend(Kernel):
         shape = self.shape
         extras = _Extras(variants, shape.extras)
         tokens, parts = call.length(shape.extent), shape.pieces_per_query(call)
-        sequences = call.batch.spans if shape.group is not None else 1
+        sequences = call.batch.spans if shape.group is not None and not shape.shares_keys else 1
         each = select(parts > 1, 1, clamp(tokens // sequences, 1, self.block_tokens))
         blocks = ceil_div(tokens, each)
         chunk = call.chunk_of(shape.layout.heads * blocks * parts)
@@ -191,7 +207,7 @@ class Attend(Kernel):
 
 
 class _Block:
-    """The queries of one key head, for adjacent tokens of one sequence. A row is one query."""
+    """The queries of one key head, for adjacent tokens that see the same pages. A row is one query."""
 
     def __init__(
         self, kernel: Attend, call: Call, q: Rows, pages: Rows, extras: _Extras, head: Value, first: Value, end: Value
@@ -202,6 +218,8 @@ class _Block:
         self._q, self._pages, self._head, self._first = q, pages, head, first
         self._span = call.batch.span_of(first) if self.shape.group is not None else None
         self.end = minimum(end, self._span.end_row) if self._span else end
+        if self.shape.shares_keys:
+            self.end = self._end_of_sharing(call, end)
         self.rows = (self.end - first) * self.shape.group_size
         self.low, self.high = self._visible(first)[0], self._visible(self.end - 1)[1]
         if extras.lookahead:  # then the last token need not see furthest
@@ -212,6 +230,20 @@ class _Block:
         self._latent_values = Rows(call.scratch, WIDTH)  # [token, column]
         self._scores = Rows(self._latent_values.at(SEGMENT), SEGMENT)
         self._partials = self._scores.at(kernel.block_tokens * self.shape.group_size)
+
+    def _end_of_sharing(self, call: Call, limit: Value) -> Value:
+        """The block takes in the following sequences, for as long as they have all of the range on the same pages."""
+        own, group, within = self._span, self.shape.group, self.shape.within
+        assert own and group is not None and within
+        end = Variable(self.end)
+        with repeat() as joining:
+            joining.leave_if(end.value >= limit)
+            other = call.batch.span_of(end.value)
+            joining.leave_if(minimum(own.position(own.end_row), other.position(other.end_row)) < within.stop)
+            with loop(within.start // PAGE_TOKENS, math.ceil(within.stop / PAGE_TOKENS)) as entry:
+                joining.leave_if(other.page(group, entry).differs(own.page(group, entry)))
+            end.value = minimum(limit, other.end_row)
+        return end.value
 
     def token_of(self, row: Value) -> Value:
         return self._first + row // self.shape.group_size
@@ -269,31 +301,43 @@ class _Block:
 
     def _weigh(self, row: Value, page_starts: tuple[Value, Value, int]) -> None:
         """Turn a row's scores into weights, which are exactly zero for keys that it must not see."""
-        low, high = (bound.to(I32) for bound in self._visible(self.token_of(row)))
-        tops, totals = Variable(constant(_NOTHING, F32, PAGE_TOKENS)), Variable(constant(0, F32, PAGE_TOKENS))
+        low, high = self._visible(self.token_of(row))
+        is_plain = self.kernel.scale > 0 and not (self.kernel.soft_cap or self._extras.bias or self._extras.chosen)
+        # Far from the diagonal a plain row sees its whole segment, and its scale can wait for the exponential.
+        hides_some = (low > page_starts[0]) | (high < ceil_div(page_starts[1], PAGE_TOKENS) * PAGE_TOKENS)
+        with when(hides_some) if is_plain else nullcontext(), loop(*page_starts) as position:
+            at = self._scores.at(row) + position % SEGMENT
+            scores = at.load(PAGE_TOKENS) if is_plain else self._adjusted(at.load(PAGE_TOKENS), row, position)
+            at.store(select(self._sees(row, position, low, high), scores, -math.inf))
+
+        tops = Variable(constant(_NOTHING, F32, PAGE_TOKENS))
+        with loop(*page_starts) as position:
+            tops.value = maximum((self._scores.at(row) + position % SEGMENT).load(PAGE_TOKENS), tops.value)
+        to_octaves = (self.kernel.scale if is_plain else 1.0) / math.log(2)
+        top = fold_lanes(tops.value, maximum) * to_octaves
+        totals = Variable(constant(0, F32, PAGE_TOKENS))
         with loop(*page_starts) as position:
             at = self._scores.at(row) + position % SEGMENT
-            scores = at.load(PAGE_TOKENS) * self.kernel.scale
-            if cap := self.kernel.soft_cap:
-                scores = tanh(scores * (1 / cap)) * cap
-            if self._extras.bias:
-                scores += self._bias(self._extras.bias, row, position)
-            places = vector(range(PAGE_TOKENS), I32)
-            positions = places + position.to(I32)
-            visible = (positions >= low) & (positions < high)
-            if chosen := self._extras.chosen:
-                visible &= (chosen.at(self.token_of(row))[position // PAGE_TOKENS] >> places & 1).differs(0)
-            scores = select(visible, scores, -math.inf)
-            at.store(scores)
-            tops.value = maximum(scores, tops.value)
-        top = fold_lanes(tops.value, maximum)
-        with loop(*page_starts) as position:
-            at = self._scores.at(row) + position % SEGMENT
-            below = at.load(PAGE_TOKENS) - top
-            weights = select(below < _NEGLIGIBLE, 0.0, exp(below))
+            below = at.load(PAGE_TOKENS) * to_octaves - top
+            weights = select(below < _NEGLIGIBLE, 0.0, rough_exp2(below))
             at.store(weights)
             totals.value += weights
-        self._latest(row).weigh(top, fold_lanes(totals.value))
+        self._latest(row).weigh(top * math.log(2), fold_lanes(totals.value))
+
+    def _adjusted(self, scores: Value, row: Value, position: Value) -> Value:
+        scores *= self.kernel.scale
+        if cap := self.kernel.soft_cap:
+            scores = tanh(scores * (1 / cap)) * cap
+        return scores + self._bias(self._extras.bias, row, position) if self._extras.bias else scores
+
+    def _sees(self, row: Value, position: Value, low: Value, high: Value) -> Value:
+        """For each key of the page that starts at `position`."""
+        places = vector(range(PAGE_TOKENS), I32)
+        positions = places + position.to(I32)
+        visible = (positions >= low.to(I32)) & (positions < high.to(I32))
+        if chosen := self._extras.chosen:
+            visible &= (chosen.at(self.token_of(row))[position // PAGE_TOKENS] >> places & 1).differs(0)
+        return visible
 
     def _bias(self, bias: Rows, row: Value, position: Value) -> Value:
         """A row's relative bias for the page of keys that starts at `position`."""
