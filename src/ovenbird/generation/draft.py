@@ -17,7 +17,7 @@ from ovenbird.runtime.sequence import Sequence
 from ovenbird.runtime.step import step
 from ovenbird.settings import Settings
 
-_MIN_CONFIDENCE = math.log(0.3)  # a draft ends with a token that the small model itself doubts
+_MIN_CONFIDENCE = math.log(0.5)  # a draft ends once the small model itself doubts that all of it is right
 
 
 def check_can_draft(model: Model, target: Model) -> None:
@@ -45,6 +45,8 @@ class DraftModel:
 
 class ModelDrafter:
     """One reply's sequence in the draft model."""
+
+    patience = 4
 
     def __init__(self, model: DraftModel, settings: Settings) -> None:
         self._model = model
@@ -74,6 +76,7 @@ class _Drafting(Job):
         self._settings = settings
         self._size = size
         self._stop = stop
+        self._confidence = 0.0
 
     def receive(self, span: Span, rows: np.ndarray, seconds: float) -> bool:
         if not span.outputs:
@@ -82,4 +85,5 @@ class _Drafting(Job):
         self.first_output += 1
         token = draw(logits.copy(), self._settings, self.first_output)
         self.sequence.append(token)
-        return len(self.sequence.tokens) == self._stop or logits[token] - log_normaliser(logits) < _MIN_CONFIDENCE
+        self._confidence += logits.item(token) - log_normaliser(logits)
+        return len(self.sequence.tokens) == self._stop or self._confidence < _MIN_CONFIDENCE

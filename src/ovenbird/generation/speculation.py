@@ -14,6 +14,8 @@ _MAX_MATCH = 12
 
 
 class Drafter(Protocol):
+    patience: int  # wrong drafts in a row before it is held back; until then it chooses their length itself
+
     def draft(self, tokens: list[int], count: int) -> list[int]:
         """Up to `count` tokens to follow `tokens`, which only ever grows between calls."""
 
@@ -35,7 +37,8 @@ class Speculation:
         if self._pause:
             self._pause -= 1
             return []
-        return self._drafter.draft(tokens, min(self._length, room)) if room else []
+        length = MAX_DRAFT if self._failures < self._drafter.patience else self._length
+        return self._drafter.draft(tokens, min(length, room)) if room else []
 
     def learn(self, drafted: int, accepted: int) -> None:
         self.drafted += drafted
@@ -45,11 +48,14 @@ class Speculation:
         else:
             self._length = max(1, (self._length + accepted) // 2)
         self._failures = self._failures // 2 if accepted else self._failures + 1
-        self._pause = 0 if accepted else min(_MAX_PAUSE, 2 ** (self._failures - 1) - 1)
+        excess = max(0, self._failures - self._drafter.patience - 1)
+        self._pause = 0 if accepted else min(_MAX_PAUSE, 2**excess - 1)
 
 
 class LookupDrafter:
     """Prompt lookup: the last few tokens may go on as they did last time. The more match, the longer the draft."""
+
+    patience = 0
 
     def __init__(self) -> None:
         self._text = ""  # one character for each token, so that `str.rfind` does the search

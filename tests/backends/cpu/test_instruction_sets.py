@@ -36,6 +36,7 @@ class SixteenLanes(Isa):
     sum_registers = Avx512Vnni.sum_registers
     float_tiles = Avx512Vnni.float_tiles
     token_tiles = Avx512Vnni.token_tiles
+    few_tokens = Avx512Vnni.few_tokens
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 MakeProgram = Callable[[g.Graph, Options, CacheLayout, Limits, Compiler], Program]
 _ROWS, _COLUMNS = 70, 512
-_TOKEN_COUNTS = (1, 2, 3, 4, 15, 22, 25)  # between them they take every path and every size of tile
+_TOKEN_COUNTS = (*range(1, 9), 15, 22, 25)  # between them they take every path and every size of tile
 _TOLERANCE = 0.03
 
 

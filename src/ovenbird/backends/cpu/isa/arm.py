@@ -14,6 +14,7 @@ class NeonDotprod(ModernIsa):
     sum_registers = 24
     float_tiles = (3, 2, 1)
     token_tiles = (8, 4, 2, 1)
+    few_tokens = 8
     signed_weights = True
     register = "w"
 

@@ -48,6 +48,7 @@ class Isa:
     sum_registers: ClassVar[int] = 8  # how many registers a float matmul can give to its sums
     float_tiles: ClassVar[tuple[int, ...]] = (1,)  # rows of 32 float sums that fit in registers, then smaller tiles
     token_tiles: ClassVar[tuple[int, ...]] = (2, 1)  # tokens whose sums with two panels fit, then smaller tiles
+    few_tokens: ClassVar[int] = 4  # the most that multiply straight from packed weights, in one tile
     signed_weights: ClassVar[bool] = False  # whether `add_products` takes them as they are
 
     def processor(self, host_name: str, host_features: str) -> tuple[str, str]:

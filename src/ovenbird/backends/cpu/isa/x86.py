@@ -29,6 +29,7 @@ class X86(ModernIsa):
     sum_registers = 12
     float_tiles: ClassVar[tuple[int, ...]] = (3, 2, 1)
     token_tiles = (4, 3, 2, 1)
+    few_tokens = 6
     register = "x"
     byte_shuffle: ClassVar[str] = "llvm.x86.avx2.pshuf.b"
 
@@ -113,5 +114,6 @@ class Avx512Vnni(AvxVnni):
     sum_registers = 24
     float_tiles = (6, 3, 2, 1)
     token_tiles = (8, 4, 2, 1)
+    few_tokens = 8
     register = "v"
     byte_shuffle = "llvm.x86.avx512.pshuf.b.512"

@@ -28,7 +28,6 @@ from ovenbird.backends.cpu.weights.packed import PackedBlock, packed_block, pack
 
 _MAX_GROUPS = 16
 _PAIR = 2
-_FEW_TOKENS = 4
 # In vectors: a run's unpacked quads, a block's scales and minimums, and the sums.
 _QUADS_AT, _SCALES_AT, _TOTALS_AT = 0, _PAIR * QUADS, _PAIR * QUADS + PLANES * 2 * _MAX_GROUPS
 SCRATCH_BYTES = (_TOTALS_AT + PLANES * TOKEN_GROUP) * LINE
@@ -57,7 +56,7 @@ class _Emitter:
         with loop(0, PLANES * strip.tokens) as cell:
             self._vector(_TOTALS_AT + cell).store(constant(0, F32, self.lanes))
         # Looking up a codebook is too slow, and too much code, to repeat for each number of tokens.
-        few = 1 if isinstance(self.quant, CodebookQuant) else _FEW_TOKENS
+        few = 1 if isinstance(self.quant, CodebookQuant) else isa().few_tokens
         for size in range(1, few + 1):
             with when(strip.tokens.equals(size)), loop(0, strip.blocks) as block:
                 self._few_tokens(block, size)
