@@ -6,7 +6,7 @@ PARSERS ?= gguf_files whisper_files bundles sessions tool_calls
 BIN = .venv/bin
 PEERS_BIN = .venv-peers/bin
 
-.PHONY: run test lint test-peers test-arm fuzz bench
+.PHONY: run test lint test-peers test-arm test-windows fuzz bench
 
 run: .venv/base
 	@$(BIN)/ovenbird run HuggingFaceTB/SmolLM2-135M-Instruct "$$PROMPT" --quantize q8_0 --temperature 0
@@ -27,9 +27,16 @@ test-peers: .venv-peers/all
 bench: .venv-peers/all
 	$(PEERS_BIN)/python -m benchmarks $(RACES)
 
-# Needs Debian's apt-get and qemu-user.
-test-arm:
-	tests/backends/cpu/under_qemu.sh .venv-arm
+# Needs Debian's apt-get and qemu-user. The three processors get the i8mm, dot product and portable kernels.
+test-arm: .venv/base
+	for processor in max neoverse-n1 cortex-a72; do \
+		QEMU_CPU=$$processor PYTHON=$(BIN)/python tests/systems/under_qemu.sh .venv-arm -m pytest -q -k "not openvino" \
+			tests/backends/test_ops.py tests/backends/cpu/test_same_bits.py || exit; \
+	done
+
+# Needs micromamba, and Debian's wine, wine64 and binutils-mingw-w64-x86-64.
+test-windows: .venv/base
+	PYTHON=$(BIN)/python tests/systems/under_wine.sh .venv-windows -m pytest -q -n 2
 
 fuzz: .venv/test
 	$(BIN)/python -m pip install -q --group fuzz

@@ -86,3 +86,14 @@ def test_a_terminal_that_is_not_utf_8():
     assert (result.returncode, os.read(screen, 100)) == (0, b"a?b\r\n")
     os.close(screen)
     os.close(terminal)
+
+
+def test_without_openvino_its_device_names_the_extra_and_the_others_are_listed():
+    script = "import sys; sys.modules['openvino'] = None; from ovenbird.cli import main; main()"
+    model = fixture_path("models/llama/model.gguf")
+    listed, refused = (
+        subprocess.run([sys.executable, "-c", script, *arguments], capture_output=True, text=True)
+        for arguments in (["devices"], ["run", model, "Hi", "--raw", "--device", "openvino"])
+    )
+    assert (listed.returncode, "reference" in listed.stdout, "openvino" in listed.stdout) == (0, True, False)
+    assert (refused.returncode, "[openvino]" in refused.stderr) == (1, True)

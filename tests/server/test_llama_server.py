@@ -89,3 +89,11 @@ def test_sentencepiece_pieces_keep_their_spaces_and_bytes(tmp_path):
     with serving(path) as server:
         answer = server.http.post("/tokenize", json={"content": "This is 媽", "with_pieces": True}).json()
     assert [token["piece"] for token in answer["tokens"]] == [" ", "T", "h", "is", " is", " ", [229], [170], [189]]
+
+
+def test_a_text_parts_own_keys_reach_the_template():
+    template = "{% for p in messages[0].content %}{{ p.language }}{{ p.cache_control }}:{{ p.text }}{% endfor %}"
+    part = {"type": "text", "text": "Hallo", "language": "de", "cache_control": {"type": "ephemeral"}}
+    with serving(TINY, options={"chat_template": template, "threads": 1}) as server:
+        response = server.http.post("/apply-template", json={"messages": [{"role": "user", "content": [part]}]})
+    assert response.json()["prompt"].endswith("de:Hallo")

@@ -42,7 +42,7 @@ def content_of(parts: Iterable[Json]) -> str | list[Json]:
     match list(parts):
         case []:
             return ""
-        case [{"type": "text", "text": text}]:
+        case [{"type": "text", "text": text, **others}] if not others:
             return text
         case several:
             return several

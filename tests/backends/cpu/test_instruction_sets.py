@@ -7,7 +7,7 @@ import pytest
 from ovenbird import DeviceError
 from ovenbird.backends.cpu.codegen.compiler import build_module, host
 from ovenbird.backends.cpu.isa import choice
-from ovenbird.backends.cpu.isa.arm import NeonDotprod
+from ovenbird.backends.cpu.isa.arm import NeonDotprod, NeonI8mm
 from ovenbird.backends.cpu.isa.portable import Isa
 from ovenbird.backends.cpu.isa.x86 import Avx2, Avx512Vnni, AvxVnni
 from ovenbird.backends.cpu.kernels.float_matmul import FloatMatmul
@@ -74,6 +74,7 @@ def assembly_of(routine, isa, triple, processor):
         (AvxVnni(), "x86_64-unknown-linux-gnu", "alderlake", ["{vex}\tvpdpbusd\t%ymm", "vpshufb"]),
         (Avx512Vnni(), "x86_64-unknown-linux-gnu", "cascadelake", ["vpdpbusd\t%zmm", "vpshufb\t%zmm"]),
         (NeonDotprod(), "arm64-apple-macosx", "apple-m1", ["sdot", "tbl", "fcvtl", "fmla"]),
+        (NeonI8mm(), "aarch64-unknown-linux-gnu", "neoverse-v1", ["smmla", "sdot"]),
     ],
     ids=lambda value: getattr(value, "name", ""),
 )

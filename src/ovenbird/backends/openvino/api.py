@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ovenbird.base.errors import DeviceError
+from ovenbird.base.extras import needing_extra
 
 Value = Any  # an OpenVINO node or one of its outputs
 
@@ -26,7 +27,7 @@ def _hidden(package: str) -> Iterator[None]:
 
 
 # OpenVINO loads a model converter that reports its use, unless it finds no telemetry package.
-with _hidden("openvino_telemetry"):
+with _hidden("openvino_telemetry"), needing_extra("openvino", "the openvino device", DeviceError):
     import openvino as ov
 
 opset = ov.opset15

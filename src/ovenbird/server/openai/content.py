@@ -2,7 +2,7 @@
 
 from typing import Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import ConfigDict, Field, model_validator
 
 from ovenbird.server.conversation import ANY_OBJECT, DataUrl, Schema, content_of, image_part, text_part
 from ovenbird.server.request import Json, List, Shape
@@ -10,8 +10,14 @@ from ovenbird.server.request import Json, List, Shape
 FormatType = Literal["text", "json_object", "json_schema"]
 Verbosity = Literal["low", "medium", "high"]
 
+_NOT_FOR_TEMPLATES = ("cache_control", "prompt_cache_breakpoint", "annotations", "citations", "id", "index")
+
 
 class TextPart(Shape):
+    """Some templates read further keys of a part, such as the languages of a translation."""
+
+    model_config = ConfigDict(extra="allow")
+
     type: Literal["text", "input_text", "output_text", "reasoning_text"]
     text: str
 
@@ -64,6 +70,8 @@ def neutral_content(content: Content | None) -> str | list[Json]:
 
 
 def _part(part: TextPart | RefusalPart | ImagePart) -> Json:
+    if isinstance(part, TextPart) and part.type == "text":
+        return text_part(part.text) | {key: value for key, value in part if key not in _NOT_FOR_TEMPLATES}
     if not isinstance(part, ImagePart):
         return text_part(part.text)
     return image_part(part.image_url if isinstance(part.image_url, str) else part.image_url.url)

@@ -1,16 +1,20 @@
 """Which instruction sets this processor can run."""
 
+import ctypes
 import os
+import sys
 
 from numpy._core._multiarray_umath import __cpu_features__
 
 from ovenbird.backends.cpu.codegen.compiler import host
-from ovenbird.backends.cpu.isa.arm import NeonDotprod
+from ovenbird.backends.cpu.isa.arm import NeonDotprod, NeonI8mm
 from ovenbird.backends.cpu.isa.portable import Isa
 from ovenbird.backends.cpu.isa.x86 import Avx2, Avx512Vnni, AvxVnni
 from ovenbird.base.errors import DeviceError
 
-FASTEST_FIRST = (Avx512Vnni(), AvxVnni(), Avx2(), NeonDotprod(), Isa())
+FASTEST_FIRST = (Avx512Vnni(), AvxVnni(), Avx2(), NeonI8mm(), NeonDotprod(), Isa())
+_AT_HWCAP2 = 26
+_HWCAP2_I8MM = 1 << 13
 
 
 def candidates() -> list[Isa]:
@@ -18,10 +22,15 @@ def candidates() -> list[Isa]:
     _, _, features = host()
     present = {feature[1:] for feature in features.split(",") if feature.startswith("+")}
     if __cpu_features__.get("ASIMDDP"):  # LLVM does not report Arm's dot product, and NumPy knows on every system
-        present |= NeonDotprod.features
+        present |= NeonI8mm.features if _has_i8mm() else NeonDotprod.features
     usable = [isa for isa in FASTEST_FIRST if isa.features <= present]
     names = [isa.name for isa in usable]
     wanted = os.environ.get("OVENBIRD_ISA") or names[0]
     if wanted not in names:
         raise DeviceError(f"OVENBIRD_ISA is {wanted!r}, but this processor runs only {', '.join(names)}")
     return usable[names.index(wanted) :]
+
+
+def _has_i8mm() -> bool:
+    """Only Linux is asked, as the one system where these kernels have run."""
+    return sys.platform == "linux" and bool(ctypes.CDLL(None).getauxval(ctypes.c_ulong(_AT_HWCAP2)) & _HWCAP2_I8MM)

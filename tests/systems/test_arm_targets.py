@@ -1,0 +1,69 @@
+"""Every kernel is emitted and linked, though not run, for the Arm machines that people have."""
+
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+
+import llvmlite.binding as llvm
+import pytest
+
+from ovenbird import graph as g
+from ovenbird.backends.cpu.codegen.compiler import Compiler, Routine, build_module, host
+from ovenbird.backends.cpu.isa import choice
+from ovenbird.backends.cpu.isa.arm import NeonDotprod, NeonI8mm
+from ovenbird.backends.cpu.isa.portable import Isa
+from tests.backends.op_cases import CASES, run_steps
+
+TARGETS = {
+    "apple": (NeonDotprod(), "arm64-apple-macosx", "apple-m1"),
+    "graviton": (NeonI8mm(), "aarch64-unknown-linux-gnu", "neoverse-v1"),
+    "snapdragon": (NeonDotprod(), "aarch64-pc-windows-msvc-elf", "generic"),  # llvmlite's JIT uses ELF on Windows
+}
+
+
+def routines_of_the_op_cases():
+    """They are found by running the cases with the portable kernels, whose vectors are as wide as NEON's."""
+    routines, address = {}, Compiler.address
+    choice.FASTEST_FIRST = [Isa()]
+    Compiler.address = lambda self, routine: routines.setdefault(routine, address(self, routine))
+    for build in CASES.values():
+        run_steps(g.Graph(build()), "cpu")
+    return list(routines)
+
+
+def link_all(target):
+    """In a process of its own, since LLVM aborts on what it cannot select or resolve."""
+    isa, triple, processor = TARGETS[target]
+    host()
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+
+    def machine():
+        return llvm.Target.from_triple(triple).create_target_machine(*isa.processor(processor, ""), opt=3, jit=True)
+
+    empty = llvm.parse_assembly("")
+    empty.triple = triple
+    linker, emitter = llvm.create_mcjit_compiler(empty, machine()), machine()
+    linked = set()
+    for number, routine in enumerate(routines_of_the_op_cases()):
+        code = emitter.emit_object(build_module(routine, f"routine{number}", isa, emitter))
+        linker.add_object_file(llvm.ObjectFileRef.from_data(code))
+        linker.finalize_object()
+        if linker.get_function_address(f"routine{number}"):
+            linked.add(type(routine).__name__)
+    return linked
+
+
+def kinds_of(base):
+    for kind in base.__subclasses__():
+        if not kind.__abstractmethods__ and kind.__module__.startswith("ovenbird") and kind.__name__[0] != "_":
+            yield kind.__name__
+        yield from kinds_of(kind)
+
+
+@pytest.mark.peers
+@pytest.mark.parametrize("target", TARGETS)
+def test_every_kernel_links(target):
+    import ovenbird.backends.cpu.program  # noqa: F401
+
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        assert pool.submit(link_all, target).result() == set(kinds_of(Routine))
