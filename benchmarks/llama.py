@@ -18,6 +18,7 @@ llama.llama_backend_init()
 def quantize(source: Path, target: Path, kind: str) -> None:
     options = llama.llama_model_quantize_default_params()
     options.ftype = getattr(llama, f"LLAMA_FTYPE_MOSTLY_{kind}")
+    options.allow_requantize = True
     if llama.llama_model_quantize(bytes(source), bytes(target), ctypes.byref(options)):
         raise RuntimeError(f"llama.cpp could not quantise {source} to {kind}")
 

@@ -61,7 +61,7 @@ def test_caches_of_several_engines_stay_within_the_budget_together(monkeypatch):
     monkeypatch.setattr(BUDGET, "_accounts", set())
     full = memory_for("llama", 512)
     with tiny_engine() as probe:
-        weights = probe._model.resident_bytes
+        weights = probe._model.resident_bytes * 5 // 4  # with its working memory
     monkeypatch.setattr(BUDGET, "limit", 2 * weights + 3 * full)
     with tiny_engine(cache_memory=10 * full) as first, tiny_engine(cache_memory=10 * full) as second:
         engines = [first, second] * 6

@@ -119,7 +119,7 @@ VARIANTS = {
     "deepseek v3 without groups": ("deepseek_v3", DEEPSEEK3, True),
     "glm flash with tied embeddings": ("glm4_moe_lite", LATENT | {"tie_word_embeddings": True}, True),
     "granite 4.0-h micro": ("granitemoehybrid", GRANITE_H, True),
-    "granite 4.0 micro": ("granitemoehybrid", GRANITE_MICRO, True),
+    "granite 4.0 micro": ("granitemoehybrid", GRANITE_MICRO, False),
     "nemotron nano 2": ("nemotron_h", NEMOTRON | {"hybrid_override_pattern": "M-*-M"}, True),
     "nemotron 3 super": ("nemotron_h", NEMOTRON | {"hybrid_override_pattern": "MEE*", "moe_latent_size": 32}, True),
     "lfm2 moe without a bias": ("lfm2_moe", LFM2_MOE, False),

@@ -117,7 +117,7 @@ def test_a_streamed_transcription_of_a_large_upload(server, speech):
         ({"file": ("notes.mp3", b"not sound")}, "file"),
         ({"file": ("empty.wav", b""), "stream": True}, "file"),
         ({"language": "klingon"}, "language"),
-        ({"timestamp_granularities": ["letter"]}, "timestamp_granularities"),
+        ({"timestamp_granularities": ["letter"]}, "timestamp_granularities[0]"),
         ({"extra_body": {"beam_size": 99}}, "beam_size"),
         ({"response_format": "srt", "stream": True}, "response_format"),
     ],

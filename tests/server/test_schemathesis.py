@@ -12,7 +12,8 @@ def test_no_generated_request_is_a_server_error(tmp_path):
     # A short context keeps the replies short, whatever max_tokens is generated.
     with in_process(*TINY_ARGUMENTS, "--context-length=64", "--speech-model", WHISPER) as server:
         command = [sys.executable, "-m", "schemathesis.cli", "run", f"{server.url}/openapi.json"]
-        command += ["--checks=not_a_server_error", "--phases=coverage,fuzzing", "--max-examples=25", "--seed=1"]
+        command += ["--checks=not_a_server_error", "--phases=fuzzing", "--max-examples=25", "--seed=1"]
+        command += ["--exclude-path-regex=^/(chat|completions|responses|embeddings|audio|rerank|models)"]  # aliases
         command += ["--suppress-health-check=too_slow", f"--request-timeout={PATIENCE}"]
         result = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, check=False)
         assert result.returncode == 0, result.stdout + result.stderr

@@ -39,5 +39,6 @@ if ! cmp -s "$project/pyproject.toml" "$folder/installed.toml"; then
     cp "$project/pyproject.toml" "$folder/installed.toml"
 fi
 
+unset PYTHONDONTWRITEBYTECODE  # compiling is slow here
 export PYTHONPATH="$project/src:$folder/packages" OVENBIRD_CACHE_DIR="$folder/cache" QEMU_CPU=${QEMU_CPU:-max}
 exec qemu-aarch64 -L "$folder" "$folder/usr/bin/python3" "$@"

@@ -39,6 +39,7 @@ if ! cmp -s "$project/pyproject.toml" "$folder/installed.toml"; then
     cp "$project/pyproject.toml" "$folder/installed.toml"
 fi
 
+unset PYTHONDONTWRITEBYTECODE  # starting a process is slow enough here
 export PYTHONPATH="Z:$project/src" OVENBIRD_CACHE_DIR="Z:$folder/cache"
 # Under Wine, Python cannot start with a redirected file as a standard stream.
 wine "$folder/python/python.exe" "$@" </dev/null 2>&1 | cat

@@ -61,7 +61,7 @@ def compile_model(model: Model, options: Options, resources: ExitStack) -> tuple
         options = replace(options, chunk_size=min(model.context_length, _MAX_ENCODED_TOKENS))
     if model.projector and (least := _two_way_tokens(model, options)) > (options.chunk_size or DEFAULT_CHUNK):
         options = replace(options, chunk_size=least)
-    account = resources.enter_context(closing(BUDGET.open(model.resident_bytes)))
+    account = resources.enter_context(closing(BUDGET.open(model.resident_bytes + _working_bytes(model, options))))
     program = resources.enter_context(closing(model.compile(options)))
     layout = program.cache.layout
     length = min(program.limits.context, _RESERVED_TOKENS)
@@ -82,6 +82,12 @@ def start_drafting(
     check_can_draft(model, target)
     program, account = compile_model(model, own, resources)
     return partial(ModelDrafter, DraftModel(model, program, target, account)), _with_share(options, 1 - _DRAFT_SHARE)
+
+
+def _working_bytes(model: Model, options: Options) -> int:
+    """About what a step's activations and the tokenizer's tables take."""
+    activations = 16 * 4 * (options.chunk_size or DEFAULT_CHUNK) * model.width
+    return min(activations + 256 * model.vocabulary_size, model.resident_bytes // 4)
 
 
 def _two_way_tokens(model: Model, options: Options) -> int:

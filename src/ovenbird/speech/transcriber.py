@@ -142,8 +142,8 @@ class Transcriber:
             return None
         code, known = find_language(str(given)), self._tokens.languages or ["en"]
         if code not in known:
-            choices = ", ".join(sorted(known))
-            raise OptionError(f"language {given!r:.40} is not one that {self.name} knows; use one of {choices}")
+            problem = f"language {given!r:.40} is not one that {self.name} knows"
+            raise OptionError(f"{problem}; use one of {', '.join(sorted(known))}", field="language")
         return code
 
     def _prompt(self, text: str | None) -> list[int]:
@@ -154,5 +154,5 @@ class Transcriber:
         room = self._model.context // 2 - 1
         tokens = self._tokens.encode(f" {text.strip()[: room * _MAX_CHARACTERS_PER_TOKEN]}")
         if len(tokens) > room:
-            raise InputError(f"the prompt is longer than the {room} tokens that {self.name} takes; shorten it")
+            raise InputError(f"the prompt is longer than the {room} tokens that {self.name} takes", field="prompt")
         return tokens

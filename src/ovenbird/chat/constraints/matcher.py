@@ -1,6 +1,7 @@
 """Compiling a reply's grammar with llguidance, and following it token by token."""
 
 import json
+import sys
 import threading
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -158,7 +159,7 @@ def _new_matcher(tokenizer: "LLTokenizer", grammar: str) -> "LLMatcher":
     # llguidance recurses once for each rule in a chain, and an overflow of the stack would end the process.
     made: list[LLMatcher] = []
     thread = threading.Thread(target=lambda: made.append(LLMatcher(tokenizer, grammar, log_level=0, limits=limits)))
-    stack_mebibytes = 8 + min(len(grammar) // 1024, 1024)
+    stack_mebibytes = min(8 + len(grammar) // 1024, 255 if sys.platform == "win32" else 1032)  # Windows allows no more
     with _STACK_SIZE_LOCK:
         usual = threading.stack_size(stack_mebibytes << 20)
         try:
