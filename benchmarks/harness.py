@@ -14,7 +14,7 @@ from benchmarks.models import ensure_model
 T = TypeVar("T")
 
 _PAUSE_SECONDS = 0.1  # for the other side's spinning threads to fall asleep
-_ORDINARY_TOKENS = range(1000, 40_000)  # in every model's vocabulary, and none of them special
+_ORDINARY_TOKENS = range(1000, 24_000)  # in every model's vocabulary, and none of them special
 _prompts = count()
 
 

@@ -61,7 +61,8 @@ def publish(path: Path) -> str:
 
 def cells(result: Result) -> tuple[str, ...]:
     def figure(value: float) -> str:
-        return f"{value:+.1f} {result.unit}" if result.difference else f"{value:.{3 if abs(value - 1) < 0.02 else 2}f}x"
+        digits = 3 if abs(value - 1) < 0.02 or value < 0.05 else 2
+        return f"{value:+.1f} {result.unit}" if result.difference else f"{value:.{digits}f}x"
 
     def median(values: list[float]) -> str:
         value = statistics.median(values)

@@ -32,7 +32,7 @@ class _Round(NamedTuple):
 
 
 def run(setup: Setup) -> Iterator[Result]:
-    for file in setup.chosen("Qwen3-MoE-2B-Q4_K_M"):
+    for file in setup.chosen("GLM-Flash-2B-Q4_K_M"):
         model = setup.model(file)
         size = model.stat().st_size
         with tempfile.TemporaryDirectory(dir=setup.folder) as cache:

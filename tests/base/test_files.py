@@ -1,6 +1,5 @@
 import errno
 import os
-import signal
 import stat
 import subprocess
 import sys
@@ -15,13 +14,13 @@ def test_a_killed_writer_leaves_the_earlier_file_and_hinders_no_later_one(tmp_pa
     path = tmp_path / "café notes"
     path.write_text("earlier")
     script = """
-import pathlib, signal, sys
+import os, pathlib, sys
 from ovenbird.base.files import atomic_path
 with atomic_path(pathlib.Path(sys.argv[1])) as partial:
     partial.write_text("half")
-    signal.raise_signal(signal.SIGKILL)
+    os._exit(9)
 """
-    assert subprocess.run([sys.executable, "-c", script, path]).returncode == -signal.SIGKILL
+    assert subprocess.run([sys.executable, "-c", script, path]).returncode == 9
     assert path.read_text() == "earlier"
     with atomic_path(path) as partial:
         partial.write_text("later")

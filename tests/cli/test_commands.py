@@ -1,5 +1,6 @@
 import json
 import math
+import os
 import shutil
 
 import gguf
@@ -32,7 +33,7 @@ def test_run_answers_as_the_api_does():
         expected = engine.chat(messages, temperature=0, max_tokens=12)
     asked = (*RUN, "Why?", "--system", "Be brief.", "--chat-template", TEMPLATE)
     result = invoke(*asked)
-    assert result.stdout_bytes.decode().rstrip("\n") == expected.text.rstrip("\n")
+    assert result.stdout_bytes.decode().replace(os.linesep, "\n").rstrip("\n") == expected.text.rstrip("\n")
     assert all(phase in result.stderr for phase in ("load", "compile", "prefill", "decode", "sampling"))
     reply = json.loads(invoke(*asked, "--json", "--logprobs", "2").stdout)
     assert (reply["tokens"], len(reply["logprobs"][0]["alternatives"])) == (expected.tokens, 2)

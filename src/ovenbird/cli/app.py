@@ -1,5 +1,6 @@
 """The table of commands, and what they all have in common: logging, progress and how they end."""
 
+import errno
 import functools
 import io
 import logging
@@ -87,9 +88,10 @@ def _supervised(command: Callable[..., None]) -> Callable[..., None]:
             with progress_bars():
                 command(**arguments)
             sys.stdout.flush()
-        except BrokenPipeError:  # the reader has all that it wants, as after `| head`
-            _discard_output()
         except (ovenbird.OvenbirdError, OSError, MemoryError) as error:
+            if _is_closed_pipe(error):  # the reader has all that it wants, as after `| head`
+                _discard_output()
+                return
             logger.debug("the error came from here", exc_info=True)
             note(f"error: {str(error) or 'out of memory'}")
             try:
@@ -101,6 +103,12 @@ def _supervised(command: Callable[..., None]) -> Callable[..., None]:
             logger.removeHandler(handler)
 
     return with_flags(logging_flags=LOGGING)(supervise)
+
+
+def _is_closed_pipe(error: Exception) -> bool:
+    """Windows calls writing to one an invalid argument."""
+    is_invalid = isinstance(error, OSError) and error.errno == errno.EINVAL and not error.filename
+    return isinstance(error, BrokenPipeError) or (sys.platform == "win32" and is_invalid)
 
 
 def _discard_output() -> None:

@@ -72,18 +72,15 @@ def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
 
 def exp(x: Value) -> Value:
     """Within 3e-7, and exactly 1 at 0. It saturates at the ends of float32's range."""
-    x = minimum(88.0, maximum(-87.0, x))
+    return unclamped_exp(minimum(88.0, maximum(-87.0, x)))
+
+
+def unclamped_exp(x: Value) -> Value:
+    """`exp` for x from -87 to 88, and nonsense beyond."""
     shifted = fma(x, 1 / math.log(2), _ROUNDER)
     power = shifted - _ROUNDER
     rest = fma(power, 0.693359375 - math.log(2), fma(power, -0.693359375, x))
     return polynomial(rest, [1 / math.factorial(n) for n in range(7)]) * ((shifted.view(I32) + 127) << 23).view(F32)
-
-
-def rough_exp2(x: Value) -> Value:
-    """2 ** x for x from -125 to 127, within 4e-6 and exactly 1 at 0. It takes half the instructions of `exp`."""
-    shifted = x + _ROUNDER
-    mantissa = polynomial(x - (shifted - _ROUNDER), [1, 0.69312419, 0.24024099, 0.05590642, 0.00958285])
-    return (mantissa.view(I32) + (shifted.view(I32) << 23)).view(F32)
 
 
 def sigmoid(x: Value) -> Value:

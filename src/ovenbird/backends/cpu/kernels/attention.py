@@ -22,8 +22,8 @@ from ovenbird.backends.cpu.codegen.maths import (
     isa,
     maximum,
     minimum,
-    rough_exp2,
     tanh,
+    unclamped_exp,
 )
 from ovenbird.backends.cpu.codegen.values import F32, I32, I64, Index, Pointer, Value, as_value, constant, vector
 from ovenbird.backends.cpu.kernels.arguments import (
@@ -44,7 +44,7 @@ _BLOCK_ROWS = 24  # queries that take their turns on a page while it is in the f
 _JOINED_HEADS = 4  # in one chunk of `JoinSegments`
 _SQUARE = 8  # tokens and columns that are transposed at once
 _NOTHING = -1e30  # the top score of no keys: finite, so that differences are too
-_NEGLIGIBLE = -72.0  # a weight below 2 to this power is zero, which keeps subnormal numbers out of the sums
+_NEGLIGIBLE = -50.0  # a weight below exp of this is zero, which keeps subnormal numbers out of the sums
 
 
 class _Partial(NamedTuple):
@@ -313,16 +313,16 @@ class _Block:
         tops = Variable(constant(_NOTHING, F32, PAGE_TOKENS))
         with loop(*page_starts) as position:
             tops.value = maximum((self._scores.at(row) + position % SEGMENT).load(PAGE_TOKENS), tops.value)
-        to_octaves = (self.kernel.scale if is_plain else 1.0) / math.log(2)
-        top = fold_lanes(tops.value, maximum) * to_octaves
+        scale = self.kernel.scale if is_plain else 1.0
+        top = fold_lanes(tops.value, maximum) * scale
         totals = Variable(constant(0, F32, PAGE_TOKENS))
         with loop(*page_starts) as position:
             at = self._scores.at(row) + position % SEGMENT
-            below = at.load(PAGE_TOKENS) * to_octaves - top
-            weights = select(below < _NEGLIGIBLE, 0.0, rough_exp2(below))
+            below = at.load(PAGE_TOKENS) * scale - top
+            weights = select(below < _NEGLIGIBLE, 0.0, unclamped_exp(below))
             at.store(weights)
             totals.value += weights
-        self._latest(row).weigh(top * math.log(2), fold_lanes(totals.value))
+        self._latest(row).weigh(top, fold_lanes(totals.value))
 
     def _adjusted(self, scores: Value, row: Value, position: Value) -> Value:
         scores *= self.kernel.scale
