@@ -10,9 +10,10 @@ from tests.support import MODELS, expected_logits, relative_error
 REHEARSAL = {"device": "openvino:NPU", "device_properties": {"NPUW_DEVICES": "CPU"}, "context_length": 128}
 # The plugin gives the CPU no properties, so a processor that has bfloat16 computes in it. Others are within 0.002.
 TOLERANCE = 0.05
+SLOW = ("inkling2-loop",)  # it is cut into dozens of parts, and takes a minute to compile
 
 
-@pytest.mark.parametrize("kind", MODELS)
+@pytest.mark.parametrize("kind", [pytest.param(k, marks=[pytest.mark.peers] * (k in SLOW)) for k in MODELS])
 def test_prefill_and_decode_match_transformers(kind):
     tokens, expected = expected_logits(kind)
     with tiny_engine(kind, chunk_size=32, **REHEARSAL) as engine:

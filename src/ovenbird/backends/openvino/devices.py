@@ -28,6 +28,7 @@ class Device:
     properties: Mapping[str, Any] = field(default_factory=dict)
     passes: tuple[Pass, ...] = (CONVOLUTION,)
     missing_ops: tuple[type[ops.Op], ...] = ()
+    missing_extras: frozenset[str] = frozenset()  # of attention
     repacks: bool = False  # it lays matrices out anew for some lengths of step
     shifts: bool = False  # its integer kernels take no zero point with a fraction
     pages: bool = True  # it has paged attention over a float16 cache
@@ -38,7 +39,8 @@ class Device:
     keys_transposed: bool = False  # a block of keys is [heads, size, tokens]
 
     def supports(self, node: Node) -> bool:
-        return translatable(node) and not isinstance(node.op, self.missing_ops)
+        lacks_variant = isinstance(node.op, ops.Attention) and not self.missing_extras.isdisjoint(node.op.extras)
+        return translatable(node) and not isinstance(node.op, self.missing_ops) and not lacks_variant
 
     def own_tensor(self, shape: tuple[int, ...]) -> Any:
         """Float16 memory on the device. The host reaches it only by copying."""
@@ -101,6 +103,7 @@ PLUGINS = {
         },
         passes=_FLOAT16_PASSES,
         missing_ops=(ops.MulMatId, ops.TopK, ops.Take, ops.SsmScan, ops.GatedDeltaNet),
+        missing_extras=frozenset({"relative_bias"}),  # NPUW fails to fold the layers that have it
         half=True,
         remote=True,
     ),
