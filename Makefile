@@ -6,7 +6,7 @@ PARSERS ?= gguf_files whisper_files bundles sessions tool_calls
 BIN = .venv/bin
 PEERS_BIN = .venv-peers/bin
 
-.PHONY: run test lint test-peers test-arm test-windows fuzz bench
+.PHONY: run test lint test-peers test-arm test-windows test-npu fuzz bench
 
 run: .venv/base
 	@$(BIN)/ovenbird run HuggingFaceTB/SmolLM2-135M-Instruct "$$PROMPT" --quantize q8_0 --temperature 0
@@ -37,6 +37,10 @@ test-arm: .venv/base
 # Needs micromamba, and Debian's wine, wine64 and binutils-mingw-w64-x86-64.
 test-windows: .venv/base
 	PYTHON=$(BIN)/python tests/systems/under_wine.sh .venv-windows -m pytest -q -n 2
+
+# Needs the same. Intel's NPU compiler comes only with OpenVINO for Windows.
+test-npu: .venv/base
+	PYTHON=$(BIN)/python tests/systems/under_wine.sh .venv-windows -m pytest -q tests/systems/npu_compiler.py
 
 fuzz: .venv/test
 	$(BIN)/python -m pip install -q --group fuzz

@@ -41,7 +41,7 @@ _shared_lock = threading.Lock()
 def obtain(graph: Graph, form: Form, device: Device, disk: DiskCache) -> Compiled:
     """The graph after the device's passes, compiled. Of two threads that ask for it at once, one does the work."""
     pass_names = [one.name for one in device.passes]
-    traits = (device.half, device.fuses_norms, device.shifts)
+    traits = (device.half, device.fuses_norms, device.shifts, device.folds)
     key = cache_key(graph.digest, form, pass_names, sorted(device.properties.items()), traits, _versions(device.name))
     with _shared_lock:
         compiled = _shared.setdefault(key, Compiled())

@@ -34,6 +34,7 @@ class Device:
     pages: bool = True  # it has paged attention over a float16 cache
     half: bool = False  # it computes in float16
     fuses_norms: bool = False  # into a kernel that squares in float32 all the same
+    folds: bool = False  # it compiles alike stretches of a model once, with their constants as inputs
     remote: bool = False  # it has an allocator of its own
     block_tokens: int = 32  # in a block of paged attention
     keys_transposed: bool = False  # a block of keys is [heads, size, tokens]
@@ -102,9 +103,10 @@ PLUGINS = {
             "NPUW_DQ_FULL": "NO",
         },
         passes=_FLOAT16_PASSES,
-        missing_ops=(ops.MulMatId, ops.TopK, ops.Take, ops.SsmScan, ops.GatedDeltaNet),
+        missing_ops=(ops.MulMatId, ops.HeadIds, ops.TopK, ops.Take, ops.SsmScan, ops.GatedDeltaNet),
         missing_extras=frozenset({"relative_bias"}),  # NPUW fails to fold the layers that have it
         half=True,
+        folds=True,
         remote=True,
     ),
 }

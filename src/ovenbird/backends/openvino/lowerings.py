@@ -192,7 +192,10 @@ def permuted(t: Translation, node: Node, op: ops.Permute, x: Value) -> Value:
 
 
 def sliced(t: Translation, node: Node, op: ops.Slice, x: Value) -> Value:
-    return narrow(x, op.axis, op.start, op.start + node.dim(op.axis))
+    stop = op.start + node.dim(op.axis)
+    if op.start and t.device.folds:  # bounds that differ between layers would become inputs, and the shape dynamic
+        return gather(x, integers(range(op.start, stop)), op.axis)
+    return narrow(x, op.axis, op.start, stop)
 
 
 def view(t: Translation, node: Node, op: ops.View, x: Value) -> Value:
