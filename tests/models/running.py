@@ -34,10 +34,10 @@ def edited(file, settings=(), tensors=()):
 
 
 @contextmanager
-def compiled(file, device="reference", context_length=None):
+def compiled(file, device="reference", context_length=None, **options):
     """Gives a function from tokens, which continue the one sequence at `start`, to a row of output for each."""
     built = build_model(file, context_length)
-    options = Options(device=device, threads=1, cache_memory=64 << 20)
+    options = Options(device=device, threads=1, cache_memory=64 << 20, **options)
     with closing(compile_graph(built.graph, options, built.context_length)) as program:
 
         def run(tokens, start=0, output="logits"):

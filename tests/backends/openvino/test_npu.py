@@ -1,10 +1,12 @@
 """The real NPU plugin cuts the model up and checks its properties, but computes on the CPU."""
 
 import io
+from dataclasses import replace
 
 import pytest
 
 from tests.engines import KINDS, prompt, started, tiny_engine
+from tests.models.running import compiled, edited, outputs_of, tiny
 from tests.support import MODELS, expected_logits, relative_error
 
 REHEARSAL = {"device": "openvino:NPU", "device_properties": {"NPUW_DEVICES": "CPU"}, "context_length": 128}
@@ -31,3 +33,16 @@ def test_clones_rewinds_and_saved_sessions_give_the_same_reply(kind):
         session.rewind(44)
         others = clone, engine.load_session(io.BytesIO(file.getvalue())), session
         assert [other.predict().tokens for other in others] == [expected] * 3
+
+
+def test_weights_at_an_address_that_other_weights_had_are_read_afresh():
+    file, tokens = tiny("llama"), expected_logits("llama")[0][:1]
+    memory = {name: tensor.data.copy() for name, tensor in file.tensors.items()}
+
+    def in_that_memory():
+        return edited(file, tensors={n: replace(t, data=memory[n], identity=None) for n, t in file.tensors.items()})
+
+    with compiled(in_that_memory(), **REHEARSAL):
+        memory["blk.0.ffn_down.weight"][:] = 0
+        second = in_that_memory()
+        assert relative_error(outputs_of(second, tokens, **REHEARSAL), outputs_of(second, tokens)) < TOLERANCE

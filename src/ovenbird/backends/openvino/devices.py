@@ -84,7 +84,8 @@ PLUGINS = {
         block_tokens=16,
         keys_transposed=True,
     ),
-    # NPUW compiles a repeated layer once, and keeps one bank of weights for the prefill and decode models.
+    # NPUW compiles a repeated layer once. Its bank of weights has no name, so models do not share it: a bank knows a
+    # weight by its address, and gives a later model the old values where freed memory has been used again.
     "NPU": Device(
         "NPU",
         mode="static",
@@ -98,7 +99,6 @@ PLUGINS = {
             "NPUW_F16IC": "NO",  # with float16 between its parts, it refuses its own float32 tensors
             "NPUW_FUNCALL_FOR_ALL": "YES",
             "NPUW_FUNCALL_ASYNC": "YES",
-            "NPUW_WEIGHTS_BANK": "shared",
             "NPUW_DQ": "YES",
             "NPUW_DQ_FULL": "NO",
         },
