@@ -35,13 +35,13 @@ def edited(file, settings=(), tensors=()):
 
 @contextmanager
 def compiled(file, device="reference", context_length=None, **options):
-    """Gives a function from tokens, which continue the one sequence at `start`, to a row of output for each."""
+    """Gives a function from tokens, which continue the one sequence at `start`, to their last `rows` outputs."""
     built = build_model(file, context_length)
     options = Options(device=device, threads=1, cache_memory=64 << 20, **options)
     with closing(compile_graph(built.graph, options, built.context_length)) as program:
 
-        def run(tokens, start=0, output="logits"):
-            span = Span(tokens, start, lone_tables(program.cache.layout, start + len(tokens)), len(tokens))
+        def run(tokens, start=0, output="logits", rows=None):
+            span = Span(tokens, start, lone_tables(program.cache.layout, start + len(tokens)), rows or len(tokens))
             return program.run(Batch([span]), outputs=[output])[output].copy()
 
         yield run

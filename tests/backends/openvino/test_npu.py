@@ -18,7 +18,15 @@ SLOW = ("inkling2-loop",)  # it is cut into dozens of parts, and takes a minute 
 @pytest.mark.parametrize("kind", [pytest.param(k, marks=[pytest.mark.peers] * (k in SLOW)) for k in MODELS])
 def test_prefill_and_decode_match_transformers(kind):
     tokens, expected = expected_logits(kind)
-    with tiny_engine(kind, chunk_size=32, **REHEARSAL) as engine:
+    with compiled(tiny(kind), chunk_size=32, **REHEARSAL) as run:
+        assert relative_error(run(tokens[:30], rows=1), expected[29:30]) < TOLERANCE
+        for position in range(30, 33):
+            assert relative_error(run([tokens[position]], position), expected[[position]]) < TOLERANCE
+
+
+def test_logits_of_a_whole_chunk_match_transformers():
+    tokens, expected = expected_logits("llama")
+    with tiny_engine(chunk_size=32, **REHEARSAL) as engine:
         assert relative_error(engine.logits(tokens[:33]), expected[:33]) < TOLERANCE
 
 
