@@ -38,9 +38,9 @@ def serve(
     else:
         threads = models.options.get("threads") or max(1, usable_cores() // replicas)
         models = replace(models, options={**models.options, "threads": threads})
-        with bind(access) as listener:
+        with bind(access) as listener:  # held, or one of Ray's many sockets may be given the same port
             access = replace(access, port=listener.getsockname()[1])
-        _start_private_cluster(cores=replicas * threads)
+            _start_private_cluster(cores=replicas * threads)
     try:
         ray.serve.start("HeadOnly", {"host": access.host, "port": access.port})
         try:
