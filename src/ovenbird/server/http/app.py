@@ -73,7 +73,9 @@ def _add_request(
 
 
 def _add_query(app: fastapi.FastAPI, catalog: Catalog, path: str) -> None:
-    @app.get(path)
+    model_in_path = {"name": "model", "in": "path", "required": True, "schema": {"type": "string"}}
+
+    @app.get(path, openapi_extra={"parameters": [model_in_path]} if "{model" in path else None)
     async def query(http: fastapi.Request) -> Response:
         model = http.path_params.get("model") or http.query_params.get("model", "")
         try:
