@@ -60,7 +60,7 @@ def test_many_clients_of_which_a_fifth_hang_up():
 
 @pytest.mark.peers
 def test_three_models_in_the_memory_of_two(tmp_path):
-    """The budget covers weights and caches. What the process takes besides is measured with one model loaded."""
+    """The budget covers weights and caches. What the process takes besides is measured with two models loaded."""
     original = tmp_path / "original.gguf"
     subprocess.run([sys.executable, "-m", "ovenbird", "convert", SMOLLM, original, "--quantize=q8_0"], check=True)
     bases = {"a": 1e5, "b": 1e3, "c": 1e1}
@@ -74,7 +74,8 @@ def test_three_models_in_the_memory_of_two(tmp_path):
     with in_process(*map(str, files.values()), f"--memory={budget}", "--context-length=256", "--threads=1") as server:
         process = psutil.Process(server.process.pid)
         server.chat(model="a")
-        overhead = process.memory_info().rss - weights
+        server.chat(model="b")
+        overhead = process.memory_info().rss - 2 * weights
         samples = []
         done = threading.Event()
 
