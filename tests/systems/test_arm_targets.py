@@ -1,5 +1,6 @@
 """Every kernel is emitted and linked, though not run, for the Arm machines that people have."""
 
+import ctypes
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 
@@ -33,9 +34,13 @@ def routines_of_the_op_cases():
 def link_all(target):
     """In a process of its own, since LLVM aborts on what it cannot select or resolve."""
     isa, triple, processor = TARGETS[target]
+    # llvmlite can read only the host's assembly. The one instruction that is written so runs under `make test-arm`.
+    NeonDotprod.pause = Isa.pause
     host()
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
+    for name in ("bzero", "memcpy", "memset"):  # Mach-O's names for them, which LLVM looks up only on a Mac
+        llvm.add_symbol(f"_{name}", ctypes.cast(getattr(ctypes.CDLL(None), name), ctypes.c_void_p).value)
 
     def machine():
         return llvm.Target.from_triple(triple).create_target_machine(*isa.processor(processor, ""), opt=3, jit=True)
