@@ -1,8 +1,11 @@
 """The real NPU plugin cuts the model up and checks its properties, but computes on the CPU."""
 
 import io
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from tests.engines import KINDS, prompt, started, tiny_engine
@@ -12,16 +15,28 @@ from tests.support import MODELS, expected_logits, relative_error
 REHEARSAL = {"device": "openvino:NPU", "device_properties": {"NPUW_DEVICES": "CPU"}, "context_length": 128}
 # The plugin gives the CPU no properties, so a processor that has bfloat16 computes in it. Others are within 0.002.
 TOLERANCE = 0.05
-SLOW = ("inkling2-loop",)  # it is cut into dozens of parts, and takes a minute to compile
+SENSITIVE = "inkling2-loop"  # in bfloat16 a token gets another expert, and the loops spread that to all the rest
 
 
-@pytest.mark.parametrize("kind", [pytest.param(k, marks=[pytest.mark.peers] * (k in SLOW)) for k in MODELS])
-def test_prefill_and_decode_match_transformers(kind):
+def worst_error(kind):
+    """Of a prefill and three decode steps."""
     tokens, expected = expected_logits(kind)
     with compiled(tiny(kind), chunk_size=32, **REHEARSAL) as run:
-        assert relative_error(run(tokens[:30], rows=1), expected[29:30]) < TOLERANCE
-        for position in range(30, 33):
-            assert relative_error(run([tokens[position]], position), expected[[position]]) < TOLERANCE
+        logits = [run(tokens[:30], rows=1), *(run([tokens[position]], position) for position in range(30, 33))]
+    return np.max([relative_error(row, expected[[position]]) for position, row in enumerate(logits, 29)])
+
+
+@pytest.mark.parametrize("kind", [kind for kind in MODELS if kind != SENSITIVE])
+def test_prefill_and_decode_match_transformers(kind):
+    assert worst_error(kind) < TOLERANCE
+
+
+@pytest.mark.peers
+@pytest.mark.parametrize("kind", ["llama", "qwen35", SENSITIVE])
+def test_without_bfloat16_they_match_closely(kind, monkeypatch):
+    monkeypatch.setenv("OV_CPU_MAX_ISA", "AVX2")  # read once in a process
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        assert pool.submit(worst_error, kind).result() < 0.003
 
 
 def test_logits_of_a_whole_chunk_match_transformers():
