@@ -15,7 +15,7 @@ from ovenbird.backends.cpu.kernels.arguments import (
 )
 from ovenbird.backends.cpu.kernels.batch_words import encode_batch
 from ovenbird.backends.cpu.kernels.kernel import Call, Kernel
-from ovenbird.backends.cpu.kernels.strips import LINE, PLANES, READ_AHEAD
+from ovenbird.backends.cpu.kernels.strips import LINE, PLANES
 from ovenbird.backends.cpu.plan import Plan, Step
 from ovenbird.backends.cpu.threads.pool import POOL
 from ovenbird.base.disk_cache import DiskCache
@@ -40,7 +40,7 @@ class _Read(Kernel):
         total = Variable(constant(0, I8, LINE))
         with loop(start, start + _CHUNK_BYTES, LINE) as offset:
             for plane in range(PLANES):
-                (planes.at(plane) + offset + READ_AHEAD).prefetch()
+                (planes.at(plane) + offset + isa().read_ahead).prefetch()
                 total.value += (planes.at(plane) + offset).load(LINE)
         call.scratch.view(I8).store(total.value)
 

@@ -49,6 +49,8 @@ class Isa:
     float_tiles: ClassVar[tuple[int, ...]] = (1,)  # rows of 32 float sums that fit in registers, then smaller tiles
     token_tiles: ClassVar[tuple[int, ...]] = (2, 1)  # tokens whose sums with two panels fit, then smaller tiles
     few_tokens: ClassVar[int] = 4  # the most that multiply straight from packed weights, in one tile
+    token_group: ClassVar[int] = 96  # the most in one call of a matmul: their sums stay in the first-level cache
+    read_ahead: ClassVar[int] = 256  # bytes of weights; on Zen 3, more gets in the way of the core's own prefetching
     signed_weights: ClassVar[bool] = False  # whether `add_products` takes them as they are
 
     def processor(self, host_name: str, host_features: str) -> tuple[str, str]:

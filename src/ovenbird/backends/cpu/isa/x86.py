@@ -100,6 +100,7 @@ def _widen(pairs: Value, factors: Value) -> Value:
 class AvxVnni(X86):
     name = "avx-vnni"
     features = X86.features | {"avxvnni"}
+    read_ahead = 2048  # tuned on Zen 5, where several tokens otherwise wait for memory and then for arithmetic
 
     def add_products(self, total: Value, weights: Value, x: Value) -> Value:
         name = f"llvm.x86.avx512.vpdpbusd.{32 * self.lanes}"
@@ -115,5 +116,6 @@ class Avx512Vnni(AvxVnni):
     float_tiles = (6, 3, 2, 1)
     token_tiles = (8, 4, 2, 1)
     few_tokens = 8
+    token_group = 48
     register = "v"
     byte_shuffle = "llvm.x86.avx512.pshuf.b.512"

@@ -11,7 +11,7 @@ from itertools import product
 from ovenbird.backends.cpu.codegen.control import Variable, loop, tiles
 from ovenbird.backends.cpu.codegen.maths import fma, isa
 from ovenbird.backends.cpu.codegen.values import F32, I8, Pointer, Value, constant
-from ovenbird.backends.cpu.kernels.strips import LINE, PLANES, READ_AHEAD, Strip, StripMatmul
+from ovenbird.backends.cpu.kernels.strips import LINE, PLANES, Strip, StripMatmul
 from ovenbird.backends.cpu.weights.blocks import Float
 
 FLOAT_TILE_TOKENS = 6
@@ -70,7 +70,7 @@ class FloatMatmul(StripMatmul):
         line_columns = LINE // (lanes * encoding.size)
         for first, count in tiles(0, strip.blocks, (line_columns, 1)):
             for panel in panels:
-                ((panel + first * lanes).view(I8) + READ_AHEAD).prefetch()
+                ((panel + first * lanes).view(I8) + isa().read_ahead).prefetch()
             for column in range(count):
                 add(first + column)
         tile.store([strip.out + token * strip.out_stride + first_plane * lanes for token in tokens])

@@ -20,7 +20,7 @@ from ovenbird.backends.cpu.kernels.arguments import (
 from ovenbird.backends.cpu.kernels.float_matmul import FLOAT_TILE_TOKENS
 from ovenbird.backends.cpu.kernels.kernel import Call, Extent, Kernel
 from ovenbird.backends.cpu.kernels.quant_matmul import SCRATCH_BYTES
-from ovenbird.backends.cpu.kernels.strips import PLANES, TOKEN_GROUP
+from ovenbird.backends.cpu.kernels.strips import PLANES
 
 
 class Matrix(NamedTuple):
@@ -75,7 +75,7 @@ class MulMat(_Matmuls):
     def run(self, call: Call, x: FloatRows, matrices: Many[Matrix]) -> None:
         strips = self._strips(matrices)
         rows = call.length(self.extent)
-        groups = ceil_div(rows, TOKEN_GROUP)
+        groups = ceil_div(rows, isa().token_group)
         chunk = call.chunk_of(groups * strips)
         # A group's strips follow one another, so that its activations stay in the cache while the weights stream by.
         tile = isa().token_tiles[0] if self.quantised else FLOAT_TILE_TOKENS
@@ -130,8 +130,8 @@ class Route(Kernel):
         with loop(0, self.experts) as expert:
             end = place.value + counts[expert]
             counts[expert] = place.value
-            with loop(place.value, end, TOKEN_GROUP) as first:
-                for word, number in enumerate((expert, first, minimum(end - first, TOKEN_GROUP)), 1):
+            with loop(place.value, end, isa().token_group) as first:
+                for word, number in enumerate((expert, first, minimum(end - first, isa().token_group)), 1):
                     runs[run.value * 3 + word] = number.to(I32)
                 run.value += 1
             place.value = end

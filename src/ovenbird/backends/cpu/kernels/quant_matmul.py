@@ -15,12 +15,12 @@ from dataclasses import dataclass
 from ovenbird.backends.cpu.codegen.control import loop, tiles, when
 from ovenbird.backends.cpu.codegen.maths import fma, isa
 from ovenbird.backends.cpu.codegen.values import F32, I32, Index, Pointer, Value, constant
-from ovenbird.backends.cpu.isa.portable import Panel
+from ovenbird.backends.cpu.isa.portable import Isa, Panel
 from ovenbird.backends.cpu.kernels.activations import BLOCK_BYTES, ActivationBlock, unit_of
 from ovenbird.backends.cpu.kernels.arguments import (
     Rows,
 )
-from ovenbird.backends.cpu.kernels.strips import LINE, PLANES, READ_AHEAD, TOKEN_GROUP, Strip, StripMatmul
+from ovenbird.backends.cpu.kernels.strips import LINE, PLANES, Strip, StripMatmul
 from ovenbird.backends.cpu.weights.bit_fields import QUADS
 from ovenbird.backends.cpu.weights.blocks import RUN, Quant
 from ovenbird.backends.cpu.weights.codebooks import CodebookQuant
@@ -30,7 +30,7 @@ _MAX_GROUPS = 16
 _PAIR = 2
 # In vectors: a run's unpacked quads, a block's scales and minimums, and the sums.
 _QUADS_AT, _SCALES_AT, _TOTALS_AT = 0, _PAIR * QUADS, _PAIR * QUADS + PLANES * 2 * _MAX_GROUPS
-SCRATCH_BYTES = (_TOTALS_AT + PLANES * TOKEN_GROUP) * LINE
+SCRATCH_BYTES = (_TOTALS_AT + PLANES * Isa.token_group) * LINE  # no instruction set has a larger group
 
 
 @dataclass(frozen=True)
@@ -118,7 +118,7 @@ class _Emitter:
     def _quad_reader(self, block: Value, plane: Index, run: Value) -> Panel:
         run_bytes = self.block_bytes // self.quant.runs
         for line in range(0, run_bytes, LINE):
-            (self._address(block, plane) + run * run_bytes + line + READ_AHEAD).prefetch()
+            (self._address(block, plane) + run * run_bytes + line + isa().read_ahead).prefetch()
         return self._packed(block, plane).quad_reader(run)
 
     def _unpack(self, read: Panel, panel: int) -> Panel:

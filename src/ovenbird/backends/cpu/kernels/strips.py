@@ -12,9 +12,7 @@ from ovenbird.backends.cpu.codegen.compiler import Routine
 from ovenbird.backends.cpu.codegen.values import F32, I8, Index, Pointer, Value
 
 PLANES = 4
-TOKEN_GROUP = 96  # the most tokens in a call: their sums stay in the first-level cache
 LINE = 64
-READ_AHEAD = 256  # bytes; further ahead, it gets in the way of the processor's own prefetching
 
 
 class Strip(NamedTuple):
