@@ -12,11 +12,12 @@ from benchmarks.models import HEADLINE
 from ovenbird import Engine
 
 PEER = "openvino-genai"
+FILES = tuple(file for file in HEADLINE if file != "360M-Q4_K_M")  # that is mostly Q5_0, which the peer cannot open
 
 
 def run(setup: Setup) -> Iterator[Result]:
     os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
-    for file in setup.chosen(*HEADLINE):
+    for file in setup.chosen(*FILES):
         yield from _race(setup, file)
 
 

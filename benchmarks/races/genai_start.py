@@ -12,8 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks.harness import Result, Setup, alternate
-from benchmarks.models import HEADLINE
-from benchmarks.races.genai import PEER
+from benchmarks.races.genai import FILES, PEER
 
 _LARGE_FILE = "1B-Q4_K_M"
 _MAX_GIGABYTES = 2.0
@@ -42,7 +41,7 @@ print(first_token, psutil.Process().memory_info().rss / 1e9)
 
 
 def run(setup: Setup) -> Iterator[Result]:
-    for file in setup.chosen(*HEADLINE):
+    for file in setup.chosen(*FILES):
         with tempfile.TemporaryDirectory(dir=setup.folder) as folder:
             yield from _race(setup, file, Path(folder))
 
