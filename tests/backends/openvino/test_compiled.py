@@ -114,12 +114,13 @@ def test_warm_equals_cold_and_damage_means_a_recompile(model, mode, work, tmp_pa
 
 @pytest.mark.parametrize("mode", ["dynamic", "stateful"])
 def test_weights_that_change_in_place(model, mode, tmp_path):
-    before = logits(model, tmp_path, mode)
+    exact = {"device_properties": {"DYNAMIC_QUANTIZATION_GROUP_SIZE": "0"}}  # with VNNI, activations are rounded
+    before = logits(model, tmp_path, mode, **exact)
     block = read_gguf(model).tensors["blk.0.ffn_down.weight"].data[:1440].tobytes()
     with model.open("r+b") as file:
         file.seek(model.read_bytes().index(block))
         file.write(bytes(len(block)))
-    after = logits(model, tmp_path, mode)
+    after = logits(model, tmp_path, mode, **exact)
     assert relative_error(after, before) > 0.01
     assert relative_error(after, logits(model, tmp_path, None, device="reference")) < 0.01
 

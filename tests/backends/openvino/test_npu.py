@@ -2,6 +2,7 @@
 
 import io
 import multiprocessing
+import os
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 
@@ -15,7 +16,7 @@ from tests.support import MODELS, expected_logits, relative_error
 REHEARSAL = {"device": "openvino:NPU", "device_properties": {"NPUW_DEVICES": "CPU"}, "context_length": 128}
 # The plugin gives the CPU no properties, so a processor that has bfloat16 computes in it. Others are within 0.002.
 TOLERANCE = 0.05
-SENSITIVE = "inkling2-loop"  # in bfloat16 a token gets another expert, and the loops spread that to all the rest
+SLOW = ("inkling2-loop",)  # it is cut into dozens of parts, and takes a minute to compile
 
 
 def worst_error(kind):
@@ -26,17 +27,16 @@ def worst_error(kind):
     return np.max([relative_error(row, expected[[position]]) for position, row in enumerate(logits, 29)])
 
 
-@pytest.mark.parametrize("kind", [kind for kind in MODELS if kind != SENSITIVE])
-def test_prefill_and_decode_match_transformers(kind):
-    assert worst_error(kind) < TOLERANCE
+@pytest.fixture(scope="module")
+def without_bfloat16():
+    """A process held to float32. In bfloat16 a token may get another expert, and then no tolerance holds."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), os.putenv, ("OV_CPU_MAX_ISA", "AVX2")) as pool:
+        yield pool
 
 
-@pytest.mark.peers
-@pytest.mark.parametrize("kind", ["llama", "qwen35", SENSITIVE])
-def test_without_bfloat16_they_match_closely(kind, monkeypatch):
-    monkeypatch.setenv("OV_CPU_MAX_ISA", "AVX2")  # read once in a process
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        assert pool.submit(worst_error, kind).result() < 0.003
+@pytest.mark.parametrize("kind", [pytest.param(k, marks=[pytest.mark.peers] * (k in SLOW)) for k in MODELS])
+def test_prefill_and_decode_match_transformers(kind, without_bfloat16):
+    assert without_bfloat16.submit(worst_error, kind).result() < 0.003
 
 
 def test_logits_of_a_whole_chunk_match_transformers():
