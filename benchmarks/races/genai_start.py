@@ -15,6 +15,7 @@ from benchmarks.harness import Result, Setup, alternate
 from benchmarks.races.genai import FILES, PEER
 
 _LARGE_FILE = "1B-Q4_K_M"
+_MAX_GIGABYTES = 2.0
 _OURS = """
 from ovenbird import Engine
 session = Engine(model, device="openvino", threads=int(threads), cache_dir=cache).session(ignore_eos=True)
@@ -67,4 +68,5 @@ def _race(setup: Setup, file: str, folder: Path) -> Iterator[Result]:
     for cold_times, cold_sizes in cold:
         yield Result("OpenVINO warm start to first token", file, "s", times, cold_times, "a cold start", at_most=0.75)
         work, larger = "OpenVINO memory after the first answer", list(map(max, sizes, cold_sizes))
-        yield Result(work, file, "GB", larger, peer_sizes, PEER, at_most=1.0, note="the larger of warm and cold")
+        most = min(1.0, _MAX_GIGABYTES / max(peer_sizes))
+        yield Result(work, file, "GB", larger, peer_sizes, PEER, at_most=most, note="the larger of warm and cold")
