@@ -7,19 +7,18 @@ SIGBUS while the file is cut short. So whoever reads a map first checks that the
 import hashlib
 import mmap
 import os
-import signal
 import stat
-import sys
 import time
 import weakref
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import closing, contextmanager
 from functools import cached_property
 from pathlib import Path
 
 from ovenbird.base.disk_cache import DiskCache, cache_key
 from ovenbird.base.errors import ModelError
 from ovenbird.base.progress import reporter
+from ovenbird.formats.lease import Lease
 
 _LFS_POINTER = b"version https://git-lfs"
 _HASH_STEP = 16 << 20
@@ -57,21 +56,8 @@ class MappedFile:
                 "use, rename the new file over it"
             )
 
-    @contextmanager
-    def reading(self) -> Iterator[None]:
-        """A block that reads the map. On Linux, a lease makes whoever opens the file to write wait for its end."""
-        with ExitStack() as stack:
-            if sys.platform == "linux":
-                import fcntl
-
-                with suppress(OSError):  # another user's file, a file system without leases, or a writer has it open
-                    lease = os.open(f"/proc/self/fd/{self._descriptor}", os.O_RDONLY)
-                    stack.callback(os.close, lease)
-                    fcntl.fcntl(lease, fcntl.F_SETSIG, signal.SIGURG)  # ignored by default, where SIGIO would kill
-                    fcntl.fcntl(lease, fcntl.F_SETLEASE, fcntl.F_RDLCK)
-                    stack.callback(_end_lease, lease)
-            self.check_unchanged()
-            yield
+    def lease(self) -> Lease:
+        return Lease(self._descriptor)
 
     @cached_property
     def digest(self) -> str:
@@ -88,7 +74,7 @@ class MappedFile:
         size = len(self.data)
         report = reporter(f"Reading {self.path.name}")
         for start in range(0, size, _HASH_STEP):
-            with self.reading():
+            with reading([self]):
                 digest.update(memoryview(self.data)[start : start + _HASH_STEP])
             if hasattr(mmap, "MADV_DONTNEED"):  # or hashing would leave the whole file resident
                 self.data.madvise(mmap.MADV_DONTNEED, start, _HASH_STEP)
@@ -97,19 +83,35 @@ class MappedFile:
         return digest.digest()
 
 
-def _end_lease(descriptor: int) -> None:
-    """Closing is not enough if a child process has inherited the descriptor."""
-    if sys.platform == "linux":
-        import fcntl
+class Reading:
+    """A block that reads weights: the files are checked, and writers wait for its end where the system allows.
 
-        with suppress(OSError):  # the system takes a lease back when a writer has waited too long
-            fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_UNLCK)
+    It can be entered again and again, by one thread at a time, until it is closed.
+    """
+
+    def __init__(self, files: Iterable[MappedFile]) -> None:
+        self._leases = [(file, file.lease()) for file in files]
+
+    def __enter__(self) -> None:
+        try:
+            for file, lease in self._leases:
+                lease.acquire()
+                file.check_unchanged()
+        except BaseException:
+            self.__exit__()
+            raise
+
+    def __exit__(self, *_: object) -> None:
+        for _file, lease in self._leases:
+            lease.release()
+
+    def close(self) -> None:
+        for _, lease in self._leases:
+            lease.close()
 
 
 @contextmanager
 def reading(files: Iterable[MappedFile]) -> Iterator[None]:
-    """A block that reads weights: the files are checked, and writers wait for its end where the system allows."""
-    with ExitStack() as stack:
-        for file in files:
-            stack.enter_context(file.reading())
+    """A `Reading` that is used once."""
+    with closing(Reading(files)) as block, block:
         yield

@@ -12,6 +12,7 @@ from ovenbird.backends.batch import Batch
 from ovenbird.backends.program import Arrays, Program
 from ovenbird.base.memory import BUDGET, Account
 from ovenbird.base.options import Options
+from ovenbird.formats.mapped import Reading
 from ovenbird.generation.draft import DraftModel, ModelDrafter, check_can_draft
 from ovenbird.generation.generator import NewDrafter
 from ovenbird.generation.speculation import LookupDrafter
@@ -35,9 +36,10 @@ def start_driver(
     """The driver takes `resources` over, and frees them when it closes."""
     program, account = compile_model(model, options, resources)
     forward = forward_pass(program, model.graph, shared_inputs)
+    reading = resources.enter_context(closing(Reading(model.mapped)))
 
     def guarded(batch: Batch, work: Work) -> Arrays:
-        with model.reading():
+        with reading:
             return forward(batch, work)
 
     return Driver(program, guarded, account, resources.pop_all().close)
