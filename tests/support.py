@@ -1,6 +1,8 @@
 """What tests in every folder share."""
 
+import gc
 import os
+import sys
 from pathlib import Path
 
 import gguf
@@ -35,6 +37,12 @@ def llama_cpp_path(name):
     if not tree:
         pytest.skip(f"llama.cpp's {name} is not ours to commit; point OVENBIRD_LLAMA_CPP at its source tree")
     return Path(tree) / name
+
+
+def unmap_dropped_files():
+    """Windows does not let a mapped file change, and a dropped model's map may last until it is collected."""
+    if sys.platform == "win32":
+        gc.collect()
 
 
 def write_gguf(path, metadata, tensors=()):

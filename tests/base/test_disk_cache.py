@@ -75,3 +75,13 @@ def test_clearing_spares_other_peoples_files(tmp_path):
     (tmp_path / "kind" / "notes.txt").write_text("mine")
     cache.clear()
     assert [path.name for path in tmp_path.glob("*/*")] == ["notes.txt"]
+
+
+def test_small_entries_do_not_each_cost_a_look_at_all_the_others(tmp_path, monkeypatch):
+    cache, looks = DiskCache(tmp_path), []
+    monkeypatch.setattr(cache, "entries", lambda real=cache.entries: looks.append(1) or real())
+    for number in range(50):
+        store(cache, str(number), b"a kernel")
+    assert len(looks) == 1
+    store(cache, "weights", bytes(17 << 20))
+    assert len(looks) == 2

@@ -21,10 +21,10 @@ with atomic_path(pathlib.Path(sys.argv[1])) as partial:
     os._exit(9)
 """
     assert subprocess.run([sys.executable, "-c", script, path]).returncode == 9
-    assert path.read_text() == "earlier"
+    assert path.read_text("utf-8") == "earlier"
     with atomic_path(path) as partial:
         partial.write_text("later")
-    assert path.read_text() == "later"
+    assert path.read_text("utf-8") == "later"
 
 
 def test_a_full_disk_keeps_the_earlier_file_and_names_it(tmp_path):
@@ -33,7 +33,7 @@ def test_a_full_disk_keeps_the_earlier_file_and_names_it(tmp_path):
     with pytest.raises(OSError, match=r"No space.*notes'"), atomic_path(path) as partial:
         partial.write_text("half")
         raise OSError(errno.ENOSPC, "No space left on device")
-    assert [(file, file.read_text()) for file in tmp_path.iterdir()] == [(path, "earlier")]
+    assert [(file, file.read_text("utf-8")) for file in tmp_path.iterdir()] == [(path, "earlier")]
 
 
 def test_an_error_never_names_the_temporary_file(tmp_path):
@@ -50,7 +50,7 @@ def test_a_private_file_stays_private_and_a_link_stays_a_link(tmp_path):
     with atomic_path(link) as partial:
         partial.write_text("later")
         assert stat.S_IMODE(partial.stat().st_mode) == 0o600
-    assert (link.is_symlink(), path.read_text(), stat.S_IMODE(path.stat().st_mode)) == (True, "later", 0o600)
+    assert (link.is_symlink(), path.read_text("utf-8"), stat.S_IMODE(path.stat().st_mode)) == (True, "later", 0o600)
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs a FIFO")

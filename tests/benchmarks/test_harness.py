@@ -31,11 +31,11 @@ def test_results_of_separate_runs_make_one_table_and_chart(tmp_path):
         report.record(path, Result(report.PREFILL, f"1B-{kind}", "tok/s", [speed] * 5, [10] * 5, at_least=1.1), 2)
     report.record(path, Result(report.PREFILL, "1B-Q4_0", "tok/s", [20] * 5, [16] * 5, "ik_llama.cpp"), 2)
     assert report.publish(path).count("MISSED") == 1
-    appendix = path.with_suffix(".md").read_text()
+    appendix = path.with_suffix(".md").read_text("utf-8")
     assert "| 1B, geometric mean |  | llama.cpp | **2.00x** |" in appendix
     assert [word for word in ("at least", "9.90x", "360M") if word in appendix] == []
-    assert "| 1B-Q4_0 | 20.0 tok/s | **2.00x** | **1.25x** |" in (tmp_path / "results-summary.md").read_text()
-    assert "ik_llama.cpp" in path.with_suffix(".svg").read_text()
+    assert "| 1B-Q4_0 | 20.0 tok/s | **2.00x** | **1.25x** |" in (tmp_path / "results-summary.md").read_text("utf-8")
+    assert "ik_llama.cpp" in path.with_suffix(".svg").read_text("utf-8")
 
 
 @pytest.mark.peers

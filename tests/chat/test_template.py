@@ -270,7 +270,7 @@ def test_renders_as_transformers_does(name):
     import jinja2
     from transformers.utils.chat_template_utils import render_jinja_template
 
-    source = TOOL_TEMPLATES.get(name) or name.read_text()
+    source = TOOL_TEMPLATES.get(name) or name.read_text("utf-8")
     described = "You can call these tools" in text_of(source, toolset=TOOLSET)
     for messages, tools, options in CONVERSATIONS[: -1 if described else None]:
         variables = {"bos_token": "<s>", "eos_token": "<|im_end|>", "add_generation_prompt": True, **options}

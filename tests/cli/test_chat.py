@@ -86,7 +86,7 @@ def test_a_wrong_command_is_explained_and_never_sent(converse, line, message):
 def test_save_replaces_no_other_kind_of_file(converse, tmp_path):
     (file := tmp_path / "notes.txt").write_text("Mine")
     assert "not a saved session" in converse(f"/save {file}", status=1).stderr
-    assert file.read_text() == "Mine"
+    assert file.read_text("utf-8") == "Mine"
 
 
 def test_pictures_go_with_the_next_message_only(converse, tmp_path, messages_with_images):
@@ -99,7 +99,7 @@ def test_pictures_go_with_the_next_message_only(converse, tmp_path, messages_wit
 def test_a_damaged_session_file_is_not_overwritten(tmp_path):
     (file := tmp_path / "notes.txt").write_text("Mine")
     assert "not a saved session" in chat(b"Hello\n", "--session", file, status=1)[1]
-    assert file.read_text() == "Mine"
+    assert file.read_text("utf-8") == "Mine"
 
 
 @pytest.mark.skipif(os.name != "posix", reason="sends a signal")

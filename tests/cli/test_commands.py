@@ -145,7 +145,7 @@ def test_pull_fills_the_cache_and_clear_removes_only_its_entries(tmp_path):
     assert kinds()["models"]["entries"] == 1
     assert "models" in invoke("cache", "list", "--cache-dir", tmp_path).stdout
     invoke("cache", "clear", "--cache-dir", tmp_path)
-    assert (kinds(), (tmp_path / "notes.txt").read_text()) == ({}, "mine")
+    assert (kinds(), (tmp_path / "notes.txt").read_text("utf-8")) == ({}, "mine")
 
 
 def test_perplexity_scores_the_second_half_of_each_chunk():

@@ -16,7 +16,7 @@ def test_graph_before_and_after_a_devices_passes(tmp_path):
     before, after = invoke(*asked, "--no-passes"), invoke(*asked)
     assert "= norm(" in before.stdout and "= norm(" not in after.stdout and "centred norm" in after.stderr
     invoke("graph", MODEL, "--format", "dot", "-o", tmp_path / "llama.dot")
-    assert (tmp_path / "llama.dot").read_text().startswith("digraph")
+    assert (tmp_path / "llama.dot").read_text("utf-8").startswith("digraph")
 
 
 def test_graph_as_ir_that_openvino_reads(tmp_path):

@@ -32,7 +32,7 @@ def test_the_suffix_chooses_the_format_and_progress_stays_out_of_it(toy, tmp_pat
     recording, target = tmp_path / "room.wav", tmp_path / "room.vtt"
     recording.write_bytes(encoded(noise(40, 0.001), "wav"))
     result = invoke("transcribe", toy, recording, "-o", target, "--device", "reference")
-    assert (result.exit_code, result.stdout, target.read_text()) == (0, "", "WEBVTT\n\n")
+    assert (result.exit_code, result.stdout, target.read_text("utf-8")) == (0, "", "WEBVTT\n\n")
     assert all(part in result.stderr for part in ("20 of 40 s", "40 of 40 s", "no speech"))
 
 
@@ -57,6 +57,6 @@ def test_several_files_go_to_a_folder_and_a_bad_one_stops_no_other(tmp_path):
     flags = ("--quantize", "q8_0", "--format", "srt", "--word-timestamps", "--width", 20, "-o", tmp_path)
     result = invoke("transcribe", TINY, tmp_path / "notes.wav", GERMAN, *flags)
     assert (result.exit_code, "notes.wav is not audio" in result.stderr) == (1, True)
-    cues = [cue.splitlines()[2:] for cue in (tmp_path / "german.srt").read_text().strip().split("\n\n")]
+    cues = [cue.splitlines()[2:] for cue in (tmp_path / "german.srt").read_text("utf-8").strip().split("\n\n")]
     assert all(len(lines) <= 2 and all(len(line) <= 20 or " " not in line for line in lines) for lines in cues)
     assert words(cues[0][0]).startswith("guten morgen")

@@ -11,8 +11,8 @@ from tests.vision.cases import lettered
 
 
 def run(example, *arguments):
-    command = [sys.executable, ROOT / "examples" / example, *arguments]
-    return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+    command = [sys.executable, "-X", "utf8", ROOT / "examples" / example, *arguments]
+    return subprocess.run(command, stdout=subprocess.PIPE, encoding="utf-8", check=True).stdout
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ from ovenbird import ModelError
 from ovenbird.base.disk_cache import DiskCache
 from ovenbird.formats import mapped
 from ovenbird.formats.gguf import read_gguf
-from tests.support import fixture_path
+from tests.support import fixture_path, unmap_dropped_files
 
 STRING, ARRAY, UINT32 = 8, 9, 4
 SHARDS = [f"llama-{number:05}-of-00003.gguf" for number in (1, 2, 3)]
@@ -140,6 +140,7 @@ def test_a_partial_download_says_so(write, share):
         read_gguf(write(content[: int(len(content) * share)]))
 
 
+@pytest.mark.skipif(os.name != "posix", reason="needs a FIFO")
 def test_a_pipe_is_refused_without_waiting(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     with pytest.raises(ModelError, match="not a regular file"):
@@ -197,6 +198,7 @@ def test_a_bad_shard_is_named(shards, spoil, message):
         read_gguf(shards / SHARDS[0])
 
 
+@pytest.mark.skipif(os.name != "posix", reason="needs links")
 def test_a_link_to_a_shard_works_and_a_renamed_shard_is_explained(shards, tmp_path):
     (tmp_path / "link.gguf").symlink_to(shards / SHARDS[1])
     assert read_gguf(tmp_path / "link.gguf").path == shards / SHARDS[0]
@@ -217,6 +219,8 @@ def test_the_digest_is_hashed_only_when_asked_and_once_for_each_content(write, t
     identities = {read_gguf(path, cache).tensors[name].digest for name in "wvw"}
     assert (len(identities), len(hashed)) == (2, 2)
 
+    del file
+    unmap_dropped_files()
     before = path.stat()
     time.sleep(0.02)
     write(SMALL[:-1] + b"\1")

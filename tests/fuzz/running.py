@@ -3,9 +3,11 @@
 from contextlib import suppress
 
 from ovenbird import Engine, OvenbirdError
+from tests.support import unmap_dropped_files
 
 
 def written(path, content):
+    unmap_dropped_files()
     path.unlink(missing_ok=True)  # the last one may still be mapped
     path.write_bytes(content)
     return path

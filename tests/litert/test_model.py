@@ -10,7 +10,7 @@ from ovenbird.cli.app import build_app
 from tests.litert.formats.writers import gemma_bin, saved
 from tests.support import fixture_path
 
-EXPECTED = json.loads(fixture_path("litert/expected.json").read_text())["files"]
+EXPECTED = json.loads(fixture_path("litert/expected.json").read_text("utf-8"))["files"]
 TASK = fixture_path("litert/llama-f32.task")
 PROMPT = "Rain falls on the roof, runs along the gutter and fills the barrel that stands beside the garden door"
 

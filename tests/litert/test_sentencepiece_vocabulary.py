@@ -70,7 +70,9 @@ def test_gpt2_bytes_as_mediapipes_converter_writes_them():
     path = fixture_path("models/llama/checkpoint/tokenizer.json")
     model = ModelProto(trainer_spec={"model_type": "BPE"})
     model.normalizer_spec.add_dummy_prefix = model.normalizer_spec.remove_extra_whitespaces = False
-    for spelling, token in sorted(json.loads(path.read_text())["model"]["vocab"].items(), key=lambda entry: entry[1]):
+    for spelling, token in sorted(
+        json.loads(path.read_text("utf-8"))["model"]["vocab"].items(), key=lambda entry: entry[1]
+    ):
         model.pieces.add(piece=spelling, score=-token, type="NORMAL" if token else "UNKNOWN")
     vocabulary, original = vocabulary_of(model.SerializeToString(), True), tokenizers.Tokenizer.from_file(str(path))
     for text in TEXTS + SENTENCES:

@@ -1,3 +1,5 @@
+from itertools import count
+
 import pytest
 from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
@@ -13,7 +15,8 @@ PAD, START, END = 0, 1, 2
 
 @pytest.fixture
 def load(tmp_path):
-    return lambda content: load_model(saved(tmp_path, content), Options())
+    numbers = count()
+    return lambda content: load_model(saved(tmp_path, content, f"model{next(numbers)}"), Options())
 
 
 def lossless_tokenizer(*added):

@@ -20,7 +20,8 @@ def ollama(tmp_path, monkeypatch):
 
     def blob(content):
         digest = hashlib.sha256(content).hexdigest()
-        (store / f"blobs/sha256-{digest}").write_bytes(content)
+        if not (path := store / f"blobs/sha256-{digest}").exists():
+            path.write_bytes(content)
         return {"digest": f"sha256:{digest}"}
 
     def add(place, config=b"{}", **contents):

@@ -34,7 +34,7 @@ def peft(tmp_path):
         weights, settings = folder / "adapter_model.safetensors", folder / "adapter_config.json"
         changed = load_file(weights) | (tensors or {})
         save_file({name: values for name, values in changed.items() if values is not None}, weights)
-        settings.write_text(json.dumps(json.loads(settings.read_text()) | config))
+        settings.write_text(json.dumps(json.loads(settings.read_text("utf-8")) | config))
         return folder
 
     return copy

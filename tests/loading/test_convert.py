@@ -27,7 +27,7 @@ class Checkpoint:
         self.folder.mkdir()
         for path in fixture_path(f"models/{model}/checkpoint").iterdir():
             shutil.copyfile(path, self.folder / path.name)
-        self.config = json.loads((self.folder / "config.json").read_text())
+        self.config = json.loads((self.folder / "config.json").read_text("utf-8"))
 
     def write(self, name, value):
         (self.folder / name).parent.mkdir(exist_ok=True)
@@ -72,7 +72,9 @@ def test_weights_keep_their_type_and_values(tmp_path):
 
 @pytest.mark.parametrize("kind", QUANTIZE_TYPES)
 def test_quantising(kind, checkpoint):
-    exact, file = checkpoint.convert(), checkpoint.convert(kind.upper())
+    exact = checkpoint.convert()
+    checkpoint.target = checkpoint.target.with_name("quantised.gguf")
+    file = checkpoint.convert(kind.upper())
     types = {name: tensor.type.name.lower() for name, tensor in file.tensors.items()}
     assert types["blk.0.attn_q.weight"] == types["token_embd.weight"] == kind
     assert types["output.weight"] == ("q8_0" if kind.startswith("q") else kind)

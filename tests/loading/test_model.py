@@ -1,3 +1,4 @@
+import os
 import shutil
 import struct
 from concurrent.futures import ThreadPoolExecutor
@@ -58,7 +59,7 @@ def test_every_form_gives_the_same_logits(path, name, options):
     ],
 )
 def test_the_kind_comes_from_the_content(path, kind, tmp_path):
-    (tmp_path / "model.bin").symlink_to(fixture_path(path))
+    shutil.copyfile(fixture_path(path), tmp_path / "model.bin")
     assert format_of(tmp_path / "model.bin").name == kind
 
 
@@ -140,6 +141,7 @@ def test_a_long_trained_context_takes_no_memory_until_it_is_used(device, tmp_pat
     assert process.memory_info().rss - before < 64 << 20
 
 
+@pytest.mark.skipif(os.name != "posix", reason="Windows lets nobody change an open model")
 def test_cp_over_an_open_model_is_an_error_and_a_rename_over_it_is_harmless(tmp_path, options):
     path = shutil.copyfile(GGUF, tmp_path / "model.gguf")
     other = fixture_path("models/qwen2/model.gguf")

@@ -199,7 +199,7 @@ def test_experts_saved_as_one_tensor_in_shards(name, make, tokens):
     path, expected = make(
         "AutoModelForCausalLM", model_type, SIZES | settings, save_original_format=False, max_shard_size="100KB"
     )
-    assert "experts.gate_up_proj" in (path.parent / "model.safetensors.index.json").read_text()
+    assert "experts.gate_up_proj" in (path.parent / "model.safetensors.index.json").read_text("utf-8")
     assert relative_error(outputs_of(read_gguf(path), tokens), expected) < 0.002
 
 

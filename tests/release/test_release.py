@@ -14,7 +14,7 @@ POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
 
 
 def pinned(release, name):
-    return json.loads((release / f"{name}.json").read_text())
+    return json.loads((release / f"{name}.json").read_text("utf-8"))
 
 
 @pytest.fixture(scope="module")
@@ -67,6 +67,6 @@ def test_a_saved_session_goes_on_with_its_cache(release, kind):
 def test_a_batch_resumes_from_its_output(release, tmp_path):
     output = shutil.copy(release / "batch.jsonl", tmp_path / "results.jsonl")
     run_batch(4, output)
-    *kept, added = output.read_text().splitlines()
-    assert kept == (release / "batch.jsonl").read_text().splitlines()
+    *kept, added = output.read_text("utf-8").splitlines()
+    assert kept == (release / "batch.jsonl").read_text("utf-8").splitlines()
     assert json.loads(added)["custom_id"] == "r3"

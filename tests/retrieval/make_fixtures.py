@@ -192,7 +192,7 @@ def convert_with_llama_cpp(llama_cpp, kind, sentencepiece_model):
         if "xlm" in kind:
             (folder / "sentencepiece.bpe.model").write_bytes(sentencepiece_model.SerializeToString())
         if "gemma" in kind:  # as the published model says
-            settings = json.loads((folder / "tokenizer_config.json").read_text())
+            settings = json.loads((folder / "tokenizer_config.json").read_text("utf-8"))
             settings |= {"add_bos_token": True, "add_eos_token": True}
             (folder / "tokenizer_config.json").write_text(json.dumps(settings))
         arguments = [str(folder), "--outtype", "f16", "--outfile", str(FOLDER / kind / "model.gguf")]

@@ -37,7 +37,7 @@ def test_every_kind_of_output_has_the_same_vector_for_each_line(lines, tmp_path)
     assert "5 vectors of 32" in embed(lines, "--truncate", "-o", tmp_path / "out.npy").stderr
     assert np.array_equal(np.load(tmp_path / "out.npy"), vectors)
     embed(lines, "--truncate", "-o", tmp_path / "out.jsonl")
-    assert (tmp_path / "out.jsonl").read_text() == printed.stdout
+    assert (tmp_path / "out.jsonl").read_text("utf-8") == printed.stdout
 
 
 @pytest.mark.parametrize("piped", [False, True])

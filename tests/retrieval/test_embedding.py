@@ -31,7 +31,7 @@ def changed(tmp_path):
 
     def changed(kind, name, **values):
         folder = shutil.copytree(fixture_path(f"retrieval/{kind}/checkpoint"), tmp_path / kind)
-        (folder / name).write_text(json.dumps(json.loads((folder / name).read_text()) | values))
+        (folder / name).write_text(json.dumps(json.loads((folder / name).read_text("utf-8")) | values))
         return Engine(folder, device="reference", cache_dir=tmp_path)
 
     return changed

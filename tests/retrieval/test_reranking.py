@@ -124,6 +124,6 @@ def test_a_qwen3_that_may_be_a_chat_model_reranks_with_a_warning(name, declared,
 
 def test_a_classifier_with_several_labels_is_refused(tmp_path):
     config = copy_of("bert-reranker", tmp_path / "nli") / "config.json"
-    config.write_text(json.dumps(json.loads(config.read_text()) | {"id2label": {"0": "no", "1": "yes"}}))
+    config.write_text(json.dumps(json.loads(config.read_text("utf-8")) | {"id2label": {"0": "no", "1": "yes"}}))
     with pytest.raises(ModelError, match="BertForSequenceClassification"):
         Engine(config.parent, cache_dir=tmp_path)

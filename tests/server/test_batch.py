@@ -22,7 +22,7 @@ def line(custom_id, url="/v1/chat/completions", **fields):
 
 
 def records(path):
-    return [json.loads(text) for text in path.read_text().splitlines()]
+    return [json.loads(text) for text in path.read_text("utf-8").splitlines()]
 
 
 @pytest.fixture
@@ -178,7 +178,7 @@ def test_an_output_that_holds_something_else_is_left_alone(run, target, content)
     target.write_text(content)
     with pytest.raises(InputError, match=r"line 1 .* choose another file"):
         run([line("a")])
-    assert target.read_text() == content
+    assert target.read_text("utf-8") == content
     assert sorted(path.name for path in target.parent.iterdir()) == ["in.jsonl", "out.jsonl"]
 
 
@@ -205,11 +205,11 @@ def test_the_command_resumes_after_a_kill_and_needs_no_web_framework(tmp_path, t
     with subprocess.Popen(command) as process:
         wait_until(lambda: process.poll() is not None or (target.exists() and b"\n" in target.read_bytes()), 0.002)
         process.kill()
-    survived = target.read_text().rpartition("\n")[0]
+    survived = target.read_text("utf-8").rpartition("\n")[0]
     assert 0 < len(survived.splitlines()) < 100
 
     finished = subprocess.run(command, capture_output=True, text=True, check=True)
-    assert target.read_text().startswith(survived)
+    assert target.read_text("utf-8").startswith(survived)
     assert [result["custom_id"] for result in records(target)] == list(range(100))
     assert finished.stderr.endswith(f"{target}: 100 answered\n")
 
@@ -225,6 +225,6 @@ def test_a_full_disk_names_the_output_and_loses_no_answer(run, target):
             run(lines, fill_the_disk)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    kept = target.read_text().splitlines()[0]
+    kept = target.read_text("utf-8").splitlines()[0]
     assert [result["custom_id"] for result in run(lines)] == ["a", "b"]
-    assert target.read_text().startswith(kept)
+    assert target.read_text("utf-8").startswith(kept)

@@ -1,5 +1,6 @@
 """`ovenbird serve` as a process."""
 
+import os
 import socket
 
 import psutil
@@ -9,11 +10,14 @@ from typer.testing import CliRunner
 from ovenbird.cli.app import build_app
 from tests.server.serving import TINY_ARGUMENTS, in_process
 
+IN_USE = "already in use" if os.name == "posix" else "cannot listen"
+
 
 def listening(process):
     return [each.laddr.ip for each in psutil.Process(process.pid).net_connections() if each.status == "LISTEN"]
 
 
+@pytest.mark.skipif(os.name != "posix", reason="sends a signal")
 def test_it_listens_on_loopback_and_sigterm_drains():
     with in_process(*TINY_ARGUMENTS, "--api-key=unused") as server:
         assert listening(server.process) == ["127.0.0.1"]
@@ -28,7 +32,7 @@ def test_it_listens_on_loopback_and_sigterm_drains():
 
 @pytest.mark.parametrize(
     ("arguments", "cause"),
-    [(["--port={taken}"], "already in use"), (["--api-key= "], "--api-key"), (["--adapter=a.gguf"], "--adapter")],
+    [(["--port={taken}"], IN_USE), (["--api-key= "], "--api-key"), (["--adapter=a.gguf"], "--adapter")],
 )
 def test_a_bad_start_is_one_message(arguments, cause):
     with socket.create_server(("127.0.0.1", 0)) as taken:

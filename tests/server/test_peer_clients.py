@@ -125,7 +125,7 @@ def test_lm_evaluation_harness_scores_as_with_transformers(server, run, tmp_path
         flags = ["--tasks=tiny_choices", "--include_path=.", "--log_samples", f"--output_path={kind}", "--device=cpu"]
         run("-m", "lm_eval", f"--model={kind}", f"--model_args={arguments}", "--batch_size=4", *flags)
         (samples,) = (tmp_path / kind).rglob("samples_*.jsonl")
-        rows = [json.loads(line) for line in samples.read_text().splitlines()]
+        rows = [json.loads(line) for line in samples.read_text("utf-8").splitlines()]
         return [float(score) for row in rows for score, _ in row["filtered_resps"]], [row["acc"] for row in rows]
 
     served = f"base_url={server.url}/v1/completions,model={SMOLLM},tokenizer_backend=huggingface"

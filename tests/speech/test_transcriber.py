@@ -78,7 +78,7 @@ def test_a_long_recording_reports_segments_and_progress_as_it_goes(tiny):
     events = []
     file = io.BytesIO(fixture_path("audio/story.ogg").read_bytes())
     transcript = tiny.transcribe(file, on_segment=events.append, progress=lambda *both: events.append(both))
-    script = words(fixture_path("audio/story.txt").read_text()).split()
+    script = words(fixture_path("audio/story.txt").read_text("utf-8")).split()
     found = words(transcript.text).split()
     assert difflib.SequenceMatcher(None, script, found, autojunk=False).ratio() > 0.85
     assert abs(len(found) - len(script)) < 5

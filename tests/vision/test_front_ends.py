@@ -16,7 +16,7 @@ from tests.vision.cases import asking, conversation, data_url, seeing_engine
 MODEL = fixture_path("vision/qwen35/model.gguf")
 DRAWING = fixture_path("vision/qwen35/first.png")
 ENCODED = base64.b64encode(DRAWING.read_bytes()).decode()
-CONTINUATION = json.loads(fixture_path("vision/qwen35/case.json").read_text())["continuation"]
+CONTINUATION = json.loads(fixture_path("vision/qwen35/case.json").read_text("utf-8"))["continuation"]
 SHORT = {"temperature": 0, "max_tokens": 8}
 
 
@@ -83,5 +83,5 @@ def test_batch(tmp_path):
     line = {"custom_id": "a", "method": "POST", "url": "/v1/chat/completions", "body": body}
     (tmp_path / "in.jsonl").write_text(json.dumps(line))
     invoke("batch", MODEL, tmp_path / "in.jsonl", "-o", tmp_path / "out.jsonl")
-    answer = json.loads((tmp_path / "out.jsonl").read_text())["response"]["body"]
+    answer = json.loads((tmp_path / "out.jsonl").read_text("utf-8"))["response"]["body"]
     assert answer["choices"][0]["message"]["content"] == CONTINUATION

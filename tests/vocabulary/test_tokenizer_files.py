@@ -22,7 +22,7 @@ from ovenbird.vocabulary.vocabulary import Vocabulary
 from tests.support import ROOT, fixture_path
 
 TEXTS = ["Hello, world!", "The quick  brown fox\n\njumps 1234567 times", "naïve 你好 🦙", "x  "]
-PROSE = (ROOT / "LICENSE").read_text().splitlines()
+PROSE = (ROOT / "LICENSE").read_text("utf-8").splitlines()
 
 
 @pytest.fixture
@@ -33,7 +33,7 @@ def folder(tmp_path):
 
 
 def toy_description(**changes):
-    return json.loads(fixture_path("models/llama/checkpoint/tokenizer.json").read_text()) | changes
+    return json.loads(fixture_path("models/llama/checkpoint/tokenizer.json").read_text("utf-8")) | changes
 
 
 def test_equals_what_llama_cpp_converts(folder):

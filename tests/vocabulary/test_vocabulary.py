@@ -27,7 +27,9 @@ def llama_cpp_cases(path):
     """The texts that llama.cpp keeps beside a vocabulary, and their ids."""
     separator = "\n__ggml_vocab_test__\n"
     texts = Path(f"{path}.inp").read_bytes().decode().removesuffix(separator).split(separator)
-    return texts, [[int(token) for token in line.split()] for line in Path(f"{path}.out").read_text().splitlines()]
+    return texts, [
+        [int(token) for token in line.split()] for line in Path(f"{path}.out").read_text("utf-8").splitlines()
+    ]
 
 
 @pytest.mark.parametrize(

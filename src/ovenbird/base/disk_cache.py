@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 SIZE_LIMIT = 32 << 30
 _ABANDONED_AFTER_SECONDS = 3600
 _MARK_USE_AFTER_SECONDS = 24 * 3600
+_TRIM_AFTER_BYTES = 16 << 20
 _CHECKSUM_BYTES = 4
 
 Write = Callable[[BinaryIO], object]
@@ -88,6 +89,7 @@ class DiskCache:
         self.folder = folder
         self._limit = limit
         self._warned = False
+        self._room = 0  # bytes that may be added before the next `trim`, which looks at every entry
 
     def path(self, kind: str, key: str) -> Path:
         return self.folder / kind / f"{key}.entry"
@@ -184,7 +186,9 @@ class DiskCache:
             self._warned = True
             return None
         with suppress(OSError):
-            self.trim(keep=path)
+            self._room -= path.stat().st_size
+            if self._room < 0:
+                self.trim(keep=path)
         return result
 
     def mark_used(self, path: Path, *, touch: bool = True) -> None:
@@ -219,6 +223,7 @@ class DiskCache:
         for entry in entries:
             if excess > 0 and entry.path not in (keep, newest.get(entry.kind)) and entry.remove():
                 excess -= entry.size
+        self._room = min(-excess, _TRIM_AFTER_BYTES)
 
     def _write_once(self, path: Path, write: Callable[[Path], object], read: Callable[[Path], _T]) -> _T:
         from filelock import FileLock

@@ -155,7 +155,7 @@ class Residency:
         except ApiError as error:
             self._refuse(slot, error)
         except (OvenbirdError, OSError, MemoryError) as error:
-            log.warning("%s cannot be loaded: %s", slot.name, error)
+            log.warning("%s cannot be loaded: %s", slot.name, str(error))  # its traceback keeps the file open
             self._refuse(slot, ApiError(f"{slot.name} cannot be loaded: {error}", status=500, code="model_not_loaded"))
         except Exception as error:
             self._refuse(slot, ApiError.of(error))

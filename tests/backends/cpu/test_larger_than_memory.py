@@ -12,7 +12,7 @@ from ovenbird.backends.cpu.weights import store
 from ovenbird.base.options import Options
 from ovenbird.base.progress import listening
 from ovenbird.loading.model import load_model
-from tests.support import fixture_path
+from tests.support import fixture_path, unmap_dropped_files
 
 MIXTURE = fixture_path("models/qwen3moe/model.gguf")
 
@@ -25,7 +25,10 @@ def logits(tmp_path, monkeypatch):
     def run(free):
         monkeypatch.setenv("OVENBIRD_MEMORY", str(free))
         with closing(load_model(MIXTURE, options).compile(options)) as program:
-            return program.run(Batch([Span(list(range(10, 30)), 0, [[1]], 20)]))["logits"].copy()
+            result = program.run(Batch([Span(list(range(10, 30)), 0, [[1]], 20)]))["logits"].copy()
+        del program
+        unmap_dropped_files()
+        return result
 
     return run
 

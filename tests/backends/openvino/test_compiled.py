@@ -1,5 +1,6 @@
 import gc
 import logging
+import os
 import shutil
 import subprocess
 import sys
@@ -154,7 +155,9 @@ def test_two_processes_race_and_neither_starts_telemetry(model, tmp_path):
     )
     (home := tmp_path / "home").mkdir()
     command = [sys.executable, "-c", script, model, tmp_path / "cache"]
-    processes = [subprocess.Popen(command, stdout=subprocess.PIPE, env={"HOME": str(home)}) for _ in range(2)]
+    needed = {name: os.environ[name] for name in ("PYTHONPATH", "SYSTEMROOT") if name in os.environ}
+    environment = needed | dict.fromkeys(("HOME", "USERPROFILE", "LOCALAPPDATA"), str(home))
+    processes = [subprocess.Popen(command, stdout=subprocess.PIPE, env=environment) for _ in range(2)]
     first, second = (process.communicate()[0] for process in processes)
     assert [process.returncode for process in processes] == [0, 0] and first == second
     assert len(entries(tmp_path / "cache", "dynamic")) == 1 and not any(home.iterdir())

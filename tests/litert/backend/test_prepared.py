@@ -10,7 +10,7 @@ from ovenbird.formats.mapped import MappedFile
 from ovenbird.litert.backend import prepared
 from ovenbird.litert.formats.bundle import read_bundle
 from tests.litert.formats import writers
-from tests.support import fixture_path
+from tests.support import fixture_path, unmap_dropped_files
 
 
 def first_logits(path, folder):
@@ -31,6 +31,7 @@ def test_packed_weights_are_kept_and_made_again_when_damaged(tmp_path, monkeypat
     packed.write_bytes(packed.read_bytes()[:50_000] + bytes(packed.stat().st_size - 50_000))
     assert np.array_equal(first_logits(path, tmp_path), cold)
     assert len(trials) == 2
+    unmap_dropped_files()
     DiskCache(tmp_path).clear()
     assert not list(tmp_path.glob("litert/*"))
 

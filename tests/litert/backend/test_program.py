@@ -19,7 +19,7 @@ from tests.litert.formats import writers
 from tests.litert.formats.writers import proto
 from tests.support import expected_logits, fixture_path, relative_error
 
-EXPECTED = json.loads(fixture_path("litert/expected.json").read_text())["files"]
+EXPECTED = json.loads(fixture_path("litert/expected.json").read_text("utf-8"))["files"]
 TOKENS = np.random.default_rng(1).integers(0, 288, 128).tolist()
 PAGES, OTHER_PAGES = [1, 2, 3, 4], [5, 6, 7, 8]
 

@@ -4,7 +4,7 @@ import io
 import logging
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -12,10 +12,13 @@ from typing import Any
 
 from ovenbird.backends.openvino.api import core, device_errors, ov, shared_tensor
 from ovenbird.backends.openvino.devices import Device
+from ovenbird.backends.openvino.integer_kernels import multiplies_in_integers
 from ovenbird.backends.openvino.ports import Form, Keeping
 from ovenbird.backends.openvino.translate import translate
 from ovenbird.backends.openvino.weights import Weights, release_pages
 from ovenbird.base.disk_cache import DiskCache, cache_key
+from ovenbird.formats.quants import FLOAT_TYPES
+from ovenbird.formats.tensor import TensorType
 from ovenbird.graph import Graph, passes
 from ovenbird.graph.rewrite import rewrite
 
@@ -63,10 +66,17 @@ def obtain(graph: Graph, form: Form, device: Device, disk: DiskCache) -> Compile
 def _compile(compiled: Compiled, graph: Graph, form: Form, device: Device, disk: DiskCache | None) -> None:
     log.info("compiling for openvino:%s", device.name)
     graph = rewrite(graph, device.passes)
-    weights = Weights(graph, disk, spare_rows=device.repacks and not form.tokens, shifts=device.shifts)
+    weights = Weights(graph, disk, repacked=_repacked_types(form, device), shifts=device.shifts)
     with device_errors(f"compile the model for {device.name}"):
         model = core().compile_model(translate(graph, form, device, weights), device.name, dict(device.properties))
     compiled.model, compiled.release_source = model, weights.release
+
+
+def _repacked_types(form: Form, device: Device) -> Collection[TensorType]:
+    """The types of matrix that the plugin would lay out a second time, for some lengths of step."""
+    if form.tokens or not device.repacks:
+        return ()
+    return FLOAT_TYPES if multiplies_in_integers(device) else tuple(TensorType)
 
 
 def _import(compiled: Compiled, device: Device, disk: DiskCache, key: str) -> bool:

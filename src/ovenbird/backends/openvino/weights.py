@@ -6,6 +6,7 @@ The CPU's integer kernels refuse a zero point with a fraction, which K types hav
 Unpacking to it is the slow part of a translation, so the result is an entry of the disk cache, mapped from there.
 """
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import BinaryIO, NamedTuple
 
@@ -23,8 +24,8 @@ _LAYOUT_VERSION = 2
 _ALIGNMENT = 64
 _PIECE_VALUES = 1 << 20  # small enough to be unpacked within the processor's cache
 _PLAIN_TYPES = {TensorType.F32: "f32", TensorType.F16: "f16", TensorType.BF16: "bf16", TensorType.I32: "i32"}
-# For steps of 7 to 80 tokens, the CPU plugin makes and keeps a second copy of each matrix whose rows are a multiple
-# of 32. A few rows of zeros prevent that, and are worth their cost from these sizes on.
+# For steps of 7 to 80 tokens, the CPU plugin's float kernels make and keep a second copy of each matrix whose rows are
+# a multiple of 32. A few rows of zeros prevent that, and are worth their cost from these sizes on.
 _SPARE_ROWS = 8
 _LARGE_QUANTISED_BYTES = 1 << 18
 _LARGE_FLOAT_BYTES = 1 << 22  # above an adapter's, which would make a new entry of the cache
@@ -115,10 +116,13 @@ class _Packing:
 class Weights:
     """The memory behind one graph's constants. It must outlive every model that is made from them."""
 
-    def __init__(self, graph: Graph, disk: DiskCache | None, *, spare_rows: bool = False, shifts: bool = False) -> None:
+    def __init__(
+        self, graph: Graph, disk: DiskCache | None, *, repacked: Collection[TensorType] = (), shifts: bool = False
+    ) -> None:
+        """Large matrices of the `repacked` types get spare rows."""
         self._tensors = dict.fromkeys(_tensor(node) for node in graph.weights)
         matrices = _plain_matrices(graph)
-        padded = set(filter(_is_large, matrices)) if spare_rows else set()
+        padded = {tensor for tensor in matrices if tensor.type in repacked and _is_large(tensor)}
         shifted = {tensor for tensor in matrices if shifts and tensor.type in FORMATS and not FORMATS[tensor.type].low}
         self._packings = {
             tensor: _Packing(tensor, _SPARE_ROWS * (tensor in padded), tensor in shifted)

@@ -1,0 +1,23 @@
+"""Whether the CPU plugin multiplies compressed weights in integers. No property tells, so a tiny product is tried."""
+
+import numpy as np
+
+from ovenbird.backends.openvino.api import core, device_errors, floats, matmul, opset, ov, reshape
+from ovenbird.backends.openvino.devices import Device
+
+_ROWS, _GROUPS, _GROUP = 32, 8, 32
+
+
+def multiplies_in_integers(device: Device) -> bool:
+    """It does with VNNI, unless a property forbids it. It then rounds small activations beside a large one to 0."""
+    weights = np.ones((_ROWS, _GROUPS, _GROUP), np.int8)
+    weights[..., 0] = 0
+    activations = np.ones((1, _GROUPS * _GROUP), np.float32)
+    activations[:, ::_GROUP] = 1000
+    scales = floats(np.linspace(1, 2, _ROWS * _GROUPS).reshape(_ROWS, _GROUPS, 1))
+    matrix = reshape(opset.convert(opset.constant(weights), "f32") * scales, _ROWS, _GROUPS * _GROUP)
+    x = opset.parameter(activations.shape, np.float32)
+    model = ov.Model(matmul(x, matrix, flip_b=True), [x])
+    with device_errors(f"compile the model for {device.name}"):
+        compiled = core().compile_model(model, device.name, dict(device.properties))
+        return not compiled(activations)[0].any()
