@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -135,7 +135,9 @@ class HostCache:
         }
 
     def _allocate(self, name: str, group: Group, shape: tuple[int, ...]) -> np.ndarray:
-        return reserve(math.prod(shape) * group.dtype.itemsize).view(group.dtype).reshape(shape)
+        # Faults for small pages would take a tenth of a prompt's time.
+        memory = reserve(math.prod(shape) * group.dtype.itemsize, huge_pages=True)
+        return memory.view(group.dtype).reshape(shape)
 
     def copy(self, group: int, source: int, target: int) -> None:
         for name in self.layout.groups[group].arrays:
@@ -146,14 +148,22 @@ class HostCache:
         if described.recurrent:
             return {name: self.pages[name][table[0]].copy() for name in described.arrays}
         rows = page_rows(table, start, stop)
-        return {name: self.pages[name][rows] for name in described.arrays}
+        return {name: self.rows(name, rows) for name in described.arrays}
 
     def write(self, group: int, table: Sequence[int], start: int, arrays: Mapping[str, np.ndarray]) -> None:
         described = self.layout.groups[group]
-        count = len(arrays[next(iter(described.arrays))])
-        rows = table[0] if described.recurrent else page_rows(table, start, start + count)
         for name in described.arrays:
-            self.pages[name][rows] = arrays[name]
+            if described.recurrent:
+                self.pages[name][table[0]] = arrays[name]
+            else:
+                self.set_rows(name, page_rows(table, start, start + len(arrays[name])), arrays[name])
+
+    def rows(self, name: str, index: Any) -> np.ndarray:
+        """A copy of the keys or values at an index of the axes [page, token]."""
+        return self.pages[name][index]
+
+    def set_rows(self, name: str, index: Any, values: np.ndarray) -> None:
+        self.pages[name][index] = values
 
 
 def page_rows(table: Sequence[int], start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:

@@ -14,9 +14,11 @@ from ovenbird.backends.cache import CacheLayout, HostCache
 from ovenbird.backends.openvino import paged
 from ovenbird.backends.openvino.api import core, ov
 from ovenbird.backends.openvino.devices import PLUGINS, Device, describe_device, list_devices
+from ovenbird.backends.openvino.pools import DevicePools
 from ovenbird.backends.openvino.ports import Form, Keeping
 from ovenbird.backends.openvino.translate import translate
 from ovenbird.backends.openvino.weights import Weights
+from ovenbird.backends.standalone import lone_tables
 from ovenbird.base.options import Options
 from ovenbird.graph.rewrite import rewrite
 from tests.backends.openvino.programs import feed, graph_of, kernels, plugin_models, program_of
@@ -113,7 +115,7 @@ def test_pools_in_a_devices_memory_grow_and_keep_their_rows(monkeypatch, host_me
 
 def test_the_gpus_layout_has_two_blocks_to_a_page_and_transposed_keys(host_memory_as_the_devices):
     layout = CacheLayout.plan([g.ops.KVSlot("a", 2, 8, 4)], context=128, chunk=64, memory=1 << 20)
-    pools, host, random = paged.DevicePools(layout, PLUGINS["GPU"]), HostCache(layout), np.random.default_rng(0)
+    pools, host, random = DevicePools(layout, PLUGINS["GPU"]), HostCache(layout), np.random.default_rng(0)
     for start, count in (0, 50), (37, 5):
         rows = {
             name: random.random((count, *shape)).astype(np.float16) for name, shape in layout.groups[0].arrays.items()
@@ -134,11 +136,29 @@ def test_a_gpus_norms_are_spelt_as_the_plugins_fused_kernel(monkeypatch):
     assert "RMS" in dict(kernels(program_of(graph_of("gemma3"))))
 
 
-@pytest.mark.parametrize("cause", ["arm", "bfloat16"])
-def test_attention_is_not_paged_where_the_kernel_cannot_run(cause, monkeypatch):
-    monkeypatch.setattr(platform, "machine", lambda: "aarch64" if cause == "arm" else "x86_64")
-    properties = {"INFERENCE_PRECISION_HINT": "bf16"} if cause == "bfloat16" else {}
-    program = program_of(graph_of("llama"), device_properties=properties)
+def test_attention_is_not_paged_on_arm(monkeypatch):
+    monkeypatch.setattr(platform, "machine", lambda: "aarch64")
+    program = program_of(graph_of("llama"))
     tokens, expected = expected_logits("llama")
-    assert relative_error(feed(program, tokens), expected) < 0.03
+    assert relative_error(feed(program, tokens), expected) < 0.002
     assert "PagedAttention" not in dict(kernels(program))
+
+
+def test_in_bfloat16_attention_is_paged_and_the_cache_is_still_float16_outside():
+    """On a processor without bfloat16, the plugin computes in float32."""
+    tokens, expected = expected_logits("llama")
+    usual, chosen = (
+        program_of(graph_of("llama"), device_properties={"INFERENCE_PRECISION_HINT": kind}) for kind in ("f32", "bf16")
+    )
+    assert relative_error(feed(chosen, tokens), expected) < 0.03
+    assert "PagedAttention" in dict(kernels(chosen))
+    feed(usual, tokens)
+    (table,) = lone_tables(usual.cache.layout, len(tokens))
+    rows = usual.cache.read(0, table, 0, len(tokens))
+    for name, actual in chosen.cache.read(0, table, 0, len(tokens)).items():
+        assert actual.dtype == np.float16
+        assert relative_error(actual.astype(np.float32), rows[name].astype(np.float32)) < 0.03
+    chosen.cache.write(0, table, 0, {name: np.zeros_like(array) for name, array in rows.items()})
+    chosen.cache.write(0, table, 0, rows)
+    last = len(tokens) - 1
+    assert relative_error(feed(chosen, tokens[last:], last), expected[last:]) < 0.03

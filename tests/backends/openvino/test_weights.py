@@ -6,7 +6,7 @@ from ovenbird import graph as g
 from ovenbird import run_graph
 from ovenbird.backends.batch import Batch, Span
 from ovenbird.formats.quants import FORMATS
-from ovenbird.formats.tensor import BLOCK_SIZES, Tensor, TensorType, row_bytes
+from ovenbird.formats.tensor import BLOCK_SIZES, Tensor, TensorType
 from tests.backends.openvino.programs import kernels, program_of
 from tests.support import relative_error
 
@@ -65,19 +65,21 @@ def test_a_block_of_equal_values_which_has_a_minimum_and_no_scale():
     assert (rows[1, :32] == 1.5).all()
 
 
-@pytest.mark.parametrize("encoding", ["q8_0", "f16"])
-def test_no_length_of_step_makes_a_second_copy_of_a_matrix(encoding, tmp_path):
-    kind, rows = TensorType[encoding.upper()], 1 << 16
-    few = Tensor.from_array("", np.random.default_rng(0).standard_normal((64, COLUMNS)), kind)
-    matrix = g.weight(Tensor("", kind, (rows, COLUMNS), np.tile(few.data, rows // 64)))
-    product = g.mul_mat(matrix, g.get_rows(matrix, g.tokens()))
-    program = program_of(g.Graph({"y": product}), cache_dir=tmp_path)
+@pytest.mark.parametrize("kind", [TensorType.Q8_0, TensorType.Q6_K, TensorType.F16], ids=lambda kind: kind.name)
+def test_no_length_of_step_makes_a_second_copy_of_a_matrix(kind, tmp_path):
+    rows, x = 4096, np.random.default_rng(0).standard_normal((8, COLUMNS), np.float32)
+    few = random_tensor(kind, 64) if kind in FORMATS else Tensor.from_array("", np.tile(x, (8, 1)), kind)
+    data = np.tile(few.data, rows // 64)
+    matrices = [Tensor("", kind, (rows, COLUMNS), np.roll(data, shift * few.row_bytes)) for shift in range(16)]
+    given = g.input("x", (g.Axis.TOKENS, COLUMNS))
+    outputs = {str(index): g.mul_mat(g.weight(matrix), given) for index, matrix in enumerate(matrices)}
+    program = program_of(g.Graph(outputs), cache_dir=tmp_path)
 
     def private_memory_after(count):
-        result = program.run(Batch([Span([5] * count, 0, [])]))["y"]
-        assert relative_error(result[-1], np.tile(few.to_array() @ few.to_array()[5], rows // 64)) < 0.01
+        result = program.run(Batch([Span([5] * count, 0, [])]), {"x": x[:count]})["0"]
+        assert relative_error(result, np.tile(x[:count] @ few.to_array().T, rows // 64)) < 0.02
         memory = psutil.Process().memory_info()
         return memory.rss - getattr(memory, "shared", 0)
 
     before = private_memory_after(1)
-    assert private_memory_after(8) - before < rows * row_bytes(kind, COLUMNS) / 2
+    assert private_memory_after(8) - before < len(matrices) * data.nbytes / 2

@@ -12,12 +12,11 @@ from typing import Any
 
 from ovenbird.backends.openvino.api import core, device_errors, ov, shared_tensor
 from ovenbird.backends.openvino.devices import Device
-from ovenbird.backends.openvino.integer_kernels import multiplies_in_integers
+from ovenbird.backends.openvino.integer_kernels import integer_types
 from ovenbird.backends.openvino.ports import Form, Keeping
 from ovenbird.backends.openvino.translate import translate
 from ovenbird.backends.openvino.weights import Weights, release_pages
 from ovenbird.base.disk_cache import DiskCache, cache_key
-from ovenbird.formats.quants import FLOAT_TYPES
 from ovenbird.formats.tensor import TensorType
 from ovenbird.graph import Graph, passes
 from ovenbird.graph.rewrite import rewrite
@@ -76,7 +75,7 @@ def _repacked_types(form: Form, device: Device) -> Collection[TensorType]:
     """The types of matrix that the plugin would lay out a second time, for some lengths of step."""
     if form.tokens or not device.repacks:
         return ()
-    return FLOAT_TYPES if multiplies_in_integers(device) else tuple(TensorType)
+    return set(TensorType) - integer_types(device)
 
 
 def _import(compiled: Compiled, device: Device, disk: DiskCache, key: str) -> bool:

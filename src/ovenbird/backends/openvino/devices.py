@@ -31,7 +31,7 @@ class Device:
     missing_extras: frozenset[str] = frozenset()  # of attention
     repacks: bool = False  # it lays matrices out anew for some lengths of step
     shifts: bool = False  # its integer kernels take no zero point with a fraction
-    pages: bool = True  # it has paged attention over a float16 cache
+    pages: bool = True  # it has paged attention
     half: bool = False  # it computes in float16
     fuses_norms: bool = False  # into a kernel that squares in float32 all the same
     folds: bool = False  # it compiles alike stretches of a model once, with their constants as inputs
@@ -129,9 +129,7 @@ def describe_device(options: Options) -> Device:
         properties["INFERENCE_NUM_THREADS"] = options.thread_count
         if options.threads:  # or the plugin takes no more threads than there are physical cores
             properties["ENABLE_HYPER_THREADING"] = True
-        # On Arm the paged kernel needs SVE, and in bfloat16 it wants a cache of that type.
-        in_bfloat16 = "bf" in str(options.device_properties.get("INFERENCE_PRECISION_HINT"))
-        plugin = replace(plugin, pages=platform.machine().lower() in ("x86_64", "amd64") and not in_bfloat16)
+        plugin = replace(plugin, pages=platform.machine().lower() in ("x86_64", "amd64"))  # on Arm it needs SVE
     if plugin.name == "NPU" and options.device_properties.get("NPUW_DEVICES") == "CPU":  # a rehearsal without one
         plugin = replace(plugin, remote=False)
     lossy = (requantize(options.requantize),) if options.requantize else ()

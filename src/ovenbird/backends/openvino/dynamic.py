@@ -9,10 +9,10 @@ from ovenbird.backends.cache import NULL_PAGE, PAGE_TOKENS, Cache, CacheLayout, 
 from ovenbird.backends.openvino import paged, ports
 from ovenbird.backends.openvino.devices import Device
 from ovenbird.backends.openvino.mode import ContiguousMode
+from ovenbird.backends.openvino.pools import DevicePools, HostPools, pools_for
 from ovenbird.backends.openvino.ports import Form, Keeping
 from ovenbird.backends.program import Arrays, Limits
 from ovenbird.base.disk_cache import DiskCache
-from ovenbird.base.errors import OptionError
 from ovenbird.graph import Graph
 
 _PAGES_STEP = 4  # a plugin prepares its kernels again for each new length, so fed rows grow by this many pages
@@ -21,14 +21,12 @@ _PAGES_STEP = 4  # a plugin prepares its kernels again for each new length, so f
 class DynamicProgram(ContiguousMode):
     """Sequences share a step, unless the model is recurrent or has attention that the paged kernel cannot do."""
 
-    _pools: paged.HostPools | paged.DevicePools | None = None
+    _pools: HostPools | DevicePools | None = None
 
     def __init__(self, graph: Graph, device: Device, disk: DiskCache, layout: CacheLayout, limits: Limits) -> None:
         super().__init__(graph, device, disk, layout, limits)
         if self._form.keeping == Keeping.PAGES:
-            if others := self._requests[self._form].input_types(ports.pool_port("")) - {"f16"}:
-                raise OptionError(f"device_properties must leave the paged cache as f16, and make it {min(others)}")
-            self._pools = paged.DevicePools(layout, device) if device.remote else paged.HostPools(layout)
+            self._pools = pools_for(self._requests[self._form].input_types(ports.pool_port("")), layout, device)
         self._memory = self._pools or HostCache(layout)
         self.cache: Cache = self._memory
 
@@ -66,13 +64,13 @@ class DynamicProgram(ContiguousMode):
 
     def _past(self, index: int, span: Span, feeds: Arrays) -> Arrays:
         """A group's state, or the pages that the span can see with their masks."""
-        group, table, pages = self._layout.groups[index], span.tables[index], self._memory.pages
+        group, table, memory = self._layout.groups[index], span.tables[index], self._memory
         if group.recurrent:
-            states = {name: pages[name][table[0]] for name in group.arrays}
+            states = {name: memory.pages[name][table[0]] for name in group.arrays}
             return {ports.past_port(name): s if span.start else np.zeros_like(s) for name, s in states.items()}
         first = max(0, span.start - group.window + 1) // PAGE_TOKENS if group.window else 0
         seen = list(table[first : span.start // PAGE_TOKENS + 1])
         seen += [NULL_PAGE] * (-len(seen) % _PAGES_STEP if span.start else 0)
         positions = first * PAGE_TOKENS + np.arange(len(seen) * PAGE_TOKENS)
-        rows = {ports.past_port(name): pages[name][seen].reshape(-1, *shape) for name, shape in group.arrays.items()}
+        rows = {ports.past_port(name): memory.rows(name, seen).reshape(-1, *row) for name, row in group.arrays.items()}
         return rows | dict(self._masks(feeds, span, group.window, positions))
