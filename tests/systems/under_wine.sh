@@ -19,9 +19,6 @@ install_python() {
     micromamba create --yes --quiet --prefix "$folder/python" --platform win-64 --channel conda-forge "python=$version"
     rm -f "$folder/python/DLLs/_wmi.pyd"  # optional, and it crashes Wine 8
     wine winecfg -v win10
-    # Wine 8 lacks these. If Python seems to lack them too, shutil and HTTP clients do without.
-    printf '%s\n' "import _winapi; del _winapi.CopyFile2" \
-        "import _socket; del _socket.TCP_KEEPIDLE, _socket.TCP_KEEPINTVL, _socket.TCP_KEEPCNT" >"$packages/wine.pth"
 
     # Rust's standard library wants ProcessPrng, which came after Wine 8. This library forwards it to its older twin.
     printf 'EXPORTS\nProcessPrng = advapi32.SystemFunction036\n' >"$folder/forward.def"
@@ -44,6 +41,6 @@ fi
 
 unset HF_HUB_ETAG_TIMEOUT  # Windows refuses the very long ones that Linux takes
 unset PYTHONDONTWRITEBYTECODE  # starting a process is slow enough here
-export PYTHONPATH="Z:$project/src" OVENBIRD_CACHE_DIR="Z:$folder/cache"
+export PYTHONPATH="Z:$project/src;Z:$project/tests/systems/wine" OVENBIRD_CACHE_DIR="Z:$folder/cache"
 # Under Wine, Python cannot start with a redirected file as a standard stream.
 wine "$folder/python/python.exe" "$@" </dev/null 2>&1 | cat

@@ -46,6 +46,11 @@ class Options:
     cache_type: str = declare(
         "f16", one_of(*CACHE_TYPES), "Keep keys and values as f16 or, on cpu, as q8_0, which is smaller and not exact."
     )
+    precision: str = declare(
+        "f32",
+        one_of("f32", "bf16"),
+        "With bf16, a processor that has bfloat16 may round activations to it, which is faster and less exact.",
+    )
     chunk_size: int | None = declare(
         None, whole(1, 8192), "The most tokens in one step.", unset="512, or an encoder's context"
     )

@@ -2,18 +2,24 @@ import logging
 from dataclasses import dataclass
 
 import llvmlite.binding as llvm
+import numpy as np
 import pytest
 
-from ovenbird import DeviceError
+from ovenbird import DeviceError, run_graph
+from ovenbird import graph as g
 from ovenbird.backends.cpu.codegen.compiler import build_module, host
 from ovenbird.backends.cpu.isa import choice
 from ovenbird.backends.cpu.isa.arm import NeonDotprod, NeonI8mm
 from ovenbird.backends.cpu.isa.portable import Isa
-from ovenbird.backends.cpu.isa.x86 import Avx2, Avx512Vnni, AvxVnni
+from ovenbird.backends.cpu.isa.x86 import Avx2, Avx512Bf16, Avx512Vnni, AvxVnni
+from ovenbird.backends.cpu.kernels.bfloat16_matmul import Bfloat16Matmul
 from ovenbird.backends.cpu.kernels.float_matmul import FloatMatmul
 from ovenbird.backends.cpu.kernels.quant_matmul import QuantMatmul
 from ovenbird.backends.cpu.weights.quants import ENCODINGS
+from ovenbird.formats.tensor import Tensor, TensorType
+from tests.backends.op_cases import values
 from tests.backends.test_ops import assert_matches_reference
+from tests.support import relative_error
 
 # Between them: signed, table and offset weights, float16 both ways, fused multiply-add and every tile size.
 SAMPLE = [
@@ -102,3 +108,24 @@ def test_an_instruction_set_that_the_processor_lacks_is_refused(monkeypatch):
     monkeypatch.setenv("OVENBIRD_ISA", "abacus")
     with pytest.raises(DeviceError, match=r"runs only .*portable"):
         choice.candidates()
+
+
+@pytest.mark.parametrize("columns", [2, 53, 70, 96])
+def test_bfloat16_precision_rounds_the_activations_and_nothing_else(columns):
+    """Where the processor lacks it, or the columns do not pair up, nothing is rounded."""
+    matrix = g.constant(values(70, columns), "bf16")
+    graph = {"y": g.mul_mat(matrix, g.input("x", (g.Axis.TOKENS, columns)))}
+    x = values(23, columns, seed=1)
+    is_rounded = choice.candidates("bf16")[0].multiplies_bfloat16 and columns % 2 == 0
+    seen = Tensor.from_array("x", x, TensorType.BF16).to_array() if is_rounded else x
+    together = run_graph(graph, {"x": x}, precision="bf16")["y"]
+    assert relative_error(together, seen @ matrix.op.tensor.to_array().T) < 1e-6
+    assert relative_error(run_graph(graph, {"x": x})["y"], x @ matrix.op.tensor.to_array().T) < 1e-6
+    for count in range(1, 7):
+        np.testing.assert_array_equal(run_graph(graph, {"x": x[:count]}, precision="bf16")["y"], together[:count])
+
+
+def test_the_bfloat16_matmul_has_the_intended_instructions():
+    assembly = assembly_of(Bfloat16Matmul(), Avx512Bf16(), "x86_64-pc-windows-msvc", "znver4")
+    assert "vdpbf16ps\t%zmm" in assembly and "vcvtne2ps2bf16" in assembly
+    assert "__chkstk" not in assembly

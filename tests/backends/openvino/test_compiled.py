@@ -155,7 +155,8 @@ def test_two_processes_race_and_neither_starts_telemetry(model, tmp_path):
     )
     (home := tmp_path / "home").mkdir()
     command = [sys.executable, "-c", script, model, tmp_path / "cache"]
-    needed = {name: os.environ[name] for name in ("PYTHONPATH", "SYSTEMROOT") if name in os.environ}
+    for_windows = ("PYTHONPATH", "SYSTEMROOT", "PROCESSOR_ARCHITECTURE")
+    needed = {name: os.environ[name] for name in for_windows if name in os.environ}
     environment = needed | dict.fromkeys(("HOME", "USERPROFILE", "LOCALAPPDATA"), str(home))
     processes = [subprocess.Popen(command, stdout=subprocess.PIPE, env=environment) for _ in range(2)]
     first, second = (process.communicate()[0] for process in processes)

@@ -147,9 +147,7 @@ def test_attention_is_not_paged_on_arm(monkeypatch):
 def test_in_bfloat16_attention_is_paged_and_the_cache_is_still_float16_outside():
     """On a processor without bfloat16, the plugin computes in float32."""
     tokens, expected = expected_logits("llama")
-    usual, chosen = (
-        program_of(graph_of("llama"), device_properties={"INFERENCE_PRECISION_HINT": kind}) for kind in ("f32", "bf16")
-    )
+    usual, chosen = (program_of(graph_of("llama"), precision=kind) for kind in ("f32", "bf16"))
     assert relative_error(feed(chosen, tokens), expected) < 0.03
     assert "PagedAttention" in dict(kernels(chosen))
     feed(usual, tokens)

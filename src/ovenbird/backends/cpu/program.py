@@ -39,7 +39,7 @@ def passes(options: Options) -> tuple[Pass, ...]:
 
 def compile_graph(graph: Graph, options: Options, layout: CacheLayout, limits: Limits) -> "CpuProgram":
     disk = DiskCache(options.cache_folder)
-    compiler = first_sound([Compiler(isa, disk) for isa in candidates()], graph, CpuProgram)
+    compiler = first_sound([Compiler(isa, disk) for isa in candidates(options.precision)], graph, CpuProgram)
     return CpuProgram(graph, options, layout, limits, compiler)
 
 

@@ -66,7 +66,6 @@ PLUGINS = {
         "CPU",
         properties={
             "KV_CACHE_PRECISION": "f16",
-            "INFERENCE_PRECISION_HINT": "f32",
             "ENABLE_CPU_PINNING": False,
             "SNIPPETS_MODE": "DISABLE",
         },
@@ -126,6 +125,7 @@ def describe_device(options: Options) -> Device:
         raise OptionError(f"{options.device} has no mode {options.mode!r}; use {' or '.join(plugin.modes)}")
     properties = dict(plugin.properties)
     if plugin.name == "CPU":
+        properties["INFERENCE_PRECISION_HINT"] = options.precision
         properties["INFERENCE_NUM_THREADS"] = options.thread_count
         if options.threads:  # or the plugin takes no more threads than there are physical cores
             properties["ENABLE_HYPER_THREADING"] = True

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from llvmlite import ir
 
-from ovenbird.backends.cpu.codegen.values import I64, Index, Operand, Pointer, Value, alike, as_value, builder
+from ovenbird.backends.cpu.codegen.values import I64, Index, Operand, Pointer, Type, Value, alike, as_value, builder
 
 
 class Variable:
@@ -25,6 +25,14 @@ class Variable:
     @value.setter
     def value(self, value: Operand) -> None:
         builder().store(as_value(value).ir, self._slot)
+
+
+def local_array(element: Type, count: int) -> Pointer:
+    """Memory on the stack. Keep it under 4 KiB: Windows would need a call to grow the stack by more."""
+    with builder().goto_entry_block():
+        array = builder().alloca(ir.ArrayType(element, count))
+        array.align = 64
+    return Pointer.at(Value(builder().ptrtoint(array, I64)), element)
 
 
 class Loop:

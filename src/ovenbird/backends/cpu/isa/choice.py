@@ -9,21 +9,22 @@ from numpy._core._multiarray_umath import __cpu_features__
 from ovenbird.backends.cpu.codegen.compiler import host
 from ovenbird.backends.cpu.isa.arm import NeonDotprod, NeonI8mm
 from ovenbird.backends.cpu.isa.portable import Isa
-from ovenbird.backends.cpu.isa.x86 import Avx2, Avx512Vnni, AvxVnni
+from ovenbird.backends.cpu.isa.x86 import Avx2, Avx512Bf16, Avx512Vnni, AvxVnni
 from ovenbird.base.errors import DeviceError
 
-FASTEST_FIRST = (Avx512Vnni(), AvxVnni(), Avx2(), NeonI8mm(), NeonDotprod(), Isa())
+FASTEST_FIRST = (Avx512Bf16(), Avx512Vnni(), AvxVnni(), Avx2(), NeonI8mm(), NeonDotprod(), Isa())
 _AT_HWCAP2 = 26
 _HWCAP2_I8MM = 1 << 13
 
 
-def candidates() -> list[Isa]:
+def candidates(precision: str = "f32") -> list[Isa]:
     """Those that the host has, fastest first. OVENBIRD_ISA names the one to start from."""
     _, _, features = host()
     present = {feature[1:] for feature in features.split(",") if feature.startswith("+")}
     if __cpu_features__.get("ASIMDDP"):  # LLVM does not report Arm's dot product, and NumPy knows on every system
         present |= NeonI8mm.features if _has_i8mm() else NeonDotprod.features
     usable = [isa for isa in FASTEST_FIRST if isa.features <= present]
+    usable = [isa for isa in usable if precision == "bf16" or not isa.multiplies_bfloat16]
     names = [isa.name for isa in usable]
     wanted = os.environ.get("OVENBIRD_ISA") or names[0]
     if wanted not in names:

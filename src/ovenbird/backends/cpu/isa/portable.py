@@ -52,6 +52,7 @@ class Isa:
     token_group: ClassVar[int] = 96  # the most in one call of a matmul: their sums stay in the first-level cache
     read_ahead: ClassVar[int] = 256  # bytes of weights; on Zen 3, more gets in the way of the core's own prefetching
     signed_weights: ClassVar[bool] = False  # whether `add_products` takes them as they are
+    multiplies_bfloat16: ClassVar[bool] = False  # which rounds the activations, so a user must ask for it
 
     def processor(self, host_name: str, host_features: str) -> tuple[str, str]:
         """The processor name and features to compile for: the architecture's baseline."""

@@ -1,8 +1,10 @@
-"""AVX2, and the two forms of VNNI."""
+"""AVX2, the two forms of VNNI, and AVX-512's bfloat16."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
+
+from llvmlite import ir
 
 from ovenbird.backends.cpu.codegen.values import (
     F32,
@@ -10,8 +12,10 @@ from ovenbird.backends.cpu.codegen.values import (
     I16,
     I32,
     Pointer,
+    Type,
     Value,
     alike,
+    builder,
     call,
     constant,
     type_of,
@@ -119,3 +123,25 @@ class Avx512Vnni(AvxVnni):
     token_group = 48
     register = "v"
     byte_shuffle = "llvm.x86.avx512.pshuf.b.512"
+
+
+@dataclass(frozen=True)
+class Avx512Bf16(Avx512Vnni):
+    """llvmlite has no bfloat16 type, so a pair is a 32-bit integer, and these instructions are written out."""
+
+    name = "avx512-bf16"
+    features = Avx512Vnni.features | {"avx512bf16"}
+    multiplies_bfloat16 = True
+
+    def to_pairs(self, x: Value) -> Value:
+        """Up to 32 floats, rounded. Fewer are repeated to fill the vector."""
+        low, high = (x.pick((first + lane) % x.lanes for lane in range(16)) for first in (0, 16))
+        return _assemble("vcvtne2ps2bf16 $1, $2, $0", "=v,v,v", I32, low, high)
+
+    def add_pair_products(self, a: Value, b: Value, total: Value) -> Value:
+        return _assemble("vdpbf16ps $1, $2, $0", "=v,v,v,0", F32, a, b, total)
+
+
+def _assemble(text: str, constraints: str, result: Type, *operands: Value) -> Value:
+    signature = ir.FunctionType(type_of(result, 16), [each.ir.type for each in operands])
+    return Value(builder().asm(signature, text, constraints, [each.ir for each in operands], side_effect=False))

@@ -20,8 +20,9 @@ FLOAT_TILE_TOKENS = 6
 class Tile:
     """Float sums of a few rows, kept in registers. A row is `width` values, in as many vectors as that takes."""
 
-    def __init__(self, rows: int, width: int) -> None:
+    def __init__(self, rows: int, width: int, multiply_add: Callable[[Value, Value, Value], Value] = fma) -> None:
         lanes = isa().lanes
+        self._multiply_add = multiply_add
         self._parts = [(start, min(lanes, width - start)) for start in range(0, width, lanes)]
         self._sums = [[Variable(constant(0, F32, size)) for _ in range(rows)] for _, size in self._parts]
 
@@ -33,7 +34,7 @@ class Tile:
         shared = cache(lambda part: load(*self._parts[part]))
         for part, row in cells:
             total = self._sums[part][row]
-            total.value = fma(factors[row], shared(part), total.value)
+            total.value = self._multiply_add(factors[row], shared(part), total.value)
 
     def store(self, rows: Sequence[Pointer]) -> None:
         for (start, _), sums in zip(self._parts, self._sums, strict=True):

@@ -92,7 +92,7 @@ class Float:
     name: str
     element: Type = field(repr=False)
     widen: Callable[[Value], Value] = field(repr=False)
-    values = 1
+    values: int = field(default=1, repr=False)  # in one element
 
     @property
     def size(self) -> int:
@@ -103,3 +103,4 @@ Encoding = Quant | Float
 FLOAT32 = Float("F32", F32, lambda x: x)
 FLOAT16 = Float("F16", I16, lambda bits: isa().from_half(bits))
 BFLOAT16 = Float("BF16", I16, lambda bits: (bits.to(I32, signed=False) << 16).view(F32))
+BFLOAT16_PAIRS = Float("BF16 pairs", I32, lambda pairs: BFLOAT16.widen(pairs.view(I16)), values=2)

@@ -14,12 +14,13 @@ from ovenbird.backends.batch import Batch
 from ovenbird.backends.cpu.buffers import Buffer
 from ovenbird.backends.cpu.codegen.compiler import Compiler, Routine
 from ovenbird.backends.cpu.kernels.batch_words import encode_batch
+from ovenbird.backends.cpu.kernels.bfloat16_matmul import Bfloat16Matmul
 from ovenbird.backends.cpu.kernels.float_matmul import FloatMatmul
 from ovenbird.backends.cpu.kernels.packing import Pack
 from ovenbird.backends.cpu.kernels.quant_matmul import QuantMatmul
 from ovenbird.backends.cpu.kernels.strips import PLANES
 from ovenbird.backends.cpu.plan import Plan, Step
-from ovenbird.backends.cpu.weights.blocks import Encoding, Quant
+from ovenbird.backends.cpu.weights.blocks import BFLOAT16, BFLOAT16_PAIRS, Encoding, Quant
 from ovenbird.backends.cpu.weights.packed import packed_size
 from ovenbird.backends.cpu.weights.quants import ENCODINGS
 from ovenbird.base.disk_cache import cache_key
@@ -49,7 +50,9 @@ class Packing:
 
     @property
     def routine(self) -> Routine:
-        return QuantMatmul(self.encoding) if isinstance(self.encoding, Quant) else FloatMatmul(self.encoding)
+        if isinstance(self.encoding, Quant):
+            return QuantMatmul(self.encoding)
+        return Bfloat16Matmul() if self.encoding is BFLOAT16_PAIRS else FloatMatmul(self.encoding)
 
     @property
     def strip_rows(self) -> int:
@@ -116,7 +119,10 @@ class WeightStore:
 
     def _packing(self, tensor: Tensor) -> Packing:
         *experts, rows, columns = tensor.shape
-        return Packing(encoding_of(tensor), rows, columns, self._compiler.isa.lanes, math.prod(experts))
+        isa, encoding = self._compiler.isa, encoding_of(tensor)
+        if isa.multiplies_bfloat16 and encoding is BFLOAT16 and columns % 2 == 0:
+            encoding = BFLOAT16_PAIRS
+        return Packing(encoding, rows, columns, isa.lanes, math.prod(experts))
 
     def _map(self, packings: Mapping[Tensor, Packing]) -> dict[Tensor, np.ndarray]:
         memory = self._compiler.disk.obtain("weights", self._key(packings), partial(self._write, packings))
