@@ -1,5 +1,4 @@
 import json
-import resource
 import shutil
 import subprocess
 import sys
@@ -215,6 +214,8 @@ def test_the_command_resumes_after_a_kill_and_needs_no_web_framework(tmp_path, t
 
 
 def test_a_full_disk_names_the_output_and_loses_no_answer(run, target):
+    resource = pytest.importorskip("resource", reason="needs a limit on the size of files")
+
     def fill_the_disk(done, total):
         if done == 1:
             resource.setrlimit(resource.RLIMIT_FSIZE, (target.stat().st_size + 10, limits[1]))

@@ -14,6 +14,7 @@ from functools import partial
 from pathlib import Path
 
 import ai_edge_litert
+import numpy as np
 
 from ovenbird.base.disk_cache import DiskCache, cache_key
 from ovenbird.base.files import atomic_path
@@ -31,8 +32,7 @@ def open_graph(section: Section, keys: Sequence[str], cache: DiskCache, threads:
     key = cache_key(section.file.digest, section.start, ai_edge_litert.__version__, platform.machine(), sorted(keys))
     graph = cache.path(_KIND, f"{key}-graph")
     packed = cache.path(_KIND, f"{key}-packed")
-    receipt = cache.load(_KIND, key)
-    if receipt is not None and receipt.tobytes() == _checksums(graph, packed):
+    if _is_intact(cache.load(_KIND, key), graph, packed):
         cache.mark_used(graph)
         cache.mark_used(packed)
         return NativeGraph(graph, packed, threads)
@@ -65,6 +65,10 @@ def _rewrite_in_large_pieces(path: Path) -> None:
     """Linux holds such a file in huge pages, unlike one that LiteRT wrote, and decoding is up to a tenth faster."""
     with atomic_path(path) as copy, path.open("rb") as source, copy.open("wb") as target:
         shutil.copyfileobj(source, target, _PIECE_BYTES)
+
+
+def _is_intact(receipt: np.ndarray | None, *paths: Path) -> bool:
+    return receipt is not None and receipt.tobytes() == _checksums(*paths)
 
 
 def _checksums(*paths: Path) -> bytes:
