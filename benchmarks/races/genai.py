@@ -17,22 +17,27 @@ FILES = tuple(file for file in HEADLINE if file != "360M-Q4_K_M")  # that is mos
 
 def run(setup: Setup) -> Iterator[Result]:
     os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
+    import openvino
+
+    # The peer computes in bfloat16 where the processor has it, so there Ovenbird races both ways.
+    has_bfloat16 = "BF16" in openvino.Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
     for file in setup.chosen(*FILES):
-        yield from _race(setup, file)
+        for precision in ("f32", "bf16") if has_bfloat16 else ("f32",):
+            yield from _race(setup, file, precision)
 
 
-def _race(setup: Setup, file: str) -> Iterator[Result]:
+def _race(setup: Setup, file: str, precision: str) -> Iterator[Result]:
     import openvino_genai
 
-    path = setup.model(file)
+    path, option = setup.model(file), "" if precision == "f32" else f', `precision="{precision}"`'
     peer = openvino_genai.LLMPipeline(path, "CPU", INFERENCE_NUM_THREADS=setup.threads)
-    with Engine(path, device="openvino", threads=setup.threads) as engine:
+    with Engine(path, device="openvino", threads=setup.threads, precision=precision) as engine:
         generation.our_round(engine, prompt=96, reply=2)
         _peer_round(peer, prompt=96, reply=2)
         ours, theirs = alternate(setup.rounds, lambda: generation.our_round(engine), lambda: _peer_round(peer))
     for phase, work in enumerate(["OpenVINO prefill, 512 tokens", "OpenVINO decode, 64 tokens"]):
         speeds = ([pair[phase] for pair in side] for side in (ours, theirs))
-        yield Result(work, file, "tok/s", *speeds, PEER, at_least=0.95)
+        yield Result(work + option, file, "tok/s", *speeds, PEER, at_least=0.95)
 
 
 def _peer_round(

@@ -8,6 +8,7 @@ from benchmarks.harness import Result, Setup, alternate
 from benchmarks.models import FLOATS, TYPES
 from benchmarks.report import DECODE, PREFILL
 from ovenbird import Engine
+from ovenbird.backends.cpu.isa.choice import candidates
 
 
 def run(setup: Setup) -> Iterator[Result]:
@@ -29,3 +30,14 @@ def _race(setup: Setup, file: str) -> Iterator[Result]:
     for phase, work in enumerate((PREFILL, DECODE)):
         speeds = ([pair[phase] for pair in side] for side in rounds)
         yield Result(work, file, "tok/s", *speeds, ik_llama.NAME, at_least=target, note=peers[phase].note)
+    if file.endswith("BF16") and candidates("bf16")[0].multiplies_bfloat16:
+        yield _race_in_bfloat16(setup, file, peers[0])
+
+
+def _race_in_bfloat16(setup: Setup, file: str, peer: ik_llama.IkLlama) -> Result:
+    """With activations rounded as the peer rounds them on this processor."""
+    with Engine(setup.model(file), threads=setup.threads, precision="bf16") as engine:
+        generation.our_round(engine, prompt=32, reply=1)
+        sides = (lambda: generation.our_round(engine, reply=1)[0], lambda: peer.prefill(PROMPT_TOKENS))
+        speeds = alternate(setup.rounds, *sides)
+    return Result(f'{PREFILL}, `precision="bf16"`', file, "tok/s", *speeds, ik_llama.NAME, at_least=1.0, note=peer.note)

@@ -50,6 +50,18 @@ def test_every_block_type_stays_exact_and_compressed(kind):
     assert [name[1:] for name in matmul_types(program, "GatherMatmul")] == ["4" if narrow else "8"]
 
 
+@pytest.mark.parametrize("name", ["Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"])
+def test_each_k_type_reaches_the_integer_kernels_if_q8_0_does(name):
+    def rounds_activations(kind):
+        graph = {"y": g.mul_mat(g.weight(random_tensor(kind, 32)), g.input("x", (g.Axis.TOKENS, COLUMNS)))}
+        inputs = {"x": np.random.default_rng(0).standard_normal((3, COLUMNS), np.float32)}
+        actual, exact = (run_graph(graph, inputs, device=device)["y"] for device in ("openvino", "reference"))
+        assert relative_error(actual, exact) < 0.02
+        return relative_error(actual, exact) > 1e-4
+
+    assert rounds_activations(TensorType[name]) == rounds_activations(TensorType.Q8_0)
+
+
 @pytest.mark.parametrize("encoding", ["f16", "bf16"])
 def test_sixteen_bit_matrices_are_not_widened(encoding):
     product = g.mul_mat(g.constant(np.ones((16, 64)), encoding), g.input("x", (g.Axis.TOKENS, 64)))

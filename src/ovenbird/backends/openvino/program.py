@@ -13,6 +13,7 @@ from ovenbird.backends.openvino import ports
 from ovenbird.backends.openvino.api import device_errors, ov
 from ovenbird.backends.openvino.devices import Device, describe_device, find_device
 from ovenbird.backends.openvino.dynamic import DynamicProgram
+from ovenbird.backends.openvino.integer_kernels import fit_activation_groups
 from ovenbird.backends.openvino.stateful import StatefulMode
 from ovenbird.backends.openvino.static import StaticMode
 from ovenbird.backends.openvino.support import translatable
@@ -38,6 +39,8 @@ _MODES: dict[str, type[DynamicProgram | StaticMode | StatefulMode]] = {
 
 def compile_graph(graph: Graph, options: Options, layout: CacheLayout, limits: Limits) -> Program:
     device = find_device(options)
+    if device.name == "CPU" and not options.requantize:
+        device = fit_activation_groups(device, graph)
     limits = _tightened(graph, options, device, limits)
     disk = DiskCache(options.cache_folder)
 

@@ -201,9 +201,9 @@ class Pointer:
             self[lane * stride] = value[lane]
         return None
 
-    def prefetch(self) -> None:
-        """Start to read the cache line. The address need not be valid."""
-        call("llvm.prefetch.p0", VOID, self, constant(0, I32), constant(3, I32), constant(1, I32))
+    def prefetch(self, level: int = 1) -> None:
+        """Start to read the line into that level of the cache. The address need not be valid."""
+        call("llvm.prefetch.p0", VOID, self, constant(0, I32), constant(4 - level, I32), constant(1, I32))
 
 
 def constant_array(name: str, data: bytes, element: Type) -> Pointer:

@@ -9,7 +9,7 @@ from ovenbird.backends.cpu.codegen.control import local_array, loop, tiles
 from ovenbird.backends.cpu.codegen.maths import isa
 from ovenbird.backends.cpu.codegen.values import F32, I8, I32, Pointer, Value
 from ovenbird.backends.cpu.isa.x86 import Avx512Bf16
-from ovenbird.backends.cpu.kernels.float_matmul import FLOAT_TILE_TOKENS, Tile
+from ovenbird.backends.cpu.kernels.float_matmul import FLOAT_TILE_TOKENS, Tile, next_strip_panel
 from ovenbird.backends.cpu.kernels.strips import PLANES, Strip, StripMatmul
 
 _STRETCH = 16  # pairs of activations that are rounded at a time
@@ -31,10 +31,13 @@ class Bfloat16Matmul(StripMatmul):
         rows = [(strip.x + token * strip.x_stride).view(F32) for token in tokens]
         panels = [strip.panel(plane).view(I32) for plane in range(PLANES)]
         tile = Tile(len(tokens), PLANES * lanes, x86.add_pair_products)
+        upcoming = next_strip_panel(strip, tokens[0], 4 * lanes).view(I32)
 
         def add(pair: Value, place: Value) -> None:
             for panel in panels:
                 ((panel + pair * lanes).view(I8) + x86.read_ahead).prefetch()
+            if len(tokens) == FLOAT_TILE_TOKENS:
+                (upcoming + pair * lanes).prefetch(level=2)
             factors = [rounded[index * _STRETCH + place].spread(lanes) for index in range(len(rows))]
             tile.add(factors, lambda start, _: (panels[start // lanes] + pair * lanes).load(lanes))
 

@@ -42,6 +42,11 @@ class Tile:
                 (row + start).store(total.value)
 
 
+def next_strip_panel(strip: Strip, first_token: Value, block_bytes: int) -> Pointer:
+    """What the tile from `first_token` should prefetch. Otherwise a strip's first tile would wait for all of it."""
+    return strip.panel(first_token // FLOAT_TILE_TOKENS % PLANES) + strip.blocks * block_bytes
+
+
 @dataclass(frozen=True)
 class FloatMatmul(StripMatmul):
     """The stride of `x` is the bytes between tokens."""
@@ -68,10 +73,13 @@ class FloatMatmul(StripMatmul):
                 lambda start, _: encoding.widen((panels[start // lanes] + column * lanes).load(lanes)),
             )
 
+        upcoming = next_strip_panel(strip, tokens[0], lanes * encoding.size).view(encoding.element)
         line_columns = LINE // (lanes * encoding.size)
         for first, count in tiles(0, strip.blocks, (line_columns, 1)):
             for panel in panels:
                 ((panel + first * lanes).view(I8) + isa().read_ahead).prefetch()
+            if len(tokens) == FLOAT_TILE_TOKENS:
+                (upcoming + first * lanes).prefetch(level=2)
             for column in range(count):
                 add(first + column)
         tile.store([strip.out + token * strip.out_stride + first_plane * lanes for token in tokens])
