@@ -12,7 +12,7 @@ from ovenbird.server.batch.run import run_batch
 from ovenbird.server.batch.work import Work
 from tests.cli.invoking import invoke
 from tests.server.serving import HELLO, TINY, TINY_ARGUMENTS, wait_until
-from tests.support import fixture_path
+from tests.support import fixture_path, unmap_dropped_files
 
 
 def line(custom_id, url="/v1/chat/completions", **fields):
@@ -157,6 +157,7 @@ def test_a_model_is_known_by_its_content(command, tmp_path):
     copy = shutil.copyfile(TINY, tmp_path / "model.gguf")
     before = command([line("a")])
     assert command([line("a")], model=copy) == before
+    unmap_dropped_files()
     shutil.copyfile(fixture_path("models/qwen2/model.gguf"), tmp_path / "other.gguf").replace(copy)
     assert command([line("a")], model=copy) != before
 
