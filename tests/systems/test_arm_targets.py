@@ -19,6 +19,7 @@ TARGETS = {
     "graviton": (NeonI8mm(), "aarch64-unknown-linux-gnu", "neoverse-v1"),
     "snapdragon": (NeonDotprod(), "aarch64-pc-windows-msvc-elf", "generic"),  # llvmlite's JIT uses ELF on Windows
 }
+X86_ONLY = {"Bfloat16Matmul"}
 
 
 def routines_of_the_op_cases():
@@ -71,4 +72,4 @@ def test_every_kernel_links(target):
     import ovenbird.backends.cpu.program  # noqa: F401
 
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        assert pool.submit(link_all, target).result() == set(kinds_of(Routine))
+        assert pool.submit(link_all, target).result() == set(kinds_of(Routine)) - X86_ONLY
