@@ -63,7 +63,10 @@ def test_racing_writers_leave_one_whole_entry(tmp_path):
     def write_and_read(byte):
         cache = DiskCache(tmp_path)
         store(cache, "key", bytes([byte]) * 100_000)
-        return set(cache.load("kind", "key").tolist())
+        content = cache.load("kind", "key")
+        if content is None and os.name == "nt":  # a file cannot be opened there just as it is replaced
+            content = cache.obtain("kind", "key", lambda file: file.write(bytes([byte]) * 100_000))
+        return set(content.tolist())
 
     with ThreadPoolExecutor(8) as writers:
         assert all(len(seen) == 1 for seen in writers.map(write_and_read, range(32)))
