@@ -78,7 +78,7 @@ def test_usage_counts_cached_tokens(server):
 @pytest.mark.parametrize("include_usage", [False, True])
 def test_the_shape_of_a_stream(server, include_usage):
     body = {"messages": HELLO, "max_tokens": 4, "stream": True, "stream_options": {"include_usage": include_usage}}
-    response = server.http.post("/v1/chat/completions", json=body)
+    response = server.http.post("/v1/chat/completions", json=body | {"ignore_eos": True})
     *events, done, nothing = response.text.split("\n\n")
     chunks = [json.loads(event.removeprefix("data: ")) for event in events]
     assert response.headers["content-type"].startswith("text/event-stream")
