@@ -152,11 +152,14 @@ class HostCache:
 
     def write(self, group: int, table: Sequence[int], start: int, arrays: Mapping[str, np.ndarray]) -> None:
         described = self.layout.groups[group]
-        for name in described.arrays:
-            if described.recurrent:
+        if described.recurrent:
+            for name in described.arrays:
                 self.pages[name][table[0]] = arrays[name]
-            else:
-                self.set_rows(name, page_rows(table, start, start + len(arrays[name])), arrays[name])
+            return
+        count = len(arrays[next(iter(described.arrays))])
+        rows = page_rows(table, start, start + count)
+        for name in described.arrays:
+            self.set_rows(name, rows, arrays[name])
 
     def rows(self, name: str, index: Any) -> np.ndarray:
         """A copy of the keys or values at an index of the axes [page, token]."""
