@@ -1,5 +1,8 @@
 """Programs of the tiny models, driven without the runtime."""
 
+import multiprocessing
+import os
+from concurrent.futures import ProcessPoolExecutor
 from functools import cache
 
 import numpy as np
@@ -47,3 +50,8 @@ def kernels(program):
         (node.get_rt_info()["layerType"].astype(str), [x.get_element_type().get_type_name() for x in node.inputs()])
         for node in nodes
     ]
+
+
+def process_limited_to(instruction_set):
+    """An executor in which the CPU plugin takes the processor for an older one."""
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), os.putenv, ("OV_CPU_MAX_ISA", instruction_set))

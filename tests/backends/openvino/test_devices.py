@@ -21,7 +21,7 @@ from ovenbird.backends.openvino.weights import Weights
 from ovenbird.backends.standalone import lone_tables
 from ovenbird.base.options import Options
 from ovenbird.graph.rewrite import rewrite
-from tests.backends.openvino.programs import feed, graph_of, kernels, plugin_models, program_of
+from tests.backends.openvino.programs import feed, graph_of, kernels, plugin_models, process_limited_to, program_of
 from tests.support import expected_logits, relative_error
 
 
@@ -142,6 +142,15 @@ def test_attention_is_not_paged_on_arm(monkeypatch):
     tokens, expected = expected_logits("llama")
     assert relative_error(feed(program, tokens), expected) < 0.002
     assert "PagedAttention" not in dict(kernels(program))
+
+
+def logits_in(precision):
+    return feed(program_of(graph_of("llama"), precision=precision), expected_logits("llama")[0])
+
+
+def test_bfloat16_changes_nothing_on_a_processor_without_it():
+    with process_limited_to("AVX512_CORE_VNNI") as process:
+        np.testing.assert_array_equal(*process.map(logits_in, ("f32", "bf16")))
 
 
 def test_in_bfloat16_attention_is_paged_and_the_cache_is_still_float16_outside():

@@ -1,14 +1,12 @@
 """The real NPU plugin cuts the model up and checks its properties, but computes on the CPU."""
 
 import io
-import multiprocessing
-import os
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
+from tests.backends.openvino.programs import process_limited_to
 from tests.engines import KINDS, prompt, started, tiny_engine
 from tests.models.running import compiled, edited, outputs_of, tiny
 from tests.support import MODELS, expected_logits, relative_error
@@ -30,7 +28,7 @@ def worst_error(kind):
 @pytest.fixture(scope="module")
 def without_bfloat16():
     """A process held to float32. In bfloat16 a token may get another expert, and then no tolerance holds."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), os.putenv, ("OV_CPU_MAX_ISA", "AVX2")) as pool:
+    with process_limited_to("AVX2") as pool:
         yield pool
 
 

@@ -125,7 +125,7 @@ def describe_device(options: Options) -> Device:
         raise OptionError(f"{options.device} has no mode {options.mode!r}; use {' or '.join(plugin.modes)}")
     properties = dict(plugin.properties)
     if plugin.name == "CPU":
-        properties["INFERENCE_PRECISION_HINT"] = options.precision
+        properties["INFERENCE_PRECISION_HINT"] = "bf16" if options.precision == "bf16" and _has_bfloat16() else "f32"
         properties["INFERENCE_NUM_THREADS"] = options.thread_count
         if options.threads:  # or the plugin takes no more threads than there are physical cores
             properties["ENABLE_HYPER_THREADING"] = True
@@ -149,6 +149,11 @@ def find_device(options: Options) -> Device:
     if not (is_here or any(device.name in (name, name.partition(".")[0]) for name in _present())):
         raise _absent(options)
     return device
+
+
+def _has_bfloat16() -> bool:
+    """Other processors with AVX-512 accept the hint too, but then cannot compile paged attention."""
+    return "BF16" in core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
 
 
 def _present() -> list[str]:
