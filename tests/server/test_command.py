@@ -10,8 +10,6 @@ from typer.testing import CliRunner
 from ovenbird.cli.app import build_app
 from tests.server.serving import TINY_ARGUMENTS, in_process
 
-IN_USE = "already in use" if os.name == "posix" else "cannot listen"
-
 
 def listening(process):
     return [each.laddr.ip for each in psutil.Process(process.pid).net_connections() if each.status == "LISTEN"]
@@ -32,7 +30,7 @@ def test_it_listens_on_loopback_and_sigterm_drains():
 
 @pytest.mark.parametrize(
     ("arguments", "cause"),
-    [(["--port={taken}"], IN_USE), (["--api-key= "], "--api-key"), (["--adapter=a.gguf"], "--adapter")],
+    [(["--port={taken}"], "already in use"), (["--api-key= "], "--api-key"), (["--adapter=a.gguf"], "--adapter")],
 )
 def test_a_bad_start_is_one_message(arguments, cause):
     with socket.create_server(("127.0.0.1", 0)) as taken:

@@ -1,5 +1,6 @@
 """Serving from this process, on uvicorn."""
 
+import errno
 import signal
 import socket
 import sys
@@ -38,6 +39,8 @@ def bind(access: Access) -> socket.socket:
         listener.bind(address)
     except (OSError, UnicodeError) as error:
         cause = getattr(error, "strerror", error)
+        if getattr(error, "errno", None) == errno.EADDRINUSE:  # Windows's own words for it are obscure
+            cause = "the address is already in use"
         raise OptionError(f"cannot listen on {access.url}: {cause}; choose another --host or --port") from error
     return listener
 
