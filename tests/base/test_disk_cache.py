@@ -59,7 +59,7 @@ def test_a_folder_that_cannot_be_made_still_gives_the_content(tmp_path):
     assert cache.obtain("kind", "key", lambda file: file.write(b"content")).tobytes() == b"content"
 
 
-def test_racing_writers_leave_one_whole_entry(tmp_path):
+def test_racing_writers_leave_one_whole_entry(tmp_path, caplog):
     def write_and_read(byte):
         cache = DiskCache(tmp_path)
         store(cache, "key", bytes([byte]) * 100_000)
@@ -70,6 +70,7 @@ def test_racing_writers_leave_one_whole_entry(tmp_path):
 
     with ThreadPoolExecutor(8) as writers:
         assert all(len(seen) == 1 for seen in writers.map(write_and_read, range(32)))
+    assert "damaged" not in caplog.text
 
 
 def test_clearing_spares_other_peoples_files(tmp_path):
