@@ -15,6 +15,7 @@ from ovenbird.graph.ops import KVSlot, Slot, StateSlot
 
 PAGE_TOKENS = 32
 NULL_PAGE = 0  # never handed out: it stands in tables for pages that a window has left behind
+FLOAT16_MAX = 65504.0  # keys and values are clamped to it
 _USUAL_CONTEXT = 8192
 _USUAL_STATES = 8
 _MAX_SEQUENCES = 1024

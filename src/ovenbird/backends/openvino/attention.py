@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from ovenbird.backends.cache import FLOAT16_MAX
 from ovenbird.backends.openvino import paged, ports
 from ovenbird.backends.openvino.api import (
     Value,
@@ -21,7 +22,6 @@ from ovenbird.backends.openvino.translation import Translation
 from ovenbird.graph import Axis, Node, ops
 
 Extras = dict[ops.AttentionInput, Value]
-_FLOAT16_MAX = 65504.0
 
 
 def attention(t: Translation, node: Node, op: ops.Attention, q: Value, k: Value, v: Value, *others: Value) -> Value:
@@ -51,7 +51,7 @@ def attention(t: Translation, node: Node, op: ops.Attention, q: Value, k: Value,
 
 
 def _in_range(x: Value) -> Value:
-    return opset.clamp(x, -_FLOAT16_MAX, _FLOAT16_MAX)
+    return opset.clamp(x, -FLOAT16_MAX, FLOAT16_MAX)
 
 
 def _key_count(t: Translation) -> int | None:

@@ -6,14 +6,12 @@ from typing import Any
 import numpy as np
 
 from ovenbird.backends.batch import Batch
-from ovenbird.backends.cache import PAGE_TOKENS, CacheLayout, Group, HostCache
+from ovenbird.backends.cache import FLOAT16_MAX, PAGE_TOKENS, CacheLayout, Group, HostCache
 from ovenbird.backends.openvino import ports
 from ovenbird.backends.openvino.api import ov, shared_tensor
 from ovenbird.backends.openvino.devices import Device
 from ovenbird.base.errors import OptionError
 from ovenbird.formats.tensor import Tensor, TensorType
-
-_FLOAT16_MAX = np.finfo(np.float16).max
 
 
 class HostPools(HostCache):
@@ -48,7 +46,7 @@ class Bfloat16Pools(HostPools):
     def rows(self, name: str, index: Any) -> np.ndarray:
         bits = super().rows(name, index).view(np.uint16)
         values = (bits.astype(np.uint32) << 16).view(np.float32)
-        return values.clip(-_FLOAT16_MAX, _FLOAT16_MAX).astype(np.float16)
+        return values.clip(-FLOAT16_MAX, FLOAT16_MAX).astype(np.float16)
 
     def set_rows(self, name: str, index: Any, values: np.ndarray) -> None:
         bits = Tensor.from_array(name, values, TensorType.BF16).data

@@ -7,11 +7,9 @@ from functools import partial
 import numpy as np
 
 from ovenbird.backends.batch import Batch
-from ovenbird.backends.cache import HostCache, page_rows
+from ovenbird.backends.cache import FLOAT16_MAX, HostCache, page_rows
 from ovenbird.backends.reference.stateless import attend
 from ovenbird.graph import Node, ops
-
-_FLOAT16_MAX = float(np.finfo(np.float16).max)
 
 
 def evaluate(node: Node, batch: Batch, cache: HostCache, arguments: list[np.ndarray]) -> np.ndarray:
@@ -44,7 +42,7 @@ def _attention(
 
     def cached(array: str, new_rows: np.ndarray) -> np.ndarray:
         pages = cache.pages[f"{slot.key}.{array}"]
-        pages[page_rows(table, start, stop)] = new_rows.clip(-_FLOAT16_MAX, _FLOAT16_MAX)
+        pages[page_rows(table, start, stop)] = new_rows.clip(-FLOAT16_MAX, FLOAT16_MAX)
         return pages[page_rows(table, oldest, stop)]
 
     keys = cached("keys", k)

@@ -16,7 +16,6 @@ if TYPE_CHECKING:
 current_isa: "ContextVar[Isa]" = ContextVar("isa")
 isa = current_isa.get
 
-FLOAT16_MAX = 65504.0
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in a float's low bits
 _ROUNDER_BITS = 0x4B400000
 

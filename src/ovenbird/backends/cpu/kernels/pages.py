@@ -7,9 +7,9 @@ Each head has its keys as [size, token], so that a vector of scores needs no sum
 import math
 from dataclasses import dataclass
 
-from ovenbird.backends.cache import PAGE_TOKENS
+from ovenbird.backends.cache import FLOAT16_MAX, PAGE_TOKENS
 from ovenbird.backends.cpu.codegen.control import loop, pieces
-from ovenbird.backends.cpu.codegen.maths import FLOAT16_MAX, clamp, fold_lanes, isa, maximum, round_to_int
+from ovenbird.backends.cpu.codegen.maths import clamp, fold_lanes, isa, maximum, round_to_int
 from ovenbird.backends.cpu.codegen.values import F32, I8, I16, I32, Index, Pointer, Value, as_value
 from ovenbird.backends.cpu.kernels.arguments import (
     ByteRows,
