@@ -1,13 +1,12 @@
 """Drawing a token from a row of logits, with temperature, top-k, top-p and min-p.
 
 A step of the model leaves the processor's caches cold, where each different NumPy routine costs about ten microseconds.
-So this code uses few of them, and plain Python for short lists.
+So this code uses few of them.
 """
 
 import math
 from bisect import bisect_right
-from collections.abc import Iterator
-from itertools import accumulate
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -103,19 +102,20 @@ def _draw_from_nucleus(
             return token
 
 
-def _running_sums(weights: np.ndarray) -> list[float]:
-    """From 0: of the weights, or of blocks of them if they are many."""
+def _running_sums(weights: np.ndarray) -> Sequence[float]:
+    """Of the weights, or of blocks of them if they are many. A view makes Python floats only of those that are read."""
     if len(weights) > _BLOCK:
         weights = np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK))
-    return list(accumulate(weights.tolist(), initial=0.0))
+    return np.add.accumulate(weights, dtype=np.float64).data
 
 
-def _pick(weights: np.ndarray, sums: list[float], share: float) -> int:
+def _pick(weights: np.ndarray, sums: Sequence[float], share: float) -> int:
     """The index at which the running sum passes `share` of the total."""
     point = min(share, 1 - 1e-12) * sums[-1]
-    index = bisect_right(sums, point) - 1
+    index = bisect_right(sums, point)
     if len(weights) <= _BLOCK:
         return index
     block = weights[index * _BLOCK : (index + 1) * _BLOCK]
-    share = (point - sums[index]) / (sums[index + 1] - sums[index])
+    before = sums[index - 1] if index else 0.0
+    share = (point - before) / (sums[index] - before)
     return index * _BLOCK + _pick(block, _running_sums(block), share)
