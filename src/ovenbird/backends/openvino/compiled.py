@@ -65,17 +65,17 @@ def obtain(graph: Graph, form: Form, device: Device, disk: DiskCache) -> Compile
 def _compile(compiled: Compiled, graph: Graph, form: Form, device: Device, disk: DiskCache | None) -> None:
     log.info("compiling for openvino:%s", device.name)
     graph = rewrite(graph, device.passes)
-    weights = Weights(graph, disk, repacked=_repacked_types(form, device), shifts=device.shifts)
+    weights = Weights(graph, disk, repacked=_repacked_types(graph, form, device), shifts=device.shifts)
     with device_errors(f"compile the model for {device.name}"):
         model = core().compile_model(translate(graph, form, device, weights), device.name, dict(device.properties))
     compiled.model, compiled.release_source = model, weights.release
 
 
-def _repacked_types(form: Form, device: Device) -> Collection[TensorType]:
+def _repacked_types(graph: Graph, form: Form, device: Device) -> Collection[TensorType]:
     """The types of matrix that the plugin would lay out a second time, for some lengths of step."""
     if form.tokens or not device.repacks:
         return ()
-    return set(TensorType) - integer_types(device)
+    return set(TensorType) - integer_types(device, graph)
 
 
 def _import(compiled: Compiled, device: Device, disk: DiskCache, key: str) -> bool:

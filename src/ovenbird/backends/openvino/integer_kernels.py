@@ -8,7 +8,7 @@ import numpy as np
 from ovenbird.backends.openvino.api import core, device_errors, floats, matmul, opset, ov, reshape
 from ovenbird.backends.openvino.devices import Device
 from ovenbird.formats.quants import FORMATS
-from ovenbird.formats.tensor import TensorType
+from ovenbird.formats.tensor import Tensor, TensorType
 from ovenbird.graph import Graph, ops
 
 _GROUP_PROPERTY = "DYNAMIC_QUANTIZATION_GROUP_SIZE"
@@ -19,20 +19,24 @@ _ROWS, _GROUPS = 32, 8
 
 def fit_activation_groups(device: Device, graph: Graph) -> Device:
     """The plugin has one size of group for a whole model. Groups of 16 slow the other types, so most must need them."""
-    weights = [node.inputs[0].op for node in graph.nodes if isinstance(node.op, ops.MulMat)]
-    tensors = [op.tensor for op in weights if isinstance(op, ops.Weight) and op.tensor.type in FORMATS]
+    tensors = _quantised_matrices(graph)
     in_sixteens = sum(math.prod(tensor.shape) for tensor in tensors if FORMATS[tensor.type].group == 16)
     if in_sixteens <= _BREAK_EVEN * sum(math.prod(tensor.shape) for tensor in tensors):
         return device
     return replace(device, properties={_GROUP_PROPERTY: "16", **device.properties})
 
 
-def integer_types(device: Device) -> set[TensorType]:
+def integer_types(device: Device, graph: Graph) -> set[TensorType]:
     """Weights whose groups are smaller than the activations' stay on the float kernels."""
-    if not _multiplies_in_integers(device):
+    if not (_quantised_matrices(graph) and _multiplies_in_integers(device)):
         return set()
     group = int(device.properties.get(_GROUP_PROPERTY, _GROUP))
     return {kind for kind, block in FORMATS.items() if block.group % group == 0}
+
+
+def _quantised_matrices(graph: Graph) -> list[Tensor]:
+    weights = [node.inputs[0].op for node in graph.nodes if isinstance(node.op, ops.MulMat)]
+    return [op.tensor for op in weights if isinstance(op, ops.Weight) and op.tensor.type in FORMATS]
 
 
 def _multiplies_in_integers(device: Device) -> bool:
