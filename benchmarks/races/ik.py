@@ -1,6 +1,7 @@
 """The `speed` race against ik_llama.cpp, the fastest other CPU engine that we know."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from benchmarks import generation, ik_llama
 from benchmarks.generation import PROMPT_TOKENS, REPLY_TOKENS
@@ -30,14 +31,17 @@ def _race(setup: Setup, file: str) -> Iterator[Result]:
     for phase, work in enumerate((PREFILL, DECODE)):
         speeds = ([pair[phase] for pair in side] for side in rounds)
         yield Result(work, file, "tok/s", *speeds, ik_llama.NAME, at_least=target, note=peers[phase].note)
-    if file.endswith("BF16") and candidates("bf16")[0].multiplies_bfloat16:
-        yield _race_in_bfloat16(setup, file, peers[0])
+    # With bfloat16 instructions the peer rounds more than Ovenbird does, so the two also race on equal terms.
+    if file in FLOATS and candidates("bf16")[0].multiplies_bfloat16:
+        if file.endswith("BF16"):
+            yield _race_prefill(setup, file, '`precision="bf16"`', peers[0], precision="bf16")
+        else:  # its repacking turns F16 weights into BF16
+            yield _race_prefill(setup, file, "exact weights", replace(peers[0], repack=False), precision="f32")
 
 
-def _race_in_bfloat16(setup: Setup, file: str, peer: ik_llama.IkLlama) -> Result:
-    """With activations rounded as the peer rounds them on this processor."""
-    with Engine(setup.model(file), threads=setup.threads, precision="bf16") as engine:
+def _race_prefill(setup: Setup, file: str, terms: str, peer: ik_llama.IkLlama, precision: str) -> Result:
+    with Engine(setup.model(file), threads=setup.threads, precision=precision) as engine:
         generation.our_round(engine, prompt=32, reply=1)
         sides = (lambda: generation.our_round(engine, reply=1)[0], lambda: peer.prefill(PROMPT_TOKENS))
         speeds = alternate(setup.rounds, *sides)
-    return Result(f'{PREFILL}, `precision="bf16"`', file, "tok/s", *speeds, ik_llama.NAME, at_least=1.0, note=peer.note)
+    return Result(f"{PREFILL}, {terms}", file, "tok/s", *speeds, ik_llama.NAME, at_least=1.0, note=peer.note)
