@@ -31,7 +31,8 @@ def ask_at_random(server, solo, chance):
             for _ in range(chance.randrange(3) if stream else 0):  # at once, after the headers, or some tokens in
                 connection.recv(512)
         return False
-    response = server.http.post(path, json=body | {"max_tokens": MAX_TOKENS})
+    # The threads share a client, which could close an idle connection just as one of them takes it.
+    response = server.http.post(path, json=body | {"max_tokens": MAX_TOKENS}, headers={"Connection": "close"})
     assert response.status_code == 200, response.text
     is_sse = response.headers["content-type"].startswith("text/event-stream")
     pieces = events(response) if is_sse else [json.loads(line) for line in response.text.splitlines()]
