@@ -10,6 +10,7 @@ from benchmarks import generation
 from benchmarks.harness import Result, Setup, alternate, fresh_prompt
 from benchmarks.models import HEADLINE
 from ovenbird import Engine
+from ovenbird.backends.openvino.devices import has_bfloat16
 
 PEER = "openvino-genai"
 FILES = tuple(file for file in HEADLINE if file != "360M-Q4_K_M")  # that is mostly Q5_0, which the peer cannot open
@@ -17,12 +18,10 @@ FILES = tuple(file for file in HEADLINE if file != "360M-Q4_K_M")  # that is mos
 
 def run(setup: Setup) -> Iterator[Result]:
     os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
-    import openvino
 
     # The peer computes in bfloat16 where the processor has it, so there Ovenbird races both ways.
-    has_bfloat16 = "BF16" in openvino.Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
     for file in setup.chosen(*FILES):
-        for precision in ("f32", "bf16") if has_bfloat16 else ("f32",):
+        for precision in ("f32", "bf16") if has_bfloat16() else ("f32",):
             yield from _race(setup, file, precision)
 
 

@@ -125,7 +125,7 @@ def describe_device(options: Options) -> Device:
         raise OptionError(f"{options.device} has no mode {options.mode!r}; use {' or '.join(plugin.modes)}")
     properties = dict(plugin.properties)
     if plugin.name == "CPU":
-        properties["INFERENCE_PRECISION_HINT"] = "bf16" if options.precision == "bf16" and _has_bfloat16() else "f32"
+        properties["INFERENCE_PRECISION_HINT"] = "bf16" if options.precision == "bf16" and has_bfloat16() else "f32"
         properties["INFERENCE_NUM_THREADS"] = options.thread_count
         if options.threads:  # or the plugin takes no more threads than there are physical cores
             properties["ENABLE_HYPER_THREADING"] = True
@@ -151,7 +151,7 @@ def find_device(options: Options) -> Device:
     return device
 
 
-def _has_bfloat16() -> bool:
+def has_bfloat16() -> bool:
     """Other processors with AVX-512 accept the hint too, but then cannot compile paged attention."""
     return "BF16" in core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
 
