@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import re
 
 import typer
 
@@ -11,10 +12,10 @@ from ovenbird.base.options import Options
 from ovenbird.cli.app import build_app
 from ovenbird.server.catalog import Catalog
 from ovenbird.server.config import Models
+from ovenbird.server.dialects import FORM_ROUTES, JSON_ROUTES
 from ovenbird.server.http.app import create_app
 from ovenbird.server.http.metrics import Metrics
-from ovenbird.server.openai import FORM_ENDPOINTS, JSON_ENDPOINTS
-from tests.support import fixture_path
+from tests.support import ROOT, fixture_path
 
 MODEL = str(fixture_path("models/llama/model.gguf"))
 _CONSTRUCTED = (ovenbird.Engine, ovenbird.Transcriber, graph.Graph)  # only the library makes a Session or a Tokenizer
@@ -27,6 +28,20 @@ def describe():
         "settings": _defaults(ovenbird.Settings),
         "commands": dict(_commands("ovenbird", typer.main.get_command(build_app()))),
         "routes": _routes(),
+    }
+
+
+def shown_in_the_manual(interface):
+    """Only what the manual shows is a promise. An option's or a setting's name stands for its flag too."""
+    manual = "\n".join(page.read_text("utf-8") for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")])
+    words = set(re.findall(r"\w+", manual)) | set(re.findall(r"(?<![\w-])--?[\w-]+", manual))
+
+    def is_shown(flag):
+        return flag in words or flag.removeprefix("--").removeprefix("no-").replace("-", "_") in words
+
+    return interface | {
+        "python": {name: found for name, found in interface["python"].items() if re.split("[. ]", name)[-1] in words},
+        "commands": {name: list(filter(is_shown, flags)) for name, flags in interface["commands"].items()},
     }
 
 
@@ -79,7 +94,7 @@ def _commands(name, command):
 
 def _routes():
     """Every route, with the fields that its requests may have."""
-    requests = JSON_ENDPOINTS | FORM_ENDPOINTS
+    requests = JSON_ROUTES | FORM_ROUTES
     with Catalog(Models(model=MODEL)) as catalog:
         paths = create_app(catalog, Metrics(catalog)).openapi()["paths"]
     found = {f"{method.upper()} {path}": [] for path, methods in paths.items() for method in methods}

@@ -9,6 +9,8 @@ from ovenbird import Engine
 from tests.support import fixture_path
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/interface.json"))
+WITH_A_PICTURE = [release for release in RELEASES if (release / "picture.session").exists()]
+WITH_A_PAGE = [release for release in RELEASES if (release / "page-storage.json").exists()]
 SESSION_MODELS = {"attention": "llama", "window": "gemma3", "hybrid": "qwen35", "recurrent": "mamba2"}
 TEMPLATE = "{% for m in messages %}<{{ m.role }}>{{ m.content }}\n{% endfor %}<assistant>"
 QUESTION = "Which bird builds a nest of mud, with a door and a wall inside? " * 2
@@ -22,6 +24,18 @@ def conversation(engine):
     """A session in the middle of a greedy reply."""
     session = engine.session(temperature=0, seed=1, ignore_eos=True, max_tokens=12)
     session.add_message("user", QUESTION)
+    session.predict()
+    return session
+
+
+def open_seeing_engine():
+    return Engine(fixture_path("vision/gemma3/model.gguf"), threads=1)
+
+
+def conversation_with_a_picture(engine):
+    picture = {"type": "image", "image": str(fixture_path("vision/gemma3/first.png"))}
+    session = engine.session(temperature=0, seed=1, ignore_eos=True, max_tokens=12)
+    session.add_message("user", [picture, {"type": "text", "text": "What is this?"}])
     session.predict()
     return session
 

@@ -6,11 +6,23 @@ import shutil
 import pytest
 
 from tests.release.interface import describe
-from tests.release.stored import QUESTION, RELEASES, SESSION_MODELS, greedy_reply, open_engine, run_batch
-
-pytestmark = pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
+from tests.release.stored import (
+    QUESTION,
+    RELEASES,
+    SESSION_MODELS,
+    WITH_A_PICTURE,
+    greedy_reply,
+    open_engine,
+    open_seeing_engine,
+    run_batch,
+)
 
 POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
+
+
+@pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
+def release(request):
+    return request.param
 
 
 def pinned(release, name):
@@ -61,6 +73,16 @@ def test_a_saved_session_goes_on_with_its_cache(release, kind):
         assert session.messages[0] == {"role": "user", "content": QUESTION}
         reply = session.predict()
     assert reply.tokens == pinned(release, "replies")["sessions"][kind]
+    assert reply.usage.cached_tokens == reply.usage.prompt_tokens - 1
+
+
+@pytest.mark.parametrize("folder", WITH_A_PICTURE, ids=lambda folder: folder.name)
+def test_a_saved_session_keeps_its_picture(folder):
+    with open_seeing_engine() as engine:
+        session = engine.load_session(folder / "picture.session")
+        assert [part["type"] for part in session.messages[0]["content"]] == ["image_url", "text"]
+        reply = session.predict()
+    assert reply.tokens == pinned(folder, "replies")["sessions"]["picture"]
     assert reply.usage.cached_tokens == reply.usage.prompt_tokens - 1
 
 
