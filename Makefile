@@ -55,11 +55,11 @@ export PROMPT
 	touch $@
 
 .venv/test: .venv/base
-	$(BIN)/python -m pip install -q -e ".[audio,litert,server]" --group test
+	$(BIN)/python -m pip install -q -e ".[audio,litert,openvino]" --group test
 	touch $@
 
 .venv-peers/all: pyproject.toml
 	$(PYTHON) -m venv .venv-peers
 	$(PEERS_BIN)/python -m pip install -q "pip>=25.1"
-	$(PEERS_BIN)/python -m pip install -q -e ".[audio,litert,ray]" --group test --group peers
+	$(PEERS_BIN)/python -m pip install -q -e ".[audio,litert,openvino,ray]" --group test --group peers
 	touch $@

@@ -11,7 +11,7 @@ from itertools import count
 from ovenbird.backends.batch import Batch, Span
 from ovenbird.backends.cache import PAGE_TOKENS
 from ovenbird.base.options import Options
-from ovenbird.loading.model import load_model
+from ovenbird.loading.readers import load_model
 
 
 @dataclass

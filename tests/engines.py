@@ -38,7 +38,7 @@ def alone(tokens, kind="llama", **settings):
 
 def record_steps(engine, before_step=lambda: None):
     """A list that gets the (start, stop) of every span of every step."""
-    steps, program = [], engine._driver.program
+    steps, program = [], engine._runner.driver.program
     run = program.run
 
     def recording(batch, *arguments):
@@ -57,5 +57,5 @@ def computed(steps):
 def memory_for(kind, tokens):
     """A `cache_memory` that holds about this many tokens."""
     with tiny_engine(kind) as engine:
-        groups = engine._driver.program.cache.layout.groups
+        groups = engine._runner.driver.program.cache.layout.groups
     return sum(group.page_bytes * (4 if group.recurrent else tokens // 32 + 1) for group in groups)

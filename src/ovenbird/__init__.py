@@ -62,33 +62,24 @@ __all__ = [
 
 # Imported on first use, so that `ovenbird --help` pays for none of them.
 _HOMES = {
-    "Chunk": "ovenbird.results",
-    "Engine": "ovenbird.engine",
-    "Logprob": "ovenbird.results",
-    "Reply": "ovenbird.results",
-    "Session": "ovenbird.session",
-    "Settings": "ovenbird.settings",
-    "Startup": "ovenbird.results",
-    "Stats": "ovenbird.results",
-    "Timings": "ovenbird.results",
-    "Tokenizer": "ovenbird.tokenizer",
-    "ToolCall": "ovenbird.results",
-    "ToolCallDelta": "ovenbird.results",
-    "Usage": "ovenbird.results",
-    "Segment": "ovenbird.speech.transcript",
-    "Word": "ovenbird.speech.transcript",
-    "Transcriber": "ovenbird.speech.transcriber",
-    "Transcript": "ovenbird.speech.transcript",
-    "run_graph": "ovenbird.backends.standalone",
+    "backends.standalone": ["run_graph"],
+    "engine": ["Engine"],
+    "results": ["Chunk", "Logprob", "Reply", "Startup", "Stats", "Timings", "ToolCall", "ToolCallDelta", "Usage"],
+    "session": ["Session"],
+    "settings": ["Settings"],
+    "speech.transcriber": ["Transcriber"],
+    "speech.transcript": ["Segment", "Transcript", "Word"],
+    "tokenizer": ["Tokenizer"],
 }
 
 logging.getLogger(__name__).addHandler(logging.NullHandler())
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(_HOMES[name]), name)
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"{__name__}.{home}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

@@ -4,29 +4,29 @@ import logging
 import os
 import time
 from collections.abc import Iterable, Mapping
-from contextlib import ExitStack
-from functools import partial
 from types import MappingProxyType
 from typing import Any, Literal, Self, overload
 
 import numpy as np
 
 from ovenbird.base.disk_cache import DiskCache
-from ovenbird.base.errors import ModelError, OptionError
-from ovenbird.base.media import visible_ids
+from ovenbird.base.errors import OptionError
 from ovenbird.base.options import MAX_CONTEXT, OPTIONS, Options
+from ovenbird.base.tokens import visible_ids
 from ovenbird.chat.conversation import Conversation
-from ovenbird.chat.editor import Editor
+from ovenbird.chat.editor import ConversationEditor
 from ovenbird.chat.template.chat_template import ChatTemplate
-from ovenbird.generation.embedding import Embedder
-from ovenbird.generation.framing import Framer
 from ovenbird.generation.generator import Generator
-from ovenbird.generation.reranking import Reranker
-from ovenbird.generation.startup import context_of, start_drafting, start_driver
+from ovenbird.generation.speculation import start_with_drafter
 from ovenbird.generation.streams import Stream
 from ovenbird.graph import Graph
-from ovenbird.loading.model import load_model
+from ovenbird.loading.model import Model
+from ovenbird.loading.readers import load_model
+from ovenbird.media.vision import VisionEncoder
 from ovenbird.results import Reply, Startup, Stats
+from ovenbird.retrieval.embedding import Embedder
+from ovenbird.retrieval.inputs import InputEncoder
+from ovenbird.retrieval.reranking import Reranker
 from ovenbird.runtime.job import Readout
 from ovenbird.session import Session, listed_messages
 from ovenbird.sessions.file.saved import Place, SessionFiles
@@ -34,7 +34,6 @@ from ovenbird.sessions.lora import Adapters
 from ovenbird.sessions.state import State
 from ovenbird.settings import Settings
 from ovenbird.tokenizer import Tokenizer
-from ovenbird.vision.sight import Sight
 
 log = logging.getLogger(__name__)
 
@@ -43,8 +42,9 @@ Text = str | Iterable[int]
 
 
 class Engine:
-    """`model` is a GGUF file, a checkpoint folder, a LiteRT bundle, a hub id or `ollama:NAME:TAG`.
+    """A model that is loaded and compiled, for any number of sessions and threads.
 
+    `model` is a GGUF file, a checkpoint folder, a LiteRT bundle, a hub id or `ollama:NAME:TAG`.
     `options` are `device`, `context_length`, `threads` and the others in docs/python.md.
     """
 
@@ -59,60 +59,41 @@ class Engine:
         chosen = _checked(options, chat_template, draft)
         started = time.perf_counter()
         self._model = loaded = load_model(model, chosen)
-        load_seconds = time.perf_counter() - started
-
-        self.name: str = loaded.name
-        self.tokenizer = Tokenizer(loaded.vocabulary)
-        self.vocabulary_size: int = loaded.vocabulary_size
-        self.width: int = loaded.width
-        self.can_generate: bool = loaded.can_generate
-        self.graph: Graph | None = loaded.graph
-        self.metadata: Mapping[str, Any] = MappingProxyType(loaded.metadata)
-        self.defaults: Settings = Settings().updated(loaded.defaults)
+        self._describe(loaded)
         source = loaded.chat_template if chat_template is None else chat_template
         self.chat_template: str | None = source.get("default") if isinstance(source, Mapping) else source
-        self._adapters = adapters = Adapters(loaded)
-        sight = Sight(loaded, chosen, adapters.use_graph)
-        if chosen.mmproj:
-            sight.check()
-        self.can_see: bool = loaded.projector is not None
-        self._template = ChatTemplate(source, loaded.vocabulary, loaded.name, loaded.preamble, sight)
+        vision = VisionEncoder(loaded, chosen)
+        self._template = ChatTemplate(source, loaded.vocabulary, loaded.name, loaded.preamble, vision)
+        if draft is not None:
+            loaded.check_generates()
+        load_seconds = time.perf_counter() - started
 
-        new_drafter = None
-        with ExitStack() as resources:
-            resources.callback(sight.close)
-            if draft is not None:
-                self._check_generates()
-                new_drafter, chosen = start_drafting(draft, loaded, chosen, resources)
-            self._driver = start_driver(
-                loaded, chosen, resources, lambda work: {**adapters.scales(work), **sight.text_inputs(work)}
-            )
+        self._runner, new_drafter = start_with_drafter(loaded, chosen, draft)
         self.startup: Startup = Startup(load_seconds, time.perf_counter() - started - load_seconds)
         log.info("%s: loaded in %.2f s, compiled in %.2f s", self.name, self.startup.load, self.startup.compile)
 
-        context, limited_by = context_of(loaded, self._driver, chosen)
-        self.context_length: int = context
-        self._editor = Editor(self._template, loaded.vocabulary, context, limited_by)
-        self._generator = Generator(
-            loaded, self._editor, context, new_drafter, partial(sight.prompt_inputs, driver=self._driver)
-        )
-        framer = Framer(loaded, context, limited_by)
-        self._embedder = Embedder(framer, self._driver)
-        self._reranker = Reranker(framer, self._driver)
+        runner = self._runner
+        self.context_length: int = runner.context_length
+        self._adapters = Adapters(loaded, runner)
+        self._editor = ConversationEditor(self._template, loaded.vocabulary, runner.context_length, runner.limited_by)
+        self._generator = Generator(loaded, runner, self._editor, vision, new_drafter)
+        self._files = SessionFiles(loaded, runner, self._editor, self._adapters, vision, DiskCache(chosen.cache_folder))
+        encoder = InputEncoder(loaded, runner.context_length, runner.limited_by)
+        self._embedder = Embedder(encoder, runner.driver)
+        self._reranker = Reranker(encoder, runner.driver)
         self.embedding_width: int = self._embedder.width
         self.can_rerank: bool = self._reranker.declared
-        self._files = SessionFiles(loaded, self._driver, self._editor, adapters, sight, DiskCache(chosen.cache_folder))
 
     def session(self, **settings: Any) -> Session:
         """A new, empty session. It takes no cache until it computes."""
-        self._check_generates()
+        self._model.check_generates()
         chosen = self.defaults.updated(settings)
-        lora = self._adapters.acquire(chosen, self._driver)
-        return self._session(State(chosen, Conversation(), self._driver.new_sequence(lora.key), lora))
+        lora = self._adapters.acquire(chosen)
+        return self._session(State(chosen, Conversation(), self._runner.driver.new_sequence(lora.key), lora))
 
     def load_session(self, path_or_file: Place, *, lora: str | os.PathLike[str] | None = None) -> Session:
         """A session as `Session.save` left it. `lora` says where its adapter is now, if that has moved."""
-        self._check_generates()
+        self._model.check_generates()
         return self._session(self._files.load(path_or_file, lora))
 
     @overload
@@ -140,7 +121,7 @@ class Engine:
     def chat_tokens(self, messages: Messages, **settings: Any) -> list[int]:
         """The ids of the prompt that `chat` would answer, even if the context is too short for them."""
         chosen = self.defaults.updated(settings)
-        editor = Editor(self._template, self._model.vocabulary, MAX_CONTEXT, "context_length")
+        editor = ConversationEditor(self._template, self._model.vocabulary, MAX_CONTEXT, "context_length")
         conversation = editor.add_messages(Conversation(), listed_messages(messages), chosen)
         return visible_ids(editor.ready(conversation, chosen).tokens)
 
@@ -148,12 +129,14 @@ class Engine:
         self, ids: Iterable[int], *, lora: str | os.PathLike[str] | None = None, lora_scale: float = 1.0
     ) -> np.ndarray:
         """The logits after each token, from an empty context: float32 `[len(ids), vocabulary_size]`."""
-        self._check_generates()
-        handle = self._adapters.acquire(self.defaults.updated({"lora": lora, "lora_scale": lora_scale}), self._driver)
+        self._model.check_generates()
+        handle = self._adapters.acquire(self.defaults.updated({"lora": lora, "lora_scale": lora_scale}))
         tokens = self._model.vocabulary.check_ids(ids)
         self._editor.check_length(len(tokens))
-        job = Readout(self._driver.new_sequence(handle.key, tokens), "logits", self.vocabulary_size, range(len(tokens)))
-        self._driver.complete([job] if tokens else [])
+        job = Readout(
+            self._runner.driver.new_sequence(handle.key, tokens), "logits", self.vocabulary_size, range(len(tokens))
+        )
+        self._runner.driver.complete([job] if tokens else [])
         return job.result
 
     def embed(
@@ -180,16 +163,16 @@ class Engine:
 
     def stats(self) -> Stats:
         """How many replies are running and queued, and how the cache's pages are held."""
-        return Stats(**self._driver.stats())
+        return Stats(**self._runner.driver.stats())
 
     def profile(self, enabled: bool = True) -> dict[str, float]:
         """Turn the timing of ops on or off. Returns the seconds spent in each kind of op since the last call."""
-        with self._driver.exclusive() as program:
+        with self._runner.driver.exclusive() as program:
             return dict(program.profile(enabled))
 
     def close(self) -> None:
         """Cancel all replies and free the model. Its sessions cannot be used afterwards."""
-        self._driver.close()
+        self._runner.close()
 
     def __enter__(self) -> Self:
         return self
@@ -198,13 +181,18 @@ class Engine:
         self.close()
 
     def _session(self, state: State) -> Session:
-        return Session(self._driver, self._editor, self._generator, self._files, state)
+        return Session(self._runner.driver, self._editor, self._generator, self._files, state)
 
-    def _check_generates(self) -> None:
-        if self._model.head.reranks:
-            raise ModelError(f"{self.name} is a reranker, which writes no text; use Engine.rerank")
-        if not self.can_generate:
-            raise ModelError(f"{self.name} is an embedding model, which writes no text; use Engine.embed")
+    def _describe(self, model: Model) -> None:
+        self.name: str = model.name
+        self.tokenizer = Tokenizer(model.vocabulary)
+        self.vocabulary_size: int = model.vocabulary_size
+        self.width: int = model.width
+        self.can_generate: bool = model.can_generate
+        self.can_see: bool = model.projector is not None
+        self.graph: Graph | None = model.graph
+        self.metadata: Mapping[str, Any] = MappingProxyType(model.metadata)
+        self.defaults: Settings = Settings().updated(model.defaults)
 
 
 def _checked(options: Mapping[str, Any], chat_template: object, draft: object) -> Options:

@@ -12,18 +12,18 @@ from numbers import Integral
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from ovenbird.base.errors import BusyError, InputError, StateError
-from ovenbird.base.media import visible_ids
 from ovenbird.base.signals import DeferredSignals
+from ovenbird.base.tokens import visible_ids
 from ovenbird.chat.conversation import Conversation
-from ovenbird.chat.editor import Editor
+from ovenbird.chat.editor import ConversationEditor
 from ovenbird.chat.rewind import rewind
 from ovenbird.generation.generation import Generation
 from ovenbird.generation.generator import Generator
 from ovenbird.generation.streams import AsyncStream, Stream, follow_in_background
 from ovenbird.results import Chunk, Reply
+from ovenbird.runner.forward import LoraHandle
 from ovenbird.runtime.driver import Driver
 from ovenbird.sessions.file.saved import Place, SessionFiles
-from ovenbird.sessions.lora import LoraHandle
 from ovenbird.sessions.state import State
 from ovenbird.settings import Settings
 
@@ -36,7 +36,9 @@ T = TypeVar("T")
 class Session:
     """Made by `Engine.session` or `Engine.load_session`. Any thread may use it, but it writes one reply at a time."""
 
-    def __init__(self, driver: Driver, editor: Editor, generator: Generator, files: SessionFiles, state: State) -> None:
+    def __init__(
+        self, driver: Driver, editor: ConversationEditor, generator: Generator, files: SessionFiles, state: State
+    ) -> None:
         self._driver = driver
         self._editor = editor
         self._generator = generator

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable
 from functools import cached_property
 
-from ovenbird.loading.model import load_vocabulary
+from ovenbird.loading.readers import load_vocabulary
 from ovenbird.vocabulary.infill import Infill
 from ovenbird.vocabulary.vocabulary import Vocabulary
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from ovenbird import InputError
-from ovenbird.chat.reply.reasoning_budget import ReasoningBudget
+from ovenbird.generation.reasoning_budget import ReasoningBudget
 from tests.chat.styles import model
 from tests.engines import tiny_engine
 

@@ -7,10 +7,10 @@ from hypothesis import strategies as st
 
 from ovenbird.chat.formats import known
 from ovenbird.chat.formats.known import THINK
+from ovenbird.chat.formats.reply_format import PLAIN, ReplyFormat
 from ovenbird.chat.formats.writing import write_calls
 from ovenbird.chat.reply.parser import ReplyParser
 from ovenbird.chat.reply.reader import ReplyReader
-from ovenbird.chat.reply.reply_format import PLAIN, ReplyFormat
 from ovenbird.chat.tools import Toolset
 from ovenbird.results import ToolCall
 from tests.chat.styles import model

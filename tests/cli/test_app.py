@@ -1,5 +1,6 @@
 """What only a real process shows: exit codes, imports, pipes and encodings."""
 
+import json
 import os
 import subprocess
 import sys
@@ -55,22 +56,18 @@ def test_a_closed_pipe_ends_the_command_quietly():
     assert (result.returncode, result.stderr) == (0, "")
 
 
-def test_a_pipe_beside_a_prompt_stays_unread_and_gets_a_notice():
+def test_a_pipe_beside_a_prompt_comes_before_it():
+    def reply(prompt, stdin):
+        arguments = ("--raw", "--json", "--device", "reference", "--max-tokens", "4", "--seed", "1")
+        found = json.loads(command("run", MODEL, prompt, *arguments, stdin=stdin).stdout)
+        return found["tokens"], found["usage"]
+
     reader, writer = os.pipe()
-    os.write(writer, b"the loop's next line")
+    os.write(writer, b"Some notes.\n")
     os.close(writer)
-    result = command(*SAY, "ok", stdin=reader)
-    assert (result.stdout, os.read(reader, 100)) == ("ok\n", b"the loop's next line")
+    assert reply("Sum up", reader) == reply("Some notes.\n\nSum up", subprocess.DEVNULL)
+    assert reply("Sum up", reader) == reply("Sum up", subprocess.DEVNULL)  # now the pipe is empty
     os.close(reader)
-    assert "--file -" in result.stderr
-    assert "--file -" not in command(*SAY, "ok").stderr
-
-
-@pytest.mark.skipif(not os.access("/dev/full", os.W_OK), reason="needs a device that is always full")
-def test_a_full_disk_is_one_message():
-    with open("/dev/full", "w") as full:  # noqa: PTH123
-        result = command("inspect", MODEL, stdout=full)
-    assert (result.returncode, result.stderr.count("\n")) == (1, 1)
 
 
 def test_a_file_gets_utf_8_in_any_locale(tmp_path):

@@ -12,7 +12,7 @@ from ovenbird.base.options import Options
 from ovenbird.cli.bench import step_cost
 from ovenbird.cli.perplexity import score
 from ovenbird.formats.gguf import read_gguf
-from ovenbird.loading.model import load_model
+from ovenbird.loading.readers import load_model
 from tests.cli.invoking import invoke
 from tests.support import fixture_path
 

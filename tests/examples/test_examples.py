@@ -6,8 +6,8 @@ import sys
 import pytest
 
 from tests.engines import tiny_engine
+from tests.media.cases import lettered
 from tests.support import ROOT, SMOLLM, fixture_path
-from tests.vision.cases import lettered
 
 
 def run(example, *arguments):

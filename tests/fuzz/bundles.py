@@ -10,7 +10,7 @@ from ovenbird import OvenbirdError
 from ovenbird.base.options import Options
 from ovenbird.litert.formats.messages import message_class
 from ovenbird.litert.model import describe
-from ovenbird.loading.model import load_model
+from ovenbird.loading.readers import load_model
 from ovenbird.loading.sources import locate
 from tests.fuzz.choices import EDGES, FLOATS
 from tests.fuzz.running import use_model, written

@@ -6,7 +6,7 @@ import pytest
 
 from ovenbird import ModelError, OptionError, Settings
 from ovenbird.generation.drawing import draw, largest, uniform
-from ovenbird.generation.penalties import Penalties
+from ovenbird.generation.sampler import Penalties
 
 FILTERS = [
     {"temperature": 1.0},

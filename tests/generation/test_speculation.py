@@ -1,7 +1,8 @@
 import pytest
 
 from ovenbird import Engine, OptionError
-from ovenbird.generation.speculation import LookupDrafter, Speculation
+from ovenbird.generation.speculation.drafter import Speculation
+from ovenbird.generation.speculation.lookup import LookupDrafter
 from tests.engines import KINDS, alone, prompt, record_steps, started, tiny_engine
 from tests.support import SMOLLM, fixture_path
 

@@ -6,7 +6,7 @@ from sentencepiece.sentencepiece_model_pb2 import ModelProto
 from ovenbird import ModelError
 from ovenbird.base.options import Options
 from ovenbird.chat.template.chat_template import ChatTemplate
-from ovenbird.loading.model import load_model
+from ovenbird.loading.readers import load_model
 from tests.litert.formats.writers import SENTENCEPIECE, bundle, fixture_member, proto, saved, task, token_ids
 
 CHAT = [("system", "S"), ("user", "U"), ("assistant", "A"), ("user", "V")]

@@ -14,7 +14,7 @@ from ovenbird.backends.batch import Batch, Span
 from ovenbird.base.options import Options
 from ovenbird.graph.passes.lora import scale_key, with_adapters
 from ovenbird.loading.adapters import load_adapter
-from ovenbird.loading.model import load_model
+from ovenbird.loading.readers import load_model
 from tests.support import DEVICES, fixture_path, relative_error
 
 Q_PROJ = "base_model.model.model.layers.0.self_attn.q_proj"

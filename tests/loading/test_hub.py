@@ -153,7 +153,7 @@ def test_a_pulled_model_loads_with_no_traffic_and_no_client(hub, name, tmp_path)
     script = f"""
 import sys
 from ovenbird.base.options import Options
-from ovenbird.loading.model import load_model
+from ovenbird.loading.readers import load_model
 print(load_model({name!r}, Options()).name, "huggingface_hub" in sys.modules)
 """
     loaded = hub.python("-c", script)
@@ -202,13 +202,13 @@ def test_a_projector_comes_with_its_model_and_rm_deletes_only_our_downloads(hub,
 import pathlib, sys
 from huggingface_hub import hf_hub_download
 from ovenbird.base.options import Options
-from ovenbird.loading import local, model
+from ovenbird.loading import local, readers
 cache = Options().cache_folder
 def show():
     print(*sorted(found.name for found in local.local_models(cache)))
-print(model.load_model("owner/seeing:F16", Options()).projector.name)
+print(readers.load_model("owner/seeing:F16", Options()).projector.name)
 hf_hub_download("owner/seeing", "X-Q8_0.gguf")  # as another tool would
-model.load_model("owner/checkpoint", Options())
+readers.load_model("owner/checkpoint", Options())
 show()
 for name in ("owner/seeing:F16", "owner/seeing:Q8_0", "owner/checkpoint"):
     removal = local.remove(name, cache)

@@ -11,8 +11,8 @@ from ovenbird.backends.batch import Batch, Span
 from ovenbird.base.options import Options
 from ovenbird.base.progress import listening
 from ovenbird.loading import converted
-from ovenbird.loading.model import load_model
 from ovenbird.loading.model_formats import format_of
+from ovenbird.loading.readers import load_model
 from tests.support import DEVICES, expected_logits, fixture_path, relative_error
 
 GGUF = fixture_path("models/llama/model.gguf")

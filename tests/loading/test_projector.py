@@ -3,7 +3,7 @@ import shutil
 import pytest
 
 from ovenbird import ModelError
-from ovenbird.loading.model import load_model
+from ovenbird.loading.readers import load_model
 from tests.support import fixture_path, write_gguf
 
 GGUF = fixture_path("models/llama/model.gguf")

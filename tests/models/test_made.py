@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from ovenbird.base.options import Options
-from ovenbird.loading.model import load_model
+from ovenbird.loading.readers import load_model
 from tests.models.running import outputs_of
 from tests.support import DEVICES, fixture_path, relative_error
 

@@ -70,9 +70,9 @@ def test_qwen3_embedding_pools_at_the_token_that_tokenizer_json_appends():
         assert engine.tokenizer.decode(engine.embedding_tokens("clay")) == "clay<|endoftext|>"
 
 
-def test_a_default_prompt_does_not_change_vectors_that_the_first_release_gave(changed):
+def test_a_decoder_uses_its_default_prompt(changed):
     with changed("qwen3-embedding", "config_sentence_transformers.json", default_prompt_name="query") as engine:
-        assert worst_error(engine.embed(SHORT_TEXTS), expected("qwen3-embedding", "vectors")[:-1]) < 0.002
+        assert worst_error(engine.embed(SHORT_TEXTS), expected("qwen3-embedding", "queries")[:-1]) < 0.002
 
 
 def test_only_a_prompt_can_bring_control_tokens(changed):

@@ -7,7 +7,7 @@ import pytest
 
 from ovenbird import Engine
 from ovenbird.base.options import Options
-from ovenbird.loading.model import load_model
+from ovenbird.loading.readers import load_model
 from tests.models.running import outputs_of
 from tests.support import relative_error
 

@@ -6,7 +6,7 @@ import pytest
 
 from ovenbird import ContextOverflowError, Engine, InputError, ModelError
 from ovenbird.backends.cache import PAGE_TOKENS
-from ovenbird.runtime.sequence import common_prefix
+from ovenbird.base.tokens import common_prefix
 from tests.engines import computed, record_steps, tiny_engine
 from tests.retrieval.cases import (
     LONG_QUERY,

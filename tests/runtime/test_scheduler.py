@@ -95,7 +95,7 @@ def test_a_long_prompt_finishes_among_clients_that_send_short_ones_without_end(l
                 session = started(engine, prompt(length, next(seeds)), max_tokens=2)
                 clients.append((session, session.stream()))
             steps = count()
-            engine._driver.wait(steps.__next__)  # one step
+            engine._runner.driver.wait(steps.__next__)  # one step
             clients = [client for client in clients if len(client[0].tokens) < length + 2]
             answered += 16 - len(clients)
         assert answered < 200

@@ -4,9 +4,10 @@ from hypothesis import strategies as st
 
 from ovenbird.backends.cache import Group
 from ovenbird.base.memory import Budget
+from ovenbird.base.tokens import common_prefix
 from ovenbird.graph.ops import KVSlot, StateSlot
 from ovenbird.runtime.pages import PagePool
-from ovenbird.runtime.sequence import MAX_SNAPSHOTS, Sequence, common_prefix
+from ovenbird.runtime.sequence import MAX_SNAPSHOTS, Sequence
 
 FULL, WINDOW, STATE = KVSlot("full", 1, 1, 1), KVSlot("window", 1, 1, 1, window=40), StateSlot("state", (1,))
 
@@ -55,7 +56,7 @@ def test_freed_pages_are_used_before_new_ones():
 def test_what_forgets_holds_bounded_pages_and_rolls_back_to_a_snapshot(slot):
     sequence = new_sequence(slot)
     [pool] = sequence.pages.pools
-    sequence.set_checkpoints([777])
+    sequence.set_branch_points([777])
     advance(sequence, 20_000)
     assert pool.used <= (MAX_SNAPSHOTS + 1) * pool.group.pages_needed(20_000, 50)
     assert 19_000 < sequence.truncate(19_800) <= 19_800

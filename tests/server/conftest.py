@@ -73,7 +73,7 @@ class Gate:
 
 @pytest.fixture
 def gate(engine, monkeypatch):
-    program = engine._driver.program
+    program = engine._runner.driver.program
     monkeypatch.setattr(program, "run", gate := Gate(program.run))
     yield gate
     gate.open()

@@ -132,7 +132,7 @@ def test_a_failure_of_the_engine_is_reported_without_its_detail(server, engine, 
     def fail(*arguments):
         raise RuntimeError("private detail")
 
-    monkeypatch.setattr(engine._driver.program, "run", fail)
+    monkeypatch.setattr(engine._runner.driver.program, "run", fail)
     whole, streamed = (server.http.post(path, json=GOOD[path] | {"stream": stream}) for stream in (False, True))
     last = events(streamed)[-1]
     assert (whole.status_code, whole.json()["error"]["type"]) == (500, "server_error")

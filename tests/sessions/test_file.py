@@ -158,7 +158,7 @@ import os
 from tests.engines import *
 session = started(engine := tiny_engine(), prompt(300))
 session.predict()
-engine._driver.program.cache.read = lambda *_: os._exit(9)
+engine._runner.driver.program.cache.read = lambda *_: os._exit(9)
 session.save({str(path)!r})
 """
     assert subprocess.run([sys.executable, "-c", script], cwd=ROOT).returncode == 9

@@ -5,7 +5,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from ovenbird import ModelError
-from ovenbird.sessions.lora import MAX_UNUSED
+from ovenbird.runner.forward import MAX_UNUSED_ADAPTERS
 from tests.engines import ADAPTER, alone, prompt, record_steps, started, tiny_engine
 from tests.support import fixture_path, relative_error
 
@@ -40,8 +40,8 @@ def test_one_prompt_under_each_adapter_equals_its_cold_run(engine, tmp_path):
 
 def test_an_adapter_that_changes_on_disk_is_read_again_and_unused_ones_leave(engine, tmp_path):
     kept = started(engine, prompt(5), lora=ADAPTER)
-    results = {engine.logits([5], lora=other_adapter(tmp_path, n)).tobytes() for n in range(2, MAX_UNUSED + 4)}
-    assert len(results) == MAX_UNUSED + 2 == len(engine._adapters._compiled)
+    results = {engine.logits([5], lora=other_adapter(tmp_path, n)).tobytes() for n in range(2, MAX_UNUSED_ADAPTERS + 4)}
+    assert len(results) == MAX_UNUSED_ADAPTERS + 2 == len(engine._runner._forward.adapters)
     assert kept.predict().tokens == alone(prompt(5), lora=ADAPTER).tokens
 
 

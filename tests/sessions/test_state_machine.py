@@ -13,7 +13,7 @@ from ovenbird.backends.batch import Batch, Span
 from ovenbird.backends.standalone import lone_tables
 from ovenbird.base.options import Options
 from ovenbird.generation.drawing import draw, log_normaliser
-from ovenbird.loading.model import load_model
+from ovenbird.loading.readers import load_model
 from tests.engines import DEVICE, KINDS, memory_for, prompt, tiny_engine
 from tests.support import fixture_path
 
@@ -123,7 +123,7 @@ class Sessions(RuleBasedStateMachine):
     @invariant()
     def every_page_is_held_as_often_as_it_is_counted(self):
         self.engine.stats()
-        cache = self.engine._driver._cache
+        cache = self.engine._runner.driver._cache
         sequences = {*cache._open, *cache._closed}
         for group, pool in enumerate(cache.pools):
             held = [page for s in sequences for pages in (s.pages, *s.snapshots) for page in pages.tables[group]]

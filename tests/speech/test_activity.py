@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from ovenbird.speech.activity import voice_activity
 from ovenbird.speech.mel import HOP, mel_power
+from ovenbird.speech.pauses import voice_activity
 from tests.speech.sounds import noise, samples_of, tone
 from tests.support import fixture_path
 

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from ovenbird.backends.batch import Span
 from ovenbird.runtime.sequence import Sequence
 from ovenbird.speech.audio import open_recording
 from ovenbird.speech.decoding import Decoder, Reading, Task, keep_timestamp_grammar
@@ -60,7 +61,7 @@ class ScriptedPrograms:
             logits = np.zeros((1, VOCABULARY), np.float32)
             logits[0, TOKENS.first_timestamp :] = -50
             logits[0, next(script, TOKENS.end)] = self._margin
-            job.receive(None, logits, 0)
+            job.receive(Span([0], 0, []), {"logits": logits}, 0)
 
 
 def read(programs, language=None, translate=False, prompt=()):

@@ -141,7 +141,7 @@ def test_recordings_share_steps_and_get_what_they_would_alone(toy, beam_size):
         steps = record_steps(transcriber._runner, before_step=lambda: time.sleep(0.001))
         assert list(pool.map(transcribe, clips * 3)) == alone * 3
         assert max(map(len, steps)) > beam_size
-        assert transcriber._runner._driver.stats()["cache_bytes"] == 0
+        assert transcriber._runner._runner.driver.stats()["cache_bytes"] == 0
 
 
 def test_words_join_to_their_segment_and_follow_one_another(tiny):

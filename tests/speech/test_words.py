@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from ovenbird import Segment, Transcript, Word
 from ovenbird.speech.alignment import warp
-from ovenbird.speech.words import group_words
+from ovenbird.speech.segments import group_words
 from tests.speech.test_decoding import TOKENS, at
 
 LONG = " And so, my fellow Americans, ask not what your country can do for you, ask what you can do now."

@@ -8,7 +8,7 @@ import llvmlite.binding as llvm
 import pytest
 
 from ovenbird import graph as g
-from ovenbird.backends.cpu.codegen.compiler import Compiler, Routine, build_module, host
+from ovenbird.backends.cpu.compiler import Compiler, Routine, build_module, host
 from ovenbird.backends.cpu.isa import choice
 from ovenbird.backends.cpu.isa.arm import NeonDotprod, NeonI8mm
 from ovenbird.backends.cpu.isa.portable import Isa

@@ -29,7 +29,7 @@ install_packages() {
     # pip reads environment markers for this system, so name the packages that others need only on Windows.
     "${PYTHON:-python3}" -m pip install --quiet --upgrade --no-compile --target "$packages" \
         --platform win_amd64 --python-version "$version" --only-binary :all: \
-        "$project[audio,litert,server]" --group "$project/pyproject.toml:test" colorama tzdata
+        "$project[audio,litert,openvino]" --group "$project/pyproject.toml:test" colorama tzdata
     rm -r "$packages/ovenbird"  # the source is used where it is
 }
 

@@ -2,9 +2,8 @@
 
 import importlib
 
-from ovenbird.backends.backend import Backend
 from ovenbird.backends.cache import CacheLayout
-from ovenbird.backends.program import Limits, Program
+from ovenbird.backends.program import Backend, Limits, Program
 from ovenbird.base.errors import DeviceError, OptionError
 from ovenbird.base.memory import BUDGET
 from ovenbird.base.options import Options

@@ -1,14 +1,16 @@
-"""What a backend makes of a graph."""
+"""What the rest of the engine knows of a backend, and of the program that it makes of a graph."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
 
 from ovenbird.backends.batch import Batch
-from ovenbird.backends.cache import Cache
+from ovenbird.backends.cache import Cache, CacheLayout
+from ovenbird.base.options import Options
 from ovenbird.graph import Graph
+from ovenbird.graph.rewrite import Pass
 
 Arrays = Mapping[str, np.ndarray]
 
@@ -41,3 +43,13 @@ class Program(Protocol):
         """Turn the timing of ops on or off. Returns the seconds spent in each kind of op since the last call."""
 
     def close(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class Backend:
+    """One way of running graphs. `compile` may return a program with tighter limits. It applies `passes` first."""
+
+    compile: Callable[[Graph, Options, CacheLayout, Limits], Program]
+    passes: Callable[[Options], tuple[Pass, ...]] = lambda _: ()
+    cache_types: tuple[str, ...] = ("f16",)
+    has_devices: bool = False  # its name may be followed by a colon and one of them

@@ -1,5 +1,8 @@
 """Every expected failure. A message names the file or option, the cause, and what to do."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class OvenbirdError(Exception):
     """The base of every expected failure. `field` names the option, setting or argument at fault, if one is."""
@@ -43,3 +46,13 @@ class DeviceError(OvenbirdError):
 
 class GraphError(OvenbirdError, ValueError):
     """The inputs of a graph operation do not fit together."""
+
+
+@contextmanager
+def needing_extra(extra: str, subject: object, kind: type[OvenbirdError]) -> Iterator[None]:
+    """For an optional dependency: an import that fails in the block becomes an error of this `kind`."""
+    try:
+        yield
+    except ImportError as error:
+        advice = f'run `pip install ".[{extra}]"` in a clone of Ovenbird'
+        raise kind(f"{subject} needs the {extra} extra ({error}); {advice}") from error

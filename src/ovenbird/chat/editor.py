@@ -7,13 +7,12 @@ from dataclasses import replace
 from typing import Any
 
 from ovenbird.base.errors import ContextOverflowError, InputError, OptionError, StateError, TemplateError
+from ovenbird.base.tokens import common_prefix
 from ovenbird.chat.conversation import CONSTRAINING, RENDERING, Conversation, toolset_of
+from ovenbird.chat.formats.reply_format import PLAIN, ReplyFormat
 from ovenbird.chat.messages import Message
 from ovenbird.chat.reply.reader import ReplyReader
-from ovenbird.chat.reply.reply_format import PLAIN, ReplyFormat
 from ovenbird.chat.template.chat_template import ChatTemplate
-from ovenbird.chat.template.splicing import State
-from ovenbird.runtime.sequence import common_prefix
 from ovenbird.settings import Settings
 from ovenbird.vocabulary.vocabulary import Vocabulary, check_text
 
@@ -24,7 +23,7 @@ _PIECE_CHARACTERS = 1 << 14
 _CLEAR_EXCESS = 1 << 13  # tokens: more than cutting the longest text into pieces can add to its count
 
 
-class Editor:
+class ConversationEditor:
     """Makes each conversation from the last, within `context` tokens. `limited_by` names the option that sets it."""
 
     def __init__(self, template: ChatTemplate, vocabulary: Vocabulary, context: int, limited_by: str) -> None:
@@ -121,9 +120,7 @@ class Editor:
         prompted = bool(messages) and messages[-1].role in ("user", "tool")
         new = replace(old.with_rendering(settings.changed(RENDERING)), messages=messages, prompted=prompted)
         try:
-            tokens = (
-                self.render(new, messages, is_open=True) if _continues(messages, settings) else self._after(old, new)
-            )
+            tokens = self.render(new, messages, is_open=_continues(messages, settings))
         except TemplateError:
             if _turn_starts(messages):
                 raise
@@ -139,17 +136,8 @@ class Editor:
         new = replace(old.with_rendering(rendering), prompted=True)
         if _continues(new.messages, settings):
             return self._reopened(new, settings)
-        tokens = self._after(old, new)
+        tokens = self.render(new, new.messages)
         return replace(new, tokens=tokens, turn_start=len(tokens), reply_start=len(tokens))
-
-    def _after(self, old: Conversation, new: Conversation) -> list[int]:
-        """The tokens of `new`'s messages. Where they only add to those of `old`, most of its tokens can stay."""
-        tokens = None
-        if new.rendering == old.rendering and new.messages[: len(old.messages)] == old.messages:
-            states = [State(each.messages, each.prompted) for each in (old, new)]
-            options = new.rendering.get("template_options")
-            tokens = self._template.extend(old.tokens[: old.turn_start], states[0], states[1], new.toolset, options)
-        return tokens or self.render(new, new.messages)
 
     def _reopened(self, old: Conversation, settings: Settings) -> Conversation:
         """The last message becomes the open turn: a reply that was cut short, which the next one goes on with."""

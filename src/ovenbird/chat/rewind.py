@@ -5,16 +5,15 @@ from collections.abc import Callable
 from dataclasses import replace
 from os.path import commonprefix
 
-from ovenbird.base.media import indivisible, spans_in
+from ovenbird.base.tokens import common_prefix, indivisible, spans_in
 from ovenbird.chat.conversation import Conversation
-from ovenbird.chat.editor import Editor
+from ovenbird.chat.editor import ConversationEditor
 from ovenbird.chat.messages import ImagePart, Message, TextPart
-from ovenbird.runtime.sequence import common_prefix
 
 _PROBE = "\ue000"  # a private-use character, with which no message starts
 
 
-def rewind(editor: Editor, old: Conversation, length: int) -> Conversation:
+def rewind(editor: ConversationEditor, old: Conversation, length: int) -> Conversation:
     length = indivisible(old.tokens, length).start
     if length == len(old.tokens):
         return old
@@ -46,7 +45,7 @@ def rewind(editor: Editor, old: Conversation, length: int) -> Conversation:
     return replace(new, messages=(*earlier, last))
 
 
-def _locator(editor: Editor, conversation: Conversation) -> Callable[[int], int]:
+def _locator(editor: ConversationEditor, conversation: Conversation) -> Callable[[int], int]:
     """Finds where a message begins among the tokens, for any template: change it, and see what changes first."""
     messages = conversation.messages
     rendered = editor.render(conversation, messages)
@@ -65,7 +64,7 @@ def _count_begun(messages: tuple[Message, ...], begin: Callable[[int], int], len
     return 0 if count == first and begin(0) >= length else count
 
 
-def _cut_reply(editor: Editor, conversation: Conversation, message: Message, start: int) -> Message:
+def _cut_reply(editor: ConversationEditor, conversation: Conversation, message: Message, start: int) -> Message:
     """What the tokens from `start` leave of an assistant's message. A call that is cut is no call."""
     reader = editor.read(conversation, start, [], conversation.tokens[start:])
     pairs = zip(message.tool_calls, reader.tool_calls, strict=False)
@@ -77,12 +76,12 @@ def _cut_reply(editor: Editor, conversation: Conversation, message: Message, sta
     )
 
 
-def _cut_among_pictures(editor: Editor, message: Message, tokens: list[int]) -> Message:
+def _cut_among_pictures(editor: ConversationEditor, message: Message, tokens: list[int]) -> Message:
     """What `tokens` leave of a message: its parts up to the last picture that they begin, and some text after it."""
     assert not isinstance(message.content, str)
     parts = message.content
     spans = spans_in(tokens)
-    begun = sum(media.tile == 0 for *_, media in spans)
+    begun = sum(media.part == 0 for *_, media in spans)
     places = [-1, *(index for index, part in enumerate(parts) if isinstance(part, ImagePart)), len(parts)]
     kept = parts[: places[begun] + 1]
     following = replace(message, content=parts[len(kept) : places[begun + 1]])

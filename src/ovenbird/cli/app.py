@@ -34,7 +34,7 @@ COMMANDS = {
     "convert": "files:convert",
     "bench": "bench:bench",
     "perplexity": "perplexity:perplexity",
-    "devices": "devices:devices",
+    "devices": "inspect:devices",
     "cache list": "files:list_cache",
     "cache clear": "files:clear_cache",
 }

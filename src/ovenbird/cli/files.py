@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 def pull(model: ModelArgument, *, options: dict[str, Any]) -> None:
     """Download or update a model, ready for use offline."""
     from ovenbird.base.options import Options
-    from ovenbird.loading.model import opening
+    from ovenbird.loading.readers import opening
     from ovenbird.loading.sources import locate
 
     checked = Options(**options)

@@ -135,7 +135,7 @@ def compare(
 
 
 def _load(name: str, options: "Options") -> tuple["Model", "Graph"]:
-    from ovenbird.loading.model import load_model
+    from ovenbird.loading.readers import load_model
 
     model = load_model(name, options)
     if model.graph is None:

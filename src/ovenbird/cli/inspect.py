@@ -1,11 +1,13 @@
-"""`ovenbird inspect`"""
+"""`ovenbird inspect` and `ovenbird devices`"""
 
 import json
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
+from ovenbird.base.errors import DeviceError
 from ovenbird.cli.flags import ENGINE, JsonFlag, ModelArgument, only, with_flags
 from ovenbird.cli.terminal import readable_size, show, show_json, show_table
 
@@ -17,7 +19,7 @@ _SAMPLE = 8
 def inspect(model: ModelArgument, as_json: JsonFlag = False, *, options: dict[str, Any]) -> None:
     """Show a model's metadata, tensors and memory."""
     from ovenbird.base.options import Options
-    from ovenbird.loading.model import opening
+    from ovenbird.loading.readers import opening
     from ovenbird.loading.sources import locate
 
     checked = Options(**options)
@@ -87,3 +89,22 @@ def _show_report(report: dict[str, Any]) -> None:
         summary.append(("cannot run", report["cannot_run"]))
     show()
     show_table((), summary)
+
+
+def devices(as_json: JsonFlag = False) -> None:
+    """List the values that --device can take on this machine."""
+    from ovenbird.backends.cpu.compiler import host
+    from ovenbird.base.host import usable_cores
+
+    found = {
+        "cpu": f"kernels compiled for {host()[1]}, {usable_cores()} threads (the default)",
+        "reference": "plain NumPy: slow, for checking the others",
+    }
+    with suppress(DeviceError):  # OpenVINO is not installed
+        from ovenbird.backends.openvino.devices import list_devices
+
+        found |= list_devices()
+    if as_json:
+        show_json(found)
+    else:
+        show_table(("device", "description"), found.items())

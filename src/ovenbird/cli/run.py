@@ -99,19 +99,18 @@ def timing_summary(reply: "Reply") -> str:
 
 
 def _read_prompt(prompt: str | None, file: str | None) -> str:
-    """The file's text, a blank line, then the prompt: a model follows an instruction best when it comes last."""
+    """What is piped in, the file's text, then the prompt: a model follows an instruction best when it comes last."""
     if prompt is None and file is None:
         if sys.stdin is None or sys.stdin.isatty():
             raise typer.BadParameter("give a PROMPT, --file or standard input; `ovenbird chat` is the interactive one")
         file = "-"
     if prompt == file == "-":
         raise typer.BadParameter("standard input can be read only once; give - as PROMPT or as --file")
-    # Shell loops such as `while read line; do ovenbird run ...` rely on their input staying unread.
-    if "-" not in (prompt, file) and file != "/dev/stdin" and _input_is_redirected():
-        note("note: standard input is not read; add `--file -` to put it before the prompt")
     document = _read_part(file) if file is not None else ""
     if prompt == "-":
         prompt = _read_part("-")
+    elif file not in ("-", "/dev/stdin") and _input_is_redirected():
+        document = "\n\n".join(filter(None, [_read_part("-"), document]))
     if not document and not prompt:
         raise InputError("the prompt is empty; give it as an argument, with --file or on standard input")
     if not document and file is not None:

@@ -4,8 +4,7 @@ from typing import Annotated, Any
 
 import typer
 
-from ovenbird.base.errors import OptionError
-from ovenbird.base.extras import needing_extra
+from ovenbird.base.errors import OptionError, needing_extra
 from ovenbird.base.sizes import parse_size
 from ovenbird.cli.flags import ENGINE, SETTINGS, Flag, only, pairs, with_flags
 from ovenbird.cli.terminal import note
@@ -84,7 +83,6 @@ def serve(
 
             cluster.serve(served, access, announce, replicas=replicas or 1, address=ray_address)
     else:
-        with needing_extra("server", "ovenbird serve", OptionError):
-            from ovenbird.server.http import standalone
+        from ovenbird.server.http import standalone
 
-            standalone.serve(served, access, announce)
+        standalone.serve(served, access, announce)

@@ -10,15 +10,12 @@ import os
 import stat
 import time
 import weakref
-from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager
 from functools import cached_property
 from pathlib import Path
 
 from ovenbird.base.disk_cache import DiskCache, cache_key
 from ovenbird.base.errors import ModelError
 from ovenbird.base.progress import reporter
-from ovenbird.formats.lease import Lease
 
 _LFS_POINTER = b"version https://git-lfs"
 _HASH_STEP = 16 << 20
@@ -56,9 +53,6 @@ class MappedFile:
                 "use, rename the new file over it"
             )
 
-    def lease(self) -> Lease:
-        return Lease(self._descriptor)
-
     @cached_property
     def digest(self) -> str:
         """The SHA-256 of the content, remembered in the cache for as long as the file is untouched."""
@@ -74,44 +68,10 @@ class MappedFile:
         size = len(self.data)
         report = reporter(f"Reading {self.path.name}")
         for start in range(0, size, _HASH_STEP):
-            with reading([self]):
-                digest.update(memoryview(self.data)[start : start + _HASH_STEP])
+            self.check_unchanged()
+            digest.update(memoryview(self.data)[start : start + _HASH_STEP])
             if hasattr(mmap, "MADV_DONTNEED"):  # or hashing would leave the whole file resident
                 self.data.madvise(mmap.MADV_DONTNEED, start, _HASH_STEP)
             if size > _HASHED_IN_A_MOMENT:
                 report(min(start + _HASH_STEP, size), size)
         return digest.digest()
-
-
-class Reading:
-    """A block that reads weights: the files are checked, and writers wait for its end where the system allows.
-
-    It can be entered again and again, by one thread at a time, until it is closed.
-    """
-
-    def __init__(self, files: Iterable[MappedFile]) -> None:
-        self._leases = [(file, file.lease()) for file in files]
-
-    def __enter__(self) -> None:
-        try:
-            for file, lease in self._leases:
-                lease.acquire()
-                file.check_unchanged()
-        except BaseException:
-            self.__exit__()
-            raise
-
-    def __exit__(self, *_: object) -> None:
-        for _file, lease in self._leases:
-            lease.release()
-
-    def close(self) -> None:
-        for _, lease in self._leases:
-            lease.close()
-
-
-@contextmanager
-def reading(files: Iterable[MappedFile]) -> Iterator[None]:
-    """A `Reading` that is used once."""
-    with closing(Reading(files)) as block, block:
-        yield

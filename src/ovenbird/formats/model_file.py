@@ -22,3 +22,7 @@ class ModelFile:
     tensors: Mapping[str, Tensor] = field(repr=False)
     digest: Callable[[], str] = field(repr=False)
     mapped: tuple[MappedFile, ...] = field(default=(), repr=False)  # the files that the tensors lie in
+
+    def check_unchanged(self) -> None:
+        for file in self.mapped:
+            file.check_unchanged()

@@ -7,15 +7,15 @@ import numpy as np
 
 from ovenbird.backends.batch import Span
 from ovenbird.backends.program import Arrays
-from ovenbird.base.media import Placeholder
+from ovenbird.base.tokens import Placeholder
 from ovenbird.generation.output import Output
 from ovenbird.generation.sampler import Sampler, logprob
-from ovenbird.generation.speculation import Speculation
+from ovenbird.generation.speculation.drafter import Speculation
+from ovenbird.media.inputs import MediaInputs
 from ovenbird.results import FinishReason, Reply, Timings, Usage
-from ovenbird.runtime.job import Job
+from ovenbird.runtime.job import Errand, Job
 from ovenbird.runtime.sequence import Sequence
 from ovenbird.settings import Settings
-from ovenbird.vision.inputs import PromptInputs
 from ovenbird.vocabulary.vocabulary import Vocabulary
 
 MAX_UNREAD_CHUNKS = 256  # a stream that is this far ahead of its reader waits for it
@@ -34,7 +34,7 @@ class Prompt:
     vocabulary: Vocabulary
     dropped_messages: int
     started: float
-    pictures: PromptInputs | None = None
+    media: MediaInputs | None = None
 
 
 @dataclass(slots=True)
@@ -47,7 +47,10 @@ class _Meter:
 
 
 class Generation(Job):
-    """Its output gets a chunk for each step if it is streaming, and in any case the last, which has the `reply`."""
+    """The job that writes a reply.
+
+    Its output gets a chunk for each step if it is streaming, and in any case the last, which has the `reply`.
+    """
 
     def __init__(
         self, sequence: Sequence, prompt: Prompt, sampler: Sampler, output: Output, speculation: Speculation | None
@@ -75,31 +78,36 @@ class Generation(Job):
         if sequence.computed > self.first_output:
             sequence.truncate(self.first_output)
         if sequence.pending > 1:
-            sequence.set_checkpoints([max(sequence.computed, len(sequence.tokens) - _PROMPT_TAIL)])
+            sequence.set_branch_points([max(sequence.computed, len(sequence.tokens) - _PROMPT_TAIL)])
 
     def draft(self) -> list[int]:
         if not (self._speculation and self.tokens):
             return []
         tokens = self.sequence.tokens
-        if self._prompt.pictures:  # a drafter is shown padding in their place
+        if self._prompt.media:  # a drafter is shown padding in their place
             tokens = list(map(int, tokens))
         return self._speculation.draft(tokens, self._prompt.room - len(self.tokens) - 1)
 
-    def inputs(self, span: Span) -> Arrays:
-        return self._prompt.pictures(span) if self._prompt.pictures else {}
+    def prepare(self, positions: range) -> Errand | None:
+        return self._prompt.media.prepare(positions) if self._prompt.media else None
 
-    def receive(self, span: Span, rows: np.ndarray, seconds: float) -> bool:
+    def fill_inputs(self, span: Span, inputs: Arrays) -> None:
+        if self._prompt.media:
+            self._prompt.media.fill(span, inputs)
+
+    def receive(self, span: Span, rows: Arrays, seconds: float) -> bool:
+        logits = rows["logits"]
         if self.tokens:
             self._meter.decode += seconds
         else:
             self._meter.prefill += seconds
             self._meter.prompt_computed += len(span.tokens)
             self._meter.prompt_reached = span.stop
-            rows = self._score_prompt(rows)
-        if not len(rows):
+            logits = self._score_prompt(logits)
+        if not len(logits):
             return False
         if self._prompt.room:
-            self._extend(rows)
+            self._extend(logits)
         else:
             self._reason = "length"
         if self.streaming and not self._reason:
@@ -162,6 +170,7 @@ class Generation(Job):
         cached = max(0, meter.prompt_reached - meter.prompt_computed)
         drafts = (self._speculation.drafted, self._speculation.accepted) if self._speculation else (0, 0)
         total = time.perf_counter() - self._prompt.started
+        prefill = meter.prefill + (self._prompt.media.seconds if self._prompt.media else 0)
         return Reply(
             text=reader.text,
             tokens=self.tokens.copy(),
@@ -170,7 +179,7 @@ class Generation(Job):
             reasoning=reader.reasoning,
             tool_calls=list(reader.tool_calls),
             usage=Usage(len(self._prompt.tokens), cached, len(self.tokens), reader.reasoning_tokens, *drafts),
-            timings=Timings(meter.prefill, meter.decode, self._sampler.seconds, meter.first_token or total, total),
+            timings=Timings(prefill, meter.decode, self._sampler.seconds, meter.first_token or total, total),
             dropped_messages=self._prompt.dropped_messages,
             prompt_logprobs=self._output.prompt_logprobs,
             stop_string=reader.stop_string,

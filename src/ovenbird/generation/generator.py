@@ -1,39 +1,43 @@
 """Putting together the job for a conversation's next reply, on the caller's thread."""
 
-from collections.abc import Callable
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from ovenbird.base.errors import OptionError
 from ovenbird.chat.conversation import Conversation
-from ovenbird.chat.editor import Editor
+from ovenbird.chat.editor import ConversationEditor
+from ovenbird.chat.formats.reply_format import ReplyFormat
 from ovenbird.chat.reply.reader import ReplyReader
-from ovenbird.chat.reply.reasoning_budget import ReasoningBudget
-from ovenbird.chat.reply.reply_format import ReplyFormat
-from ovenbird.formats.picture import Picture
 from ovenbird.generation.generation import Generation, Prompt
 from ovenbird.generation.output import Output
-from ovenbird.generation.penalties import Penalties
-from ovenbird.generation.sampler import Sampler
-from ovenbird.generation.speculation import Drafter, Speculation
+from ovenbird.generation.reasoning_budget import ReasoningBudget
+from ovenbird.generation.sampler import Penalties, Sampler
+from ovenbird.generation.speculation import NewDrafter
+from ovenbird.generation.speculation.drafter import Speculation
 from ovenbird.loading.model import Model
+from ovenbird.media.vision import VisionEncoder
+from ovenbird.runner.model_runner import ModelRunner
 from ovenbird.runtime.sequence import Sequence
 from ovenbird.settings import Settings
-from ovenbird.vision.inputs import PromptInputs
 
 if TYPE_CHECKING:
     from ovenbird.chat.constraints import Constraint, ConstraintCompiler
 
-NewDrafter = Callable[[Settings], Drafter]
-See = Callable[[list[int], list[Picture]], PromptInputs]
-
 
 class Generator:
-    def __init__(self, model: Model, editor: Editor, context: int, new_drafter: NewDrafter | None, see: See) -> None:
-        self._see = see
+    """The maker of an engine's reply jobs."""
+
+    def __init__(
+        self,
+        model: Model,
+        runner: ModelRunner,
+        editor: ConversationEditor,
+        vision: VisionEncoder,
+        new_drafter: NewDrafter | None,
+    ) -> None:
         self._model = model
+        self._runner = runner
         self._editor = editor
-        self._context = context
+        self._vision = vision
         self._new_drafter = new_drafter
 
     def job(
@@ -56,7 +60,8 @@ class Generator:
         reader = ReplyReader(vocabulary, layout, stop, prompt=before, earlier=earlier)
         output = Output(reader, sampler.logprobs, streaming=streaming, has_stops=bool(stop))
 
-        room = self._context - len(conversation.tokens)
+        pictures = conversation.pictures
+        room = self._runner.context_length - len(conversation.tokens)
         prompt = Prompt(
             tokens=conversation.tokens,
             room=room if settings.max_tokens is None else min(room, settings.max_tokens),
@@ -64,7 +69,7 @@ class Generator:
             vocabulary=vocabulary,
             dropped_messages=conversation.dropped,
             started=started,
-            pictures=self._see(conversation.tokens, pictures) if (pictures := conversation.pictures) else None,
+            media=self._vision.inputs(self._runner, conversation.tokens, pictures) if pictures else None,
         )
         speculation = Speculation(self._new_drafter(settings)) if self._new_drafter else None
         return Generation(sequence, prompt, sampler, output, speculation)
@@ -76,13 +81,9 @@ class Generator:
         return None
 
     def _constraint(self, layout: ReplyFormat, settings: Settings) -> "Constraint | None":
-        given = {name: getattr(settings, name) for name in ("json_schema", "regex", "grammar")}
-        try:
-            return self._constraints.compile(layout, **given)
-        except OptionError as error:
-            blamed = (name for name in given if str(error).startswith(name))
-            error.field = error.field or next(blamed, "tools")
-            raise
+        return self._constraints.compile(
+            layout, json_schema=settings.json_schema, regex=settings.regex, grammar=settings.grammar
+        )
 
     @cached_property
     def _constraints(self) -> "ConstraintCompiler":

@@ -15,8 +15,7 @@ from ovenbird.graph.builder.arithmetic import (
     unary,
 )
 from ovenbird.graph.builder.attention import SparseIndex, attention
-from ovenbird.graph.builder.indexing import get_rows, take, top_k
-from ovenbird.graph.builder.layout import concat, narrow, permute, reshape, view, write
+from ovenbird.graph.builder.layout import concat, get_rows, narrow, permute, reshape, take, top_k, view, write
 from ovenbird.graph.builder.leaves import constant, input, named, output_rows, positions, tokens, weight
 from ovenbird.graph.builder.matmul import conv, im2col, mul_mat, mul_mat_heads, mul_mat_id
 from ovenbird.graph.builder.sequence import gated_delta_net, ngram_ids, rope, ssm_conv, ssm_scan

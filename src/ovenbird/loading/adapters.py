@@ -199,8 +199,9 @@ def _alpha(config: Fields, module: str) -> float:
 
 def _in_gguf_order(up: np.ndarray, matrix: str, base: ModelFile) -> np.ndarray:
     architecture = base.metadata["general.architecture"]
-    interleaves = architectures.declared(architecture, "INTERLEAVES_PAIRS", False)
-    if not interleaves or not matrix.endswith((".attn_q", ".attn_k")):
+    if not architectures.of_file(Fields(base.path, base.metadata)).interleaves_pairs or not matrix.endswith(
+        (".attn_q", ".attn_k")
+    ):
         return up
     sizes = Fields(base.path, base.metadata, f"{architecture}.")
     usual_size = sizes.count("embedding_length") // sizes.count("attention.head_count")

@@ -9,7 +9,7 @@ from ovenbird.formats.fields import Fields
 from ovenbird.formats.model_file import ModelFile
 from ovenbird.loading.convert_output import QUANTIZE_TYPES, Progress, chosen_type, write_planned
 from ovenbird.loading.sentence_transformers import MODULE_FILES, convert_modules
-from ovenbird.models import architectures, build_model
+from ovenbird.models import Architecture, architectures, build_model
 from ovenbird.models.convert.classifier import is_cross_encoder
 from ovenbird.models.convert.conversion import Conversion
 from ovenbird.vocabulary.importers.tokenizer_files import TOKENIZER_FILES, metadata_from_folder
@@ -17,7 +17,7 @@ from ovenbird.vocabulary.vocabulary import Vocabulary
 
 __all__ = ["CHECKPOINT_FILES", "QUANTIZE_TYPES", "VERSION", "check_checkpoint", "check_tokenizer", "convert_checkpoint"]
 
-VERSION = 3  # of the output, for caches: raise it when a checkpoint would convert differently
+VERSION = 4  # of the output, for caches: raise it when a checkpoint would convert differently
 CHECKPOINT_FILES = (
     "config.json",
     "generation_config.json",
@@ -56,20 +56,21 @@ def convert_checkpoint(
     """
     kind = chosen_type(quantize)
     architecture, config = _read_config(folder)
-    conversion = Conversion(config, read_checkpoint(folder, architectures.declared(architecture, "INTEGER_TENSORS")))
-    architectures.load(architecture).convert(conversion)
-    convert_modules(folder, conversion)
+    conversion = Conversion(config, read_checkpoint(folder, architecture.integer_tensors))
+    assert architecture.convert
+    architecture.convert(conversion)
+    convert_modules(folder, conversion, architecture)
     _settle_output(conversion)
-    metadata = {"general.architecture": architecture, "general.name": name or folder.resolve().name}
+    metadata = {"general.architecture": architecture.name, "general.name": name or folder.resolve().name}
     for key, value in conversion.metadata.items():
-        metadata[key if key.startswith("tokenizer.") else f"{architecture}.{key}"] = value
+        metadata[key if key.startswith("tokenizer.") else f"{architecture.name}.{key}"] = value
     outlines = {name: planned.outline(name) for name, planned in conversion.tensors.items()}
     built = build_model(ModelFile(folder / "config.json", metadata, outlines, digest=str))
     metadata |= _sampling(folder) | metadata_from_folder(folder, built.vocabulary_size)
-    write_planned(target, metadata, conversion.tensors, kind, progress)
+    write_planned(target, metadata, conversion.tensors, kind, progress, architecture.float32_tensors)
 
 
-def _read_config(folder: Path) -> tuple[str, Fields]:
+def _read_config(folder: Path) -> tuple[Architecture, Fields]:
     """The architecture, and the text model's settings with transformers' defaults filled in."""
     path = folder / "config.json"
     values = read_json(path)
@@ -79,10 +80,10 @@ def _read_config(folder: Path) -> tuple[str, Fields]:
     architecture, config = architectures.of_checkpoint(outer)
     if "quantization_config" in outer:
         method = dict(outer.section("quantization_config").items()).get("quant_method", "another tool")
-        if method not in architectures.declared(architecture, "QUANTIZATIONS"):
+        if method not in architecture.quantizations:
             raise outer.unsupported(f"a checkpoint quantised by {method!s:.40}", "use the original one, or a GGUF")
     has_head = any(head in str(outer.values.get("architectures")) for head in _HEADS)
-    if has_head and not (architectures.declared(architecture, "HAS_CROSS_ENCODERS", False) and is_cross_encoder(outer)):
+    if has_head and not (architecture.has_cross_encoders and is_cross_encoder(outer)):
         raise outer.unsupported(f"the head of {outer.values['architectures']!s:.80}")
     return architecture, config
 

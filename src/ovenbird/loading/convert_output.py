@@ -20,17 +20,7 @@ Progress = Callable[[int, int], None]
 QUANTIZE_TYPES = ("q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "f16", "bf16", "f32")
 
 # llama.cpp needs these in float32, like every vector. They are small, and routers are sensitive.
-_ALWAYS_F32: tuple[str, ...] = (
-    "norm.",
-    "conv1d.",
-    ".conv.",
-    "ffn_gate_inp",
-    "position_embd.",
-    "token_types.",
-    "cls.",
-    "rel_b.",
-)
-_ALWAYS_F32 += ("_conv.", "_clip.", "_query.", "attn_rel_bias.", "_ctrl_", "patch_embd.")
+_ALWAYS_F32 = ("norm.", "conv1d.", ".conv.", "ffn_gate_inp", "position_embd.", "token_types.", "cls.")
 _VALUE_TYPES = {
     "bool": GGUFValueType.BOOL,
     "int": GGUFValueType.UINT32,
@@ -60,9 +50,11 @@ def write_planned(
     tensors: Mapping[str, Planned],
     quantize: TensorType | None,
     progress: Progress | None,
+    float32: tuple[str, ...] = (),
 ) -> None:
+    """`float32` has parts of the names of further matrices that are never quantised."""
     output = "output.weight" if "output.weight" in tensors else "token_embd.weight"
-    kinds = {name: _stored_type(name, planned, quantize, name == output) for name, planned in tensors.items()}
+    kinds = {name: _stored_type(name, planned, quantize, name == output, float32) for name, planned in tensors.items()}
     sizes = {name: math.prod(t.shape[:-1]) * row_bytes(kinds[name], t.shape[-1]) for name, t in tensors.items()}
     overall = quantize or tensors[output if output in tensors else max(sizes, key=sizes.__getitem__)].type
     with atomic_path(target) as partial:
@@ -91,10 +83,10 @@ def write_planned(
             writer.write_padding(file, file.tell())
 
 
-def _stored_type(name: str, planned: Planned, quantize: TensorType | None, is_output: bool) -> TensorType:
-    if len(planned.shape) == 1 or not name.endswith(".weight") or any(part in name for part in _ALWAYS_F32):
-        return TensorType.F32
-    if name == "mm.input_projection.weight":  # Gemma 3 has it transposed, and llama.cpp can turn only floats
+def _stored_type(
+    name: str, planned: Planned, quantize: TensorType | None, is_output: bool, float32: tuple[str, ...]
+) -> TensorType:
+    if len(planned.shape) == 1 or not name.endswith(".weight") or any(part in name for part in _ALWAYS_F32 + float32):
         return TensorType.F32
     block = BLOCK_SIZES[quantize or planned.type][0]
     if quantize is None or planned.shape[-1] % block:

@@ -43,7 +43,7 @@ def convert_projector(folder: Path, target: Path, quantize: str | None, name: st
     outlines = {name: planned.outline(name) for name, planned in conversion.tensors.items()}
     towers.build_tower(ModelFile(folder / "config.json", metadata, outlines, digest=str))
     wanted = "q8_0" if quantize and quantize.lower().startswith("q") else quantize
-    write_planned(target, metadata, conversion.tensors, chosen_type(wanted), progress)
+    write_planned(target, metadata, conversion.tensors, chosen_type(wanted), progress, towers.FLOAT32_TENSORS)
 
 
 def _image_processor(folder: Path) -> Fields:

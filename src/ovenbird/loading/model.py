@@ -1,29 +1,25 @@
-"""From a name or a path to a model that is ready to compile."""
+"""A language model or a text encoder, as every format is read into it."""
 
 import logging
-import os
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ovenbird.backends import compile_graph, resident_bytes
-from ovenbird.backends.program import Program
-from ovenbird.base.disk_cache import owned_by
-from ovenbird.base.errors import ModelError, OptionError
+from ovenbird.backends import DEFAULT_CHUNK, compile_graph
+from ovenbird.base.errors import ModelError
 from ovenbird.base.options import Options
 from ovenbird.chat.template.chat_template import template_source
-from ovenbird.formats.mapped import MappedFile, reading
 from ovenbird.formats.model_file import ModelFile
-from ovenbird.graph import Graph
-from ovenbird.loading.model_formats import CHECKPOINT, Reader
-from ovenbird.loading.sources import Source, locate
 from ovenbird.models import build_model
+from ovenbird.models.architecture import Architecture
 from ovenbird.models.head import Head
+from ovenbird.runner.network import Network
 from ovenbird.vocabulary.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)
+
+_MAX_ENCODED_TOKENS = 8192
 
 # The settings that a model may recommend, with the least and the greatest value of each.
 _SAMPLING = {
@@ -42,27 +38,22 @@ _GGUF_SPELLINGS = {"temperature": "temp", "repeat_penalty": "penalty_repeat"}  #
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Model:
-    """`defaults` holds the sampling settings that the model recommends. A bundle has no `graph` and no `file`."""
+class Model(Network):
+    """A network with its vocabulary, its chat template and what it recommends. A bundle has no `file`."""
 
     name: str
     trained_context: int
     context_length: int
-    vocabulary_size: int
-    width: int
     vocabulary: Vocabulary
     chat_template: str | dict[str, str] | None = field(repr=False)
     digest: Callable[[], str]
-    compile: Callable[[Options], Program]
-    graph: Graph | None = None
     file: ModelFile | None = None
-    causal: bool = True
+    architecture: Architecture | None = None
     head: Head = field(default_factory=Head)
-    defaults: Mapping[str, float] = field(default_factory=dict)
+    defaults: Mapping[str, float] = field(default_factory=dict)  # of the sampling settings
     stop: tuple[str, ...] = ()
     preamble: tuple[Mapping[str, str], ...] = ()  # messages that open every conversation
     projector: Path | None = None  # the file or checkpoint that has its vision tower
-    mapped: tuple[MappedFile, ...] = ()  # the user's files that weights are still read from
 
     @property
     def metadata(self) -> Mapping[str, Any]:
@@ -73,51 +64,20 @@ class Model:
         """A causal model that was made for embeddings may have no logits."""
         return self.causal and (self.graph is None or "logits" in self.graph.outputs)
 
-    @property
-    def resident_bytes(self) -> int:
-        """The memory that the weights take once compiled, if there is room for them all."""
-        return resident_bytes(self.graph) if self.graph else sum(len(file.data) for file in self.mapped)
+    def check_generates(self) -> None:
+        if self.head.reranks:
+            raise ModelError(f"{self.name} is a reranker, which writes no text; use Engine.rerank")
+        if not self.can_generate:
+            raise ModelError(f"{self.name} is an embedding model, which writes no text; use Engine.embed")
 
-    def check_unchanged(self) -> None:
-        """Raise a `ModelError` if the model's file was written to since it was opened. It takes a microsecond."""
-        for file in self.mapped:
-            file.check_unchanged()
-
-    def reading(self) -> AbstractContextManager[None]:
-        return reading(self.mapped)
-
-
-def load_model(model: str | os.PathLike[str], options: Options) -> Model:
-    """Find, fetch and convert as needed, and build the graph. No weight is read."""
-    source = locate(model)
-    with opening(source, options) as reader:
-        loaded = reader.load(source, options)
-
-    def compile_model(options: Options) -> Program:
-        with owned_by(source.path), loaded.reading():
-            return loaded.compile(options)
-
-    projector = Path(options.mmproj).expanduser() if options.mmproj else loaded.projector
-    if options.mmproj and loaded.file is None:
-        raise OptionError(f"{source.path} is {source.format.noun}, which takes no mmproj", field="mmproj")
-    return replace(loaded, compile=compile_model, projector=projector)
-
-
-def load_vocabulary(model: str | os.PathLike[str]) -> Vocabulary:
-    source = locate(model)
-    if (source.path / "tokenizer.json").exists():  # a tokenizer may be published without a model
-        return CHECKPOINT.import_reader(source.path).load_vocabulary(source)
-    return source.reader.load_vocabulary(source)
-
-
-@contextmanager
-def opening(source: Source, options: Options) -> Iterator[Reader]:
-    """The reader of the source's format. What it adds to the disk cache is noted as a copy of that model."""
-    reader = source.reader
-    if options.quantize is not None and not source.format.quantizable:
-        raise OptionError(f"quantize applies to checkpoints, and {source.path} is {source.format.noun}; leave it out")
-    with owned_by(source.path):
-        yield reader
+    def chunk_size(self, options: Options) -> int | None:
+        """An encoder's text must fit in one step, and so must a picture whose tokens see each other."""
+        if not self.causal:
+            return options.chunk_size or min(self.context_length, _MAX_ENCODED_TOKENS)
+        if not (self.projector and self.architecture and self.architecture.two_way_tokens):
+            return options.chunk_size
+        least = min(max(self.architecture.two_way_tokens, options.image_tokens or 0), _MAX_ENCODED_TOKENS)
+        return least if least > (options.chunk_size or DEFAULT_CHUNK) else options.chunk_size
 
 
 def sampling_defaults(name: str, recommended: Mapping[str, Any]) -> dict[str, float]:
@@ -146,6 +106,7 @@ def model_from_file(name: str, file: ModelFile, options: Options, vocabulary: Vo
         name=name,
         graph=built.graph,
         file=file,
+        architecture=built.architecture,
         trained_context=built.trained_context,
         context_length=built.context_length,
         vocabulary_size=built.vocabulary_size,

@@ -1,9 +1,7 @@
 """The table of model formats, and how to tell which one a file or folder is in."""
 
-import importlib
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
 
 from ovenbird.base.errors import ModelError
 from ovenbird.formats.checkpoint import is_whisper_checkpoint
@@ -11,33 +9,13 @@ from ovenbird.formats.gguf_header import MAGIC
 from ovenbird.formats.mapped import MappedFile
 from ovenbird.formats.whisper_cpp import is_whisper_cpp
 
-if TYPE_CHECKING:
-    from ovenbird.base.options import Options
-    from ovenbird.loading.model import Model
-    from ovenbird.loading.sources import Source
-    from ovenbird.vocabulary.vocabulary import Vocabulary
-
 MODEL_SUFFIXES = (".gguf", ".litertlm", ".task", ".bin")
 MODEL_FORMS = "a GGUF file, a checkpoint folder, a LiteRT bundle, owner/repo, owner/repo:QUANT or ollama:NAME:TAG"
 
 
-class Reader(Protocol):
-    """The functions of a module that opens one format of language model."""
-
-    def load(self, source: "Source", options: "Options") -> "Model": ...
-
-    def load_vocabulary(self, source: "Source") -> "Vocabulary": ...
-
-    def describe(self, source: "Source", options: "Options") -> dict[str, Any]:
-        """What `inspect` shows."""
-
-    def prepare(self, source: "Source", options: "Options") -> None:
-        """Do ahead of time whatever conversion the first start would."""
-
-
 @dataclass(frozen=True)
 class Format:
-    """`reader` names a `Reader` module, which is imported on first use. The speech package opens speech models."""
+    """A format of model. `reader` names the module that opens it, unless the speech package does."""
 
     name: str
     noun: str
@@ -47,11 +25,6 @@ class Format:
     @property
     def speech(self) -> bool:
         return self.reader is None
-
-    def import_reader(self, path: Path) -> Reader:
-        if self.reader is None:
-            raise ModelError(f"{path} is {self.noun}; use `ovenbird transcribe` or ovenbird.Transcriber")
-        return importlib.import_module(self.reader)
 
 
 GGUF = Format("gguf", "a GGUF file", "ovenbird.loading.gguf_model")

@@ -5,6 +5,7 @@ from typing import Any
 
 from ovenbird.formats.checkpoint import WEIGHTS, read_checkpoint, read_json
 from ovenbird.formats.fields import Fields
+from ovenbird.models import Architecture
 from ovenbird.models.convert.conversion import Conversion, Planned
 from ovenbird.models.head import ACTIVATIONS, FIRST_DENSE, RANK_POOLING
 from ovenbird.models.reader import POOLINGS
@@ -22,17 +23,19 @@ MODULE_FILES = (
 _POOLING_MODES = {"mean": "mean", "mean_tokens": "mean", "cls": "cls", "cls_token": "cls", "lasttoken": "last"}
 
 
-def convert_modules(folder: Path, conversion: Conversion) -> None:
+def convert_modules(folder: Path, conversion: Conversion, architecture: Architecture) -> None:
     """Add what follows the transformer, and the way in which texts are prepared for it."""
     path = folder / "modules.json"
     if path.exists():
         listed = read_json(path, list)
-        _convert_chain(folder, Fields(path, {"modules": listed}).entries("modules", len(listed)), conversion)
+        _convert_chain(
+            folder, Fields(path, {"modules": listed}).entries("modules", len(listed)), conversion, architecture
+        )
     _convert_length(folder, conversion)
     _convert_prompts(_optional(folder / "config_sentence_transformers.json"), conversion)
 
 
-def _convert_chain(folder: Path, modules: list[Fields], conversion: Conversion) -> None:
+def _convert_chain(folder: Path, modules: list[Fields], conversion: Conversion, architecture: Architecture) -> None:
     metadata = conversion.metadata
     metadata["normalize_embeddings"] = False
     dense_layers = 0
@@ -50,7 +53,7 @@ def _convert_chain(folder: Path, modules: list[Fields], conversion: Conversion) 
             _take_weights(place, "norm", f"dense_{FIRST_DENSE + dense_layers - 1}.norm", conversion)
         elif kind == "Normalize":
             metadata["normalize_embeddings"] = True
-        elif kind == "LogitScore" and _is_qwen3_reranker(folder, conversion):
+        elif kind == "LogitScore" and _asks_our_question(folder, architecture):
             metadata["classifier.output_labels"] = ["yes", "no"]
         elif kind != "Transformer":
             raise module.unsupported(f"the sentence-transformers module {kind:.40}", "docs/retrieval.md says which are")
@@ -96,11 +99,13 @@ def _take_weights(place: Path, module: str, name: str, conversion: Conversion) -
             conversion.tensors[f"{name}.{part}"] = Planned.of(tensors[f"{module}.{part}"])
 
 
-def _is_qwen3_reranker(folder: Path, conversion: Conversion) -> bool:
+def _asks_our_question(folder: Path, architecture: Architecture) -> bool:
     """Other language models that score by their logits were trained on other questions than the one that we ask."""
     template = folder / "chat_template.jinja"
-    same_question = not template.is_file() or b"Judge whether the Document" in template.read_bytes()
-    return conversion.config.values.get("model_type") == "qwen3" and same_question
+    if architecture.ranking_question is None:
+        return False
+    instruction = architecture.ranking_question.splitlines()[1].partition(".")[0]
+    return not template.is_file() or instruction.encode() in template.read_bytes()
 
 
 def _convert_length(folder: Path, conversion: Conversion) -> None:
@@ -111,7 +116,7 @@ def _convert_length(folder: Path, conversion: Conversion) -> None:
         length = _optional(folder / "tokenizer_config.json").values.get("model_max_length")
     if type(length) is int and 0 < length < conversion.metadata["context_length"]:  # "no limit" is saved as 1e30
         conversion.metadata["embedding.max_length"] = length
-    if settings.flag("do_lower_case", False) and not _has_stored_vectors(conversion):
+    if settings.flag("do_lower_case", False):
         conversion.metadata["embedding.lowercase"] = True
 
 
@@ -123,15 +128,8 @@ def _convert_prompts(settings: Fields, conversion: Conversion) -> None:
         conversion.metadata["embedding.prompt_names"] = list(prompts)
         conversion.metadata["embedding.prompts"] = list(prompts.values())
     default = str(settings.values.get("default_prompt_name"))
-    if prompts.get(default) and not _has_stored_vectors(conversion):
+    if prompts.get(default):
         conversion.metadata["embedding.default_prompt"] = default
-
-
-def _has_stored_vectors(conversion: Conversion) -> bool:
-    """The first release ran these models without `do_lower_case` or a default prompt, and their vectors must stay."""
-    is_decoder = conversion.metadata.get("attention.causal", True)
-    was_supported = is_decoder or conversion.config.values["model_type"] in ("bert", "nomic_bert")
-    return was_supported and f"dense_{FIRST_DENSE}.weight" not in conversion.tensors
 
 
 def _optional(path: Path) -> Fields:

@@ -11,7 +11,7 @@ from ovenbird.base.errors import ModelError
 from ovenbird.formats.gguf import SHARD_NAME, read_gguf
 from ovenbird.loading import hub
 from ovenbird.loading.hub_files import Reference
-from ovenbird.loading.model_formats import GGUF, MODEL_FORMS, MODEL_SUFFIXES, Format, Reader, format_of
+from ovenbird.loading.model_formats import GGUF, MODEL_FORMS, MODEL_SUFFIXES, Format, format_of
 from ovenbird.loading.ollama import store as ollama
 
 
@@ -26,10 +26,6 @@ class Source:
     @cached_property
     def format(self) -> Format:
         return format_of(self.path)
-
-    @property
-    def reader(self) -> Reader:
-        return self.format.import_reader(self.path)
 
     def metadata(self) -> Mapping[str, Any]:
         """What a GGUF file's header says. Other formats have no metadata until they are loaded."""
@@ -58,7 +54,3 @@ def name_of(path: Path) -> str:
     if shard := SHARD_NAME.fullmatch(path.name):
         return shard["stem"]
     return path.stem if path.suffix in MODEL_SUFFIXES else path.name
-
-
-def is_whisper(path: Path) -> bool:
-    return format_of(path).speech

@@ -8,24 +8,28 @@ from ovenbird.formats.fields import Fields
 from ovenbird.formats.model_file import ModelFile
 from ovenbird.graph import Graph, ops
 from ovenbird.models import architectures
+from ovenbird.models.architecture import Architecture
 from ovenbird.models.head import Head, is_reranker, read_head
-from ovenbird.models.layers.images import ImageInputs
 from ovenbird.models.layers.stack import embedding_table
+from ovenbird.models.media import MediaPorts
 from ovenbird.models.reader import Reader
+
+__all__ = ["Architecture", "BuiltModel", "build_model"]
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class BuiltModel:
-    """The graph has the outputs "hidden" [outputs, width] and, unless it is an encoder's, "logits".
+    """A model's graph, and its sizes.
 
+    The graph has the outputs "hidden" [outputs, width] and, unless it is an encoder's, "logits".
     `head` turns the hidden rows into an embedding or a reranker's score.
     A model that is not `causal` needs each sequence whole in one batch.
     """
 
     graph: Graph
-    architecture: str
+    architecture: Architecture
     trained_context: int
     context_length: int
     vocabulary_size: int
@@ -42,15 +46,15 @@ def build_model(file: ModelFile, context_length: int | None = None, deep_layers:
     general = Fields(file.path, file.metadata)
     architecture = architectures.of_file(general)
     general.refuse("prism.hadamard.version")  # weights stored rotated, under the usual names
-    model = Reader(file, architecture, context_length)
+    model = Reader(file, file.metadata["general.architecture"], context_length)
     if deep_layers is not None:
-        model.images = ImageInputs(model.width, deep_layers)
+        model.media = MediaPorts(model.width, deep_layers)
     if is_reranker(model):
         model.assume({"embeddings_only": True})
     try:
-        graph = Graph(architectures.load(architecture).build(model))
+        graph = Graph(architecture.build(model))
     except GraphError as error:
-        raise model.damaged(f"its {architecture}.* fields do not fit together ({error})") from error
+        raise model.damaged(f"its {model.prefix}* fields do not fit together ({error})") from error
     head = read_head(model)
     model.check_leftovers()
     if model.context_length > model.trained_context:

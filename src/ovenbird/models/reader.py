@@ -14,7 +14,7 @@ from ovenbird.formats.fields import Fields
 from ovenbird.formats.model_file import ModelFile
 from ovenbird.formats.quants import FLOAT_TYPES, FORMATS
 from ovenbird.formats.tensor import Tensor
-from ovenbird.models.layers.images import ImageInputs
+from ovenbird.models.media import MediaPorts
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +42,7 @@ class Reader(Fields):
         self.trained_context = self.count("context_length")
         self.context_length = context_length or self.trained_context
         self.tokens, self.positions, self._output_rows = g.tokens(), g.positions(), g.output_rows()
-        self.images: ImageInputs | None = None
+        self.media: MediaPorts | None = None
         self._tensors = file.tensors
         self._nodes: dict[str, g.Node] = {}
         self._accounted: set[str] = set()

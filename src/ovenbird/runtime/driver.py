@@ -1,7 +1,8 @@
 """Runs steps for callers on any number of threads. Only this file knows locks, signals, fork and exit.
 
 There is no scheduler thread. Whoever waits for a result runs the next step for everybody, unless another caller is
-already doing so. A lone caller therefore never hands a token to another thread, and an idle engine does nothing.
+already doing so. A lone caller therefore never hands a token to another thread, and an idle engine does nothing. Only a
+job's errand gets a thread, so that it holds up no step.
 
 Signal handlers are held back for as long as a thread has the lock or the program. So a handler may raise, or call the
 engine itself, and it always finds the engine between two steps.
@@ -14,6 +15,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
+from itertools import count
 from typing import Any
 
 from ovenbird.backends.program import Program
@@ -29,7 +31,10 @@ _POLL_SECONDS = 0.01  # how soon a sleeper notices a signal, or pages that a sav
 
 
 class Driver:
-    """The lock guards the scheduler, its jobs and their sequences. It is released while the program computes."""
+    """The scheduler, made safe for threads.
+
+    One lock guards it, its jobs and their sequences. The lock is released while the program computes.
+    """
 
     _background: threading.Thread | None  # runs steps for the jobs that have listeners
 
@@ -45,7 +50,7 @@ class Driver:
         self._retired: deque[Sequence] = deque()
         self._closed = False
         self._reset_threading()
-        _drivers.add(self)
+        _drivers[next(_numbers)] = self
         atexit.unregister(_close_all)  # registered last, it runs before the backend's own clean-up
         atexit.register(_close_all)
 
@@ -82,13 +87,17 @@ class Driver:
                 finally:
                     self._changed.notify_all()  # someone else must take over
 
+    def run(self, jobs: Collection[Job]) -> None:
+        """Run jobs to their end, and raise the first error among them."""
+        self.submit(*jobs)
+        self.wait(lambda: all(job.done for job in jobs))
+        if error := next((job.error for job in jobs if job.error), None):
+            raise error
+
     def complete(self, jobs: Collection[Job]) -> None:
-        """Run jobs whose sequences serve nothing else, and raise the first error among them."""
+        """`run`, for jobs whose sequences serve nothing else."""
         try:
-            self.submit(*jobs)
-            self.wait(lambda: all(job.done for job in jobs))
-            if error := next((job.error for job in jobs if job.error), None):
-                raise error
+            self.run(jobs)
         finally:
             self._retired.extend([job.sequence for job in jobs])
 
@@ -110,10 +119,15 @@ class Driver:
         with self.exclusive(), self._lock:
             self._tidy()
             self._cache.pinned.add(sequence)
-            if sequence.needs_checkpoints:
-                sequence.set_checkpoints([sequence.computed])
+            if sequence.needs_snapshots:
+                sequence.set_branch_points([sequence.computed])
                 sequence.snapshot()
             return self._cache.allocate(sequence, stop, stop, {job.sequence for job in self._scheduler.admitted()})
+
+    def pin(self, sequence: Sequence) -> None:
+        """Let the sequence keep its pages until it is unpinned or retired."""
+        with DeferredSignals(), self._lock:
+            self._cache.pinned.add(sequence)
 
     def unpin(self, sequence: Sequence, *, keep: bool) -> None:
         with DeferredSignals(), self._lock:
@@ -127,6 +141,20 @@ class Driver:
         with self._borrowed():
             self.check_open()
             yield self.program
+
+    @contextmanager
+    def errand(self) -> Iterator[None]:
+        """Slow work on the caller's own thread, beside the steps. Closing and forking wait for its end."""
+        with DeferredSignals():
+            with self._lock:
+                self.check_open()
+                self._on_errands.add(threading.current_thread())
+            try:
+                yield
+            finally:
+                with self._lock:
+                    self._on_errands.remove(threading.current_thread())
+                    self._changed.notify_all()
 
     def stats(self) -> dict[str, int]:
         with DeferredSignals(), self._lock:
@@ -153,6 +181,7 @@ class Driver:
             self._tidy()
             if not self._closed:
                 self._closed = True
+                self._wait_for_errands()
                 self._release()
         if background:
             background.join()
@@ -163,6 +192,7 @@ class Driver:
             return True
         before = len(self._scheduler.jobs)
         work = step(self._scheduler, self._forward, self._unlocked)
+        self._start_errands()
         news = [job for job, span in work if job.done or (job.streaming and span.outputs)]
         for job in news:
             if job.listener:
@@ -171,6 +201,30 @@ class Driver:
         if news or ended:
             self._changed.notify_all()
         return bool(work) or ended
+
+    def _start_errands(self) -> None:
+        for job in self._scheduler.jobs:
+            if job.errand and job not in self._on_errands:
+                threading.Thread(target=self._run_errand, args=[job], name="ovenbird-errand", daemon=True).start()
+                self._on_errands.add(job)
+
+    def _run_errand(self, job: Job) -> None:
+        assert job.errand
+        failure = None
+        try:
+            job.errand()
+        except BaseException as error:
+            failure = error
+        with self._lock:
+            job.errand = None
+            if failure and not job.done:
+                job.error = failure
+                job.cancel()
+            self._on_errands.remove(job)
+            self._changed.notify_all()
+
+    def _wait_for_errands(self) -> None:
+        self._changed.wait_for(lambda: not self._on_errands)
 
     def _unlocked(self, function: Callable[..., Any], *arguments: object) -> Any:
         self._program_in_use = True
@@ -189,7 +243,7 @@ class Driver:
         ended = [job for job in self._scheduler.jobs if job.cancelled or job.sequence in retired]
         for job in ended:
             job.cancel()
-            self._scheduler.finish(job)
+            self._scheduler.finish(job, job.error)
         for sequence in retired:
             self._cache.close(sequence)
         if ended:
@@ -233,22 +287,26 @@ class Driver:
         self._program_in_use = False
         self._borrowers = 0  # callers waiting to have the program to themselves, who go before the next step
         self._background = None
+        self._on_errands: set[Job | threading.Thread] = set()
 
 
-_drivers: "weakref.WeakSet[Driver]" = weakref.WeakSet()
+# A step may use a later driver, as it does a draft model's. So all are stopped in the order of their making.
+_drivers: "weakref.WeakValueDictionary[int, Driver]" = weakref.WeakValueDictionary()
+_numbers = count()
 _forking: list[Driver] = []
 
 
 def _close_all() -> None:
     """At exit no thread may still be in native code."""
-    for driver in list(_drivers):
+    for driver in list(_drivers.values()):
         driver.close()
 
 
 def _before_fork() -> None:
-    for driver in list(_drivers):
+    for driver in list(_drivers.values()):
         driver._lock.acquire()
         driver._take_program()
+        driver._wait_for_errands()
         _forking.append(driver)
 
 

@@ -8,17 +8,19 @@ import numpy as np
 from ovenbird.backends.batch import Span
 from ovenbird.backends.program import Arrays
 from ovenbird.base.errors import StateError
-from ovenbird.base.media import indivisible
+from ovenbird.base.tokens import indivisible
 from ovenbird.runtime.sequence import Sequence
+
+Errand = Callable[[], None]
 
 
 class Job:
-    """One request to the scheduler: run this sequence, and return an output's rows from position `first_output` on.
+    """One request to the scheduler: run this sequence, and return its outputs' rows from position `first_output` on.
 
     The job ends when its sequence has no token left to compute, so `receive` keeps it going by appending one.
     """
 
-    output = "logits"
+    outputs: tuple[str, ...] = ("logits",)
     chunkable = True  # an encoder must see its whole text in one step
     speculates = False  # `draft` is worth calling
     streaming = False  # its caller wants to hear of every step
@@ -27,6 +29,7 @@ class Job:
         self.sequence = sequence
         self.first_output = first_output
         self.paused = False  # its caller has fallen behind
+        self.errand: Errand | None = None  # it sits out the steps until this is done
         self.done = False
         self.error: BaseException | None = None
         self.listener: Callable[[], None] | None = None  # stands in for a caller who does not wait
@@ -44,7 +47,7 @@ class Job:
 
     @property
     def least_span(self) -> int:
-        """The fewest tokens that it can compute in a step. Those of some pictures must see each other."""
+        """The fewest tokens that it can compute in a step. Those of some media must see each other."""
         sequence = self.sequence
         return len(indivisible(sequence.tokens, sequence.computed)) if self.chunkable else sequence.pending
 
@@ -55,17 +58,20 @@ class Job:
     def begin(self) -> None:
         """Called once, when the job joins the queue."""
 
-    def inputs(self, span: Span) -> Arrays:
-        """The graph's other inputs for a span, a row for each token. Those that are left out are zeros."""
-        return {}
+    def prepare(self, positions: range) -> Errand | None:
+        """Slow work that must come before these positions, such as encoding a picture. It gets a thread of its own."""
+        return None
+
+    def fill_inputs(self, span: Span, inputs: Arrays) -> None:
+        """Write the span's rows of the graph's other inputs, if they are not those of plain text."""
 
     def draft(self) -> list[int]:
         """Tokens that are likely to come next. Like a step, this may be slow; it must not change the sequence."""
         return []
 
-    def receive(self, span: Span, rows: np.ndarray, seconds: float) -> bool:
-        """Take the output rows of a span that took `seconds` to compute. Returns whether the job is complete."""
-        self.first_output += len(rows)
+    def receive(self, span: Span, rows: Arrays, seconds: float) -> bool:
+        """Take each output's rows for a span that took `seconds` to compute. Returns whether the job is complete."""
+        self.first_output += span.outputs
         return self.first_output == len(self.sequence.tokens)
 
     def conclude(self) -> None:
@@ -73,18 +79,18 @@ class Job:
 
 
 class Readout(Job):
-    """Collects `rows` of an output into `result`, or with `summed` their sum in float64."""
+    """A job that collects `rows` of an output into `result`, or with `summed` their sum in float64."""
 
     cached = False  # whether its pages stay for later sequences that start the same way
 
     def __init__(self, sequence: Sequence, output: str, width: int, rows: range, *, summed: bool = False) -> None:
         super().__init__(sequence, rows.start)
-        self.output = output
+        self.outputs = (output,)
         self.result = np.zeros(width) if summed else np.empty((len(rows), width), np.float32)
         self.rows = rows
 
-    def receive(self, span: Span, rows: np.ndarray, seconds: float) -> bool:
-        kept = rows[: max(0, self.rows.stop - self.first_output)]
+    def receive(self, span: Span, rows: Arrays, seconds: float) -> bool:
+        kept = rows[self.outputs[0]][: max(0, self.rows.stop - self.first_output)]
         if self.result.ndim == 1:
             for row in kept:  # in order, so that the sum does not depend on where the text was divided
                 self.result += row
@@ -96,5 +102,5 @@ class Readout(Job):
     def conclude(self) -> None:
         if not self.cached:
             self.sequence.truncate(0)
-        if self.cancelled:
+        if self.cancelled and not self.error:
             self.error = StateError("the engine was closed during the call")

@@ -11,8 +11,9 @@ from itertools import chain, islice
 
 from ovenbird.backends.cache import NULL_PAGE, PAGE_TOKENS, Cache
 from ovenbird.base.memory import Account
+from ovenbird.base.tokens import common_prefix
 from ovenbird.runtime.pages import PagePool
-from ovenbird.runtime.sequence import NO_LORA, LoraKey, Sequence, common_prefix
+from ovenbird.runtime.sequence import NO_LORA, LoraKey, Sequence
 
 MAX_OPEN_DONORS = 320  # open sequences keep changing, so the latest are searched one by one
 _NEIGHBOURS = 8  # on each side: the nearest may have no snapshot where the prompt parts from it
@@ -72,7 +73,7 @@ class PrefixCache:
             sequence.share_prefix(best_donor, best)
             self.touch(sequence)
         if longest >= best + PAGE_TOKENS:  # no snapshot was near; leave one for the next prompt with this prefix
-            sequence.set_checkpoints([*sequence.checkpoints, longest])
+            sequence.set_branch_points([*sequence.branch_points, longest])
 
     def allocate(self, sequence: Sequence, stop: int, next_position: int, running: Container[Sequence]) -> bool:
         """`Pages.make_writable`, evicting as needed. It can fail only while pages are pinned."""

@@ -17,10 +17,10 @@ from ovenbird.backends.batch import Span
 from ovenbird.backends.cache import PAGE_TOKENS
 from ovenbird.backends.program import Limits, Program
 from ovenbird.base.memory import Account
+from ovenbird.base.tokens import common_prefix
 from ovenbird.runtime.job import Job
 from ovenbird.runtime.pages import PagePool
 from ovenbird.runtime.prefix_cache import PrefixCache
-from ovenbird.runtime.sequence import common_prefix
 
 Work = list[tuple[Job, Span]]
 
@@ -31,7 +31,10 @@ MAX_TAKING_TURNS = 64
 
 
 class Scheduler:
-    """`limits` are the program's, tightened so that any one sequence fits in the pools."""
+    """Chooses the spans of each step.
+
+    `limits` are the program's, tightened so that any one sequence fits in the pools.
+    """
 
     def __init__(self, program: Program, account: Account) -> None:
         self.cache = PrefixCache(program.cache, account)
@@ -79,7 +82,7 @@ class Scheduler:
         """The next step's spans, with their pages ready to be written."""
         admitted = self.admitted()
         running = {job.sequence for job in admitted}
-        jobs = self._whose_turn(admitted)
+        jobs = self._whose_turn([job for job in admitted if not job.errand])
         for job in jobs:  # before any page is made writable, since this shares them
             if job.chunkable and job.sequence.computed < job.first_output:
                 self.cache.reuse_prefix(job.sequence, job.first_output)
@@ -96,7 +99,10 @@ class Scheduler:
             sequence = job.sequence
             start = sequence.computed
             stop = _stop(job, min(room, max(budget, job.least_span)), work) if budget > 0 else start
-            if stop > start and self.cache.allocate(sequence, stop, start, running):
+            if stop == start:
+                continue
+            job.errand = job.prepare(range(start, stop))
+            if not job.errand and self.cache.allocate(sequence, stop, start, running):
                 outputs = max(0, stop - max(start, job.first_output))
                 work.append((job, Span(sequence.tokens[start:stop], start, sequence.pages.tables, outputs)))
                 room -= stop - start
@@ -106,14 +112,15 @@ class Scheduler:
 
     def _by_priority(self, jobs: list[Job]) -> list[Job]:
         """Decoding first, then prompts from the shortest up, but on every other step the oldest prompt leads them."""
+        decoding = [job for job in jobs if job.decoding]
         prompts = [job for job in jobs if not job.decoding]
         self._oldest_goes_first = not self._oldest_goes_first
-        ahead = int(self._oldest_goes_first)
-        prompts[ahead:] = sorted(prompts[ahead:], key=lambda job: job.sequence.pending)
-        decoding = [job for job in jobs if job.decoding]
-        if ahead and prompts and prompts[0].least_span > self.limits.tokens - len(decoding):
-            return prompts[:1] + decoding + prompts[1:]  # or it might never fit
-        return decoding + prompts
+        if not (prompts and self._oldest_goes_first):
+            return decoding + _shortest_first(prompts)
+        oldest, *others = prompts
+        if oldest.least_span > self.limits.tokens - len(decoding):  # or it might never fit
+            return [oldest, *decoding, *_shortest_first(others)]
+        return [*decoding, oldest, *_shortest_first(others)]
 
     def _whose_turn(self, jobs: list[Job]) -> list[Job]:
         """Round robin, for a program that holds fewer sequences than there are jobs."""
@@ -124,6 +131,10 @@ class Scheduler:
             self._turn_tokens = 0
         self._turn %= len(jobs)
         return (jobs[self._turn :] + jobs[: self._turn])[: self.limits.sequences]
+
+
+def _shortest_first(jobs: list[Job]) -> list[Job]:
+    return sorted(jobs, key=lambda job: job.sequence.pending)
 
 
 def _stop(job: Job, budget: int, work: Work) -> int:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from ovenbird.base.media import indivisible
+from ovenbird.base.tokens import common_prefix, indivisible
 from ovenbird.runtime.pages import PagePool, Pages
 
 MAX_SNAPSHOTS = 6
@@ -11,7 +11,7 @@ SNAPSHOT_INTERVAL = 128
 
 
 class LoraKey(NamedTuple):
-    """Which adapter, by the digest of its weights, acts on a sequence, and how strongly."""
+    """The adapter that acts on a sequence, by the digest of its weights, and its strength."""
 
     digest: str
     scale: float
@@ -20,21 +20,14 @@ class LoraKey(NamedTuple):
 NO_LORA = LoraKey("", 0.0)
 
 
-def common_prefix(first: list[int], second: list[int]) -> int:
-    length = 0
-    shorter = min(len(first), len(second))
-    for stride in (256, 16, 1):  # comparing slices is far faster than a loop over tokens
-        while length + stride <= shorter and first[length : length + stride] == second[length : length + stride]:
-            length += stride
-    return length
-
-
 class Sequence:
-    """`pages` hold the cache of the first `computed` of `tokens`. The last `drafted` tokens are only proposals.
+    """A list of tokens and its cache.
+
+    `pages` hold the cache of the first `computed` of `tokens`. The last `drafted` tokens are only proposals.
 
     Recurrent states and sliding windows forget, so their pages cannot be cut to just any length. Such a sequence
-    keeps a few `snapshots`, which are earlier forks of its pages: at intervals, and at the `checkpoints` where a later
-    prompt is likely to part from this one.
+    keeps a few `snapshots`, which are earlier forks of its pages: at intervals, and at the `branch_points` where a
+    later prompt is likely to part from this one.
     """
 
     def __init__(self, pools: tuple[PagePool, ...], lora: LoraKey = NO_LORA, tokens: Iterable[int] = ()) -> None:
@@ -42,9 +35,9 @@ class Sequence:
         self.tokens = list(tokens)
         self.drafted = 0
         self.pages = Pages(pools)
-        self.needs_checkpoints = any(pool.group.recurrent or pool.group.window for pool in pools)
+        self.needs_snapshots = any(pool.group.recurrent or pool.group.window for pool in pools)
         self.snapshots: list[Pages] = []
-        self.checkpoints: set[int] = set()
+        self.branch_points: set[int] = set()
         self.imported = False  # from a file, so not known to equal what this program would compute
 
     @property
@@ -55,10 +48,9 @@ class Sequence:
     def pending(self) -> int:
         return len(self.tokens) - self.pages.length
 
-    def advance(self, stop: int, *, imported: bool = False) -> None:
+    def advance(self, stop: int) -> None:
         """The pages have been written up to `stop`."""
         self.pages.length = stop
-        self.imported |= imported
 
     def append(self, token: int) -> None:
         self.tokens.append(token)
@@ -83,7 +75,7 @@ class Sequence:
 
     def clone_from(self, parent: "Sequence") -> None:
         self.tokens = parent.tokens.copy()
-        self.checkpoints = parent.checkpoints.copy()
+        self.branch_points = parent.branch_points.copy()
         self.share_prefix(parent, parent.computed)
 
     def share_prefix(self, donor: "Sequence", length: int) -> None:
@@ -111,16 +103,16 @@ class Sequence:
         self.imported = self.imported and kept > 0
         return kept
 
-    def set_checkpoints(self, positions: Iterable[int]) -> None:
-        self.checkpoints = {indivisible(self.tokens, position).start for position in positions}
+    def set_branch_points(self, positions: Iterable[int]) -> None:
+        self.branch_points = {indivisible(self.tokens, position).start for position in positions}
 
     def next_stop(self, stop: int) -> int:
         """Where a span that could run to `stop` must end. Takes the snapshot that is due before it."""
-        if self.needs_checkpoints:
+        if self.needs_snapshots:
             latest = self.snapshots[-1].length if self.snapshots else 0
-            if self.computed in self.checkpoints or self.computed >= latest + SNAPSHOT_INTERVAL:
+            if self.computed in self.branch_points or self.computed >= latest + SNAPSHOT_INTERVAL:
                 self.snapshot()
-            stop = min([stop, *(position for position in self.checkpoints if position > self.computed)])
+            stop = min([stop, *(position for position in self.branch_points if position > self.computed)])
         return indivisible(self.tokens, stop).start
 
     def snapshot(self) -> None:
@@ -138,4 +130,4 @@ class Sequence:
         """The replay that a snapshot saves, against its age: survivors are dense near the end and sparse before."""
         length = self.snapshots[index].length
         before = self.snapshots[index - 1].length if index else 0
-        return length in self.checkpoints, (length - before) / (self.computed - length + SNAPSHOT_INTERVAL)
+        return length in self.branch_points, (length - before) / (self.computed - length + SNAPSHOT_INTERVAL)

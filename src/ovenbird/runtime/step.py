@@ -38,7 +38,7 @@ def step(scheduler: Scheduler, forward: Forward, compute: Callable[..., Any] = o
     row = 0
     for job, span in work:
         job.sequence.advance(span.stop)
-        rows = results[job.output][row : row + span.outputs]  # [outputs, width]
+        rows = {name: results[name][row : row + span.outputs] for name in job.outputs}
         row += span.outputs
         try:
             if job.cancelled or job.receive(span, rows, seconds):

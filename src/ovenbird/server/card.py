@@ -17,6 +17,7 @@ from ovenbird.loading.convert_projector import tower_kind
 from ovenbird.loading.model_formats import CHECKPOINT, GGUF
 from ovenbird.loading.projector import find_projector
 from ovenbird.loading.sources import Source
+from ovenbird.models import architectures
 from ovenbird.models.head import RANK_POOLING
 from ovenbird.vocabulary.special_tokens import INFILL_SPELLINGS
 
@@ -127,6 +128,11 @@ def _read_gguf(card: Card, source: Source) -> None:
     card.weight_type = _file_type(values.get("general.file_type")) or max(weights, key=weights.__getitem__, default="")
 
 
+def _ranks_by_question(model_type: str) -> bool:
+    architecture = architectures.by_model_type().get(model_type)
+    return bool(architecture and architecture.ranking_question)
+
+
 def _read_checkpoint(card: Card, source: Source) -> None:
     config = read_json(source.path / "config.json")
     text_config = config["text_config"] if isinstance(config.get("text_config"), dict) else config
@@ -141,7 +147,7 @@ def _read_checkpoint(card: Card, source: Source) -> None:
         card.jobs = RERANKING_JOBS
     elif classes and not _GENERATING_CLASS.search(classes):
         card.jobs = EMBEDDING_JOBS
-    elif card.family == "qwen3" and "rerank" in source.name.lower():  # Its config is that of a language model.
+    elif "rerank" in source.name.lower() and _ranks_by_question(card.family):  # Its config is that of a language model.
         card.jobs = (*LANGUAGE_JOBS, "rerank")
     elif (source.path / "modules.json").exists():
         card.is_embedder = True

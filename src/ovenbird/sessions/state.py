@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from ovenbird.chat.conversation import Conversation
+from ovenbird.runner.forward import LoraHandle
 from ovenbird.runtime.sequence import Sequence
-from ovenbird.sessions.lora import LoraHandle
 from ovenbird.settings import Settings
 
 

@@ -11,8 +11,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from ovenbird.base.errors import InputError
-from ovenbird.base.extras import needing_extra
+from ovenbird.base.errors import InputError, needing_extra
 from ovenbird.speech.mel import SAMPLE_RATE
 
 Audio = str | os.PathLike[str] | BinaryIO | np.ndarray

@@ -2,20 +2,26 @@
 
 import logging
 import os
+import re
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager, suppress
 from itertools import chain, groupby
 from types import SimpleNamespace
-from typing import Any, BinaryIO, cast
+from typing import BinaryIO, cast
 
 import av
 import numpy as np
 from av.container import InputContainer
 
 from ovenbird.base.errors import InputError
-from ovenbird.speech import headers
 from ovenbird.speech.mel import SAMPLE_RATE
 
+_UNKNOWN_RIFF_SIZE = 0x7FFF0000  # a program that writes to a pipe claims about 2 or 4 GB
+_RIFF_SLACK = 64  # some writers count the header twice
+_TRAILER = re.compile(rb"\0?(?:ID3|TAG|APETAGEX|[A-Za-z_][\w ]{3}(....))", re.DOTALL)
+_LEAST_UNREAD = 2048
+_OGG_HEADER = 27
+_MAX_OGG_PAGE_BYTES = _OGG_HEADER + 255 + 255 * 255
 log = logging.getLogger(__name__)
 
 MAX_GAP_SECONDS = 12 * 3600  # of all the gaps in one file
@@ -24,8 +30,6 @@ _OPTIONS = {
     "format_whitelist": "wav,w64,flac,mp3,ogg,mov,matroska,aac,aiff,caf,au,amr,asf,wv,avi,mpeg,mpegts",
     "protocol_whitelist": "none",
 }
-# Before version 19, which drops this option, PyAV refuses a file whose tags are not UTF-8.
-_ANY_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if int(av.__version__.partition(".")[0]) < 19 else {}
 _RATES = range(1000, 3_072_001)
 _PADDING_SECONDS = 0.25  # codecs pad both ends
 _JITTER_SECONDS = 0.1  # of timestamps, below which they mean no gap
@@ -44,12 +48,12 @@ class SoundTrack:
         if not (size := file.seek(0, os.SEEK_END)):
             raise InputError(f"{name} is empty; record or download it again")
         self.seconds, last_byte = self._skim()
-        if headers.understates_wav(file, last_byte, size):
+        if understates_wav(file, last_byte, size):
             self._options = _OPTIONS | {"ignore_length": "1"}
             stated = self.seconds
             self.seconds, _ = self._skim()
             self._warn(f"has {self.seconds:.1f} s, though its header says {stated:.1f} s; all of it is used")
-        elif headers.is_cut_wav(file, size) or headers.is_cut_ogg(file, size):
+        elif is_cut_wav(file, size) or is_cut_ogg(file, size):
             self._warn(f"is cut short: whatever followed {self.seconds:.1f} s is lost")
 
     def blocks(self) -> Generator[np.ndarray, None, None]:
@@ -115,7 +119,9 @@ class SoundTrack:
         nameless = SimpleNamespace(read=file.read, seek=file.seek, tell=file.tell)  # so the content decides
         advice = "use WAV, FLAC, MP3, Ogg or M4A"
         try:
-            with av.open(cast(BinaryIO, nameless), "r", container_options=self._options, **_ANY_TAGS) as container:
+            with av.open(
+                cast(BinaryIO, nameless), "r", container_options=self._options, metadata_errors="replace"
+            ) as container:
                 streams = [stream for stream in container.streams.audio if stream.codec_context]
                 if not streams:
                     raise InputError(f"{self._name} has no sound track that can be decoded; {advice}")
@@ -176,3 +182,32 @@ def _stated_seconds(container: InputContainer, stream: av.AudioStream) -> float:
     kind = container.format.name.partition(",")[0]
     is_stated = kind in ("flac", "mov", "aiff", "ogg") or (kind == "mp3" and stream.start_time)
     return float((stream.duration or 0) * (stream.time_base or 0)) if is_stated else 0.0
+
+
+def understates_wav(file: BinaryIO, last_byte: int, size: int) -> bool:
+    """Whether samples follow the last that the header owns to, as when a recorder has crashed."""
+    if not last_byte or size - last_byte < _LEAST_UNREAD or _read(file, 0, 4) != b"RIFF":
+        return False
+    trailer = _TRAILER.match(_read(file, last_byte, 9))
+    return not trailer or int.from_bytes(trailer[1] or b"", "little") > size - last_byte
+
+
+def is_cut_wav(file: BinaryIO, size: int) -> bool:
+    header = _read(file, 0, 8)
+    return header[:4] == b"RIFF" and size + _RIFF_SLACK < int.from_bytes(header[4:], "little") < _UNKNOWN_RIFF_SIZE
+
+
+def is_cut_ogg(file: BinaryIO, size: int) -> bool:
+    if _read(file, 0, 4) != b"OggS":
+        return False
+    tail = _read(file, max(0, size - _MAX_OGG_PAGE_BYTES), _MAX_OGG_PAGE_BYTES)
+    page = tail[max(0, tail.rfind(b"OggS\0")) :]
+    if len(page) < _OGG_HEADER:
+        return True
+    body = _OGG_HEADER + page[_OGG_HEADER - 1]
+    return len(page) < body + sum(page[_OGG_HEADER:body])
+
+
+def _read(file: BinaryIO, start: int, count: int) -> bytes:
+    file.seek(start)
+    return file.read(count)

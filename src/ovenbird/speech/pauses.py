@@ -1,14 +1,22 @@
-"""Long pauses cut out of a recording, so that a window holds more speech, and the way back to its own clock."""
+"""Pauses: where a recording has no speech, how long ones are cut out, and the way back to its own clock.
+
+Whisper invents words for silence, so it is not asked about that.
+"""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
-from ovenbird.speech.activity import voice_activity
 from ovenbird.speech.audio import Recording
 from ovenbird.speech.mel import HOP, SAMPLE_RATE, mel_power
 
+_BANDS = 8
+_BLOCK = 10  # frames
+_REACH = 3  # blocks on each side
+_MIN_CHANGE_DB = 6.0
+_INAUDIBLE_POWER = 1e-9  # the rounding noise of 16-bit samples
 _BLOCK_FRAMES = 3000
 _BINS = 80
 _KEPT = SAMPLE_RATE // 5  # on each side of a cut
@@ -50,3 +58,19 @@ class Cuts:
                 self._removed.append(self._removed[-1] + done - start)
             yield samples[done:]
             recording.advance(len(samples))
+
+
+def voice_activity(power: np.ndarray) -> np.ndarray:
+    """The numbers of the frames of a mel spectrogram near which some band's level changes.
+
+    Speech changes several times a second, however faint it is. Silence, hiss and hum do not, however loud.
+    """
+    blocks = power.shape[1] // _BLOCK
+    if blocks <= _REACH:
+        return np.arange(power.shape[1] if power.max(initial=0) > _INAUDIBLE_POWER else 0)
+    typical = np.median(power[:, : blocks * _BLOCK].reshape(-1, blocks, _BLOCK), axis=-1)  # a click does not count
+    levels = 10 * np.log10(typical + _INAUDIBLE_POWER)
+    bands = np.array([band.mean(axis=0) for band in np.array_split(levels, _BANDS)])
+    nearby = sliding_window_view(np.pad(bands, [(0, 0), (_REACH, _REACH)], "edge"), 2 * _REACH + 1, axis=1)
+    voiced = np.ptp(nearby, axis=-1).max(axis=0) > _MIN_CHANGE_DB
+    return np.flatnonzero(np.pad(voiced.repeat(_BLOCK), (0, power.shape[1] % _BLOCK), "edge"))

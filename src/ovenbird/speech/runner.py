@@ -6,23 +6,25 @@ The encoder's results are written to those first pages once. Every try, beam and
 shares them through the prefix cache, so the decoding of several recordings shares steps.
 """
 
+import hashlib
 import threading
-import uuid
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
-from ovenbird.backends import compile_graph, resident_bytes
+from ovenbird.backends import compile_graph
 from ovenbird.backends.batch import Batch, Span
 from ovenbird.backends.cache import PAGE_TOKENS, group_slots
-from ovenbird.base.media import MediaSpan
-from ovenbird.base.memory import BUDGET
 from ovenbird.base.options import Options
+from ovenbird.base.tokens import MediaSpan
+from ovenbird.formats.mapped import MappedFile
 from ovenbird.models.whisper import Whisper
+from ovenbird.runner.model_runner import Block, ModelRunner
+from ovenbird.runner.network import Network
 from ovenbird.runtime.driver import Driver
-from ovenbird.runtime.forward import forward_pass
 from ovenbird.runtime.job import Readout
 from ovenbird.runtime.sequence import Sequence as CachedSequence
 
@@ -53,48 +55,71 @@ class Window:
 
 
 class Runner:
-    def __init__(self, model: Whisper, options: Options) -> None:
+    """Whisper's decoder on a model runner, with the encoder that fills its cache."""
+
+    def __init__(self, model: Whisper, mapped: tuple[MappedFile, ...], options: Options) -> None:
         self.model = model
         [group] = group_slots(model.decoder.slots)
         context = model.text_start + model.context
         pages = model.text_start // PAGE_TOKENS + (MAX_BEAMS + 1) * (model.context // PAGE_TOKENS + 2)
         memory = group.page_bytes * pages * MAX_WINDOWS  # taken only as it is used
-        own = replace(options, chunk_size=_CHUNK, cache_memory=memory, context_length=context)
-        with ExitStack() as resources:
-            weights = resident_bytes(model.encoder) + resident_bytes(model.decoder)
-            account = resources.enter_context(closing(BUDGET.open(weights)))
-            self._encoder = resources.enter_context(closing(compile_graph(model.encoder, options, 1)))
-            decoder = resources.enter_context(closing(compile_graph(model.decoder, own, context)))
-            account.reserve(group.page_bytes * group.pages_needed(context, _CHUNK))
-            self._driver = Driver(decoder, forward_pass(decoder, model.decoder), account, resources.pop_all().close)
+        decoder = Network(
+            compile=partial(compile_graph, model.decoder, context=context),
+            graph=model.decoder,
+            mapped=mapped,
+            vocabulary_size=model.vocabulary_size,
+            width=model.encoder.outputs["hidden"].dim(1),
+        )
+        self._runner = ModelRunner(decoder, replace(options, chunk_size=_CHUNK, cache_memory=memory))
+        with self._runner.closed_on_error():
+            self._encoder = self._runner.compile_encoder(model.encoder, options, 1)
         self._arrays = list(group.arrays)
-        self._listeners: set[threading.Thread] = set()
+        self._windows = _Turns(self._runner.driver, MAX_WINDOWS)
+        self._encoding = _Turns(self._runner.driver, 1)
 
     @contextmanager
     def hear(self, mel: np.ndarray) -> Iterator[Window]:
         model = self.model
-        driver = self._driver
-        sound = MediaSpan(uuid.uuid4().hex, 0, 1, model.text_start, 0, False).placeholders()
+        driver = self._runner.driver
+        sound = MediaSpan(hashlib.sha256(mel.tobytes()).hexdigest(), 0, model.text_start).placeholders()
         sequence = driver.new_sequence(tokens=sound)
-        try:
-            driver.wait(self._take_turn)
-            driver.allocate(sequence, len(sound))
-            with driver.exclusive() as decoder:
-                crossed = self._encoder.run(Batch([Span([0], 0, [])]), {"mel": mel[None]}, self._arrays)
-                decoder.cache.write(0, sequence.pages.tables[0], 0, crossed)
-                sequence.advance(len(sound))
-                keys = [crossed[name][:, head].copy() for name, head in model.aligning_keys]
-            yield Window(model, driver, sound, keys)
-        finally:
-            driver.unpin(sequence, keep=False)
-            self._listeners.discard(threading.current_thread())
+        with self._windows.taken():
+            try:
+                yield Window(model, driver, sound, self._encode(mel, sequence))
+            finally:
+                driver.unpin(sequence, keep=False)
 
     def close(self) -> None:
-        self._driver.close()
+        self._runner.close()
 
-    def _take_turn(self) -> bool:
-        """Called under the driver's lock. After a fork, the threads that had a turn are gone."""
-        self._listeners -= {thread for thread in self._listeners.copy() if not thread.is_alive()}
-        if len(self._listeners) < MAX_WINDOWS:
-            self._listeners.add(threading.current_thread())
-        return threading.current_thread() in self._listeners
+    def _encode(self, mel: np.ndarray, sequence: CachedSequence) -> list[np.ndarray]:
+        """Fill the sequence's pages, and return the keys of the alignment heads. Other recordings go on meanwhile."""
+        with self._encoding.taken():
+            with self._runner.driver.errand():
+                crossed = self._encoder.run(Batch([Span([0], 0, [])]), {"mel": mel[None]}, self._arrays)
+            self._runner.import_cache(sequence, sequence.pending, [(Block(0, range(sequence.pending)), crossed)])
+            return [crossed[name][:, head].copy() for name, head in self.model.aligning_keys]
+
+
+class _Turns:
+    """A semaphore whose waiters run the driver's steps. After a fork, the threads that had a turn are gone."""
+
+    def __init__(self, driver: Driver, most: int) -> None:
+        self._driver = driver
+        self._most = most
+        self._holders: set[threading.Thread] = set()
+
+    @contextmanager
+    def taken(self) -> Iterator[None]:
+        try:
+            self._driver.wait(self._try_to_take)
+            yield
+        finally:
+            self._holders.discard(threading.current_thread())
+
+    def _try_to_take(self) -> bool:
+        """Called under the driver's lock."""
+        self._holders -= {thread for thread in self._holders.copy() if not thread.is_alive()}
+        if len(self._holders) < self._most:
+            self._holders.add(threading.current_thread())
+        return threading.current_thread() in self._holders

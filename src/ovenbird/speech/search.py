@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ovenbird.backends.batch import Span
+from ovenbird.backends.program import Arrays
 from ovenbird.base.errors import StateError
 from ovenbird.runtime.job import Job
 from ovenbird.speech.runner import Window
@@ -36,9 +37,9 @@ class _Beam(Job):
         self.proposals: list[tuple[int, float]] = []
         self._search = search
 
-    def receive(self, span: Span, rows: np.ndarray, seconds: float) -> bool:
-        if len(rows):
-            self.proposals = self._search.propose(self.hypothesis.tokens, rows[0].copy())
+    def receive(self, span: Span, rows: Arrays, seconds: float) -> bool:
+        if span.outputs:
+            self.proposals = self._search.propose(self.hypothesis.tokens, rows["logits"][0].copy())
             self.paused = True
             self._search.advance()
         return False

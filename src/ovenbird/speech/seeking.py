@@ -6,10 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from ovenbird.models.whisper import FRAMES_PER_POSITION, Whisper
-from ovenbird.speech.activity import voice_activity
 from ovenbird.speech.audio import Recording
 from ovenbird.speech.decoding import Reading
 from ovenbird.speech.mel import HOP, SAMPLE_RATE, log_mel, mel_power
+from ovenbird.speech.pauses import voice_activity
 from ovenbird.speech.tokens import Tokens
 
 _SECOND = SAMPLE_RATE

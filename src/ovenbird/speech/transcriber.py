@@ -60,7 +60,7 @@ class Transcriber:
         self._model = build_whisper(file)
         vocabulary = Vocabulary.from_metadata(file.metadata, str(file.path))
         self._tokens = Tokens(vocabulary, self._model.vocabulary_size, file.path)
-        self._runner = Runner(self._model, options)
+        self._runner = Runner(self._model, file.mapped, options)
         self._decoder = Decoder(self._runner, self._tokens, self.name)
         self._closed = False
 

@@ -7,7 +7,7 @@ import pytest
 
 from ovenbird import DeviceError, run_graph
 from ovenbird import graph as g
-from ovenbird.backends.cpu.codegen.compiler import build_module, host
+from ovenbird.backends.cpu.compiler import build_module, host
 from ovenbird.backends.cpu.isa import choice
 from ovenbird.backends.cpu.isa.arm import NeonDotprod, NeonI8mm
 from ovenbird.backends.cpu.isa.portable import Isa

@@ -8,10 +8,10 @@ import pytest
 
 from ovenbird import DeviceError
 from ovenbird.backends.batch import Batch, Span
-from ovenbird.backends.cpu.weights import store
+from ovenbird.backends.cpu import weight_store
 from ovenbird.base.options import Options
 from ovenbird.base.progress import listening
-from ovenbird.loading.model import load_model
+from ovenbird.loading.readers import load_model
 from tests.support import fixture_path, unmap_dropped_files
 
 MIXTURE = fixture_path("models/qwen3moe/model.gguf")
@@ -49,7 +49,7 @@ def test_the_experts_are_packed_once_to_disk_and_give_the_same_bits(logits, tmp_
     np.testing.assert_array_equal(logits(free=1), expected)
 
     entry.unlink()
-    monkeypatch.setattr(store, "_DENSE_SHARE", 1)  # a tiny mixture is mostly dense
+    monkeypatch.setattr(weight_store, "_DENSE_SHARE", 1)  # a tiny mixture is mostly dense
     np.testing.assert_array_equal(logits(free=whole), expected)
     (experts,) = tmp_path.glob("weights/*.entry")
     assert experts.stat().st_size < 0.8 * whole

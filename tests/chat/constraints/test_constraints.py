@@ -9,8 +9,8 @@ import pytest
 from ovenbird import OptionError
 from ovenbird.chat.constraints import ConstraintCompiler
 from ovenbird.chat.formats.known import THINK
+from ovenbird.chat.formats.reply_format import PLAIN, ReplyFormat
 from ovenbird.chat.reply.reader import ReplyReader
-from ovenbird.chat.reply.reply_format import PLAIN, ReplyFormat
 from tests.vocabulary.toys import TOY, WEATHER, toy_vocabulary
 
 SIZE = len(TOY) + 5  # models have spare rows

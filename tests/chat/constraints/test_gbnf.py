@@ -10,7 +10,7 @@ import pytest
 
 from ovenbird import OptionError
 from ovenbird.chat.constraints import gbnf, lexemes
-from ovenbird.chat.reply.reply_format import PLAIN
+from ovenbird.chat.formats.reply_format import PLAIN
 from tests.chat.constraints.writers import COMPILER, accepts
 
 SAMPLES = ["arithmetic", "c", "chess", "english", "japanese", "json", "json_arr", "list"]

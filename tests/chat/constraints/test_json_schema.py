@@ -20,7 +20,7 @@ from ovenbird import OptionError
 from ovenbird.chat.constraints import matcher
 from ovenbird.chat.constraints.grammar import Grammar
 from ovenbird.chat.constraints.notation import GEMMA, PYTHON
-from ovenbird.chat.reply.reply_format import PLAIN
+from ovenbird.chat.formats.reply_format import PLAIN
 from tests.chat.constraints.writers import COMPILER, accepts, babble
 
 STRING = {"type": "string"}

@@ -3,7 +3,7 @@
 import numpy as np
 
 from ovenbird.chat.constraints import ConstraintCompiler
-from ovenbird.chat.reply.reply_format import PLAIN
+from ovenbird.chat.formats.reply_format import PLAIN
 from tests.vocabulary.toys import TOY
 
 SIZE = len(TOY)

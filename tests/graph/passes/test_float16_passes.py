@@ -3,8 +3,7 @@ import pytest
 
 from ovenbird import graph as g
 from ovenbird import run_graph
-from ovenbird.graph.passes.bounded_softplus import BOUNDED_SOFTPLUS
-from ovenbird.graph.passes.centred_norm import CENTRED_NORM
+from ovenbird.graph.passes.float16 import BOUNDED_SOFTPLUS, CENTRED_NORM
 from ovenbird.graph.rewrite import rewrite
 
 X = g.input("x", (g.Axis.TOKENS, 3, 37))

@@ -1,6 +1,3 @@
-import subprocess
-import sys
-
 import numpy as np
 import pytest
 
@@ -64,19 +61,3 @@ def test_a_changed_weight_fails_the_checksum_of_a_task(tmp_path):
     content[len(content) * 3 // 4] ^= 1
     with pytest.raises(ModelError, match="does not match its checksum"):
         first_logits(writers.saved(tmp_path, content), tmp_path / "cache")
-
-
-@pytest.mark.skipif(sys.platform == "win32", reason="LiteRT's lines cannot be redirected there")
-def test_litert_prints_nothing_and_standard_error_is_left_alone():
-    script = """
-import os, sys, ovenbird
-from ovenbird.litert.backend import chatter
-os.dup2 = None
-ovenbird.Engine(sys.argv[1], threads=1).logits([1, 2])
-before = os.fstat(2)
-with chatter.logged():
-    assert os.path.samestat(before, os.fstat(2))
-    sys.stderr.write("mine")
-"""
-    result = subprocess.run([sys.executable, "-c", script, fixture_path("litert/llama-f32.task")], capture_output=True)
-    assert (result.returncode, result.stdout, result.stderr) == (0, b"", b"mine")

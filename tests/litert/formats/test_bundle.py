@@ -9,7 +9,7 @@ from ovenbird import ModelError
 from ovenbird.base.options import Options
 from ovenbird.formats.mapped import MappedFile
 from ovenbird.litert.formats.bundle import read_bundle
-from ovenbird.loading.model import load_model
+from ovenbird.loading.readers import load_model
 from tests.litert.formats import writers
 from tests.litert.formats.writers import GRAPH, TOKENIZER_JSON, bundle, edited_graph, fixture_member, gemma_bin, task
 from tests.support import fixture_path

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from ovenbird import Engine, ModelError, TemplateError
-from ovenbird.loading.model import load_model
+from ovenbird.loading.readers import load_model
 from tests.support import fixture_path
 
 GGUF = fixture_path("models/llama/model.gguf")

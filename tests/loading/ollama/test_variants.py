@@ -8,8 +8,8 @@ import pytest
 
 from ovenbird import Tokenizer
 from ovenbird.formats.gguf import read_gguf
-from ovenbird.loading.model import load_model
 from ovenbird.loading.ollama.variants import respell
+from ovenbird.loading.readers import load_model
 from ovenbird.vocabulary.vocabulary import Vocabulary
 from tests.models.running import edited, outputs_of, tiny
 from tests.support import expected_logits, llama_cpp_path, relative_error, write_gguf

@@ -180,17 +180,6 @@ def test_two_tabs_share_one_conversation(chat, open_chat, script):
     chat.shows("One?", "First.", "Two?", "Second.")
 
 
-def test_a_conversation_of_the_first_release_joins_the_list(chat):
-    reply = {"role": "assistant", "content": "Yes.", "reasoning": "", "tokens": 2, "seconds": 1, "ending": "stop"}
-    turns = json.dumps([{"role": "user", "content": "Old?"}, reply])
-    expect(chat.box).to_be_enabled()
-    chat.page.evaluate("turns => sessionStorage.setItem('ovenbird.turns', turns)", turns)
-    for _ in range(2):
-        chat.page.reload()
-        chat.shows("Old?", "Yes.")
-        expect(chat.titles).to_have_text(["Old?"])
-
-
 def test_switching_models(open_chat):
     def ask(question, model):
         chat.say(question)

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from functools import partial
 
 from ovenbird.backends.batch import Batch
-from ovenbird.backends.cpu.codegen.compiler import Compiler
 from ovenbird.backends.cpu.codegen.control import Variable, loop
 from ovenbird.backends.cpu.codegen.maths import isa
 from ovenbird.backends.cpu.codegen.values import I8, I32, Pointer, Value, constant
+from ovenbird.backends.cpu.compiler import Compiler
 from ovenbird.backends.cpu.isa.choice import candidates
 from ovenbird.backends.cpu.kernels.arguments import (
     ByteRows,

@@ -8,7 +8,7 @@ from itertools import accumulate
 import numpy as np
 
 from ovenbird.backends.cpu.buffers import Buffer, Storage
-from ovenbird.backends.cpu.codegen.compiler import Compiler, Routine
+from ovenbird.backends.cpu.compiler import Compiler, Routine
 from ovenbird.backends.cpu.kernels.arguments import Word, write_arguments
 from ovenbird.backends.cpu.kernels.kernel import Kernel
 from ovenbird.backends.cpu.threads import shared

@@ -11,9 +11,9 @@ import numpy as np
 from ovenbird import graph as g
 from ovenbird.backends.batch import Batch, Span
 from ovenbird.backends.cache import CacheLayout
-from ovenbird.backends.cpu.codegen.compiler import Compiler
+from ovenbird.backends.cpu.compiler import Compiler
 from ovenbird.backends.cpu.lowering.context import constant_matrix
-from ovenbird.backends.cpu.weights.store import encoding_of
+from ovenbird.backends.cpu.weight_store import encoding_of
 from ovenbird.backends.program import Limits, Program
 from ovenbird.backends.reference.program import ReferenceProgram
 from ovenbird.base.disk_cache import cache_key

@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ovenbird.base.errors import DeviceError
-from ovenbird.base.extras import needing_extra
+from ovenbird.base.errors import DeviceError, needing_extra
 
 Value = Any  # an OpenVINO node or one of its outputs
 

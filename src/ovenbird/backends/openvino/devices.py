@@ -13,9 +13,8 @@ from ovenbird.base.errors import DeviceError, OptionError
 from ovenbird.base.host import reserve
 from ovenbird.base.options import MODES, Options
 from ovenbird.graph import Node, ops
-from ovenbird.graph.passes.bounded_softplus import BOUNDED_SOFTPLUS
-from ovenbird.graph.passes.centred_norm import CENTRED_NORM
 from ovenbird.graph.passes.convolution import CONVOLUTION
+from ovenbird.graph.passes.float16 import BOUNDED_SOFTPLUS, CENTRED_NORM
 from ovenbird.graph.passes.requantize import requantize
 from ovenbird.graph.rewrite import Pass
 

@@ -5,7 +5,6 @@ from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from ovenbird.backends.backend import Backend
 from ovenbird.backends.cache import CacheLayout
 from ovenbird.backends.compose import split
 from ovenbird.backends.compose.contiguous import ContiguousProgram
@@ -19,7 +18,7 @@ from ovenbird.backends.openvino.static import StaticMode
 from ovenbird.backends.openvino.support import translatable
 from ovenbird.backends.openvino.translate import translate
 from ovenbird.backends.openvino.weights import Weights
-from ovenbird.backends.program import Limits, Program
+from ovenbird.backends.program import Backend, Limits, Program
 from ovenbird.base.disk_cache import DiskCache
 from ovenbird.base.errors import DeviceError
 from ovenbird.base.options import Options

@@ -7,11 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from ovenbird.backends.backend import Backend
 from ovenbird.backends.batch import Batch
 from ovenbird.backends.cache import Cache, CacheLayout, HostCache
 from ovenbird.backends.guard import Guard
-from ovenbird.backends.program import Arrays, Limits
+from ovenbird.backends.program import Arrays, Backend, Limits
 from ovenbird.backends.reference import stateful, stateless
 from ovenbird.base.options import Options
 from ovenbird.formats.tensor import Tensor

@@ -10,11 +10,13 @@ from ovenbird.chat.constraints.grammar import ANY_TEXT, Grammar
 from ovenbird.chat.constraints.lark import literal
 from ovenbird.chat.constraints.markers import sequence
 from ovenbird.chat.constraints.notation import GEMMA, JSON, PYTHON, Notation
+from ovenbird.chat.constraints.schema import Origin
 from ovenbird.chat.formats.format import CallFormat, GemmaArguments, JsonArguments, PythonArguments, TaggedArguments
 from ovenbird.chat.formats.markers import NAME, phrases, pieces, trailing_space, without_prefix, without_suffix
 from ovenbird.chat.formats.parameters import Parameter, properties_of
 from ovenbird.chat.tools import Tool, Toolset
 
+_ANY_CALL = Origin("tools", "a call")
 _ANY_OBJECT = {"type": "object"}
 _OTHER_TYPES = ["null", "boolean", "number", "array", "object"]
 _PYTHON_WORDS = {"boolean": '"True" | "False"', "null": '"None"'}
@@ -94,12 +96,12 @@ class CallGrammar:
                 return f"({sequence(style.key_opener)} {key} {value})*"
             case PythonArguments():
                 key = r"/[\w.$@-]+/"
-                literals = self._grammar.schema(True, "a call", one_line=True, notation=PYTHON)
+                literals = self._grammar.schema(True, _ANY_CALL, one_line=True, notation=PYTHON)
                 value = f"({literals} | {_PYTHON_STRINGS})"
                 return f'"(" ({key} "=" {value} ("," " "? {key} "=" {value})*)? ")"'
             case GemmaArguments(quote):
-                return self._grammar.schema(_ANY_OBJECT, "a call", one_line=True, notation=_gemma(quote))
-        return self._grammar.schema(_ANY_OBJECT, "a call", one_line=self._is_one_line)
+                return self._grammar.schema(_ANY_OBJECT, _ANY_CALL, one_line=True, notation=_gemma(quote))
+        return self._grammar.schema(_ANY_OBJECT, _ANY_CALL, one_line=self._is_one_line)
 
     def _enforced_arguments(self, tool: Tool) -> str:
         match self.format.arguments:
@@ -174,5 +176,5 @@ def _members(tool: Tool) -> list[tuple[str, bool]]:
     return [(name, name not in required) for name in {**properties_of(tool.parameters), **dict.fromkeys(required)}]
 
 
-def _origin(tool: Tool) -> str:
-    return f"the schema of the tool {tool.name!r}"
+def _origin(tool: Tool) -> Origin:
+    return Origin("tools", f"the schema of the tool {tool.name!r}")

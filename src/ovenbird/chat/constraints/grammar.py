@@ -5,10 +5,9 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-from ovenbird.base.errors import OptionError
 from ovenbird.chat.constraints import gbnf, lexemes
 from ovenbird.chat.constraints.notation import JSON, Notation
-from ovenbird.chat.constraints.schema import Schema, check_text
+from ovenbird.chat.constraints.schema import Origin, Schema, check_text
 
 ANY_TEXT = "/(?s:.*)/"
 
@@ -20,19 +19,12 @@ class Grammar:
     """
 
     def __init__(self, find_token: Callable[[str], int | None] = lambda spelling: None) -> None:
-        self.parts: list[tuple[str, str]] = []  # origin and source
+        self.parts: list[tuple[Origin, str]] = []  # each with its source
         self._rules: list[str] = []
         self._find_token = find_token
 
     def rule(self, body: str) -> str:
         return self._define(f"rule{len(self._rules)}", "", body)
-
-    def recursive(self, build: Callable[[str], str]) -> str:
-        """A rule that mentions itself: `build` gets its name, and returns its body."""
-        index = len(self._rules)
-        name = self.rule("")
-        self._rules[index] = f"{name}: {build(name)}"
-        return name
 
     def shortest(self, pattern: str) -> str:
         """A terminal that ends as soon as it matches."""
@@ -44,7 +36,7 @@ class Grammar:
     def schema(
         self,
         schema: Any,
-        origin: str,
+        origin: Origin,
         *,
         one_line: bool = False,
         notation: Notation = JSON,
@@ -53,13 +45,13 @@ class Grammar:
         """A value that fits the schema, or that fits one `property` of it."""
         return self._part(origin, Schema.of(schema, origin).lark(notation, one_line, property))
 
-    def regex(self, pattern: str, origin: str) -> str:
+    def regex(self, pattern: str, origin: Origin) -> str:
         from llguidance import regex_to_lark
 
         check_text(pattern, origin)
         return self._part(origin, f"start: /{regex_to_lark(pattern, 'dw') or '(?:)'}/")
 
-    def gbnf_or_lark(self, source: str, origin: str) -> str:
+    def gbnf_or_lark(self, source: str, origin: Origin) -> str:
         source = source.removeprefix("\ufeff").replace("\r\n", "\n")
         check_text(source, origin)
         if gbnf.is_gbnf(source):
@@ -68,7 +60,7 @@ class Grammar:
                     source, tuple((name, self._find_token(name)) for name in gbnf.token_names(source))
                 )
             except ValueError as error:
-                raise OptionError(f"{origin} is not valid GBNF: {error}") from None
+                raise origin.error(f"is not valid GBNF: {error}") from None
         return self._part(origin, source)
 
     def serialize(self, start: str) -> str:
@@ -80,7 +72,7 @@ class Grammar:
         self._rules.append(f"{name}{attributes}: {body}")
         return name
 
-    def _part(self, origin: str, source: str) -> str:
+    def _part(self, origin: Origin, source: str) -> str:
         self.parts.append((origin, source))
         return f"@part{len(self.parts) - 1}"
 

@@ -11,8 +11,8 @@ import numpy as np
 from ovenbird.base.errors import OptionError
 from ovenbird.chat.constraints.grammar import Grammar
 from ovenbird.chat.constraints.reply import reply_rule
-from ovenbird.chat.constraints.schema import Schema
-from ovenbird.chat.reply.reply_format import ReplyFormat
+from ovenbird.chat.constraints.schema import Origin, Schema
+from ovenbird.chat.formats.reply_format import ReplyFormat
 from ovenbird.vocabulary.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
@@ -87,7 +87,7 @@ class ConstraintCompiler:
         rules = Grammar(self._vocabulary.find)
         if (start := reply_rule(rules, format, settings)) is None:
             return None
-        schema = None if json_schema is None else Schema.of(json_schema, "json_schema")
+        schema = None if json_schema is None else Schema.of(json_schema, Origin("json_schema"))
         needs_call = bool(format.toolset and format.toolset.required)
         tokenizer = self._get_tokenizer(format.markup)
         key = (tokenizer, rules.serialize(start))
@@ -175,8 +175,9 @@ def _refusal(rules: Grammar, tokenizer: "LLTokenizer", names: str, problem: str)
     for origin, source in rules.parts:
         alone = _new_matcher(tokenizer, json.dumps({"grammars": [{"lark_grammar": source}]}))
         if alone.is_error():
-            return OptionError(f"{origin} cannot be enforced: {_summary(alone.get_error())}")
-    return OptionError(f"{names} cannot be enforced: {_summary(problem)}")
+            return origin.error(f"cannot be enforced: {_summary(alone.get_error())}")
+    field = rules.parts[0][0].field if rules.parts else "tools"
+    return Origin(field, names).error(f"cannot be enforced: {_summary(problem)}")
 
 
 def _summary(error: str) -> str:

@@ -7,8 +7,9 @@ from ovenbird.chat.constraints.calls import CallGrammar, call_grammars
 from ovenbird.chat.constraints.grammar import ANY_TEXT, Grammar
 from ovenbird.chat.constraints.lark import literal
 from ovenbird.chat.constraints.markers import sequence
+from ovenbird.chat.constraints.schema import Origin
 from ovenbird.chat.formats.markers import NAME, TAG, phrases, pieces
-from ovenbird.chat.reply.reply_format import ReplyFormat
+from ovenbird.chat.formats.reply_format import ReplyFormat
 from ovenbird.chat.tools import Toolset
 
 _SPACE = "/[ \\n]{1,4}/?"
@@ -29,10 +30,10 @@ def reply_rule(grammar: Grammar, format: ReplyFormat, settings: dict[str, Any]) 
                 raise OptionError(
                     f"{name} cannot be used with a tool_choice that demands a call; give one of them", field=name
                 )
-            choices.append(_as_content(format, add(settings[name], name)))
+            choices.append(_as_content(format, add(settings[name], Origin(name))))
             toolset = None
     if "json_schema" in settings and not (toolset and toolset.required):
-        choices.append(_as_content(format, grammar.schema(settings["json_schema"], "json_schema")))
+        choices.append(_as_content(format, grammar.schema(settings["json_schema"], Origin("json_schema"))))
     if toolset:
         choices.append(_only_calls(grammar, format, toolset))
     return f"{_leading_space(format)} {_reasoning(grammar, format)} ({' | '.join(choices)}) {_ending(format)}"

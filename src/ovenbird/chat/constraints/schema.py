@@ -3,7 +3,7 @@
 import functools
 import json
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 from ovenbird.base.errors import OptionError
 from ovenbird.chat.constraints.dialects import definition, plain_form
@@ -14,10 +14,20 @@ MAX_CHARACTERS = 1 << 20
 MAX_NESTING = 100
 
 
-class Schema:
-    """`origin` names the schema in errors."""
+class Origin(NamedTuple):
+    """Where a schema or a grammar came from: the setting, and what to call it in an error if not by that name."""
 
-    def __init__(self, schema: Any, origin: str) -> None:
+    field: str
+    label: str = ""
+
+    def error(self, problem: str) -> OptionError:
+        return OptionError(f"{self.label or self.field} {problem}", field=self.field)
+
+
+class Schema:
+    """A JSON Schema, checked: it gives a grammar for the values that fit, and validates them."""
+
+    def __init__(self, schema: Any, origin: Origin) -> None:
         import jsonschema_rs
 
         self.origin = origin
@@ -27,19 +37,17 @@ class Schema:
             _check_references(self._root)
             self._validator = jsonschema_rs.Draft202012Validator(self._root, validate_formats=False, offline=True)
         except jsonschema_rs.ValidationError as error:
-            raise OptionError(
-                f"{origin} is not a valid schema at {_path(error.instance_path)}: {error.message:.200}"
-            ) from None
+            raise origin.error(f"is not a valid schema at {_path(error.instance_path)}: {error.message:.200}") from None
         except (ValueError, RecursionError) as error:
-            raise OptionError(f"{origin} cannot be enforced: {error}") from None
+            raise origin.error(f"cannot be enforced: {error}") from None
 
     @staticmethod
-    def of(schema: Any, origin: str) -> "Schema":
+    def of(schema: Any, origin: Origin) -> "Schema":
         """From a dict or from text. The schemas that were used last are remembered."""
         try:
             text = schema if isinstance(schema, str) else json.dumps(schema, ensure_ascii=False)
         except RecursionError:
-            raise OptionError(f"{origin} is nested more than {MAX_NESTING} levels deep") from None
+            raise origin.error(f"is nested more than {MAX_NESTING} levels deep") from None
         check_text(text, origin)
         return _read(text, origin)
 
@@ -50,9 +58,9 @@ class Schema:
             try:
                 self._sources[key] = SchemaRules(self._root, notation, one_line).source(property)
             except RecursionError:
-                raise OptionError(f"{self.origin} cannot be enforced: it is nested too deeply") from None
+                raise self.origin.error("cannot be enforced: it is nested too deeply") from None
             except ValueError as error:
-                raise OptionError(f"{self.origin} cannot be enforced: {error}") from None
+                raise self.origin.error(f"cannot be enforced: {error}") from None
         return self._sources[key]
 
     def problem(self, value: Any) -> str | None:
@@ -72,35 +80,35 @@ class Schema:
 
 def violation(value: Any, schema: Any) -> str | None:
     """Why a call's arguments do not fit its tool's schema, if they do not."""
-    return Schema.of(schema, "the tool's schema").problem(value)
+    return Schema.of(schema, Origin("tools", "the tool's schema")).problem(value)
 
 
-def check_text(text: str, origin: str) -> None:
+def check_text(text: str, origin: Origin) -> None:
     if len(text) > MAX_CHARACTERS:
-        raise OptionError(f"{origin} has {len(text):,} characters, and the limit is {MAX_CHARACTERS:,}")
+        raise origin.error(f"has {len(text):,} characters, and the limit is {MAX_CHARACTERS:,}")
     if not text.isascii() and re.search("[\ud800-\udfff]", text):
-        raise OptionError(f"{origin} is not valid Unicode: it has a lone surrogate")
+        raise origin.error("is not valid Unicode: it has a lone surrogate")
 
 
 @functools.lru_cache(maxsize=128)
-def _read(text: str, origin: str) -> Schema:
+def _read(text: str, origin: Origin) -> Schema:
     try:
         schema = json.loads(text.removeprefix("\ufeff"))
     except (ValueError, RecursionError) as error:
-        raise OptionError(f"{origin} is not valid JSON: {error}") from None
+        raise origin.error(f"is not valid JSON: {error}") from None
     if not isinstance(schema, dict) and schema is not True:
-        raise OptionError(f"{origin} must be a JSON Schema object, not {schema!r:.80}")
+        raise origin.error(f"must be a JSON Schema object, not {schema!r:.80}")
     _check_nesting(schema, origin)
     return Schema(schema, origin)
 
 
-def _check_nesting(schema: Any, origin: str) -> None:
+def _check_nesting(schema: Any, origin: Origin) -> None:
     level = [schema]
     for _ in range(MAX_NESTING):
         containers = (item for item in level if isinstance(item, dict | list))
         level = [inner for item in containers for inner in (item.values() if isinstance(item, dict) else item)]
     if level:
-        raise OptionError(f"{origin} is nested more than {MAX_NESTING} levels deep")
+        raise origin.error(f"is nested more than {MAX_NESTING} levels deep")
 
 
 def _check_references(root: dict[str, Any]) -> None:

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from ovenbird.chat.formats.format import Tags
 from ovenbird.chat.formats.markers import TAG, phrases, trailing_space
+from ovenbird.chat.formats.reply_format import ReplyFormat
 from ovenbird.chat.formats.scanner import Reading, Scanner, Write
 from ovenbird.chat.reply.calls import CallReader
-from ovenbird.chat.reply.reply_format import ReplyFormat
 from ovenbird.results import ToolCall, ToolCallDelta
 
 _NEWLINES = re.compile(r"[\r\n]*")

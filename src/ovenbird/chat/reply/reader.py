@@ -4,8 +4,8 @@ from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import NamedTuple
 
+from ovenbird.chat.formats.reply_format import PLAIN, ReplyFormat
 from ovenbird.chat.reply.parser import Delta, ReplyParser
-from ovenbird.chat.reply.reply_format import PLAIN, ReplyFormat
 from ovenbird.chat.reply.stop_filter import StopFilter
 from ovenbird.results import ToolCall
 from ovenbird.vocabulary.detokenizer import Detokenizer

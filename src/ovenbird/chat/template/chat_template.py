@@ -8,15 +8,13 @@ from itertools import takewhile
 from typing import Any
 
 from ovenbird.base.errors import InputError, OptionError, TemplateError
-from ovenbird.chat.formats.samples import TOOLS
+from ovenbird.chat.formats.reply_format import MARKUP, ReplyFormat
 from ovenbird.chat.messages import Message
-from ovenbird.chat.reply.reply_format import MARKUP, ReplyFormat
 from ovenbird.chat.template.discovery import Discovery, discover
 from ovenbird.chat.template.fitting import Fitter
 from ovenbird.chat.template.pictures import PictureFormat, Pictures
 from ovenbird.chat.template.probe import Probe, Turn
 from ovenbird.chat.template.quoting import Guard, Quoter
-from ovenbird.chat.template.splicing import MIN_MESSAGES, State, can_splice, splice
 from ovenbird.chat.tools import Toolset
 from ovenbird.vocabulary.importers.tokenizer_files import TEMPLATE_KEY
 from ovenbird.vocabulary.vocabulary import Vocabulary
@@ -91,18 +89,6 @@ class ChatTemplate:
             del ids[0]
         return self._vocabulary.with_bos(ids)
 
-    def extend(
-        self, tokens: list[int], old: State, new: State, toolset: Toolset | None, options: Mapping[str, Any] | None
-    ) -> list[int] | None:
-        """What `render` gives for `new`, if that can be had from the `tokens` of `old` at a small cost."""
-
-        def render(state: State) -> list[int]:
-            return self.render(state.messages, toolset=toolset, options=options, add_generation_prompt=state.prompted)
-
-        if not MIN_MESSAGES <= len(old.messages) <= len(new.messages) <= MAX_MESSAGES:
-            return None
-        return splice(render, tokens, old, new) if self._renderer(toolset, options).can_splice else None
-
     def reply_format(
         self, prompt: Sequence[int], toolset: Toolset | None = None, options: Mapping[str, Any] | None = None
     ) -> ReplyFormat:
@@ -166,10 +152,6 @@ class _Renderer:
             leading_space=vocabulary.adds_space,
             reasoning_expected=self._discovery.reasons,
         )
-
-    @cached_property
-    def can_splice(self) -> bool:
-        return can_splice(lambda state: self.render(list(state.messages), TOOLS, state.prompted))
 
     @cached_property
     def _discovery(self) -> Discovery:

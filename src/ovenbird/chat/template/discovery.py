@@ -17,9 +17,9 @@ from ovenbird.chat.formats.markers import (
     without_prefix,
     without_suffix,
 )
+from ovenbird.chat.formats.reply_format import ReplyFormat
 from ovenbird.chat.formats.samples import ANSWER, FIRST, NESTED, PREFIX, QUESTION, THOUGHT, TOOLS, Call
 from ovenbird.chat.reply.parser import ReplyParser
-from ovenbird.chat.reply.reply_format import ReplyFormat
 from ovenbird.chat.template.probe import Probe
 from ovenbird.chat.tools import Toolset
 from ovenbird.vocabulary.vocabulary import Vocabulary

@@ -3,7 +3,7 @@
 from typing import Any, Protocol
 
 from ovenbird.base.errors import InputError, TemplateError
-from ovenbird.base.media import MediaSpan
+from ovenbird.base.tokens import MediaSpan
 from ovenbird.chat.messages import ImagePart
 from ovenbird.chat.template.probe import Probe, Turn
 from ovenbird.chat.template.quoting import Quoter

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ovenbird.base.errors import InputError
-from ovenbird.chat.reply.reply_format import MARKUP
+from ovenbird.chat.formats.reply_format import MARKUP
 from ovenbird.vocabulary.special_tokens import looks_like_control
 from ovenbird.vocabulary.vocabulary import Vocabulary
 

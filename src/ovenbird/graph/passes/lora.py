@@ -16,6 +16,9 @@ class LowRank(NamedTuple):
     up: Tensor
 
 
+AdapterWeights = Mapping[str, LowRank]  # by the name of the matrix that each changes
+
+
 def scale_key(index: int) -> str:
     """The graph's input [tokens, 1] with the strength of adapter `index`: 0 for the tokens of other sequences."""
     return f"lora.{index}.scale"
@@ -26,7 +29,7 @@ def adaptable_matrices(graph: Graph) -> dict[str, tuple[int, ...]]:
     return {tensor.name: tensor.shape for node in graph.nodes if (tensor := _matrix_of(node))}
 
 
-def with_adapters(graph: Graph, adapters: Sequence[Mapping[str, LowRank]]) -> Graph:
+def with_adapters(graph: Graph, adapters: Sequence[AdapterWeights]) -> Graph:
     """The graph with `y += up @ ((down @ x) * scale)` after each product whose matrix an adapter names."""
     rows = next((node for node in graph.nodes if node.op == ops.BatchInput("output_rows")), g.output_rows())
     per_token = [g.input(scale_key(index), (Axis.TOKENS, 1)) for index in range(len(adapters))]

@@ -11,8 +11,6 @@ import ai_edge_litert
 import numpy as np
 from ai_edge_litert.compiled_model import CompiledModel, CpuOptions, Environment, Options, TensorBuffer
 
-from ovenbird.litert.backend import chatter
-
 
 class Call(NamedTuple):
     """One signature, ready to run. The arrays are the very memory that LiteRT reads and writes."""
@@ -27,25 +25,23 @@ class NativeGraph:
 
     def __init__(self, graph: Path | bytes, packed: Path | None, threads: int) -> None:
         options = Options(cpu_options=CpuOptions(num_threads=threads, xnnpack_weight_cache_path=str(packed or "")))
-        with chatter.logged():
-            environment = _environment()
-            if isinstance(graph, bytes):
-                self._model = CompiledModel.from_buffer(graph, environment=environment, options=options)
-            else:
-                self._model = CompiledModel.from_file(str(graph), environment=environment, options=options)
+        environment = _environment()
+        if isinstance(graph, bytes):
+            self._model = CompiledModel.from_buffer(graph, environment=environment, options=options)
+        else:
+            self._model = CompiledModel.from_file(str(graph), environment=environment, options=options)
         self._state: dict[str, TensorBuffer] = {}
 
     def bind(self, key: str) -> Call:
         """A name that is both an input and an output is state: one buffer, which all signatures update in place."""
         model = self._model
         names = model.get_signature_list()[key]
-        with chatter.logged():
-            for name in set(names["inputs"]).intersection(names["outputs"]).difference(self._state):
-                self._state[name] = model.create_input_buffer_by_name(key, name)
-            inputs = {n: self._state.get(n) or model.create_input_buffer_by_name(key, n) for n in names["inputs"]}
-            outputs = {n: self._state.get(n) or model.create_output_buffer_by_name(key, n) for n in names["outputs"]}
-            run = partial(model.run_by_index, model.get_signature_index(key), [*inputs.values()], [*outputs.values()])
-            call = Call(run, _views(inputs), _views(outputs))
+        for name in set(names["inputs"]).intersection(names["outputs"]).difference(self._state):
+            self._state[name] = model.create_input_buffer_by_name(key, name)
+        inputs = {n: self._state.get(n) or model.create_input_buffer_by_name(key, n) for n in names["inputs"]}
+        outputs = {n: self._state.get(n) or model.create_output_buffer_by_name(key, n) for n in names["outputs"]}
+        run = partial(model.run_by_index, model.get_signature_index(key), [*inputs.values()], [*outputs.values()])
+        call = Call(run, _views(inputs), _views(outputs))
         # A stray NaN in the cache would pass through the mask. Pages that are zero already stay unwritten, so they
         # take no memory, and attention, which reads every row in every step, finds them in the processor's cache.
         for array in call.inputs.values():

@@ -1,26 +1,58 @@
-"""One module for each architecture, named as GGUF's `general.architecture` names it.
+"""The architectures: a module here for each of Ovenbird's own, and an entry point for each of another package's.
 
-A module has `build(reader)` for the graph and `convert(conversion)` for checkpoints. Its `MODEL_TYPES` maps each
-`model_type` that it converts to the defaults which transformers has for it. It may also declare:
-
-    NAME               its name, where that has an underscore and not a hyphen
-    WRAPPERS           multimodal model types whose text part, given text alone, computes just what it does
-    INTERLEAVES_PAIRS  true if conversion reorders the rows of Q and K, so that an adapter's must follow
-    TWO_WAY_TOKENS     the most tokens that a picture usually has, if they may have to be computed in one step
-    QUANTIZATIONS      the values of `quant_method` that it converts
-    INTEGER_TENSORS    the endings of the names of a checkpoint's integer tensors that it needs
-    claims(values)     whether a configuration is its own, although another module has the model type
-    derived(config)    settings that transformers works out from others
+A module is named as GGUF's `general.architecture` names it, and ends with its `ARCHITECTURE`.
 """
 
 import functools
 import importlib
 import pkgutil
 from collections.abc import Mapping
-from types import ModuleType
 from typing import Any
 
+from ovenbird.base.errors import ModelError
 from ovenbird.formats.fields import Fields
+from ovenbird.models.architecture import Architecture
+
+ENTRY_POINT_GROUP = "ovenbird.architectures"
+
+
+def find(name: str) -> Architecture | None:
+    """Ovenbird's own come first. Only the one that is asked for is imported."""
+    if name.replace("-", "_") in _module_names():
+        return _own(name.replace("-", "_"))
+    return _registered(name)
+
+
+def of_file(metadata: Fields) -> Architecture:
+    name = metadata.values.get("general.architecture")
+    if isinstance(name, str) and (found := find(name)):
+        return found
+    known = {each.name: each for each in all_architectures()}
+    return known[metadata.choice("general.architecture", tuple(known))]
+
+
+def of_checkpoint(config: Fields) -> tuple[Architecture, Fields]:
+    """The architecture for a config.json, and its text model's settings with transformers' defaults filled in."""
+    values = _text_part(config.values)
+    model_type = Fields(config.source, values).choice("model_type", sorted(by_model_type()))
+    owner = by_model_type()[model_type]
+    values = {**owner.model_types[model_type], **values}
+    if owner.derived:
+        values |= owner.derived(Fields(config.source, values))
+    claimants = (other for other in all_architectures() if other.claims and other.claims(values))
+    return next(claimants, owner), Fields(config.source, values)
+
+
+@functools.cache
+def all_architectures() -> tuple[Architecture, ...]:
+    from importlib.metadata import entry_points
+
+    outside = sorted(entry_points(group=ENTRY_POINT_GROUP).names)
+    return (*map(_own, _module_names()), *filter(None, map(_registered, outside)))
+
+
+def by_model_type() -> dict[str, Architecture]:
+    return {model_type: each for each in reversed(all_architectures()) for model_type in each.model_types}
 
 
 @functools.cache
@@ -28,50 +60,29 @@ def _module_names() -> tuple[str, ...]:
     return tuple(module.name for module in pkgutil.iter_modules(__path__))
 
 
-def load(name: str) -> ModuleType:
-    return importlib.import_module(f"{__name__}.{name.replace('-', '_')}")
+def _own(module: str) -> Architecture:
+    return importlib.import_module(f"{__name__}.{module}").ARCHITECTURE
 
 
-def declared(name: str, key: str, default: Any = ()) -> Any:
-    """One of an architecture's optional declarations."""
-    return getattr(load(name), key, default)
+def _registered(name: str) -> Architecture | None:
+    from importlib.metadata import entry_points
 
-
-@functools.cache
-def names() -> tuple[str, ...]:
-    return tuple(declared(name, "NAME", name.replace("_", "-")) for name in _module_names())
-
-
-def of_file(metadata: Fields) -> str:
-    """A file's architecture. Only a refusal, which lists them all, imports the others."""
-    name = metadata.values.get("general.architecture")
-    if isinstance(name, str) and name.replace("-", "_") in _module_names():
-        return name
-    return metadata.choice("general.architecture", names())
-
-
-@functools.cache
-def by_model_type() -> dict[str, str]:
-    return {model_type: name for name in names() for model_type in load(name).MODEL_TYPES}
-
-
-def of_checkpoint(config: Fields) -> tuple[str, Fields]:
-    """The architecture for a config.json, and its text model's settings with transformers' defaults filled in."""
-    values = _text_part(config.values)
-    model_type = Fields(config.source, values).choice("model_type", sorted(by_model_type()))
-    name = by_model_type()[model_type]
-    values = {**load(name).MODEL_TYPES[model_type], **values}
-    if derived := declared(name, "derived", None):
-        values |= derived(Fields(config.source, values))
-    claimants = (other for other in names() if (claims := declared(other, "claims", None)) and claims(values))
-    return next(claimants, name), Fields(config.source, values)
+    for entry in entry_points(group=ENTRY_POINT_GROUP, name=name):
+        advice = "upgrade or remove the package that registers it"
+        try:
+            found = entry.load()
+        except Exception as error:
+            raise ModelError(f"cannot load the architecture {name} from {entry.value} ({error!r}); {advice}") from error
+        if not isinstance(found, Architecture) or found.name != name:
+            raise ModelError(f"{entry.value} is not an Architecture named {name!r}; {advice}")
+        return found
+    return None
 
 
 def _text_part(values: Mapping[str, Any]) -> Mapping[str, Any]:
     text = values.get("text_config")
-    if not isinstance(text, dict) or not any(
-        values.get("model_type") in declared(name, "WRAPPERS") for name in names()
-    ):
+    is_wrapper = any(values.get("model_type") in each.wrappers for each in all_architectures())
+    if not isinstance(text, dict) or not is_wrapper:
         return values
     tied = {"tie_word_embeddings": True} if values.get("tie_word_embeddings") else {}
     return {"model_type": f"{values['model_type']}_text", **text, **tied, "vision_config": values.get("vision_config")}

@@ -8,6 +8,7 @@ from functools import partial
 
 from ovenbird import graph as g
 from ovenbird.graph import Axis, Node
+from ovenbird.models.architecture import Architecture
 from ovenbird.models.convert.classifier import convert_classifier
 from ovenbird.models.convert.conversion import Conversion, Planned
 from ovenbird.models.convert.mapping import SIZES
@@ -20,7 +21,6 @@ from ovenbird.models.reader import POOLINGS, Reader
 DEFAULTS = {"layer_norm_eps": 1e-12, "type_vocab_size": 2}
 _ROBERTAS = ("roberta", "xlm-roberta", "camembert")
 MODEL_TYPES = {"bert": DEFAULTS, "distilbert": DEFAULTS} | dict.fromkeys(_ROBERTAS, DEFAULTS | {"pad_token_id": 1})
-HAS_CROSS_ENCODERS = True
 
 _NAMES = {
     "embeddings.word_embeddings": "token_embd",
@@ -129,3 +129,6 @@ def drop_padding_positions(conversion: Conversion, padding_id: int) -> None:
         raise conversion.config.damaged(f"position_embeddings must have more than pad_token_id + 1 = {unused} rows")
     conversion.tensors["position_embd.weight"] = Planned.of(table.sources[0].slice_rows(unused, table.shape[0]))
     conversion.metadata["context_length"] -= unused
+
+
+ARCHITECTURE = Architecture("bert", build, convert, MODEL_TYPES, has_cross_encoders=True)

@@ -11,6 +11,7 @@ import numpy as np
 from ovenbird import graph as g
 from ovenbird.formats.tensor import Tensor, identity_within
 from ovenbird.graph import Node
+from ovenbird.models.architecture import Architecture
 from ovenbird.models.convert.conversion import Conversion, Planned
 from ovenbird.models.convert.mapping import (
     convert_decoder,
@@ -166,3 +167,6 @@ def _convert_attention(conversion: Conversion) -> None:
         values = tuple(both.slice_rows(start + key_size, start + key_size + value_size) for start in starts)
         conversion.tensors[name.replace("kv_b", "k_b")] = Planned((count, rank, key_size), keys, np.transpose)
         conversion.tensors[name.replace("kv_b", "v_b")] = Planned((count, value_size, rank), values)
+
+
+ARCHITECTURE = Architecture("deepseek2", build, convert, MODEL_TYPES)

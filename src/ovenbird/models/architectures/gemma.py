@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from functools import partial
 
 from ovenbird.graph import Node
+from ovenbird.models.architecture import Architecture
 from ovenbird.models.convert.conversion import Conversion
 from ovenbird.models.convert.mapping import convert_decoder
 from ovenbird.models.layers.attention import self_attention
@@ -13,7 +14,6 @@ from ovenbird.models.layers.stack import Outputs, Part, embed, outputs, pre_norm
 from ovenbird.models.reader import Reader
 
 DEFAULTS = {"head_dim": 256, "max_position_embeddings": 8192, "tie_word_embeddings": True}
-MODEL_TYPES = {"gemma": DEFAULTS}
 
 mlp = partial(gated_feed_forward, activation="gelu")
 
@@ -39,3 +39,6 @@ def convert(conversion: Conversion, names: Mapping[str, str] = {}, *, norms_from
     conversion.metadata["final_logit_softcapping"] = conversion.config.number("final_logit_softcapping", 0, least=0)
     if norms_from_zero:
         conversion.update("norm.weight", lambda values: values + 1)
+
+
+ARCHITECTURE = Architecture("gemma", build, convert, {"gemma": DEFAULTS})

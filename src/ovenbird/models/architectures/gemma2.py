@@ -2,6 +2,7 @@
 
 from ovenbird import graph as g
 from ovenbird.graph import Node
+from ovenbird.models.architecture import Architecture
 from ovenbird.models.architectures import gemma
 from ovenbird.models.convert.conversion import Conversion
 from ovenbird.models.convert.mapping import all_but_every, convert_window
@@ -17,7 +18,6 @@ DEFAULTS = gemma.DEFAULTS | {
     "query_pre_attn_scalar": 256,
     "sliding_window": 4096,
 }
-MODEL_TYPES = {"gemma2": DEFAULTS | {"attn_logit_softcapping": 50, "final_logit_softcapping": 30}}
 NAMES = {
     "post_attention_layernorm": "post_attention_norm",
     "pre_feedforward_layernorm": "ffn_norm",
@@ -66,3 +66,8 @@ def convert(conversion: Conversion, period: int = _PERIOD) -> None:
         "attn_logit_softcapping": config.number("attn_logit_softcapping", 0, least=0),
     }
     conversion.metadata.setdefault("attention.sliding_window", 0)
+
+
+ARCHITECTURE = Architecture(
+    "gemma2", build, convert, {"gemma2": DEFAULTS | {"attn_logit_softcapping": 50, "final_logit_softcapping": 30}}
+)

@@ -1,6 +1,7 @@
 """Gemma 3: Gemma 2 with normalised queries and keys, and five local layers, with their own RoPE, to each global one."""
 
 from ovenbird.graph import Node
+from ovenbird.models.architecture import Architecture
 from ovenbird.models.architectures import gemma, gemma2
 from ovenbird.models.convert.conversion import Conversion
 from ovenbird.models.layers.attention import self_attention, sliding_window
@@ -8,9 +9,7 @@ from ovenbird.models.layers.rope import Rope
 from ovenbird.models.layers.stack import Outputs
 from ovenbird.models.reader import Reader
 
-WRAPPERS = ("gemma3",)
 MODEL_TYPES = {"gemma3_text": gemma2.DEFAULTS | {"max_position_embeddings": 131072, "rope_theta": 1e6}}
-TWO_WAY_TOKENS = 256
 PERIOD = 6
 LOCAL_ROPE = Rope(local=True)
 _LAYERS_OF_27B = 62
@@ -42,7 +41,7 @@ def attention(block: Reader, x: Node) -> Node:
     window = sliding_window(block, PERIOD)
     scale = gemma2.query_scale(block, _LAYERS_OF_27B)
     rope = LOCAL_ROPE if window else Rope()
-    lookahead = block.images.lookahead if block.images else None
+    lookahead = block.media.lookahead if block.media else None
     return self_attention(block, x, rope, head_norms=True, scale=scale, window=window, lookahead=lookahead)
 
 
@@ -57,3 +56,6 @@ def convert_local_rope(conversion: Conversion) -> None:
     local = config.section("rope_parameters").section("sliding_attention")
     local.choice("rope_type", ("default",), "default")
     conversion.metadata["rope.freq_base_swa"] = local.number("rope_theta", config.number("rope_local_base_freq", 1e4))
+
+
+ARCHITECTURE = Architecture("gemma3", build, convert, MODEL_TYPES, wrappers=("gemma3",), two_way_tokens=256)

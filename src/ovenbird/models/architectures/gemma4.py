@@ -3,6 +3,7 @@
 from ovenbird import graph as g
 from ovenbird.formats.fields import Fields
 from ovenbird.graph import Node
+from ovenbird.models.architecture import Architecture
 from ovenbird.models.architectures import gemma, gemma2, gemma3
 from ovenbird.models.convert.conversion import Conversion
 from ovenbird.models.convert.mapping import all_but_every, convert_rope, convert_window, head_size, key_heads
@@ -18,9 +19,6 @@ _DEFAULTS = gemma3.MODEL_TYPES["gemma3_text"] | {
     "hidden_size_per_layer_input": 256,
     "rope_parameters": {"rope_type": "proportional", "partial_rotary_factor": 0.25},
 }
-WRAPPERS = ("gemma4", "gemma4_unified")
-TWO_WAY_TOKENS = 280
-MODEL_TYPES = {"gemma4_text": _DEFAULTS, "gemma4_unified_text": _DEFAULTS | {"hidden_size_per_layer_input": 0}}
 _NAMES = gemma2.NAMES | {
     "embed_tokens_per_layer": "per_layer_token_embd",
     "per_layer_model_projection": "per_layer_model_proj",
@@ -90,7 +88,7 @@ class _Attention:
             raise block.damaged(f"{block.prefix}attention.shared_kv_layers leaves layer {block.layer} nothing to share")
         owner, k, v = self.latest[window]
         (q,) = rope.apply(block, rms_norm(block, "attn_q_norm", q))
-        lookahead = block.images.lookahead if block.images and window and self.two_way_images else None
+        lookahead = block.media.lookahead if block.media and window and self.two_way_images else None
         return project_out(block, attend(owner, q, k, v, scale=1, window=window, lookahead=lookahead))
 
 
@@ -139,3 +137,13 @@ def _global_heads(config: Fields, layer: int) -> tuple[int, int]:
         return own.count("head_dim", head_size(config), most=MAX_HEAD_SIZE), own.count("num_key_value_heads", usual)
     count = config.count("num_global_key_value_heads", usual) if config.flag("attention_k_eq_v", False) else usual
     return config.count("global_head_dim", 512, most=MAX_HEAD_SIZE), count
+
+
+ARCHITECTURE = Architecture(
+    "gemma4",
+    build,
+    convert,
+    {"gemma4_text": _DEFAULTS, "gemma4_unified_text": _DEFAULTS | {"hidden_size_per_layer_input": 0}},
+    wrappers=("gemma4", "gemma4_unified"),
+    two_way_tokens=280,
+)

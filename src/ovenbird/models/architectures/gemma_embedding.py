@@ -3,12 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
+from ovenbird.models.architecture import Architecture
 from ovenbird.models.architectures import bert, gemma, gemma2, gemma3
 from ovenbird.models.convert.conversion import Conversion
 from ovenbird.models.layers.stack import Outputs
 from ovenbird.models.reader import Reader
-
-MODEL_TYPES: dict[str, Any] = {}  # its checkpoints have Gemma 3's
 
 
 def claims(config: Mapping[str, Any]) -> bool:
@@ -26,3 +25,6 @@ def convert(conversion: Conversion) -> None:
     conversion.config.values = {**conversion.config.values, "use_bidirectional_attention": False}
     gemma3.convert(conversion)
     bert.declare_encoder(conversion)
+
+
+ARCHITECTURE = Architecture("gemma-embedding", build, convert, claims=claims)

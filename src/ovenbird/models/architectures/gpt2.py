@@ -2,13 +2,13 @@
 
 from ovenbird import graph as g
 from ovenbird.graph import Node
+from ovenbird.models.architecture import Architecture
 from ovenbird.models.convert.conversion import Conversion
 from ovenbird.models.layers.attention import self_attention
 from ovenbird.models.layers.basic import feed_forward, layer_norm
 from ovenbird.models.layers.stack import Outputs, embed, learned_positions, outputs, run_layers
 from ovenbird.models.reader import Reader
 
-MODEL_TYPES = {"gpt2": {"layer_norm_epsilon": 1e-5, "n_positions": 1024, "tie_word_embeddings": True}}
 _MATRICES = {"attn.c_attn": "attn_qkv", "attn.c_proj": "attn_output", "mlp.c_fc": "ffn_up", "mlp.c_proj": "ffn_down"}
 _NAMES = _MATRICES | {
     "wte": "token_embd",
@@ -44,3 +44,8 @@ def convert(conversion: Conversion) -> None:
     conversion.rename(_NAMES)
     for name in _MATRICES.values():
         conversion.transpose(f"{name}.weight")
+
+
+ARCHITECTURE = Architecture(
+    "gpt2", build, convert, {"gpt2": {"layer_norm_epsilon": 1e-5, "n_positions": 1024, "tie_word_embeddings": True}}
+)

@@ -6,6 +6,7 @@ import numpy as np
 
 from ovenbird import graph as g
 from ovenbird.graph import Node
+from ovenbird.models.architecture import Architecture
 from ovenbird.models.convert.conversion import Conversion, Planned, matrices_of
 from ovenbird.models.convert.mapping import all_but_every, convert_decoder, convert_experts, convert_window
 from ovenbird.models.convert.mxfp4 import BLOCK_VALUES, Mxfp4Experts
@@ -18,8 +19,6 @@ from ovenbird.models.reader import Reader
 
 _SWIGLU = {"swiglu_alpha": 1.702, "swiglu_limit": 7.0}
 MODEL_TYPES = {"gpt_oss": {"head_dim": 64, "rms_norm_eps": 1e-5, "rope_theta": 1.5e5, "sliding_window": 128, **_SWIGLU}}
-QUANTIZATIONS = ("mxfp4",)
-INTEGER_TENSORS = ("_proj_blocks", "_proj_scales")
 _NAMES = {
     "post_attention_layernorm": "post_attention_norm",
     "self_attn.sinks": "attn_sinks.weight",
@@ -95,3 +94,8 @@ def _convert_experts(conversion: Conversion, layer: str, parts: list[str], rows:
 
 def _rows_of_transposed(first: int, step: int, matrix: np.ndarray) -> np.ndarray:
     return matrix.T[first::step]
+
+
+ARCHITECTURE = Architecture(
+    "gpt-oss", build, convert, MODEL_TYPES, quantizations=("mxfp4",), integer_tensors=("_proj_blocks", "_proj_scales")
+)

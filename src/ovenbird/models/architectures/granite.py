@@ -1,6 +1,7 @@
 """Granite 3 and the dense Granite 4: Llama, with a multiplier on its embeddings, scores, residuals and logits."""
 
 from ovenbird.graph import Node
+from ovenbird.models.architecture import Architecture
 from ovenbird.models.convert.conversion import Conversion
 from ovenbird.models.convert.mapping import convert_decoder, interleave_pairs
 from ovenbird.models.layers.attention import self_attention
@@ -15,7 +16,6 @@ MULTIPLIERS = {
     "residual_scale": "residual_multiplier",
     "logit_scale": "logits_scaling",
 }
-INTERLEAVES_PAIRS = True
 MODEL_TYPES = {"granite": dict.fromkeys(MULTIPLIERS.values(), 1.0)}
 
 
@@ -47,3 +47,6 @@ def convert(conversion: Conversion) -> None:
     convert_decoder(conversion)
     interleave_pairs(conversion)
     conversion.copy_numbers(MULTIPLIERS)
+
+
+ARCHITECTURE = Architecture("granite", build, convert, MODEL_TYPES, interleaves_pairs=True)

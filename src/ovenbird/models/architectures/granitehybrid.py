@@ -2,6 +2,7 @@
 
 from ovenbird import graph as g
 from ovenbird.graph import Node
+from ovenbird.models.architecture import Architecture
 from ovenbird.models.architectures import granite, mamba2
 from ovenbird.models.convert.conversion import Conversion
 from ovenbird.models.convert.mapping import convert_decoder, convert_experts, interleave_pairs, key_heads, layer_types
@@ -10,9 +11,7 @@ from ovenbird.models.layers.experts import experts
 from ovenbird.models.layers.stack import Outputs, pre_norm_layer
 from ovenbird.models.reader import Reader
 
-INTERLEAVES_PAIRS = True
 _MAMBA = {"mamba_n_heads": 128, "mamba_n_groups": 1, "mamba_d_state": 256, "mamba_d_conv": 4, "mamba_expand": 2}
-MODEL_TYPES = {"granitemoehybrid": granite.MODEL_TYPES["granite"] | _MAMBA | {"shared_intermediate_size": 1024}}
 _NAMES = {
     "block_sparse_moe.router.layer": "ffn_gate_inp",
     "block_sparse_moe.input_linear": "ffn_gate_up_exps",
@@ -72,3 +71,12 @@ def convert(conversion: Conversion) -> None:
         "rope.scaling.finetuned": config.choice("position_embedding_type", ("rope", "nope"), "nope") == "rope",
     }
     mamba2.convert_mixers(conversion)
+
+
+ARCHITECTURE = Architecture(
+    "granitehybrid",
+    build,
+    convert,
+    {"granitemoehybrid": granite.MODEL_TYPES["granite"] | _MAMBA | {"shared_intermediate_size": 1024}},
+    interleaves_pairs=True,
+)

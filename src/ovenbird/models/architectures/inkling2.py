@@ -14,6 +14,7 @@ from ovenbird import graph as g
 from ovenbird.formats.fields import Fields
 from ovenbird.graph import Node
 from ovenbird.graph.builder.sequence import MAX_TAPS
+from ovenbird.models.architecture import Architecture
 from ovenbird.models.convert.conversion import Conversion, Planned, matrices_of
 from ovenbird.models.convert.mapping import SIZES, drop_channel_axis, head_size, key_heads, layer_types
 from ovenbird.models.layers.attention import read_heads, sliding_window
@@ -22,7 +23,6 @@ from ovenbird.models.layers.experts import SIGMOID, experts
 from ovenbird.models.layers.stack import Outputs, embed, embedding_table
 from ovenbird.models.reader import MAX_LAYERS, Reader
 
-WRAPPERS = ("inkling2",)
 _COUNTS = {
     "attention.sliding_window": "sliding_window_size",
     "attention.relative_length": "d_rel",
@@ -43,6 +43,7 @@ _NUMBERS = {
     "final_logit_softcapping": "final_logit_softcapping",
 }
 MODEL_TYPES = {"inkling2_text": {"rms_norm_eps": 1e-6, "max_position_embeddings": 1 << 20, "conv_kernel_size": 4}}
+FLOAT32_TENSORS = ("_conv.", "_clip.", "_query.", "attn_rel_bias.")
 NAMES = {
     "embed": "token_embd",
     "embed_norm": "token_embd_norm",
@@ -286,3 +287,8 @@ def _convert_tensors(conversion: Conversion) -> None:
     for name in conversion.named("ffn_gate_up_exps.weight"):  # the checkpoint's gate and up rows take turns
         stack = conversion.take(name, None, 2 * size, None)
         conversion.tensors[name] = Planned(stack.shape, matrices_of(stack), lambda x: np.concatenate([x[::2], x[1::2]]))
+
+
+ARCHITECTURE = Architecture(
+    "inkling2", build, convert, MODEL_TYPES, derived=derived, wrappers=("inkling2",), float32_tensors=FLOAT32_TENSORS
+)

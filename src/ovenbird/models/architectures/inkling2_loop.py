@@ -11,6 +11,7 @@ import numpy as np
 from ovenbird import graph as g
 from ovenbird.formats.fields import Fields
 from ovenbird.graph import Node
+from ovenbird.models.architecture import Architecture
 from ovenbird.models.architectures import inkling2
 from ovenbird.models.architectures.inkling2 import Depth, Stack, mix_depth
 from ovenbird.models.convert.conversion import Conversion
@@ -18,9 +19,6 @@ from ovenbird.models.layers.basic import gated, linear, rms_norm
 from ovenbird.models.layers.stack import Outputs
 from ovenbird.models.reader import MAX_LAYERS, Reader
 
-NAME = "inkling2_loop"
-WRAPPERS = ("inkling2_loop",)
-MODEL_TYPES = {"inkling2_loop_text": inkling2.MODEL_TYPES["inkling2_text"]}
 _RECEIVERS = {"q": "attn", "k": "k", "v": "v", "ffn": "mlp"}  # in GGUF's order, with their names in a checkpoint
 _GATE_PARTS = ("down", "forget", "gain")
 _NAMES = inkling2.NAMES | {
@@ -93,3 +91,14 @@ def convert(conversion: Conversion) -> None:
     inner = conversion.take("loop_kv_queries", *shape).to_array()
     for index, queries in zip(layers, np.stack([outer[::2], inner[::2], inner[1::2], outer[1::2]], 1), strict=True):
         conversion.add(f"blk.{index}.loop_msg_query.weight", queries)
+
+
+ARCHITECTURE = Architecture(
+    "inkling2_loop",
+    build,
+    convert,
+    {"inkling2_loop_text": inkling2.MODEL_TYPES["inkling2_text"]},
+    derived=derived,
+    wrappers=("inkling2_loop",),
+    float32_tensors=(*inkling2.FLOAT32_TENSORS, "_ctrl_"),
+)

@@ -2,6 +2,7 @@
 
 from ovenbird import graph as g
 from ovenbird.graph import Node
+from ovenbird.models.architecture import Architecture
 from ovenbird.models.architectures.qwen3 import attention
 from ovenbird.models.convert.conversion import Conversion
 from ovenbird.models.convert.mapping import convert_decoder, drop_channel_axis, key_heads, layer_types
@@ -10,7 +11,6 @@ from ovenbird.models.layers.basic import convolve, gated_feed_forward, linear, s
 from ovenbird.models.layers.stack import Outputs, decoder, pre_norm_layer
 from ovenbird.models.reader import Reader
 
-WRAPPERS = ("lfm2_vl",)
 MODEL_TYPES = {"lfm2": {"rope_theta": 1e6, "norm_eps": 1e-5, "conv_L_cache": 3, "tie_word_embeddings": True}}
 NAMES = {
     "embedding_norm": "token_embd_norm",
@@ -60,3 +60,6 @@ def convert(conversion: Conversion, names: dict[str, str] = NAMES, kinds: tuple[
     # The configuration has the size before a chain of adjustments; the matrices have it after.
     if up := conversion.tensors.get("blk.0.ffn_up.weight"):
         conversion.metadata["feed_forward_length"] = up.shape[0]
+
+
+ARCHITECTURE = Architecture("lfm2", build, convert, MODEL_TYPES, wrappers=("lfm2_vl",))

@@ -1,6 +1,7 @@
 """LFM2 and LFM2.5 with experts, in all but the first layers."""
 
 from ovenbird.graph import Node
+from ovenbird.models.architecture import Architecture
 from ovenbird.models.architectures import lfm2
 from ovenbird.models.convert.conversion import Conversion
 from ovenbird.models.convert.mapping import convert_experts, convert_router
@@ -9,7 +10,6 @@ from ovenbird.models.layers.experts import SIGMOID, experts, is_dense
 from ovenbird.models.layers.stack import Outputs, decoder, pre_norm_layer
 from ovenbird.models.reader import Reader
 
-MODEL_TYPES = {"lfm2_moe": lfm2.MODEL_TYPES["lfm2"] | {"norm_topk_prob": True, "num_dense_layers": 2}}
 _NAMES = lfm2.NAMES | {
     "feed_forward.gate": "ffn_gate_inp",
     "feed_forward.expert_bias": "exp_probs_b.bias",
@@ -36,3 +36,8 @@ def convert(conversion: Conversion) -> None:
     convert_experts(conversion)
     convert_router(conversion, SIGMOID)
     conversion.metadata["leading_dense_block_count"] = conversion.config.count("num_dense_layers", least=0)
+
+
+ARCHITECTURE = Architecture(
+    "lfm2moe", build, convert, {"lfm2_moe": lfm2.MODEL_TYPES["lfm2"] | {"norm_topk_prob": True, "num_dense_layers": 2}}
+)

@@ -1,6 +1,7 @@
 """LFM3: LFM2 with a gate on each head, windowed layers, and norms on both sides of each part."""
 
 from ovenbird.graph import Node
+from ovenbird.models.architecture import Architecture
 from ovenbird.models.architectures import gemma2, lfm2
 from ovenbird.models.convert.conversion import Conversion
 from ovenbird.models.convert.mapping import layer_types
@@ -10,14 +11,12 @@ from ovenbird.models.layers.rope import Rope
 from ovenbird.models.layers.stack import Outputs, decoder, pre_norm_layer
 from ovenbird.models.reader import Reader
 
-WRAPPERS = ("lfm3_vl",)
 _DEFAULTS = {
     "conv_L_cache": 7,
     "head_dim": 128,
     "sliding_window": 256,
     "rope_parameters": {"rope_type": "proportional", "partial_rotary_factor": 0.5},
 }
-MODEL_TYPES = {"lfm3": lfm2.MODEL_TYPES["lfm2"] | _DEFAULTS}
 _NAMES = lfm2.NAMES | {
     "embedding_norm": "output_norm",
     "post_operator_norm": "post_attention_norm",
@@ -58,3 +57,8 @@ def convert(conversion: Conversion) -> None:
         "attention.sliding_window_pattern": [kind == "sliding_attention" for kind in layer_types(conversion, _KINDS)],
         "rope.freq_base_swa": local.number("rope_theta", 10_000),
     }
+
+
+ARCHITECTURE = Architecture(
+    "lfm3", build, convert, {"lfm3": lfm2.MODEL_TYPES["lfm2"] | _DEFAULTS}, wrappers=("lfm3_vl",)
+)

@@ -1,6 +1,9 @@
 """Llama 1 to 3, Mistral and Mixtral."""
 
+from typing import Any
+
 from ovenbird.graph import Node
+from ovenbird.models.architecture import Architecture
 from ovenbird.models.convert.conversion import Conversion
 from ovenbird.models.convert.mapping import convert_decoder, convert_experts, convert_window, interleave_pairs
 from ovenbird.models.layers.attention import self_attention, sliding_window
@@ -18,9 +21,7 @@ _LLAMA = {
     "max_position_embeddings": 2048,
 }
 _MISTRAL = _LLAMA | {"intermediate_size": 14336, "num_key_value_heads": 8, "max_position_embeddings": 131072}
-WRAPPERS = ("idefics3", "llava", "llava_next", "smolvlm", "voxtral")
-INTERLEAVES_PAIRS = True
-MODEL_TYPES = {
+MODEL_TYPES: dict[str, Any] = {
     "llama": _LLAMA,
     "mistral": _MISTRAL | {"sliding_window": 4096},
     "ministral": _MISTRAL | {"sliding_window": 4096},
@@ -54,3 +55,13 @@ def convert(conversion: Conversion) -> None:
         convert_window(conversion)
     if model_type == "mixtral":
         convert_experts(conversion)
+
+
+ARCHITECTURE = Architecture(
+    "llama",
+    build,
+    convert,
+    MODEL_TYPES,
+    wrappers=("idefics3", "llava", "llava_next", "smolvlm", "voxtral"),
+    interleaves_pairs=True,
+)

@@ -4,6 +4,7 @@ import numpy as np
 
 from ovenbird import graph as g
 from ovenbird.graph import Node
+from ovenbird.models.architecture import Architecture
 from ovenbird.models.convert.conversion import Conversion
 from ovenbird.models.convert.mapping import drop_channel_axis
 from ovenbird.models.layers.attention import project_out
@@ -11,7 +12,6 @@ from ovenbird.models.layers.basic import convolve, flatten, gated, heads, linear
 from ovenbird.models.layers.stack import Outputs, decoder
 from ovenbird.models.reader import Reader
 
-MODEL_TYPES = {"mamba2": {"layer_norm_epsilon": 1e-5, "conv_kernel": 4, "state_size": 128, "n_groups": 8}}
 MIXER_NAMES = {
     "in_proj": "ssm_in",
     "conv1d": "ssm_conv1d",
@@ -84,3 +84,11 @@ def convert_mixers(conversion: Conversion) -> None:
     conversion.update("ssm_a", lambda logs: -np.exp(logs).reshape(-1, 1))
     conversion.update("ssm_d", lambda values: values.reshape(-1, 1))
     conversion.update("ssm_norm.weight", lambda values: values.reshape(conversion.metadata["ssm.group_count"], -1))
+
+
+ARCHITECTURE = Architecture(
+    "mamba2",
+    build,
+    convert,
+    {"mamba2": {"layer_norm_epsilon": 1e-5, "conv_kernel": 4, "state_size": 128, "n_groups": 8}},
+)

@@ -4,6 +4,7 @@ import numpy as np
 
 from ovenbird import graph as g
 from ovenbird.graph import Node
+from ovenbird.models.architecture import Architecture
 from ovenbird.models.architectures import llama
 from ovenbird.models.convert.conversion import Conversion
 from ovenbird.models.convert.mapping import rope_settings
@@ -12,9 +13,6 @@ from ovenbird.models.layers.rope import Rope, original_context
 from ovenbird.models.layers.stack import Outputs, decoder, pre_norm_layer
 from ovenbird.models.reader import Reader
 
-WRAPPERS = ("mistral3",)
-INTERLEAVES_PAIRS = True
-MODEL_TYPES = {"ministral3": {"head_dim": 128, "rms_norm_eps": 1e-5}}
 _OLLAMA_KEYS = {
     "rope.scaling.beta_fast": "rope.scaling.yarn_beta_fast",
     "rope.scaling.beta_slow": "rope.scaling.yarn_beta_slow",
@@ -48,3 +46,13 @@ def convert(conversion: Conversion) -> None:
     llama.convert(conversion)
     beta = rope_settings(conversion.config).number("llama_4_scaling_beta", 0, least=0)
     conversion.metadata["attention.temperature_scale"] = beta
+
+
+ARCHITECTURE = Architecture(
+    "mistral3",
+    build,
+    convert,
+    {"ministral3": {"head_dim": 128, "rms_norm_eps": 1e-5}},
+    wrappers=("mistral3",),
+    interleaves_pairs=True,
+)

@@ -3,6 +3,7 @@
 from ovenbird import graph as g
 from ovenbird.graph import Node
 from ovenbird.graph.ops import UnaryFunction
+from ovenbird.models.architecture import Architecture
 from ovenbird.models.architectures import bert
 from ovenbird.models.convert.classifier import convert_classifier
 from ovenbird.models.convert.conversion import Conversion
@@ -25,7 +26,6 @@ MODEL_TYPES = {
         "local_rope_theta": 10_000,
     }
 }
-HAS_CROSS_ENCODERS = True
 
 _NAMES = {
     "embeddings.tok_embeddings": "token_embd",
@@ -99,3 +99,6 @@ def _rope_base(conversion: Conversion, layer_type: str, otherwise: float) -> flo
     rope = conversion.config.section("rope_parameters").section(layer_type)
     rope.choice("rope_type", ("default",), "default")
     return rope.number("rope_theta", otherwise)
+
+
+ARCHITECTURE = Architecture("modern-bert", build, convert, MODEL_TYPES, has_cross_encoders=True)

@@ -6,15 +6,13 @@ import numpy as np
 
 from ovenbird import graph as g
 from ovenbird.graph import Node
+from ovenbird.models.architecture import Architecture
 from ovenbird.models.architectures import bert
 from ovenbird.models.convert.classifier import convert_classifier
 from ovenbird.models.convert.conversion import Conversion
 from ovenbird.models.layers.attention import self_attention
 from ovenbird.models.layers.stack import Outputs, embed, learned_positions
 from ovenbird.models.reader import Reader
-
-MODEL_TYPES = {"mpnet": bert.DEFAULTS}
-HAS_CROSS_ENCODERS = True
 
 # transformers has these three fixed, whatever the configuration says.
 _PADDING_ID = 1
@@ -59,3 +57,8 @@ def convert(conversion: Conversion) -> None:
     conversion.config.choice("hidden_act", ("gelu",), "gelu")
     bert.convert_encoder(conversion, {**_NAMES, **convert_classifier(conversion, bert.ROBERTA_CLASSIFIER)})
     bert.drop_padding_positions(conversion, _PADDING_ID)
+
+
+ARCHITECTURE = Architecture(
+    "mpnet", build, convert, {"mpnet": bert.DEFAULTS}, has_cross_encoders=True, float32_tensors=("rel_b.",)
+)

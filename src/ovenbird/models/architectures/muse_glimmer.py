@@ -4,6 +4,7 @@ import numpy as np
 
 from ovenbird import graph as g
 from ovenbird.graph import Node
+from ovenbird.models.architecture import Architecture
 from ovenbird.models.architectures import gemma2
 from ovenbird.models.convert.conversion import Conversion
 from ovenbird.models.convert.mapping import convert_decoder, convert_window, head_size, interleave_pairs
@@ -15,8 +16,6 @@ from ovenbird.models.reader import Reader
 
 _POST_NORM_EPSILON = 1e-8
 _PERIOD = 4
-WRAPPERS = ("muse_glimmer",)
-INTERLEAVES_PAIRS = True
 MODEL_TYPES = {
     "muse_glimmer_text": {
         "head_dim": 128,
@@ -66,3 +65,8 @@ def convert(conversion: Conversion) -> None:
     for index in range(conversion.layers):
         conversion.add(f"blk.{index}.attn_q_norm.weight", ones * config.number("qk_scale_factor"))
         conversion.add(f"blk.{index}.attn_k_norm.weight", ones)
+
+
+ARCHITECTURE = Architecture(
+    "muse-glimmer", build, convert, MODEL_TYPES, wrappers=("muse_glimmer",), interleaves_pairs=True
+)

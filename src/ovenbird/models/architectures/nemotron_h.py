@@ -5,6 +5,7 @@ from typing import Any
 from ovenbird import graph as g
 from ovenbird.formats.fields import Fields
 from ovenbird.graph import Node
+from ovenbird.models.architecture import Architecture
 from ovenbird.models.architectures import mamba2
 from ovenbird.models.convert.conversion import Conversion
 from ovenbird.models.convert.mapping import SIZES, key_heads, layer_types
@@ -13,7 +14,6 @@ from ovenbird.models.layers.basic import linear, rms_norm
 from ovenbird.models.layers.stack import Outputs, Part, decoder
 from ovenbird.models.reader import Reader
 
-NAME = "nemotron_h"
 MODEL_TYPES = {
     "nemotron_h": {
         "layer_norm_epsilon": 1e-5,
@@ -96,3 +96,6 @@ def convert(conversion: Conversion, names: dict[str, str] | None = None) -> None
     }
     conversion.rename(_NAMES | (names or {}))
     mamba2.convert_mixers(conversion)
+
+
+ARCHITECTURE = Architecture("nemotron_h", build, convert, MODEL_TYPES, derived=derived)

@@ -5,6 +5,7 @@ from typing import Any
 
 from ovenbird import graph as g
 from ovenbird.graph import Node
+from ovenbird.models.architecture import Architecture
 from ovenbird.models.architectures import nemotron_h
 from ovenbird.models.convert.conversion import Conversion
 from ovenbird.models.convert.mapping import convert_experts, convert_router
@@ -13,8 +14,6 @@ from ovenbird.models.layers.experts import SIGMOID, expert_linear, expert_size, 
 from ovenbird.models.layers.stack import Outputs
 from ovenbird.models.reader import Reader
 
-NAME = "nemotron_h_moe"
-MODEL_TYPES: dict[str, Any] = {}
 _NAMES = {
     "mixer.gate": "ffn_gate_inp",
     "mixer.gate.e_score_correction_bias": "exp_probs_b.bias",
@@ -59,3 +58,6 @@ def convert(conversion: Conversion) -> None:
     convert_router(conversion, SIGMOID)
     conversion.copy_counts({"expert_shared_feed_forward_length": "moe_shared_expert_intermediate_size"})
     conversion.metadata["moe_latent_size"] = conversion.config.count("moe_latent_size", 0, least=0)
+
+
+ARCHITECTURE = Architecture("nemotron_h_moe", build, convert, claims=claims)

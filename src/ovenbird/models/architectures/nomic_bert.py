@@ -2,6 +2,7 @@
 
 from functools import partial
 
+from ovenbird.models.architecture import Architecture
 from ovenbird.models.architectures import bert
 from ovenbird.models.convert.conversion import Conversion
 from ovenbird.models.convert.mapping import rope_settings
@@ -11,7 +12,6 @@ from ovenbird.models.layers.rope import Rope
 from ovenbird.models.layers.stack import Outputs, embed
 from ovenbird.models.reader import Reader
 
-MODEL_TYPES = {"nomic_bert": bert.DEFAULTS | {"max_position_embeddings": 2048}}
 _NAMES = {
     "emb_ln": "token_embd_norm",
     "attn.Wqkv": "attn_qkv",
@@ -46,3 +46,8 @@ def convert(conversion: Conversion) -> None:
         raise config.unsupported("a rotary_emb_fraction other than 1")
     bert.convert_encoder(conversion, _NAMES)
     conversion.metadata["rope.freq_base"] = rope_settings(config).number("rope_theta", 1000)
+
+
+ARCHITECTURE = Architecture(
+    "nomic-bert", build, convert, {"nomic_bert": bert.DEFAULTS | {"max_position_embeddings": 2048}}
+)

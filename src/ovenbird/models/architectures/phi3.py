@@ -1,14 +1,16 @@
 """Phi-3, Phi-3.5, Phi-4 and Phi-4-mini: Qwen 2's graph over fused matrices, often with LongRoPE."""
 
+from ovenbird.models.architecture import Architecture
 from ovenbird.models.architectures.qwen2 import build
 from ovenbird.models.convert.conversion import Conversion
 from ovenbird.models.convert.mapping import convert_decoder, convert_window
-
-__all__ = ["MODEL_TYPES", "build", "convert"]
-
-MODEL_TYPES = {"phi3": {"rms_norm_eps": 1e-5, "original_max_position_embeddings": 4096}}
 
 
 def convert(conversion: Conversion) -> None:
     convert_decoder(conversion, {"self_attn.qkv_proj": "attn_qkv", "mlp.gate_up_proj": "ffn_up"})
     convert_window(conversion)
+
+
+ARCHITECTURE = Architecture(
+    "phi3", build, convert, {"phi3": {"rms_norm_eps": 1e-5, "original_max_position_embeddings": 4096}}
+)

@@ -1,6 +1,9 @@
 """Qwen 1.5, 2 and 2.5, and the text part of their vision models."""
 
+from typing import Any
+
 from ovenbird.graph import Node
+from ovenbird.models.architecture import Architecture
 from ovenbird.models.convert.conversion import Conversion
 from ovenbird.models.convert.mapping import convert_decoder, convert_window
 from ovenbird.models.layers.attention import self_attention, sliding_window
@@ -8,8 +11,7 @@ from ovenbird.models.layers.rope import Rope
 from ovenbird.models.layers.stack import Outputs, decoder, pre_norm_layer
 from ovenbird.models.reader import Reader
 
-WRAPPERS = ("internvl", "llava_onevision", "qwen2_5_vl", "qwen2_audio", "qwen2_vl")
-MODEL_TYPES = {
+MODEL_TYPES: dict[str, Any] = {
     "qwen2": {
         "max_position_embeddings": 32768,
         "hidden_size": 4096,
@@ -33,3 +35,12 @@ def convert(conversion: Conversion) -> None:
     if conversion.config.flag("use_sliding_window", False):
         first = conversion.config.count("max_window_layers", 28, least=0)
         convert_window(conversion, [index >= first for index in range(conversion.layers)])
+
+
+ARCHITECTURE = Architecture(
+    "qwen2",
+    build,
+    convert,
+    MODEL_TYPES,
+    wrappers=("internvl", "llava_onevision", "qwen2_5_vl", "qwen2_audio", "qwen2_vl"),
+)

@@ -5,6 +5,7 @@ import numpy as np
 from ovenbird import graph as g
 from ovenbird.graph import Node
 from ovenbird.graph.ops import UnaryFunction
+from ovenbird.models.architecture import Architecture
 from ovenbird.models.convert.conversion import Conversion
 from ovenbird.models.convert.mapping import (
     all_but_every,
@@ -20,8 +21,6 @@ from ovenbird.models.layers.stack import Outputs, Part, decoder, pre_norm_layer
 from ovenbird.models.reader import Reader
 
 DEFAULTS = {"head_dim": 256, "partial_rotary_factor": 0.25}
-WRAPPERS = ("qwen3_5",)
-MODEL_TYPES = {"qwen3_5_text": DEFAULTS}
 NAMES = {
     "post_attention_layernorm": "post_attention_norm",
     "linear_attn.in_proj_qkv": "attn_qkv",
@@ -122,3 +121,6 @@ def _deal_value_heads(conversion: Conversion) -> None:
         conversion.reorder(name, count, dealt)
     conversion.reorder("attn_gate.weight", inner, dealt)
     conversion.reorder("ssm_out.weight", inner, dealt, axis=-1)
+
+
+ARCHITECTURE = Architecture("qwen35", build, convert, {"qwen3_5_text": DEFAULTS}, wrappers=("qwen3_5",))

@@ -2,6 +2,7 @@
 
 from ovenbird import graph as g
 from ovenbird.graph import Node
+from ovenbird.models.architecture import Architecture
 from ovenbird.models.architectures import qwen35
 from ovenbird.models.convert.conversion import Conversion
 from ovenbird.models.convert.mapping import convert_experts
@@ -9,9 +10,6 @@ from ovenbird.models.layers.basic import gated, gated_feed_forward
 from ovenbird.models.layers.experts import experts
 from ovenbird.models.layers.stack import Outputs
 from ovenbird.models.reader import Reader
-
-WRAPPERS = ("qwen3_5_moe",)
-MODEL_TYPES = {"qwen3_5_moe_text": qwen35.DEFAULTS}
 
 
 def build(model: Reader) -> Outputs:
@@ -28,3 +26,8 @@ def convert(conversion: Conversion) -> None:
     qwen35.convert(conversion)
     convert_experts(conversion)
     conversion.copy_counts({"expert_shared_feed_forward_length": "shared_expert_intermediate_size"})
+
+
+ARCHITECTURE = Architecture(
+    "qwen35moe", build, convert, {"qwen3_5_moe_text": qwen35.DEFAULTS}, wrappers=("qwen3_5_moe",)
+)

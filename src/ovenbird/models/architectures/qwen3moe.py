@@ -1,13 +1,12 @@
 """Qwen3-MoE: Qwen 3 with experts in every layer."""
 
+from ovenbird.models.architecture import Architecture
 from ovenbird.models.architectures.qwen3 import attention
 from ovenbird.models.convert.conversion import Conversion
 from ovenbird.models.convert.mapping import convert_decoder, convert_experts, convert_window
 from ovenbird.models.layers.experts import experts
 from ovenbird.models.layers.stack import Outputs, decoder, pre_norm_layer
 from ovenbird.models.reader import Reader
-
-MODEL_TYPES = {"qwen3_moe": {"norm_topk_prob": False}}
 
 
 def build(model: Reader) -> Outputs:
@@ -23,3 +22,6 @@ def convert(conversion: Conversion) -> None:
     conversion.metadata["expert_weights_norm"] = config.flag("norm_topk_prob")
     if config.flag("use_sliding_window", False):
         convert_window(conversion)
+
+
+ARCHITECTURE = Architecture("qwen3moe", build, convert, {"qwen3_moe": {"norm_topk_prob": False}})

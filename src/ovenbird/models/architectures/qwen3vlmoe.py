@@ -1,7 +1,6 @@
 """The language model of Qwen3-VL with experts, from a GGUF file."""
 
+from ovenbird.models.architecture import Architecture
 from ovenbird.models.architectures.qwen3moe import build
 
-__all__ = ["MODEL_TYPES", "build"]
-
-MODEL_TYPES: dict[str, dict[str, object]] = {}
+ARCHITECTURE = Architecture("qwen3vlmoe", build, takes_deep_features=True)

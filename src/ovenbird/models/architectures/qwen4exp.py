@@ -10,6 +10,7 @@ from ovenbird.formats.tensor import TensorType
 from ovenbird.graph import Node
 from ovenbird.graph.builder.sequence import MAX_TAPS
 from ovenbird.graph.ops import UnaryFunction
+from ovenbird.models.architecture import Architecture
 from ovenbird.models.architectures import qwen35, qwen35moe
 from ovenbird.models.convert.conversion import Conversion, Planned
 from ovenbird.models.convert.mapping import convert_experts, drop_channel_axis
@@ -28,7 +29,6 @@ from ovenbird.models.layers.rope import Rope
 from ovenbird.models.layers.stack import Outputs, Part, embed, outputs, run_layers
 from ovenbird.models.reader import MAX_HEAD_SIZE, Reader
 
-WRAPPERS = ("qwen4", "qwen4_exp", "qwen4_moe")
 _DEFAULTS = {
     "head_dim": 256,
     "hc_count": 4,
@@ -50,7 +50,6 @@ _HASH_KEYS = {
     "ngram_heads_offsets": "ple.head_offsets",
     "ngram_heads_vocab_sizes": "ple.head_vocab_sizes",
 }
-INTEGER_TENSORS = tuple(_HASH_KEYS)
 _CONNECTIONS = {
     "attn_hyper_connection": "hc_attn",
     "mlp_hyper_connection": "hc_ffn",
@@ -279,3 +278,15 @@ def _convert_ngrams(conversion: Conversion, index: int, shard_count: int) -> Non
         if constants.type != TensorType.I64:
             raise config.damaged(f"the tensor {constants.name} must hold 64-bit integers")
         conversion.metadata[key] = constants.data.view("<u8")
+
+
+ARCHITECTURE = Architecture(
+    "qwen4exp",
+    build,
+    convert,
+    MODEL_TYPES,
+    derived=derived,
+    wrappers=("qwen4", "qwen4_exp", "qwen4_moe"),
+    integer_tensors=tuple(_HASH_KEYS),
+    float32_tensors=("_conv.", "_query."),
+)

@@ -1,6 +1,7 @@
 """SmolLM3: Llama, with no positions in every fourth layer."""
 
 from ovenbird.graph import Node
+from ovenbird.models.architecture import Architecture
 from ovenbird.models.convert.conversion import Conversion
 from ovenbird.models.convert.mapping import all_but_every, convert_decoder, convert_window, interleave_pairs
 from ovenbird.models.layers.attention import self_attention, sliding_window
@@ -8,8 +9,6 @@ from ovenbird.models.layers.rope import Rope
 from ovenbird.models.layers.stack import Outputs, decoder, pre_norm_layer
 from ovenbird.models.reader import Reader
 
-INTERLEAVES_PAIRS = True
-MODEL_TYPES = {"smollm3": {"rope_theta": 2e6, "tie_word_embeddings": True}}
 _PERIOD = 4
 
 
@@ -31,3 +30,8 @@ def convert(conversion: Conversion) -> None:
         turns = [entry.flag("") for entry in config.entries("no_rope_layers", conversion.layers)]
     conversion.metadata["attention.rope_pattern"] = turns
     convert_window(conversion, [config.flag("use_sliding_window", False) and not turn for turn in turns])
+
+
+ARCHITECTURE = Architecture(
+    "smollm3", build, convert, {"smollm3": {"rope_theta": 2e6, "tie_word_embeddings": True}}, interleaves_pairs=True
+)

@@ -31,8 +31,8 @@ class Rope:
             frequencies, magnitude = _stretched(model, frequencies / _factors(model, size // 2), base, self.damping)
         positions = model.positions
         axes: list[int] = []
-        if model.images and "rope.dimension_sections" in model:
-            positions = model.images.positions
+        if model.media and "rope.dimension_sections" in model:
+            positions = model.media.positions
             axes = _axes_in_turn(model.counts("rope.dimension_sections", 4), size // 2)
         return [
             g.rope(x, positions, frequencies, interleaved=self.interleaved, magnitude=magnitude, axes=axes)

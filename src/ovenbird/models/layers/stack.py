@@ -19,7 +19,7 @@ def embedding_table(model: Reader) -> Node:
 def embed(model: Reader, scale: float = 1.0) -> Node:
     """A picture's features take the place of its tokens' embeddings, and are not scaled."""
     x = scaled(g.get_rows(embedding_table(model), model.tokens), scale)
-    return model.images.merged(x) if model.images else x
+    return model.media.merged(x) if model.media else x
 
 
 def learned_positions(model: Reader) -> Node:
@@ -33,7 +33,7 @@ def run_layers(model: Reader, x: Node, layer: Part) -> Node:
         block = model.block(index)
         with g.in_layer(index):
             x = layer(block, x)
-            if model.images and (features := model.images.after_layer(index)):
+            if model.media and (features := model.media.after_layer(index)):
                 x = g.add(x, block.wanted(features))
             x = g.named(x, f"blk.{index}.out")
     return x

@@ -12,6 +12,8 @@ from ovenbird.formats.model_file import ModelFile
 from ovenbird.models.towers.tower import Tower
 
 KINDS = ("gemma3", "gemma4v", "idefics3", "lfm2", "qwen3vl_merger")
+# llama.cpp convolves with the first and transposes the second, which it can do with floats alone.
+FLOAT32_TENSORS = ("patch_embd.", "mm.input_projection.")
 
 
 def load(kind: str) -> ModuleType:

@@ -50,8 +50,6 @@ function reconnect() {
   loadModels();
 }
 
-const adopted = await library.adoptOldConversation();
-if (adopted) history.replaceState(null, "", `#${adopted}`);
 await followAddress();
 
 addEventListener("hashchange", followAddress);

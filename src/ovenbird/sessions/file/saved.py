@@ -16,20 +16,20 @@ import numpy as np
 from ovenbird.base.disk_cache import DiskCache, cache_key
 from ovenbird.base.errors import InputError, ModelError, OptionError, StateError
 from ovenbird.base.files import atomic_path
-from ovenbird.base.media import indivisible, visible_ids
+from ovenbird.base.tokens import indivisible, visible_ids
 from ovenbird.chat.conversation import CONSTRAINING, RENDERING, Conversation
-from ovenbird.chat.editor import Editor
-from ovenbird.formats.mapped import reading
+from ovenbird.chat.editor import ConversationEditor
 from ovenbird.formats.model_file import ModelFile
 from ovenbird.loading.model import Model
-from ovenbird.runtime.driver import Driver
+from ovenbird.media.vision import VisionEncoder
+from ovenbird.runner.forward import LoraHandle
+from ovenbird.runner.model_runner import ModelRunner
 from ovenbird.sessions.file.records import RecordReader, RecordWriter
 from ovenbird.sessions.file.saved_cache import SavedCache
 from ovenbird.sessions.file.saved_pictures import SavedPictures
-from ovenbird.sessions.lora import Adapters, LoraHandle
+from ovenbird.sessions.lora import Adapters
 from ovenbird.sessions.state import State
 from ovenbird.settings import Settings
-from ovenbird.vision.sight import Sight
 
 Place = str | os.PathLike[str] | BinaryIO
 
@@ -43,15 +43,21 @@ class SessionFiles:
     """Saves and loads the sessions of one engine."""
 
     def __init__(
-        self, model: Model, driver: Driver, editor: Editor, adapters: Adapters, sight: Sight, disk: DiskCache
+        self,
+        model: Model,
+        runner: ModelRunner,
+        editor: ConversationEditor,
+        adapters: Adapters,
+        vision: VisionEncoder,
+        disk: DiskCache,
     ) -> None:
-        self._sight = sight
+        self._vision = vision
         self._model = model
-        self._driver = driver
+        self._driver = runner.driver
         self._editor = editor
         self._adapters = adapters
         self._disk = disk
-        self._cache = SavedCache(driver, model.graph)
+        self._cache = SavedCache(runner, model.graph)
 
     def save(self, state: State, place: Place) -> None:
         sequence = self._driver.new_sequence(state.lora.key)
@@ -118,7 +124,7 @@ class SessionFiles:
         if count and self._model.projector is None:
             raise StateError(f"{reader.name} has pictures, and {self._model.name} cannot see; give it its mmproj")
         pictures = SavedPictures.read(reader, count)
-        pictures.restore_spans(tokens, header.get("spans", []), self._sight, reader.name)
+        pictures.restore_spans(tokens, header.get("spans", []), self._vision, reader.name)
         conversation = _conversation(header["conversation"], tokens, pictures)
         if not set(pictures.pictures) <= set(conversation.pictures):
             raise ValueError("a picture is in no message")
@@ -130,7 +136,7 @@ class SessionFiles:
 
     @cached_property
     def _projector_digest(self) -> str:
-        return self._digest(self._sight.projector)
+        return self._digest(self._vision.projector)
 
     def _digest(self, file: ModelFile) -> str:
         """It leaves the metadata out, so a file that was renamed, split or converted again is still the same model."""
@@ -142,8 +148,8 @@ class SessionFiles:
                 digest.update(tensor.data.data)
             return digest.digest()
 
-        with reading(file.mapped):
-            return self._disk.remember("digests", cache_key("weights", file.digest(), len(file.tensors)), compute).hex()
+        file.check_unchanged()
+        return self._disk.remember("digests", cache_key("weights", file.digest(), len(file.tensors)), compute).hex()
 
     def _check_model(self, saved: dict[str, Any], name: str) -> None:
         if saved["digest"] != self._weights_digest:
@@ -155,7 +161,7 @@ class SessionFiles:
     def _adapter(self, settings: Settings, digest: object, name: str) -> LoraHandle:
         """The path comes from the file, so all that is done with it is to read an adapter and compare its digest."""
         try:
-            handle = self._adapters.acquire(settings, self._driver)
+            handle = self._adapters.acquire(settings)
         except ModelError as error:
             message = f"{name} needs its adapter: {error}; if that has moved, give its path as `lora`"
             raise StateError(message) from error

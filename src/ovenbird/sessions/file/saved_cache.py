@@ -3,19 +3,22 @@
 import logging
 import math
 from collections.abc import Iterator, Mapping
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from typing import Any
 
 import numpy as np
 
 from ovenbird.backends.cache import Group
+from ovenbird.backends.program import Arrays
+from ovenbird.base.tokens import Placeholder
 from ovenbird.graph import Graph
-from ovenbird.runtime.driver import Driver
-from ovenbird.runtime.pages import PagePool, Pages
+from ovenbird.runner.model_runner import Block, ModelRunner
+from ovenbird.runtime.job import Job
 from ovenbird.runtime.sequence import Sequence
-from ovenbird.sessions.file.probe import Probe
 from ovenbird.sessions.file.records import RecordReader, RecordWriter
 
+_PROBED_TOKENS = 128
+_MAX_ERROR = 0.05  # devices, and the q8_0 cache, differ by less
 log = logging.getLogger(__name__)
 
 # Both are fixed by the file format.
@@ -27,23 +30,23 @@ _OTHER_GRAPH = "was saved with another file or graph of this model"
 
 
 class SavedCache:
-    def __init__(self, driver: Driver, graph: Graph | None) -> None:
-        self._driver = driver
+    """The part of a session's file that holds its cache."""
+
+    def __init__(self, runner: ModelRunner, graph: Graph | None) -> None:
+        self._runner = runner
+        self._groups = runner.groups
         self._graph = graph
 
     def describe(self, sequence: Sequence) -> dict[str, Any]:
-        """`stops` are the lengths at which the cache can be resumed: its own, after that of its latest checkpoint."""
-        checkpoints = [pages.length for pages in sequence.snapshots if pages.length in sequence.checkpoints]
-        return {"layout": self._layout(), "stops": sorted({*checkpoints[-1:], sequence.computed} - {0})}
+        """`stops` are the lengths at which the cache can be resumed: its own, after that of its latest branch point."""
+        branch_points = [pages.length for pages in sequence.snapshots if pages.length in sequence.branch_points]
+        return {"layout": self._layout(), "stops": sorted({*branch_points[-1:], sequence.computed} - {0})}
 
     def write(self, sequence: Sequence, stops: list[int], writer: RecordWriter) -> None:
-        """The program is borrowed for one block at a time, so a slow file holds up no other session."""
         held = {pages.length: pages for pages in (*sequence.snapshots, sequence.pages)}
         for start, stop in pairwise([0, *stops]):
-            for index, group, rows in _blocks(sequence.pages.pools, start, stop):
-                with self._driver.exclusive() as program:
-                    arrays = program.cache.read(index, held[stop].tables[index], rows.start, rows.stop)
-                stored = (np.ascontiguousarray(arrays[name], group.dtype.newbyteorder("<")) for name in group.arrays)
+            for arrays in self._runner.export_cache(held[stop], self._blocks(start, stop)):
+                stored = [np.ascontiguousarray(array, array.dtype.newbyteorder("<")) for array in arrays.values()]
                 writer.write(*(array.data.cast("B") for array in stored))
 
     def read(self, sequence: Sequence, described: Mapping[str, Any], reader: RecordReader) -> bool:
@@ -61,29 +64,25 @@ class SavedCache:
             return _OTHER_GRAPH
         probe = None
         if stops and layout != ours:
-            probe = Probe(self._driver, sequence, stops[-1])
+            probe = Probe(self._runner, sequence, stops[-1])
         for stop in stops:
-            if not self._driver.allocate(sequence, stop):
+            records = (self._read_block(reader, block) for block in self._blocks(sequence.computed, stop))
+            sequence.imported = True
+            if not self._runner.import_cache(sequence, stop, records):
                 return "has no room, as the cache is too full"
-            self._import_blocks(sequence.pages, stop, reader)
-            sequence.advance(stop, imported=True)
         return None if probe is None or probe.matches(sequence) else _OTHER_GRAPH
 
-    def _import_blocks(self, pages: Pages, stop: int, reader: RecordReader) -> None:
-        """One block is read and checked while another thread copies the one before it into its pages."""
-        from concurrent.futures import ThreadPoolExecutor
+    def _blocks(self, start: int, stop: int) -> Iterator[Block]:
+        """The records that take a cache from `start` to `stop`: the new rows that are still seen, and the new state."""
+        for index, group in enumerate(self._groups):
+            first = stop - 1 if group.recurrent else start
+            if group.window:
+                first = max(start, (stop - group.window + 1) // _WINDOW_ALIGNMENT * _WINDOW_ALIGNMENT)
+            for row in range(first, stop, _BLOCK_ROWS):
+                yield Block(index, range(row, min(stop, row + _BLOCK_ROWS)))
 
-        def store(index: int, start: int, arrays: dict[str, np.ndarray]) -> None:
-            with self._driver.exclusive() as program:
-                program.cache.write(index, pages.tables[index], start, arrays)
-
-        with ThreadPoolExecutor(1, "ovenbird-load") as helper:
-            stored = helper.submit(lambda: None)
-            for index, group, rows in _blocks(pages.pools, pages.length, stop):
-                arrays = _read_block(reader, group, len(rows))
-                stored.result()
-                stored = helper.submit(store, index, rows.start, arrays)
-            stored.result()
+    def _read_block(self, reader: RecordReader, block: Block) -> tuple[Block, Arrays]:
+        return block, _read_arrays(reader, self._groups[block.group], len(block.positions))
 
     def _layout(self) -> dict[str, Any]:
         groups = [
@@ -93,23 +92,12 @@ class SavedCache:
                 "type": group.dtype.name,
                 "arrays": [[name, list(shape)] for name, shape in group.arrays.items()],
             }
-            for group in self._driver.program.cache.layout.groups
+            for group in self._groups
         ]
         return {"graph": self._graph and self._graph.digest, "groups": groups}
 
 
-def _blocks(pools: tuple[PagePool, ...], start: int, stop: int) -> Iterator[tuple[int, Group, range]]:
-    """The records that take a cache from `start` to `stop`: the new rows that are still seen, and the new state."""
-    for index, pool in enumerate(pools):
-        group = pool.group
-        first = stop - 1 if group.recurrent else start
-        if group.window:
-            first = max(start, (stop - group.window + 1) // _WINDOW_ALIGNMENT * _WINDOW_ALIGNMENT)
-        for row in range(first, stop, _BLOCK_ROWS):
-            yield index, group, range(row, min(stop, row + _BLOCK_ROWS))
-
-
-def _read_block(reader: RecordReader, group: Group, rows: int) -> dict[str, np.ndarray]:
+def _read_arrays(reader: RecordReader, group: Group, rows: int) -> dict[str, np.ndarray]:
     shapes = {name: shape if group.recurrent else (rows, *shape) for name, shape in group.arrays.items()}
     counts = [math.prod(shape) for shape in shapes.values()]
     size = sum(counts) * group.dtype.itemsize
@@ -127,3 +115,42 @@ def _all_finite(values: np.ndarray) -> bool:
     signed, unsigned = f"<i{values.itemsize}", f"<u{values.itemsize}"
     limits = np.array([np.inf, -np.inf], values.dtype)
     return values.view(signed).max() < limits.view(signed)[0] and values.view(unsigned).max() < limits.view(unsigned)[1]
+
+
+class Probe:
+    """The keys and values of a saved session's first tokens, as this graph computes them.
+
+    They tell whether a saved cache is good although the graph's digest is another. That changes with a release, or
+    with how a processor rounds RoPE's constants, which does no harm; and with the metadata, such as RoPE's base.
+
+    Make it before `saved` takes any pages, which it might need. `length` is that of the saved cache.
+    """
+
+    def __init__(self, runner: ModelRunner, saved: Sequence, length: int) -> None:
+        self._runner = runner
+        groups = runner.groups
+        self._has_positions = not all(group.recurrent for group in groups)
+        whole = [n for n, group in enumerate(groups) if not group.recurrent and (group.window or length + 1) > length]
+        first = saved.tokens[: min(length, _PROBED_TOKENS)]
+        text = list(takewhile(lambda token: not isinstance(token, Placeholder), first))
+        self._block = Block(whole[0], range(len(text))) if whole and text else None
+        self._ours = self._compute(runner.driver.new_sequence(saved.lora, text)) if self._block else None
+
+    def matches(self, saved: Sequence) -> bool:
+        if self._ours is None:  # windows that have moved on leave nothing to compare, and a state alone has no RoPE
+            return not self._has_positions
+        return bool(np.linalg.norm(self._values(saved) - self._ours) <= _MAX_ERROR * np.linalg.norm(self._ours))
+
+    def _compute(self, sequence: Sequence) -> np.ndarray:
+        driver = self._runner.driver
+        try:
+            driver.pin(sequence)
+            driver.run([Job(sequence, len(sequence.tokens) - 1)])
+            return self._values(sequence)
+        finally:
+            driver.retire(sequence)
+
+    def _values(self, sequence: Sequence) -> np.ndarray:
+        assert self._block
+        [arrays] = self._runner.export_cache(sequence.pages, [self._block])
+        return np.concatenate([array.ravel() for array in arrays.values()], dtype=np.float32)

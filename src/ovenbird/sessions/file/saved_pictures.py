@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from ovenbird.base.errors import StateError
-from ovenbird.base.media import MediaSpan, spans_in
+from ovenbird.base.tokens import MediaSpan, spans_in
 from ovenbird.chat.conversation import Conversation
 from ovenbird.chat.messages import ImagePart, Message
 from ovenbird.formats.picture import MAX_BYTES, Picture
+from ovenbird.media.vision import VisionEncoder
 from ovenbird.sessions.file.records import RecordReader
-from ovenbird.vision.sight import Sight
 
 
 class SavedPictures:
@@ -42,16 +42,16 @@ class SavedPictures:
 
     def write_spans(self, tokens: list[int]) -> list[list[int]]:
         return [
-            [start, length, self._numbers[span.digest], span.tile, span.rows, span.columns]
+            [start, length, self._numbers[span.digest], span.part, span.length // span.columns, span.columns]
             for start, length, span in spans_in(tokens)
         ]
 
-    def restore_spans(self, tokens: list[int], saved: list[list[int]], sight: Sight, name: str) -> None:
+    def restore_spans(self, tokens: list[int], saved: list[list[int]], vision: VisionEncoder, name: str) -> None:
         """Put the placeholders back among `tokens`."""
         end = 0
         for start, length, number, tile, rows, columns in saved:
-            spans = [piece for piece in sight.pieces(self.pictures[number]) if isinstance(piece, MediaSpan)]
-            if [(span.rows, span.columns) for span in spans[tile : tile + 1]] != [(rows, columns)]:
+            spans = [piece for piece in vision.pieces(self.pictures[number]) if isinstance(piece, MediaSpan)]
+            if [(span.length, span.columns) for span in spans[tile : tile + 1]] != [(rows * columns, columns)]:
                 raise StateError(
                     f"{name} has pictures of other sizes than this engine makes; use the same image_tokens"
                 )

@@ -5,15 +5,12 @@ from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from functools import reduce
 from operator import add
-from typing import TYPE_CHECKING
+from typing import Any
 
 from ovenbird.backends.cpu.codegen.control import select
 from ovenbird.backends.cpu.codegen.values import F32, I32, Index, Operand, Value, alike, as_value, intrinsic
 
-if TYPE_CHECKING:
-    from ovenbird.backends.cpu.isa.portable import Isa
-
-current_isa: "ContextVar[Isa]" = ContextVar("isa")
+current_isa: ContextVar[Any] = ContextVar("isa")  # an `Isa`, which is itself written in this language
 isa = current_isa.get
 
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in a float's low bits

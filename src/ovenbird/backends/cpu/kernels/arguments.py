@@ -3,7 +3,7 @@
     in `run`                      in the step
     Value                         an int
     Code                          a Routine
-    Floats, Ints, Bytes, Doubles  a Buffer
+    Floats, Ints, Doubles         a Buffer
     FloatRows, IntRows, ByteRows  a Buffer or an address, and a stride
     a NamedTuple of these         a dict
     Many[one of these]            a list; it must come last
@@ -16,8 +16,8 @@ from functools import cache
 from typing import Annotated, Any, Generic, NamedTuple, TypeVar, get_args, get_origin, get_type_hints
 
 from ovenbird.backends.cpu.buffers import Buffer
-from ovenbird.backends.cpu.codegen.compiler import Routine
 from ovenbird.backends.cpu.codegen.values import F32, F64, I8, I32, Index, Pointer, Value
+from ovenbird.backends.cpu.compiler import Routine
 
 T = TypeVar("T")
 Word = Buffer | Routine | int
@@ -38,7 +38,6 @@ Code = Annotated[Value, Routine]
 Floats = Annotated[Pointer, F32]
 Doubles = Annotated[Pointer, F64]
 Ints = Annotated[Pointer, I32]
-Bytes = Annotated[Pointer, I8]
 FloatRows = Annotated[Rows, F32]
 IntRows = Annotated[Rows, I32]
 ByteRows = Annotated[Rows, I8]

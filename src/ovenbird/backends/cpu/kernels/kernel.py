@@ -3,10 +3,10 @@
 from abc import abstractmethod
 from typing import Any, NamedTuple
 
-from ovenbird.backends.cpu.codegen.compiler import Routine
 from ovenbird.backends.cpu.codegen.control import return_early
 from ovenbird.backends.cpu.codegen.maths import ceil_div, minimum
 from ovenbird.backends.cpu.codegen.values import F32, I32, I64, Index, Pointer, Value, as_value
+from ovenbird.backends.cpu.compiler import Routine
 from ovenbird.backends.cpu.kernels.arguments import read_arguments
 from ovenbird.backends.cpu.kernels.batch_words import BatchWords
 from ovenbird.graph import Axis

@@ -8,8 +8,8 @@ column in one order, however many tokens share the call.
 from abc import abstractmethod
 from typing import NamedTuple
 
-from ovenbird.backends.cpu.codegen.compiler import Routine
 from ovenbird.backends.cpu.codegen.values import F32, I8, Index, Pointer, Value
+from ovenbird.backends.cpu.compiler import Routine
 
 PLANES = 4
 LINE = 64

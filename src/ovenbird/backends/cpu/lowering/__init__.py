@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from ovenbird.backends.cpu.buffers import Buffer
-from ovenbird.backends.cpu.lowering import attention, indexing, layout, matmul, sequence
+from ovenbird.backends.cpu.lowering import attention, indexing, matmul, sequence
 from ovenbird.backends.cpu.lowering.context import Lowering
 from ovenbird.graph import ops
 
@@ -22,13 +22,13 @@ LOWERINGS: dict[type[ops.Op], Callable[..., Buffer]] = {
     ops.SsmConv: sequence.ssm_conv,
     ops.SsmScan: sequence.ssm_scan,
     ops.GatedDeltaNet: sequence.gated_delta_net,
-    ops.Reshape: layout.reshape,
-    ops.Permute: layout.permute,
-    ops.Slice: layout.narrow,
-    ops.View: layout.view,
-    ops.Concat: layout.concat,
-    ops.Write: layout.write,
-    ops.SumRows: layout.sum_rows,
+    ops.Reshape: indexing.reshape,
+    ops.Permute: indexing.permute,
+    ops.Slice: indexing.narrow,
+    ops.View: indexing.view,
+    ops.Concat: indexing.concat,
+    ops.Write: indexing.write,
+    ops.SumRows: indexing.sum_rows,
 }
 
 

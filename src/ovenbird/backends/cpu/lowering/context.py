@@ -15,8 +15,8 @@ from ovenbird.backends.cpu.cache import CpuCache
 from ovenbird.backends.cpu.kernels.fused_rows import FUSABLE, Apply, Expression, FusedRows, Operand
 from ovenbird.backends.cpu.kernels.kernel import Extent, Kernel
 from ovenbird.backends.cpu.plan import Step
+from ovenbird.backends.cpu.weight_store import PackedMatrix, encoding_of
 from ovenbird.backends.cpu.weights.blocks import Quant
-from ovenbird.backends.cpu.weights.store import PackedMatrix, encoding_of
 from ovenbird.backends.program import Limits
 from ovenbird.base.host import reserve
 from ovenbird.formats.tensor import Tensor

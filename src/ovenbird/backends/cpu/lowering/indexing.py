@@ -1,4 +1,4 @@
-"""Ops that pick values by index."""
+"""Ops that pick or rearrange values. Views cost nothing unless a reader needs its values dense."""
 
 import numpy as np
 
@@ -6,8 +6,8 @@ from ovenbird.backends.cpu.buffers import ITEM, Buffer
 from ovenbird.backends.cpu.kernels.packing import GetRows
 from ovenbird.backends.cpu.kernels.selection import Take, TopK
 from ovenbird.backends.cpu.lowering.context import Lowering, extent_of
+from ovenbird.backends.cpu.weight_store import encoding_of
 from ovenbird.backends.cpu.weights.blocks import FLOAT32
-from ovenbird.backends.cpu.weights.store import encoding_of
 from ovenbird.graph import Node, ops
 from ovenbird.graph.node import Shape
 
@@ -53,3 +53,43 @@ def head_ids(lowering: Lowering, node: Node, op: ops.HeadIds) -> Buffer:
     rows = lowering.capacity(extent_of(node.shape[:1]))
     ids = Buffer.over(np.tile(np.arange(node.dim(1), dtype=np.int32), (rows, 1)))
     return ids.window(node.shape, ids.strides)
+
+
+def reshape(lowering: Lowering, node: Node, op: ops.Reshape) -> Buffer:
+    (x,) = node.inputs
+    result = lowering.buffer(x).reshaped(node.shape) or lowering.dense(x).reshaped(node.shape)
+    assert result
+    return result
+
+
+def permute(lowering: Lowering, node: Node, op: ops.Permute) -> Buffer:
+    x = lowering.buffer(node.inputs[0])
+    return x.window(node.shape, tuple(x.strides[axis] for axis in op.axes))
+
+
+def narrow(lowering: Lowering, node: Node, op: ops.Slice) -> Buffer:
+    x = lowering.buffer(node.inputs[0])
+    return x.window(node.shape, x.strides, op.start * x.strides[op.axis])
+
+
+def view(lowering: Lowering, node: Node, op: ops.View) -> Buffer:
+    return lowering.dense(node.inputs[0]).window(node.shape, op.strides, op.offset)
+
+
+def concat(lowering: Lowering, node: Node, op: ops.Concat) -> Buffer:
+    out, start = lowering.allocate(node.shape), 0
+    for part in node.inputs:
+        lowering.evaluate(part, out.window(part.shape, out.strides, start * out.strides[op.axis]))
+        start += part.dim(op.axis)
+    return out
+
+
+def write(lowering: Lowering, node: Node, op: ops.Write) -> Buffer:
+    x, values = node.inputs
+    out = lowering.evaluate(x, lowering.allocate(node.shape))
+    lowering.evaluate(values, out.window(values.shape, op.strides, op.offset))
+    return out
+
+
+def sum_rows(lowering: Lowering, node: Node, op: ops.SumRows) -> Buffer:
+    return lowering.evaluate(node.inputs[0], lowering.allocate(node.shape), "summed")

@@ -10,8 +10,8 @@ from ovenbird.backends.cpu.kernels.matrices import MulMat, MulMatByExpert, Route
 from ovenbird.backends.cpu.kernels.packing import Pack
 from ovenbird.backends.cpu.lowering.context import Lowering, constant_matrix, extent_of, is_quantised
 from ovenbird.backends.cpu.lowering.indexing import gather
+from ovenbird.backends.cpu.weight_store import PackedMatrix, Packing
 from ovenbird.backends.cpu.weights.blocks import FLOAT32
-from ovenbird.backends.cpu.weights.store import PackedMatrix, Packing
 from ovenbird.graph import Node, ops
 
 

@@ -9,7 +9,7 @@ from itertools import count
 
 import numpy as np
 
-from ovenbird.backends.cpu.codegen.compiler import Compiler
+from ovenbird.backends.cpu.compiler import Compiler
 from ovenbird.backends.cpu.threads.shared import POOL_WORDS, SLICE_TICKS, system_functions
 from ovenbird.backends.cpu.threads.stealing import CLOSE, OPEN, READ_CLOCK, Control, Follow, Lead
 from ovenbird.backends.cpu.threads.turns import SLICE_SECONDS

@@ -10,7 +10,6 @@ range, so that none is left over. With 64 threads that is 441 looks at others' r
 
 from dataclasses import dataclass
 
-from ovenbird.backends.cpu.codegen.compiler import Routine
 from ovenbird.backends.cpu.codegen.control import (
     Variable,
     call_address,
@@ -27,6 +26,7 @@ from ovenbird.backends.cpu.codegen.control import (
 )
 from ovenbird.backends.cpu.codegen.maths import isa, minimum
 from ovenbird.backends.cpu.codegen.values import F32, I32, I64, Index, Pointer, Value
+from ovenbird.backends.cpu.compiler import Routine
 from ovenbird.backends.cpu.kernels.kernel import COUNT_CHUNKS
 from ovenbird.backends.cpu.threads import shared, turns
 from ovenbird.backends.cpu.threads.shared import (

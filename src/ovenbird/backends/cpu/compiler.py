@@ -1,0 +1,121 @@
+"""From a routine to the address of its machine code, through the disk cache."""
+
+import hashlib
+import logging
+import os
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any, ClassVar
+
+import llvmlite
+import llvmlite.binding as llvm
+from llvmlite import ir
+
+from ovenbird.backends.cpu.codegen.maths import current_isa
+from ovenbird.backends.cpu.codegen.values import ADDRESS, I64, Pointer, Type, Value, current_builder
+from ovenbird.backends.cpu.isa.choice import host
+from ovenbird.backends.cpu.isa.portable import Isa
+from ovenbird.base.disk_cache import DiskCache, cache_key
+
+log = logging.getLogger(__name__)
+
+
+class Routine(ABC):
+    """A native function, as a frozen dataclass whose `repr` tells it from every other.
+
+    `signature` has the element type of each pointer that it takes, and `int` for each 64-bit integer.
+    """
+
+    signature: ClassVar[Sequence[Type]]
+
+    @abstractmethod
+    def define(self, *arguments: Any) -> None:
+        """Emit the body."""
+
+
+def build_module(routine: Routine, name: str, isa: Isa, machine: Any) -> Any:
+    """The routine as an optimised LLVM module for `machine`."""
+    module = ir.Module()
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    kinds = routine.signature
+    function = ir.Function(module, ir.FunctionType(I64, [I64 if kind is int else ADDRESS for kind in kinds]), name)
+    function.attributes.add("nounwind")
+    entry, body = function.append_basic_block(), function.append_basic_block()
+    ir.IRBuilder(entry).branch(body)
+    builder = ir.IRBuilder(body)
+    current_builder.set(builder)
+    current_isa.set(isa)
+    routine.define(*(Value(a) if k is int else Pointer(a, k) for a, k in zip(function.args, kinds, strict=True)))
+    builder.ret(I64(0))
+
+    compiled = llvm.parse_assembly(str(module))
+    compiled.verify()
+    tuning = llvm.create_pipeline_tuning_options(speed_level=2)
+    tuning.loop_unrolling = tuning.loop_vectorization = tuning.slp_vectorization = False  # kernels do their own
+    passes = llvm.create_pass_builder(machine, tuning)
+    passes.getModulePassManager().run(compiled, passes)
+    return compiled
+
+
+@cache
+def emitter_digest() -> str:
+    """Changes with any source file of this backend."""
+    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
+
+
+class _Loader:
+    """The process's machine code. It is small, shared by all programs and never freed, so no thread can outlive it."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.addresses: dict[tuple[Isa, Routine], int] = {}
+        self.engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _target_machine(host()[1:]))
+
+    def load(self, name: str, code: bytes) -> int:
+        self.engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+        self.engine.finalize_object()
+        return self.engine.get_function_address(name)
+
+
+@cache
+def _loader() -> _Loader:
+    loader = _Loader()
+    if hasattr(os, "register_at_fork"):  # a child must not inherit the lock from a thread that it lacks
+        lock = loader.lock
+        os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+    return loader
+
+
+def _target_machine(processor: tuple[str, str]) -> Any:
+    return llvm.Target.from_triple(host()[0]).create_target_machine(*processor, opt=3, jit=True)
+
+
+class Compiler:
+    """Compiles for one instruction set. Code is keyed by the processor and by this package's source."""
+
+    def __init__(self, isa: Isa, disk: DiskCache) -> None:
+        self.isa, self.disk = isa, disk
+        self._processor = isa.processor(*host()[1:])
+        self.key = cache_key(isa.name, host()[0], self._processor, llvmlite.__version__, emitter_digest())
+
+    def address(self, routine: Routine) -> int:
+        loader = _loader()
+        with loader.lock:
+            if (address := loader.addresses.get((self.isa, routine))) is None:
+                key = cache_key(self.key, routine)
+                name = f"{type(routine).__name__}_{key}"
+                code = self.disk.remember("kernels", key, lambda: self._compile(routine, name))
+                address = loader.addresses[self.isa, routine] = loader.load(name, code)
+            return address
+
+    def _compile(self, routine: Routine, name: str) -> bytes:
+        started = time.perf_counter()
+        machine = _target_machine(self._processor)
+        code = machine.emit_object(build_module(routine, name, self.isa, machine))
+        log.debug("compiled %.200r in %.2f s", routine, time.perf_counter() - started)
+        return code

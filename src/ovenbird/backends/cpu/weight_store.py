@@ -1,0 +1,191 @@
+"""The matrices of a graph, packed once for the matmul routines."""
+
+import logging
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from itertools import accumulate
+from typing import BinaryIO
+
+import numpy as np
+
+from ovenbird.backends.batch import Batch
+from ovenbird.backends.cpu.buffers import Buffer
+from ovenbird.backends.cpu.compiler import Compiler, Routine
+from ovenbird.backends.cpu.kernels.batch_words import encode_batch
+from ovenbird.backends.cpu.kernels.bfloat16_matmul import Bfloat16Matmul
+from ovenbird.backends.cpu.kernels.float_matmul import FloatMatmul
+from ovenbird.backends.cpu.kernels.packing import Pack
+from ovenbird.backends.cpu.kernels.quant_matmul import QuantMatmul
+from ovenbird.backends.cpu.kernels.strips import PLANES
+from ovenbird.backends.cpu.plan import Plan, Step
+from ovenbird.backends.cpu.weights.blocks import BFLOAT16, BFLOAT16_PAIRS, Encoding, Quant
+from ovenbird.backends.cpu.weights.packed import packed_size
+from ovenbird.backends.cpu.weights.quants import ENCODINGS
+from ovenbird.base.disk_cache import cache_key
+from ovenbird.base.errors import DeviceError
+from ovenbird.base.host import reserve
+from ovenbird.base.memory import BUDGET
+from ovenbird.base.progress import reporter
+from ovenbird.formats.tensor import Tensor
+
+log = logging.getLogger(__name__)
+
+_PIECE_BYTES = 8 << 20  # packed and released at a time, so that no large tensor is ever in memory twice
+_SHARE_OF_MEMORY = 0.8  # that weights may take; the rest is for the KV cache and activations
+_DENSE_SHARE = 0.5  # of that room, for a mixture's other weights; the rest caches the experts in use
+_PLANE_SKEW = 320  # keeps a strip's panels out of the same sets of the cache
+
+
+@dataclass(frozen=True)
+class Packing:
+    """Where the strips of a matrix, or of a stack of experts, lie in its memory."""
+
+    encoding: Encoding
+    rows: int
+    columns: int
+    lanes: int
+    experts: int = 1
+
+    @property
+    def routine(self) -> Routine:
+        if isinstance(self.encoding, Quant):
+            return QuantMatmul(self.encoding)
+        return Bfloat16Matmul() if self.encoding is BFLOAT16_PAIRS else FloatMatmul(self.encoding)
+
+    @property
+    def strip_rows(self) -> int:
+        return PLANES * self.lanes
+
+    @property
+    def strips(self) -> int:
+        return math.ceil(self.rows / self.strip_rows)
+
+    @property
+    def blocks(self) -> int:
+        return self.columns // self.encoding.values
+
+    @property
+    def panel_bytes(self) -> int:
+        return self.blocks * packed_size(self.encoding) * self.lanes
+
+    @property
+    def plane_stride(self) -> int:
+        return math.ceil(self.experts * self.strips * self.panel_bytes / 64) * 64 + _PLANE_SKEW
+
+    @property
+    def size(self) -> int:
+        return PLANES * self.plane_stride
+
+
+PackedMatrix = tuple[Packing, Buffer]
+
+
+def encoding_of(tensor: Tensor) -> Encoding:
+    return ENCODINGS[tensor.type.name]
+
+
+class WeightStore:
+    """Packed weights are private memory in huge pages, which is fastest, or a mapped file in the disk cache.
+
+    Processes share the file, and the system can drop its pages, so that a model larger than memory still runs. Such
+    a mixture keeps what every token needs in private memory, and only the experts in use are read from the file.
+    """
+
+    def __init__(self, compiler: Compiler, threads: int, mapped: bool | None) -> None:
+        self._compiler, self._threads, self._mapped = compiler, threads, mapped
+        self.matrices: Mapping[Tensor, PackedMatrix] = {}
+
+    def keep(self, tensors: Iterable[Tensor]) -> None:
+        """Make `matrices` hold just these, packing those that are new."""
+        wanted = dict.fromkeys(tensors)
+        packings = {tensor: self._packing(tensor) for tensor in wanted if tensor not in self.matrices}
+        kept = {tensor: matrix for tensor, matrix in self.matrices.items() if tensor in wanted}
+        parts = self._place(packings)
+        self.matrices = kept | {tensor: (packings[tensor], Buffer.over(parts[tensor])) for tensor in packings}
+
+    def _place(self, packings: Mapping[Tensor, Packing]) -> dict[Tensor, np.ndarray]:
+        room = _SHARE_OF_MEMORY * BUDGET.room()
+        if self._mapped is False or not packings:
+            return self._pack_privately(packings)
+        if _size(packings) <= room:
+            return self._map(packings) if self._mapped else self._pack_privately(packings)
+        experts = {tensor: packing for tensor, packing in packings.items() if packing.experts > 1}
+        dense = {tensor: packing for tensor, packing in packings.items() if packing.experts == 1}
+        if self._mapped or _size(dense) > _DENSE_SHARE * room:
+            return self._map_huge(packings)
+        return self._map_huge(experts) | self._pack_privately(dense)
+
+    def _packing(self, tensor: Tensor) -> Packing:
+        *experts, rows, columns = tensor.shape
+        isa, encoding = self._compiler.isa, encoding_of(tensor)
+        if isa.multiplies_bfloat16 and encoding is BFLOAT16 and columns % 2 == 0:
+            encoding = BFLOAT16_PAIRS
+        return Packing(encoding, rows, columns, isa.lanes, math.prod(experts))
+
+    def _map(self, packings: Mapping[Tensor, Packing]) -> dict[Tensor, np.ndarray]:
+        memory = self._compiler.disk.obtain("weights", self._key(packings), partial(self._write, packings))
+        return _split(packings, memory)
+
+    def _map_huge(self, packings: Mapping[Tensor, Packing]) -> dict[Tensor, np.ndarray]:
+        disk = self._compiler.disk
+        size = _size(packings)
+        key = f"{self._key(packings)}-huge"
+        try:
+            return _split(packings, disk.obtain_huge("weights", key, size, partial(self._write, packings)))
+        except OSError as error:
+            raise DeviceError(
+                f"the weights do not fit in memory, so they need {size / 1e9:.1f} GB in {disk.folder} "
+                f"({error.strerror or error}); make room there, or set cache_dir to a folder on another disk"
+            ) from error
+
+    def _key(self, packings: Mapping[Tensor, Packing]) -> str:
+        return cache_key(self._compiler.key, [(tensor.digest, packing) for tensor, packing in packings.items()])
+
+    def _write(self, packings: Mapping[Tensor, Packing], file: BinaryIO) -> None:
+        """Through the file, not a map of it, so that a full disk is an error and not a signal."""
+        report = reporter("Packing weights into the cache")
+        size = _size(packings)
+        done = 0
+        report(done, size)
+        for tensor, packing in packings.items():
+            memory = reserve(packing.size)
+            self._pack(tensor, packing, memory)
+            done += file.write(memory.data)
+            report(done, size)
+        log.info("packed %.0f MB of weights", size / 1e6)
+
+    def _pack_privately(self, packings: Mapping[Tensor, Packing]) -> dict[Tensor, np.ndarray]:
+        parts = _split(packings, reserve(_size(packings), huge_pages=True))
+        for tensor, part in parts.items():
+            self._pack(tensor, packings[tensor], part)
+        return parts
+
+    def _pack(self, tensor: Tensor, packing: Packing, memory: np.ndarray) -> None:
+        no_batch = encode_batch(Batch(), 0, self._threads)
+        piece_rows = max(1, _PIECE_BYTES // (PLANES * packing.panel_bytes)) * packing.strip_rows
+        for expert in range(packing.experts):
+            for start in range(0, packing.rows, piece_rows):
+                first = expert * packing.rows
+                piece = tensor.slice_rows(first + start, first + min(start + piece_rows, packing.rows))
+                target = memory[(expert * packing.strips + start // packing.strip_rows) * packing.panel_bytes :]
+                step = Step(
+                    "pack",
+                    Pack(packing.encoding),
+                    source=(piece.data.ctypes.data, piece.row_bytes),
+                    rows=piece.rows,
+                    blocks=packing.blocks,
+                    planes=(target.ctypes.data, packing.plane_stride),
+                )
+                Plan([step], self._compiler, self._threads).run(no_batch.buffer_info()[0])
+                piece.release()
+
+
+def _size(packings: Mapping[Tensor, Packing]) -> int:
+    return sum(packing.size for packing in packings.values())
+
+
+def _split(packings: Mapping[Tensor, Packing], memory: np.ndarray) -> dict[Tensor, np.ndarray]:
+    ends = list(accumulate(packing.size for packing in packings.values()))
+    return dict(zip(packings, np.split(memory, ends), strict=False))

@@ -1,0 +1,71 @@
+"""From a name or a path to a model that is ready to compile, through the reader of its format."""
+
+import importlib
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Protocol
+
+from ovenbird.backends.program import Program
+from ovenbird.base.disk_cache import owned_by
+from ovenbird.base.errors import ModelError, OptionError
+from ovenbird.base.options import Options
+from ovenbird.loading.model import Model
+from ovenbird.loading.model_formats import CHECKPOINT, Format
+from ovenbird.loading.sources import Source, locate
+from ovenbird.vocabulary.vocabulary import Vocabulary
+
+
+class Reader(Protocol):
+    """The functions of a module that opens one format of language model."""
+
+    def load(self, source: Source, options: Options) -> Model: ...
+
+    def load_vocabulary(self, source: Source) -> Vocabulary: ...
+
+    def describe(self, source: Source, options: Options) -> dict[str, Any]:
+        """What `inspect` shows."""
+
+    def prepare(self, source: Source, options: Options) -> None:
+        """Do ahead of time whatever conversion the first start would."""
+
+
+def load_model(model: str | os.PathLike[str], options: Options) -> Model:
+    """Find, fetch and convert as needed, and build the graph. No weight is read."""
+    source = locate(model)
+    with opening(source, options) as reader:
+        loaded = reader.load(source, options)
+
+    def compile_model(options: Options) -> Program:
+        loaded.check_unchanged()
+        with owned_by(source.path):
+            return loaded.compile(options)
+
+    projector = Path(options.mmproj).expanduser() if options.mmproj else loaded.projector
+    if options.mmproj and loaded.file is None:
+        raise OptionError(f"{source.path} is {source.format.noun}, which takes no mmproj", field="mmproj")
+    return replace(loaded, compile=compile_model, projector=projector)
+
+
+def load_vocabulary(model: str | os.PathLike[str]) -> Vocabulary:
+    source = locate(model)
+    has_tokenizer = (source.path / "tokenizer.json").exists()  # which may be published without a model
+    return _reader_of(CHECKPOINT if has_tokenizer else source.format, source.path).load_vocabulary(source)
+
+
+@contextmanager
+def opening(source: Source, options: Options) -> Iterator[Reader]:
+    """The reader of the source's format. What it adds to the disk cache is noted as a copy of that model."""
+    reader = _reader_of(source.format, source.path)
+    if options.quantize is not None and not source.format.quantizable:
+        raise OptionError(f"quantize applies to checkpoints, and {source.path} is {source.format.noun}; leave it out")
+    with owned_by(source.path):
+        yield reader
+
+
+def _reader_of(format: Format, path: Path) -> Reader:
+    if format.reader is None:
+        raise ModelError(f"{path} is {format.noun}; use `ovenbird transcribe` or ovenbird.Transcriber")
+    return importlib.import_module(format.reader)

@@ -1,0 +1,173 @@
+"""Pictures as input. Nothing is read or compiled before the first one."""
+
+import logging
+import threading
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from ovenbird.backends.batch import Batch, Span
+from ovenbird.backends.program import Program
+from ovenbird.base.errors import InputError, ModelError, OptionError
+from ovenbird.base.options import Options
+from ovenbird.base.signals import DeferredSignals
+from ovenbird.base.tokens import MediaSpan
+from ovenbird.formats.model_file import ModelFile
+from ovenbird.formats.picture import Picture, Size
+from ovenbird.graph import Graph
+from ovenbird.loading.model import Model
+from ovenbird.loading.projector import open_projector
+from ovenbird.media.inputs import MediaInputs
+from ovenbird.models import build_model
+from ovenbird.models.media import LOOKAHEAD
+from ovenbird.runner.model_runner import ModelRunner
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+    from ovenbird.models.towers.tower import Tile, Tower
+
+log = logging.getLogger(__name__)
+
+MAX_KEPT_BYTES = 128 << 20
+
+
+class _Parts(NamedTuple):
+    file: ModelFile
+    tower: "Tower"
+    graph: Graph  # the language model's, with inputs for media
+
+
+class VisionEncoder:
+    """A model's vision tower and projector: they lay a picture out as tiles, and compute each tile's features.
+
+    The latest features are kept, for a picture that comes again after other text, or whose pages were evicted.
+    """
+
+    def __init__(self, model: Model, options: Options) -> None:
+        self._model = model
+        self._options = options
+        self._compiling = threading.Lock()
+        self._encoding = threading.Lock()
+        self._program: Program | None = None
+        self._kept: dict[MediaSpan, np.ndarray] = {}  # in order of last use
+        self._canvas: tuple[str, tuple[Size, ...], Image] | None = None  # a picture's next tile is cut from it too
+        if options.mmproj:  # a projector that the user named is refused at once if it is another model's
+            self._parts  # noqa: B018
+
+    @property
+    def mark(self) -> str:
+        """What a chat template writes for a picture."""
+        return self._parts.tower.mark
+
+    @property
+    def projector(self) -> ModelFile:
+        return self._parts.file
+
+    def pieces(self, picture: Picture) -> list[str | MediaSpan]:
+        """What takes the place of the `mark` in a prompt."""
+        _, tower, graph = self._parts
+        token = self._model.vocabulary.find(tower.placeholder) or 0  # some of Gemma 3's files leave it out
+        pieces: list[str | MediaSpan] = []
+        tiles = 0
+        for piece in tower.layout(picture.size):
+            if isinstance(piece, str):
+                pieces.append(piece)
+                continue
+            columns, rows = (side // tower.token_side for side in piece.size)
+            pieces.append(MediaSpan(picture.digest, tiles, rows * columns, token, LOOKAHEAD in graph.inputs, columns))
+            tiles += 1
+        return pieces
+
+    def inputs(self, runner: ModelRunner, tokens: list[int], pictures: Iterable[Picture]) -> MediaInputs:
+        """The first call compiles the tower, and gives the language model its inputs for media."""
+        if self._program is None:
+            self._compile(runner)
+        by_digest = {picture.digest: picture for picture in pictures}
+        inputs = MediaInputs(tokens, lambda span: self._features(by_digest[span.digest], span))
+        if (length := inputs.longest_two_way) > (most := runner.driver.limits.tokens):
+            problem = f"a picture's {length} tokens must be computed in one step, which holds {most}"
+            raise OptionError(f"{problem}; raise chunk_size or cache_memory", field="chunk_size")
+        return inputs
+
+    def _compile(self, runner: ModelRunner) -> None:
+        file, tower, graph = self._parts
+        with DeferredSignals(), self._compiling:
+            if self._program is None:
+                file.check_unchanged()
+                runner.switch_graph(graph)
+                self._program = runner.compile_encoder(tower.graph, _for_any_size(self._options), tower.max_patches)
+
+    def _features(self, picture: Picture, span: MediaSpan) -> np.ndarray:
+        with self._encoding:
+            tiles = [piece for piece in self._parts.tower.layout(picture.size) if not isinstance(piece, str)]
+            features = self._kept.pop(span) if span in self._kept else self._encode(picture, tiles[span.part])
+            self._kept[span] = features
+            while sum(kept.nbytes for kept in self._kept.values()) > MAX_KEPT_BYTES:
+                del self._kept[next(iter(self._kept))]
+            return features
+
+    def _encode(self, picture: Picture, tile: "Tile") -> np.ndarray:
+        assert self._program
+        file, tower, _ = self._parts
+        box = (tile.left, tile.top, tile.left + tile.size.width, tile.top + tile.size.height)
+        pixels = np.asarray(self._resized(picture, tile.resizes).crop(box), np.float32)  # [height, width, 3]
+        normalised = (pixels / 255 - tower.mean) / tower.deviation
+        patches = tile.size.width * tile.size.height // tower.patch**2
+        batch = Batch([Span([0] * patches, 0, (), patches // tower.merge**2)])
+        file.check_unchanged()
+        return self._program.run(batch, tower.inputs(normalised))["features"].copy()
+
+    def _resized(self, picture: Picture, resizes: tuple[Size, ...]) -> "Image":
+        from PIL.Image import Resampling
+
+        digest, done, image = self._canvas or ("", (), None)
+        if image is None or digest != picture.digest or resizes[: len(done)] != done:
+            done = ()
+            image = picture.decode()
+        for size in resizes[len(done) :]:
+            image = image.resize(size, Resampling[self._parts.tower.filter.upper()])
+        self._canvas = (picture.digest, resizes, image)
+        return image
+
+    @cached_property
+    def _parts(self) -> _Parts:
+        from ovenbird.models.towers import build_tower
+
+        model = self._model
+        if model.projector is None or model.file is None:
+            advice = "use one that can, or give its projector as mmproj (docs/images.md)"
+            raise InputError(f"{model.name} cannot see pictures; {advice}", field="messages")
+        file = open_projector(model.projector, model.name, self._options)
+        tower = build_tower(file, self._options.image_tokens)
+        if reason := _misfit(tower, model):
+            raise ModelError(f"{file.path} is the projector of another model than {model.name}: {reason}")
+        return _Parts(file, tower, build_model(model.file, model.context_length, tower.deep_layers).graph)
+
+
+def _misfit(tower: "Tower", model: Model) -> str | None:
+    assert model.architecture
+    name = model.architecture.name
+    width = tower.graph.outputs["features"].dim(1) // (1 + tower.deep_layers)
+    # Ollama's files do not say how many layers take features.
+    usual_depth = tower.deep_layers or None if model.architecture.takes_deep_features else 0
+    if name not in tower.architectures:
+        return f"it serves {' and '.join(tower.architectures)}, not {name}"
+    if width != model.width:
+        return f"its features are {width} wide, not {model.width}"
+    if str(model.metadata.get(f"{name}.n_deepstack_layers", usual_depth)) != str(tower.deep_layers):
+        return f"it has features for {tower.deep_layers} of the first layers"
+    if model.vocabulary.find(tower.mark[: tower.mark.index(">") + 1]) is None:
+        return f"the vocabulary cannot spell {tower.mark}"
+    return None
+
+
+def _for_any_size(options: Options) -> Options:
+    """A picture may have any number of patches, which only OpenVINO's dynamic mode allows, and an NPU has not."""
+    if options.device.upper().startswith("OPENVINO:NPU"):
+        log.warning("the vision tower runs on cpu, since %s takes fixed shapes only", options.device)
+        return Options(threads=options.threads, cache_dir=options.cache_dir)
+    return replace(options, mode=None, offload_layers=None, requantize=None)

@@ -1,0 +1,36 @@
+"""What Ovenbird knows of one family of models."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
+
+from ovenbird.formats.fields import Fields
+from ovenbird.graph import Node
+from ovenbird.models.convert.conversion import Conversion
+from ovenbird.models.reader import Reader
+
+
+@dataclass(frozen=True, eq=False)
+class Architecture:
+    """A family of models: how to build its graph from a GGUF file, and how to convert its checkpoints to one.
+
+    An outside package registers one under its `name` in the entry point group `ovenbird.architectures`.
+    """
+
+    name: str  # GGUF's `general.architecture`
+    build: Callable[[Reader], dict[str, Node]]
+    convert: Callable[[Conversion], None] | None = None
+    model_types: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # each with transformers' defaults
+
+    _: KW_ONLY
+    wrappers: tuple[str, ...] = ()  # multimodal model types whose text part computes just what this does
+    claims: Callable[[Mapping[str, Any]], bool] | None = None  # takes a configuration of another's model type
+    derived: Callable[[Fields], Mapping[str, Any]] | None = None  # settings that transformers works out from others
+    quantizations: tuple[str, ...] = ()  # the values of `quant_method` that it converts
+    integer_tensors: tuple[str, ...] = ()  # the endings of the names of those that it needs from a checkpoint
+    float32_tensors: tuple[str, ...] = ()  # parts of the names of its own matrices that are never quantised
+    interleaves_pairs: bool = False  # conversion reorders the rows of Q and K, so an adapter's must follow
+    two_way_tokens: int = 0  # the usual size of a picture whose tokens see each other
+    takes_deep_features: bool = False  # a picture's features are also added after the first layers
+    has_cross_encoders: bool = False  # its checkpoints may be classifiers that score a query and a document
+    ranking_question: str | None = None  # for a reranker that answers "yes" or "no", with {query} and {document}

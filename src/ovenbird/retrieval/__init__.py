@@ -1,0 +1,1 @@
+"""Retrieval: embeddings, and scores that rank documents."""

@@ -1,0 +1,135 @@
+"""Compiling a model within the process's memory budget, and all that then changes its program or its cache."""
+
+import logging
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
+from typing import NamedTuple, TypeVar
+
+from ovenbird.backends import compile_graph, resident_bytes
+from ovenbird.backends.program import Arrays, Program
+from ovenbird.base.memory import BUDGET, Account
+from ovenbird.base.options import Options
+from ovenbird.graph import Graph
+from ovenbird.graph.passes.lora import AdapterWeights
+from ovenbird.runner.forward import ForwardPass, LoraHandle
+from ovenbird.runner.network import Network
+from ovenbird.runtime.driver import Driver
+from ovenbird.runtime.pages import Pages
+from ovenbird.runtime.sequence import Sequence
+
+log = logging.getLogger(__name__)
+
+Closable = TypeVar("Closable", Account, Program, "ModelRunner")
+
+_RESERVED_TOKENS = 4096  # of cache, which other models cannot take
+
+
+class Block(NamedTuple):
+    """Some positions of one cache group: the unit in which a cache is exported and imported."""
+
+    group: int
+    positions: range
+
+
+class ModelRunner:
+    """A compiled model at work: its program, its share of memory, and the driver that runs jobs on it.
+
+    `context_length` is the most tokens in one sequence, and `limited_by` names the option that would allow more.
+    """
+
+    def __init__(self, network: Network, options: Options) -> None:
+        options = replace(options, chunk_size=network.chunk_size(options))
+        with ExitStack() as resources:
+            account = BUDGET.open(network.resident_bytes + network.working_bytes(options))
+            resources.callback(account.close)
+            program = resources.enter_context(closing(network.compile(options)))
+            _reserve_cache(account, program)
+            self._resources = resources.pop_all()
+        self._forward = ForwardPass(network, program)
+        self.groups = program.cache.layout.groups
+        self.driver = Driver(program, self._forward, account, self._resources.close)
+        self.context_length, self.limited_by = self._context(network, options)
+
+    def close(self) -> None:
+        """Cancel every job, and free the model with all that it has adopted."""
+        self.driver.close()
+
+    @contextmanager
+    def closed_on_error(self) -> Iterator[None]:
+        """For the rest of a start, which may still fail."""
+        with ExitStack() as on_error:
+            on_error.callback(self.close)
+            yield
+            on_error.pop_all()
+
+    def adopt(self, companion: Closable) -> Closable:
+        """Take over what serves this model, such as its draft model, and close it when the runner closes."""
+        with ExitStack() as resources:
+            resources.callback(companion.close)
+            with self.driver.exclusive():
+                self._resources.push(resources.pop_all())
+        return companion
+
+    def compile_encoder(self, graph: Graph, options: Options, tokens: int) -> Program:
+        """A second program, with no cache, for a medium's encoder. The model's jobs go on while it compiles."""
+        self.adopt(BUDGET.open(resident_bytes(graph)))
+        return self.adopt(compile_graph(graph, options, tokens, chunk=tokens))
+
+    def switch_graph(self, graph: Graph) -> None:
+        with self.driver.exclusive():
+            self._forward.switch_graph(graph)
+
+    def add_adapter(self, handle: LoraHandle, weights: AdapterWeights) -> None:
+        with self.driver.exclusive():
+            self._forward.add_adapter(handle, weights)
+
+    def has_adapter(self, digest: str) -> bool:
+        return digest in self._forward.adapters
+
+    def export_cache(self, pages: Pages, blocks: Iterable[Block]) -> Iterator[Arrays]:
+        """Each block of pinned pages, in the canonical layout. Steps go on between two blocks."""
+        for group, positions in blocks:
+            described = self.groups[group]
+            with self.driver.exclusive() as program:
+                arrays = program.cache.read(group, pages.tables[group], positions.start, positions.stop)
+            yield {name: arrays[name].astype(described.dtype, copy=False) for name in described.arrays}
+
+    def import_cache(self, sequence: Sequence, stop: int, blocks: Iterable[tuple[Block, Arrays]]) -> bool:
+        """Extend a sequence's cache to `stop`, and pin it. Returns False, with no block read, if there is no room.
+
+        One block is copied into its pages, on another thread, while `blocks` produces the next.
+        """
+        from concurrent.futures import ThreadPoolExecutor
+
+        def store(block: Block, arrays: Arrays) -> None:
+            with self.driver.exclusive() as program:
+                program.cache.write(block.group, sequence.pages.tables[block.group], block.positions.start, arrays)
+
+        if not self.driver.allocate(sequence, stop):
+            return False
+        with ThreadPoolExecutor(1, "ovenbird-import") as helper:
+            stored = helper.submit(lambda: None)
+            for block, arrays in blocks:
+                stored.result()
+                stored = helper.submit(store, block, arrays)
+            stored.result()
+        sequence.advance(stop)
+        return True
+
+    def _context(self, network: Network, options: Options) -> tuple[int, str]:
+        limits = self.driver.limits
+        if not network.causal and limits.tokens < limits.context:
+            return limits.tokens, "chunk_size"
+        if limits.context < self.driver.program.limits.context:
+            level = logging.WARNING if options.context_length else logging.INFO
+            log.log(level, "the cache's memory holds %d tokens, so a session can be no longer", limits.context)
+            return limits.context, "cache_memory"
+        return limits.context, "context_length"
+
+
+def _reserve_cache(account: Account, program: Program) -> None:
+    layout = program.cache.layout
+    length = min(program.limits.context, _RESERVED_TOKENS)
+    for group, capacity in zip(layout.groups, layout.capacities, strict=True):
+        account.reserve(group.page_bytes * min(capacity, group.pages_needed(length, program.limits.tokens)))

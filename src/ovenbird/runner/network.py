@@ -1,0 +1,41 @@
+"""What a runner needs to know of a model."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ovenbird.backends import DEFAULT_CHUNK, resident_bytes
+from ovenbird.backends.program import Program
+from ovenbird.base.options import Options
+from ovenbird.formats.mapped import MappedFile
+from ovenbird.graph import Graph
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Network:
+    """A neural network that is ready to compile. A LiteRT bundle brings its own program, and has no graph."""
+
+    compile: Callable[[Options], Program]
+    graph: Graph | None = None
+    mapped: tuple[MappedFile, ...] = ()  # the user's files that weights are still read from
+    vocabulary_size: int
+    width: int
+    causal: bool = True
+
+    @property
+    def resident_bytes(self) -> int:
+        """The memory that the weights take once compiled, if there is room for them all."""
+        return resident_bytes(self.graph) if self.graph else sum(len(file.data) for file in self.mapped)
+
+    def working_bytes(self, options: Options) -> int:
+        """About what a step's activations and the tokenizer's tables take."""
+        activations = 16 * 4 * (options.chunk_size or DEFAULT_CHUNK) * self.width
+        return min(activations + 256 * self.vocabulary_size, self.resident_bytes // 4)
+
+    def chunk_size(self, options: Options) -> int | None:
+        """The most tokens in one step."""
+        return options.chunk_size
+
+    def check_unchanged(self) -> None:
+        """Raise a `ModelError` if the model's file was written to since it was opened. It takes a microsecond."""
+        for file in self.mapped:
+            file.check_unchanged()
