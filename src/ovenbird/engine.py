@@ -31,7 +31,7 @@ from ovenbird.runtime.job import Readout
 from ovenbird.session import Session, listed_messages
 from ovenbird.sessions.file.saved import Place, SessionFiles
 from ovenbird.sessions.lora import Adapters
-from ovenbird.sessions.state import State
+from ovenbird.sessions.state import State, namespace_of
 from ovenbird.settings import Settings
 from ovenbird.tokenizer import Tokenizer
 
@@ -89,7 +89,9 @@ class Engine:
         self._model.check_generates()
         chosen = self.defaults.updated(settings)
         lora = self._adapters.acquire(chosen)
-        return self._session(State(chosen, Conversation(), self._runner.driver.new_sequence(lora.key), lora))
+        return self._session(
+            State(chosen, Conversation(), self._runner.driver.new_sequence(namespace_of(chosen, lora)), lora)
+        )
 
     def load_session(self, path_or_file: Place, *, lora: str | os.PathLike[str] | None = None) -> Session:
         """A session as `Session.save` left it. `lora` says where its adapter is now, if that has moved."""
@@ -130,12 +132,12 @@ class Engine:
     ) -> np.ndarray:
         """The logits after each token, from an empty context: float32 `[len(ids), vocabulary_size]`."""
         self._model.check_generates()
-        handle = self._adapters.acquire(self.defaults.updated({"lora": lora, "lora_scale": lora_scale}))
+        settings = self.defaults.updated({"lora": lora, "lora_scale": lora_scale})
+        handle = self._adapters.acquire(settings)
         tokens = self._model.vocabulary.check_ids(ids)
         self._editor.check_length(len(tokens))
-        job = Readout(
-            self._runner.driver.new_sequence(handle.key, tokens), "logits", self.vocabulary_size, range(len(tokens))
-        )
+        sequence = self._runner.driver.new_sequence(namespace_of(settings, handle), tokens)
+        job = Readout(sequence, "logits", self.vocabulary_size, range(len(tokens)))
         self._runner.driver.complete([job] if tokens else [])
         return job.result
 

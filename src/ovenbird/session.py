@@ -137,7 +137,7 @@ class Session:
         """An independent session with the same past and random state. A page is copied when either writes it."""
         with self._lock:
             conversation = self._settled()
-            state = State(self._settings, conversation, self._driver.new_sequence(self._lora.key), self._lora)
+            state = State(self._settings, conversation, self._driver.new_sequence(self._sequence.namespace), self._lora)
             twin = Session(self._driver, self._editor, self._generator, self._files, state)
             self._driver.clone(self._sequence, state.sequence, conversation.tokens)
             return twin

@@ -8,11 +8,22 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ovenbird.base.declaration import BOOLEAN, PATH, Domain, declarations, declare, json_value, number, one_of, whole
+from ovenbird.base.declaration import (
+    BOOLEAN,
+    PATH,
+    Domain,
+    declarations,
+    declare,
+    instance,
+    json_value,
+    number,
+    one_of,
+    whole,
+)
 from ovenbird.base.errors import OptionError
 from ovenbird.schemas import schema_of, tool_of
 
-PER_SESSION = ("lora", "lora_scale", "overflow")
+PER_SESSION = ("lora", "lora_scale", "overflow", "cache_salt")
 MAX_LOGPROBS = 1024
 MAX_STOP_STRINGS = 256
 _LARGE = 1e6
@@ -109,6 +120,12 @@ class Settings:
     )
     lora: str | None = declare(None, PATH, "A LoRA adapter for the whole session: a GGUF file or a PEFT folder.")
     lora_scale: float = declare(1.0, _SIGNED, "The adapter's strength.")
+    cache_salt: str | None = declare(
+        None,
+        instance("a string", str),
+        "Sessions with different salts share no prefix, in memory or on disk.",
+        neutral=True,
+    )
     overflow: str = declare(
         "error", one_of("error", "drop_oldest"), "What a session does when its context is full: error or drop_oldest."
     )

@@ -25,13 +25,17 @@ class Domain:
 
 @dataclass(frozen=True)
 class Declaration:
-    """`unset` says in words what a default of `None` stands for."""
+    """One option or setting. `unset` says in words what a default of `None` stands for.
+
+    A `neutral` one decides how fast a result comes, or where things are kept, and never what the result is.
+    """
 
     name: str
     default: Any
     domain: Domain
     help: str
     unset: str = ""
+    neutral: bool = False
 
     def check(self, value: Any) -> Any:
         try:
@@ -42,9 +46,9 @@ class Declaration:
             raise OptionError(message, field=self.name) from None
 
 
-def declare(default: Any, domain: Domain, help: str, *, unset: str = "") -> Any:
+def declare(default: Any, domain: Domain, help: str, *, unset: str = "", neutral: bool = False) -> Any:
     """A dataclass field that `declarations` can describe."""
-    metadata = {"declared": (default, domain, help, unset)}
+    metadata = {"declared": (default, domain, help, unset, neutral)}
     if isinstance(default, dict):
         return field(default_factory=default.copy, metadata=metadata)
     return field(default=default, metadata=metadata)

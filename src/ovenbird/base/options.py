@@ -24,7 +24,7 @@ _OPENVINO_ONLY = ("mode", "offload_layers", "requantize", "device_properties")
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """`None` means "choose for me"."""
+    """How a model is loaded, compiled and run. `None` means "choose for me"."""
 
     device: str = declare(
         "cpu",
@@ -42,6 +42,7 @@ class Options:
         whole(1, 1 << 50),
         "The most bytes for all sessions' caches, taken as they are used.",
         unset="half of the memory that the weights leave",
+        neutral=True,
     )
     cache_type: str = declare(
         "f16", one_of(*CACHE_TYPES), "Keep keys and values as f16 or, on cpu, as q8_0, which is smaller and not exact."
@@ -52,7 +53,7 @@ class Options:
         "With bf16, a processor that has bfloat16 may round activations to it, which is faster and less exact.",
     )
     chunk_size: int | None = declare(
-        None, whole(1, 8192), "The most tokens in one step.", unset="512, or an encoder's context"
+        None, whole(1, 8192), "The most tokens in one step.", unset="512, or an encoder's context", neutral=True
     )
     mmproj: str | os.PathLike[str] | None = declare(
         None, PATH, "The GGUF file with the model's vision tower.", unset="the one that was published with the model"
@@ -64,13 +65,24 @@ class Options:
         unset="the model's own",
     )
     threads: int | None = declare(
-        None, whole(1, MAX_THREADS), "How many threads compute.", unset="the physical cores that the process may use"
+        None,
+        whole(1, MAX_THREADS),
+        "How many threads compute.",
+        unset="the physical cores that the process may use",
+        neutral=True,
     )
     cache_dir: str | os.PathLike[str] | None = declare(
         None,
         PATH,
         "Where compiled code and converted models are kept.",
         unset="OVENBIRD_CACHE_DIR, or the user's cache folder",
+        neutral=True,
+    )
+    disk_cache: int = declare(
+        0,
+        whole(0, 1 << 50),
+        "The most bytes of computed prefixes to keep under cache_dir, encrypted; 0 is off.",
+        neutral=True,
     )
     quantize: str | None = declare(
         None,
@@ -83,6 +95,7 @@ class Options:
         _SWITCH,
         "On cpu: keep packed weights under cache_dir and map them, so that processes share them.",
         unset="only if they do not fit in memory",
+        neutral=True,
     )
     mode: str | None = declare(
         None, one_of(*MODES), "OpenVINO only: dynamic, static or stateful.", unset="what suits the device"

@@ -128,6 +128,7 @@ LOGGING = {"log_level": Flag(Literal["debug", "info", "warning", "error"], "How 
 # Most flags follow from their declaration. These need another type on the command line, or a better placeholder.
 _FORMS: dict[str, dict[str, Any]] = {
     "cache_memory": {"type": str, "metavar": "SIZE", "parse": parse_size},
+    "disk_cache": {"type": str, "metavar": "SIZE", "parse": parse_size},
     "cache_dir": {"metavar": "FOLDER"},
     "device_properties": {"type": list[str], "metavar": "NAME=VALUE", "parse": pairs},
     "logit_bias": {"type": list[str], "metavar": "ID=BIAS", "parse": _biases},

@@ -75,6 +75,7 @@ class Generation(Job):
     def begin(self) -> None:
         sequence = self.sequence
         sequence.assign(self._prompt.tokens)
+        sequence.prompt_ends.add(len(sequence.tokens))
         if sequence.computed > self.first_output:
             sequence.truncate(self.first_output)
         if sequence.pending > 1:

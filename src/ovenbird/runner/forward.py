@@ -12,7 +12,6 @@ from ovenbird.graph.passes.lora import AdapterWeights, scale_key, with_adapters
 from ovenbird.models.media import describe_as_text
 from ovenbird.runner.network import Network
 from ovenbird.runtime.scheduler import Work
-from ovenbird.runtime.sequence import NO_LORA, LoraKey
 
 MAX_UNUSED_ADAPTERS = 4  # each compiled adapter costs a little at every token, but compiling it again costs more
 
@@ -21,7 +20,7 @@ MAX_UNUSED_ADAPTERS = 4  # each compiled adapter costs a little at every token, 
 class LoraHandle:
     """A claim on a LoRA adapter. While one exists, the adapter stays in the program."""
 
-    key: LoraKey = NO_LORA
+    digest: str = ""
     path: str | None = None
 
 
@@ -52,12 +51,12 @@ class ForwardPass:
     def add_adapter(self, handle: LoraHandle, weights: AdapterWeights) -> None:
         assert self._graph
         self._handles.add(handle)
-        if handle.key.digest in self.adapters:
+        if handle.digest in self.adapters:
             return
-        in_use = {each.key.digest for each in self._handles}
+        in_use = {each.digest for each in self._handles}
         dropped = [digest for digest in self.adapters if digest not in in_use][:-MAX_UNUSED_ADAPTERS]
         kept = {digest: each for digest, each in self.adapters.items() if digest not in dropped}
-        self._compile(self._graph, kept | {handle.key.digest: weights})
+        self._compile(self._graph, kept | {handle.digest: weights})
 
     def _compile(self, graph: Graph, adapters: dict[str, AdapterWeights]) -> None:
         self._network.check_unchanged()
@@ -75,9 +74,9 @@ class ForwardPass:
         scale_keys = {digest: scale_key(index) for index, digest in enumerate(self.adapters)}
         for (job, span), first in zip(work, batch.row_starts, strict=False):
             rows = {key: array[first : first + len(span.tokens)] for key, array in inputs.items()}
-            lora = job.sequence.lora
-            if lora.digest in scale_keys:
-                rows[scale_keys[lora.digest]][:] = lora.scale
+            namespace = job.sequence.namespace
+            if namespace.adapter in scale_keys:
+                rows[scale_keys[namespace.adapter]][:] = namespace.adapter_scale
             job.fill_inputs(span, rows)
         return inputs
 

@@ -13,13 +13,15 @@ from ovenbird.backends.cache import NULL_PAGE, PAGE_TOKENS, Cache
 from ovenbird.base.memory import Account
 from ovenbird.base.tokens import common_prefix
 from ovenbird.runtime.pages import PagePool
-from ovenbird.runtime.sequence import NO_LORA, LoraKey, Sequence
+from ovenbird.runtime.sequence import COMMON, Namespace, Sequence
 
 MAX_OPEN_DONORS = 320  # open sequences keep changing, so the latest are searched one by one
 _NEIGHBOURS = 8  # on each side: the nearest may have no snapshot where the prompt parts from it
 
 
 class PrefixCache:
+    """The page pools, and every sequence that holds pages of them."""
+
     def __init__(self, cache: Cache, account: Account) -> None:
         layout = cache.layout
         self.pools = tuple(PagePool(*each, account) for each in zip(layout.groups, layout.capacities, strict=True))
@@ -29,8 +31,8 @@ class PrefixCache:
         self._closed: dict[Sequence, None] = {}
         self._sorted: list[Sequence] = []  # the closed ones
 
-    def new_sequence(self, lora: LoraKey = NO_LORA, tokens: Iterable[int] = ()) -> Sequence:
-        return Sequence(self.pools, lora, tokens)
+    def new_sequence(self, namespace: Namespace = COMMON, tokens: Iterable[int] = ()) -> Sequence:
+        return Sequence(self.pools, namespace, tokens)
 
     def touch(self, sequence: Sequence) -> None:
         """From now on the sequence shares its prefixes, and may lose its pages to others."""
@@ -64,7 +66,7 @@ class PrefixCache:
         longest = 0
         for donor in chain(islice(reversed(self._open), MAX_OPEN_DONORS), self._neighbours(sequence)):
             if best < min(most, donor.computed) and donor.tokens[best] == sequence.tokens[best] and not donor.imported:
-                shared = min(_shared(donor, sequence), most)
+                shared = min(_shareable(donor, sequence), most)
                 longest = max(longest, shared)
                 if (reusable := donor.reusable_length(shared)) > best:
                     best = reusable
@@ -101,10 +103,27 @@ class PrefixCache:
         return self._sorted[max(0, place - _NEIGHBOURS) : place + _NEIGHBOURS]
 
 
-def _order(sequence: Sequence) -> tuple[LoraKey, list[int]]:
-    return sequence.lora, sequence.tokens
+def _order(sequence: Sequence) -> tuple[Namespace, list[int]]:
+    return sequence.namespace, sequence.tokens
 
 
 def _shared(donor: Sequence, sequence: Sequence) -> int:
     """How many of the tokens that `donor` has computed also begin `sequence`."""
-    return min(common_prefix(donor.tokens, sequence.tokens), donor.computed) if donor.lora == sequence.lora else 0
+    if donor.namespace != sequence.namespace:
+        return 0
+    return min(common_prefix(donor.tokens, sequence.tokens), donor.computed)
+
+
+def _shareable(donor: Sequence, sequence: Sequence) -> int:
+    """How many of those it may take. A client sees how much was cached, and could guess a secret token by token.
+
+    So clients share whole pages, whole prompts, and a whole prompt with all of its reply.
+    """
+    shared = _shared(donor, sequence)
+    if not sequence.namespace.salt or not shared:
+        return shared
+    common = common_prefix(donor.tokens, sequence.tokens)
+    ends = [end for end in donor.prompt_ends if end <= common]
+    if shared == donor.computed and len(ends) == len(donor.prompt_ends):
+        return shared
+    return min(shared, max([common - common % PAGE_TOKENS, *ends]))

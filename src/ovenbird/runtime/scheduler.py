@@ -153,7 +153,7 @@ def _can_share_soon(job: Job, work: Work) -> bool:
     goal = sequence.computed + PAGE_TOKENS
     return goal <= job.first_output and any(
         span.start < goal <= span.stop
-        and other.sequence.lora == sequence.lora
+        and other.sequence.namespace == sequence.namespace
         and common_prefix(other.sequence.tokens, sequence.tokens) >= goal
         for other, span in work
     )

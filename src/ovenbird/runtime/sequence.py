@@ -10,14 +10,15 @@ MAX_SNAPSHOTS = 6
 SNAPSHOT_INTERVAL = 128
 
 
-class LoraKey(NamedTuple):
-    """The adapter that acts on a sequence, by the digest of its weights, and its strength."""
+class Namespace(NamedTuple):
+    """All that a cache depends on besides its tokens. Sequences share pages only within one namespace."""
 
-    digest: str
-    scale: float
+    adapter: str = ""  # the digest of a LoRA adapter's weights
+    adapter_scale: float = 0.0
+    salt: str = ""  # with one, the sequences are those of clients that must not learn each other's tokens
 
 
-NO_LORA = LoraKey("", 0.0)
+COMMON = Namespace()
 
 
 class Sequence:
@@ -30,14 +31,15 @@ class Sequence:
     later prompt is likely to part from this one.
     """
 
-    def __init__(self, pools: tuple[PagePool, ...], lora: LoraKey = NO_LORA, tokens: Iterable[int] = ()) -> None:
-        self.lora = lora
+    def __init__(self, pools: tuple[PagePool, ...], namespace: Namespace = COMMON, tokens: Iterable[int] = ()) -> None:
+        self.namespace = namespace
         self.tokens = list(tokens)
         self.drafted = 0
         self.pages = Pages(pools)
         self.needs_snapshots = any(pool.group.recurrent or pool.group.window for pool in pools)
         self.snapshots: list[Pages] = []
         self.branch_points: set[int] = set()
+        self.prompt_ends: set[int] = set()  # the lengths at which a reply was asked for
         self.imported = False  # from a file, so not known to equal what this program would compute
 
     @property
@@ -70,7 +72,9 @@ class Sequence:
 
     def assign(self, tokens: list[int]) -> None:
         """Become `tokens`, with the cache of the common prefix. The last token is left to compute, for its logits."""
-        self.truncate(min(common_prefix(self.tokens, tokens), max(0, len(tokens) - 1)))
+        kept = common_prefix(self.tokens, tokens)
+        self.truncate(min(kept, max(0, len(tokens) - 1)))
+        self.prompt_ends = {end for end in self.prompt_ends if end <= kept}
         self.tokens = tokens.copy()
 
     def clone_from(self, parent: "Sequence") -> None:
@@ -84,6 +88,7 @@ class Sequence:
         self.pages = donor.pages.fork()
         self.snapshots = [snapshot.fork() for snapshot in donor.snapshots]
         self.imported = donor.imported
+        self.prompt_ends |= {end for end in donor.prompt_ends if end <= length}
         self.truncate(length)
 
     def reusable_length(self, length: int) -> int:

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 from ovenbird.loading.model import Model
 from ovenbird.runner.forward import LoraHandle
 from ovenbird.runner.model_runner import ModelRunner
-from ovenbird.runtime.sequence import LoraKey
 from ovenbird.settings import Settings
 
 if TYPE_CHECKING:
@@ -32,7 +31,7 @@ class Adapters:
         stamp = _stamp(path)
         adapter = self._known.get(stamp) or load_adapter(path, self._model)
         absolute = os.path.abspath(os.path.expanduser(path))  # noqa: PTH100, PTH111
-        handle = LoraHandle(LoraKey(adapter.digest, settings.lora_scale), absolute)
+        handle = LoraHandle(adapter.digest, absolute)
         self._runner.add_adapter(handle, adapter.weights)
         kept = {key: each for key, each in self._known.items() if self._runner.has_adapter(each.digest)}
         self._known = kept | {stamp: adapter}

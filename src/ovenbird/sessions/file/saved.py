@@ -28,7 +28,7 @@ from ovenbird.sessions.file.records import RecordReader, RecordWriter
 from ovenbird.sessions.file.saved_cache import SavedCache
 from ovenbird.sessions.file.saved_pictures import SavedPictures
 from ovenbird.sessions.lora import Adapters
-from ovenbird.sessions.state import State
+from ovenbird.sessions.state import State, namespace_of
 from ovenbird.settings import Settings
 
 Place = str | os.PathLike[str] | BinaryIO
@@ -60,14 +60,14 @@ class SessionFiles:
         self._cache = SavedCache(runner, model.graph)
 
     def save(self, state: State, place: Place) -> None:
-        sequence = self._driver.new_sequence(state.lora.key)
+        sequence = self._driver.new_sequence(state.sequence.namespace)
         try:
             self._driver.clone(state.sequence, sequence, state.conversation.tokens, pin=True)
             cache = self._cache.describe(sequence)
             pictures = SavedPictures.of(state.conversation)
             header = {
                 "model": {"name": self._model.name, "digest": self._weights_digest},
-                "adapter": state.lora.key.digest or None,
+                "adapter": state.lora.digest or None,
                 "settings": asdict(replace(state.settings, lora=state.lora.path)),
                 "conversation": {name: getattr(state.conversation, name) for name in _CONVERSATION},
                 "cache": cache,
@@ -108,7 +108,7 @@ class SessionFiles:
             self._editor.check_length(len(tokens), reader.name)
             settings = settings if lora is None else settings.updated({"lora": lora})
             handle = self._adapter(settings, adapter, reader.name)
-            sequence = self._driver.new_sequence(handle.key, tokens)
+            sequence = self._driver.new_sequence(namespace_of(settings, handle), tokens)
             try:
                 has_cache = self._cache.read(sequence, cache, reader)
                 if file is not place and file.read(1):
@@ -165,7 +165,7 @@ class SessionFiles:
         except ModelError as error:
             message = f"{name} needs its adapter: {error}; if that has moved, give its path as `lora`"
             raise StateError(message) from error
-        if (handle.key.digest or None) != digest:
+        if (handle.digest or None) != digest:
             which = "another adapter than" if digest else "no adapter, so it cannot go on with"
             raise StateError(f"{name} was saved with {which} {settings.lora}; load it with what it was saved with")
         return handle

@@ -134,7 +134,7 @@ class Probe:
         first = saved.tokens[: min(length, _PROBED_TOKENS)]
         text = list(takewhile(lambda token: not isinstance(token, Placeholder), first))
         self._block = Block(whole[0], range(len(text))) if whole and text else None
-        self._ours = self._compute(runner.driver.new_sequence(saved.lora, text)) if self._block else None
+        self._ours = self._compute(runner.driver.new_sequence(saved.namespace, text)) if self._block else None
 
     def matches(self, saved: Sequence) -> bool:
         if self._ours is None:  # windows that have moved on leave nothing to compare, and a state alone has no RoPE
