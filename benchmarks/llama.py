@@ -6,8 +6,10 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Self
 
+import gguf
 import llama_cpp as llama
 import numpy as np
+from llama_cpp._ggml import libggml
 
 BATCH = 2048  # llama.cpp's default, which it works through 512 tokens at a time
 
@@ -21,6 +23,15 @@ def quantize(source: Path, target: Path, kind: str) -> None:
     options.allow_requantize = True
     if llama.llama_model_quantize(bytes(source), bytes(target), ctypes.byref(options)):
         raise RuntimeError(f"llama.cpp could not quantise {source} to {kind}")
+
+
+def quantize_blocks(values: np.ndarray, kind: str) -> np.ndarray:
+    """The bytes of each row of float32 values, in a type such as Q4_K."""
+    number = gguf.GGMLQuantizationType[kind]
+    blocks = np.empty(gguf.quant_shape_to_byte_shape(values.shape, number), np.uint8)
+    start_and_shape = map(ctypes.c_int64, (0, *values.shape))
+    libggml.ggml_quantize_chunk(int(number), values.ctypes, blocks.ctypes, *start_and_shape, None)
+    return blocks
 
 
 class Peer:

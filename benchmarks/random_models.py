@@ -3,7 +3,7 @@
 import json
 import math
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -14,11 +14,13 @@ Shapes = dict[str, tuple[int, ...]]
 
 _SPECIAL_TOKENS = ["<|begin_of_text|>", "<|end_of_text|>"]
 _MERGES_PER_TOKEN = 280_147 / 128_000  # Llama 3's
-_NOISE_VALUES = 16_777_213  # a prime, so that no two rows of a matrix are alike
+_SMALL_VALUES = 1_000_003
 
 
 @dataclass(frozen=True)
 class Design:
+    """The shape of a model. `extra` has the settings that are particular to its architecture, by their GGUF keys."""
+
     architecture: str
     vocabulary: int
     layers: int
@@ -33,15 +35,33 @@ class Design:
     extra: dict[str, object] = field(default_factory=dict)
 
 
+_QWEN35 = {
+    "ssm.conv_kernel": 4, "ssm.state_size": 128, "ssm.group_count": 16, "ssm.time_step_rank": 32,
+    "ssm.inner_size": 4096, "full_attention_interval": 4,
+    "rope.dimension_count": 64, "rope.dimension_sections": [11, 11, 10, 0],
+}  # fmt: skip
+
 DESIGNS = {
+    # The widths that people run, with fewer layers and a smaller vocabulary so that three engines fit in memory.
+    "Llama-8B": Design("llama", 65_536, 12, 4096, 14_336, 32, 8, 128, 131_072, 5e5, tied=False),
+    "Qwen3.5-4B": Design("qwen35", 65_536, 12, 2560, 9216, 16, 4, 256, 262_144, 1e7, extra=_QWEN35),
+    "Qwen3.5-35B-A3B": Design("qwen35moe", 65_536, 8, 2048, 512, 16, 2, 256, 262_144, 1e7, tied=False, extra={
+        **_QWEN35, "expert_count": 256, "expert_used_count": 8, "expert_feed_forward_length": 512,
+        "expert_shared_feed_forward_length": 512,
+    }),
+    "Gemma4-E4B": Design("gemma4", 65_536, 18, 2560, 10_240, 8, 2, 512, 131_072, 1e6, extra={
+        "attention.sliding_window": 512, "attention.sliding_window_pattern": [layer % 6 < 5 for layer in range(18)],
+        "attention.key_length_swa": 256, "attention.value_length_swa": 256, "attention.shared_kv_layers": 6,
+        "rope.dimension_count": 512, "rope.dimension_count_swa": 256, "rope.freq_base_swa": 1e4,
+        "embedding_length_per_layer_input": 256, "final_logit_softcapping": 30.0,
+    }),
+    # Small models, whole.
     "1B": Design("llama", 128_256, 16, 2048, 8192, 32, 8, 64, 131_072, 5e5),
     "Gemma3-1B": Design("gemma3", 262_144, 26, 1152, 6912, 4, 1, 256, 32_768, 1e6, extra={
         "attention.sliding_window": 512,
     }),
     "Qwen3.5-0.8B": Design("qwen35", 248_320, 24, 1024, 3584, 8, 2, 256, 262_144, 1e7, extra={
-        "ssm.conv_kernel": 4, "ssm.state_size": 128, "ssm.group_count": 16, "ssm.time_step_rank": 16,
-        "ssm.inner_size": 2048, "full_attention_interval": 4,
-        "rope.dimension_count": 64, "rope.dimension_sections": [11, 11, 10, 0],
+        **_QWEN35, "ssm.time_step_rank": 16, "ssm.inner_size": 2048,
     }),
     "Qwen3-MoE-2B": Design("qwen3moe", 151_936, 16, 1024, 512, 16, 4, 128, 40_960, 1e6, tied=False, extra={
         "expert_count": 64, "expert_used_count": 8, "expert_feed_forward_length": 512,
@@ -68,7 +88,7 @@ DESIGNS = {
 }  # fmt: skip
 
 
-def new_writer(name: str, target: Path, real_tokenizer: Path) -> tuple[gguf.GGUFWriter, Shapes]:
+def _new_writer(name: str, target: Path, real_tokenizer: Path) -> tuple[gguf.GGUFWriter, Shapes]:
     """A writer that has the settings and vocabulary of the design `name`, and the tensors that it still needs."""
     design = DESIGNS[name]
     writer = gguf.GGUFWriter(target, design.architecture)
@@ -86,31 +106,47 @@ def new_writer(name: str, target: Path, real_tokenizer: Path) -> tuple[gguf.GGUF
     return writer, dict(_tensor_shapes(design))
 
 
-def write(name: str, target: Path, real_tokenizer: Path) -> None:
-    """The design `name` as a float16 GGUF, whose vocabulary is grown from that of a real tokenizer.json."""
-    writer, shapes = new_writer(name, target, real_tokenizer)
+def noise(count: int) -> np.ndarray:
+    """Values of the size that trained weights have."""
+    return 0.02 * np.random.default_rng(0).standard_normal(count, np.float32)
+
+
+def write(
+    name: str, target: Path, real_tokenizer: Path, type_of: Callable[[str], str], pools: Mapping[str, np.ndarray]
+) -> None:
+    """Write the design `name` as a GGUF file, whose vocabulary is grown from that of a real tokenizer.json.
+
+    `type_of` gives a matrix's type from its name. `pools` has a row of bytes for each of some blocks of every such
+    type, and a matrix repeats them. Their number should be a prime, so that its rows differ.
+    """
+    writer, shapes = _new_writer(name, target, real_tokenizer)
+    pools = {**pools, "F32": noise(_SMALL_VALUES).reshape(-1, 1).view(np.uint8)}
+    kinds = {tensor: "F32" if _is_small(tensor, shape) else type_of(tensor) for tensor, shape in shapes.items()}
+    byte_shapes = {}
     for tensor, shape in shapes.items():
-        dtype = _dtype(tensor, shape)
-        writer.add_tensor_info(tensor, shape, dtype, math.prod(shape) * dtype.itemsize)
+        kind = gguf.GGMLQuantizationType[kinds[tensor]]
+        byte_shape = byte_shapes[tensor] = gguf.quant_shape_to_byte_shape(shape, kind)
+        writer.add_tensor_info(tensor, byte_shape, np.dtype(np.uint8), math.prod(byte_shape), kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()
     generator = np.random.default_rng(0)
-    noise = (0.02 * generator.standard_normal(_NOISE_VALUES, np.float32)).astype(np.float16)
     for tensor, shape in shapes.items():
         if tensor.endswith("ssm_a"):  # the recurrence's rate of decay
-            values = np.full(shape, -0.1)
-        elif "norm" in tensor or "ssm_dt" in tensor:
-            values = np.ones(shape)
+            values = np.full(shape, -0.1, np.float32)
+        elif any(part in tensor for part in ("norm", "ssm_dt", "rope_freqs", "output_scale")):
+            values = np.ones(shape, np.float32)
         else:
-            values = np.resize(np.roll(noise, generator.integers(_NOISE_VALUES)), shape)
-        writer.write_tensor_data(values.astype(_dtype(tensor, shape), copy=False))
+            pool = pools[kinds[tensor]]
+            values = np.resize(np.roll(pool, generator.integers(len(pool)), axis=0), byte_shapes[tensor])
+        writer.write_tensor_data(values)
     writer.close()
 
 
-def _dtype(tensor: str, shape: tuple[int, ...]) -> np.dtype:
-    is_small = not tensor.endswith(".weight") or any(part in tensor for part in ("norm", "conv1d", "gate_inp"))
-    return np.dtype(np.float32 if is_small or len(shape) == 1 else np.float16)
+def _is_small(tensor: str, shape: tuple[int, ...]) -> bool:
+    """Whether llama.cpp leaves it in float32."""
+    is_matrix = tensor.endswith(".weight") and len(shape) > 1
+    return not is_matrix or any(part in tensor for part in ("norm", "conv1d", "gate_inp"))
 
 
 def _settings(design: Design) -> dict[str, object]:
@@ -133,12 +169,23 @@ def _tensor_shapes(design: Design) -> Iterator[tuple[str, tuple[int, ...]]]:
     yield "token_embd.weight", (design.vocabulary, design.width)
     norms = {
         "gemma3": ("attn_norm", "post_attention_norm", "ffn_norm", "post_ffw_norm"),
+        "gemma4": ("attn_norm", "post_attention_norm", "ffn_norm", "post_ffw_norm", "post_norm"),
         "qwen35": ("attn_norm", "post_attention_norm"),
+        "qwen35moe": ("attn_norm", "post_attention_norm"),
         "gpt-oss": ("attn_norm", "post_attention_norm"),
     }.get(design.architecture, ("attn_norm", "ffn_norm"))
+    if per_layer := design.extra.get("embedding_length_per_layer_input", 0):
+        yield "rope_freqs.weight", (design.head_size // 2,)
+        yield "per_layer_token_embd.weight", (design.vocabulary, design.layers * per_layer)
+        yield "per_layer_model_proj.weight", (design.layers * per_layer, design.width)
+        yield "per_layer_proj_norm.weight", (per_layer,)
     for layer in range(design.layers):
         parts = {f"{norm}.weight": (design.width,) for norm in norms}
         parts |= _mixer(design, layer) | _mlp(design, layer)
+        if per_layer:
+            parts["inp_gate.weight"] = (per_layer, design.width)
+            parts["proj.weight"] = (design.width, per_layer)
+            parts["layer_output_scale.weight"] = (1,)
         if design.architecture == "gpt-oss":  # every matrix has a bias
             parts |= {name.replace("weight", "bias"): shape[:-1] for name, shape in parts.items() if len(shape) > 1}
             parts["attn_sinks.weight"] = (design.heads,)
@@ -153,12 +200,17 @@ def _mixer(design: Design, layer: int) -> Shapes:
         return _latent_attention(design)
     if design.architecture == "granitehybrid" and not design.extra["attention.head_count_kv"][layer]:
         return _mamba(design)
-    return _delta_net(design) if (layer + 1) % design.extra.get("full_attention_interval", 1) else _attention(design)
+    if (layer + 1) % design.extra.get("full_attention_interval", 1):
+        return _delta_net(design)
+    return _attention(design, layer)
 
 
-def _attention(design: Design) -> Shapes:
-    queries, keys = design.heads * design.head_size, design.kv_heads * design.head_size
-    gated = design.architecture == "qwen35"
+def _attention(design: Design, layer: int) -> Shapes:
+    windows = design.extra.get("attention.sliding_window_pattern")
+    size = design.extra["attention.key_length_swa"] if windows and windows[layer] else design.head_size
+    queries = design.heads * size
+    keys = design.kv_heads * size
+    gated = design.architecture.startswith("qwen35")
     norms = (
         ()
         if design.architecture in ("llama", "gpt-oss", "granitehybrid")
@@ -169,7 +221,7 @@ def _attention(design: Design) -> Shapes:
         "attn_k.weight": (keys, design.width),
         "attn_v.weight": (keys, design.width),
         "attn_output.weight": (design.width, queries),
-        **dict.fromkeys(norms, (design.head_size,)),
+        **dict.fromkeys(norms, (size,)),
     }
 
 
@@ -178,8 +230,10 @@ def _delta_net(design: Design) -> Shapes:
     kernel, state, groups, heads, inner = (design.extra[f"ssm.{key}"] for key in keys)
     channels = 2 * groups * state + inner
     return {
-        "attn_qkv_gate.weight": (channels + inner, design.width),
-        "ssm_beta_alpha.weight": (2 * heads, design.width),
+        "attn_qkv.weight": (channels, design.width),
+        "attn_gate.weight": (inner, design.width),
+        "ssm_beta.weight": (heads, design.width),
+        "ssm_alpha.weight": (heads, design.width),
         "ssm_conv1d.weight": (channels, kernel),
         "ssm_a": (heads,),
         "ssm_dt.bias": (heads,),
@@ -233,6 +287,8 @@ def _mlp(design: Design, layer: int) -> Shapes:
     parts = {"ffn_gate_inp.weight": (count, design.width), **matrices("_exps", size, count)}
     if shared := extra.get("expert_shared_feed_forward_length", size * extra.get("expert_shared_count", 0)):
         parts |= matrices("_shexp", shared)
+    if design.architecture == "qwen35moe":
+        parts["ffn_gate_inp_shexp.weight"] = (design.width,)
     if design.architecture == "deepseek2":
         parts["exp_probs_b.bias"] = (count,)
     return parts

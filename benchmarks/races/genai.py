@@ -8,12 +8,12 @@ import numpy as np
 
 from benchmarks import generation
 from benchmarks.harness import Result, Setup, alternate, fresh_prompt
-from benchmarks.models import HEADLINE
+from benchmarks.models import SMALL
 from ovenbird import Engine
 from ovenbird.backends.openvino.devices import has_bfloat16
 
 PEER = "openvino-genai"
-FILES = tuple(file for file in HEADLINE if file != "360M-Q4_K_M")  # that is mostly Q5_0, which the peer cannot open
+FILES = tuple(file for file in SMALL if file != "360M-Q4_K_M")  # that is mostly Q5_0, which the peer cannot open
 
 
 def run(setup: Setup) -> Iterator[Result]:

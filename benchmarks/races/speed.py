@@ -6,17 +6,17 @@ from benchmarks import generation
 from benchmarks.generation import PROMPT_TOKENS, REPLY_TOKENS
 from benchmarks.harness import Result, Setup, alternate
 from benchmarks.llama import Peer
-from benchmarks.models import FLOATS, HEADLINE, MIXTURES
+from benchmarks.models import FLOATS, MIXTURES, SMALL
 from ovenbird import Engine
 
 
 def run(setup: Setup) -> Iterator[Result]:
-    for file in setup.chosen(*HEADLINE, *FLOATS):
+    for file in setup.chosen(*SMALL, *FLOATS):
         yield from race(setup, file)
 
 
 def race(setup: Setup, file: str, prompt: int = PROMPT_TOKENS, reply: int = REPLY_TOKENS) -> Iterator[Result]:
-    path, target = setup.model(file), 1.1 if file in HEADLINE else 1.3 if file in MIXTURES else 1.0
+    path, target = setup.model(file), 1.1 if file in SMALL else 1.3 if file in MIXTURES else 1.0
     with Engine(path, threads=setup.threads) as engine, Peer(path, setup.threads) as peer:
         contexts = [peer.context(prompt + reply, flash=flash) for flash in (True, False)]
         for_prefill = max(contexts, key=lambda context: generation.peer_prefill(context, prompt))
