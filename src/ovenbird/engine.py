@@ -64,7 +64,7 @@ class Engine:
         self.chat_template: str | None = source.get("default") if isinstance(source, Mapping) else source
         vision = VisionEncoder(loaded, chosen)
         self._template = ChatTemplate(source, loaded.vocabulary, loaded.name, loaded.preamble, vision)
-        if draft is not None:
+        if draft not in (None, "off"):
             loaded.check_generates()
         load_seconds = time.perf_counter() - started
 

@@ -25,7 +25,7 @@ def start_with_drafter(
     target: Model, options: Options, draft: str | os.PathLike[str] | None
 ) -> tuple[ModelRunner, NewDrafter | None]:
     """The target's runner, and what makes each reply's drafter."""
-    if draft is None:
+    if draft in (None, "off"):
         return ModelRunner(target, options), None
     if draft == "lookup":
         return ModelRunner(target, options), lambda _: LookupDrafter()
