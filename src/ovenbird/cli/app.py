@@ -80,7 +80,8 @@ def _root(
 def _supervised(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def supervise(*, logging_flags: dict[str, Any], **arguments: Any) -> None:
-        logger, handler = logging.getLogger("ovenbird"), logging.StreamHandler()
+        logger = logging.getLogger("ovenbird")
+        handler = logging.StreamHandler()
         handler.setFormatter(logging.Formatter("%(levelname)s: %(message)s"))
         logger.setLevel(logging_flags.get("log_level", "warning").upper())
         logger.addHandler(handler)

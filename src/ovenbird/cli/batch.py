@@ -36,7 +36,8 @@ def batch(
     models = Models(model=model, options=options, defaults=defaults, **others)
     with Catalog(models) as catalog, _progress_bar() as progress:
         results = run_batch(catalog, source, output, work=Work.of(models), concurrency=concurrency, progress=progress)
-    answered, errors = len(results.ids) - len(results.errors), results.errors
+    errors = results.errors
+    answered = len(results.ids) - len(errors)
     if not answered:
         raise InputError(f"no request of {source} could be answered; {errors[0]}")
     note(f"{output}: {answered:,} answered" + (f", {len(errors):,} failed; {errors[0]}" if errors else ""))

@@ -38,7 +38,8 @@ def bench(
     """Measure prefill and decode speed, sampling included."""
     from ovenbird.base.options import Options
 
-    checked, lengths = Options(**options), (prompt_tokens, max_tokens)
+    checked = Options(**options)
+    lengths = (prompt_tokens, max_tokens)
     with ovenbird.Engine(model, **options) as engine:
         if (needed := prompt_tokens + max_tokens + 1) > engine.context_length:
             context = f"the context has {engine.context_length:,}"
@@ -131,7 +132,8 @@ def _show_report(report: Report) -> None:
     show_table(header, rows, numbers=range(1, len(header)))
     for phase in _PHASES:
         if ops := report[phase].get("profile_seconds"):
-            total, tokens = sum(ops.values()), report[phase]["tokens"]
+            total = sum(ops.values())
+            tokens = report[phase]["tokens"]
             show()
             times = [(op, f"{1000 * seconds / tokens:.3f}", f"{seconds / total:.1%}") for op, seconds in ops.items()]
             show_table((phase, "ms per token", "share"), times, numbers=(1, 2))

@@ -30,7 +30,7 @@ _SWITCH_WORDS = {"true": True, "on": True, "false": False, "off": False}
 
 
 class Flag(NamedTuple):
-    """`parse` turns what was typed into the API's value, and raises a `ValueError` that says why it cannot."""
+    """A command-line flag. `parse` turns what was typed into the API's value, or raises a `ValueError` with why not."""
 
     type: Any
     help: str

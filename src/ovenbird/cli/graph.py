@@ -124,11 +124,12 @@ def compare(
         kind = "the outputs, with ops fused" if verdict.fused else node.op.name
         if verdict.departs:
             place = f"%{verdict.number} = {node.op.name}({', '.join(map(repr, node.inputs))})"
-            raise DeviceError(
-                f"{chosen.device} leaves reference at {place}{f' in layer {node.layer}' * (node.layer is not None)}"
-                f"{', only when ops are fused' * verdict.fused}: its error is {verdict.error:.3g}, and the tolerance "
-                f"{verdict.tolerance:g}"
-            )
+            if node.layer is not None:
+                place += f" in layer {node.layer}"
+            if verdict.fused:
+                place += ", only when ops are fused"
+            sizes = f"its error is {verdict.error:.3g}, and the tolerance {verdict.tolerance:g}"
+            raise DeviceError(f"{chosen.device} leaves reference at {place}: {sizes}")
         worst[kind] = max(worst.get(kind, 0), verdict.error)
     show_table(("op", "largest error"), [(kind, f"{error:.1e}") for kind, error in worst.items()], numbers=[1])
     show(f"{chosen.device} agrees with reference at every node")
@@ -144,7 +145,8 @@ def _load(name: str, options: "Options") -> tuple["Model", "Graph"]:
 
 
 def _tokens(model: "Model", prompt: str) -> list[int]:
-    tokens, most = model.vocabulary.encode(prompt, add_bos=True), min(_MAX_TOKENS, model.context_length)
+    tokens = model.vocabulary.encode(prompt, add_bos=True)
+    most = min(_MAX_TOKENS, model.context_length)
     if not 0 < len(tokens) <= most:
         raise InputError(f"the prompt has {len(tokens)} tokens; give one of 1 to {most}")
     return tokens

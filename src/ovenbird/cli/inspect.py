@@ -67,7 +67,8 @@ def _show_values(values: Mapping[str, Any]) -> None:
 
 def _show_report(report: dict[str, Any]) -> None:
     _show_values(report["metadata"])
-    tensors, by_type = report["tensors"], Counter[str]()
+    tensors = report["tensors"]
+    by_type = Counter[str]()
     for tensor in tensors:
         by_type[tensor["type"]] += tensor["bytes"]
     if tensors:

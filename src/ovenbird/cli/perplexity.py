@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 
 class Score(NamedTuple):
+    """A perplexity with its standard error, and the number of tokens that were scored."""
+
     perplexity: float
     standard_error: float
     tokens: int
@@ -57,7 +59,8 @@ def perplexity(
 
 def cut_into_chunks(tokenizer: "Tokenizer", text: str, length: int) -> list[list[int]]:
     """Whole chunks of the text's tokens. Where the model wants a BOS, it takes the place of each one's first."""
-    tokens, bos = tokenizer.encode(text, add_bos=True), tokenizer.encode("", add_bos=True)
+    tokens = tokenizer.encode(text, add_bos=True)
+    bos = tokenizer.encode("", add_bos=True)
     return [bos + tokens[start + len(bos) : start + length] for start in range(0, len(tokens) - length + 1, length)]
 
 
@@ -69,13 +72,17 @@ def score(
     """Only the second half of a chunk counts, as it has context. `logits_of` may leave out the rows of the first."""
     import numpy as np
 
-    count, total, squares = 0, 0.0, 0.0
+    count = 0
+    total = 0.0
+    squares = 0.0
     for done, chunk in enumerate(chunks, 1):
         targets = chunk[len(chunk) // 2 + 1 :]
         for row, target in zip(logits_of(chunk)[-len(targets) - 1 : -1], targets, strict=True):
             shifted = row - row.max()
             loss = math.log(np.exp(shifted).sum(dtype=np.float64)) - float(shifted[target])
-            count, total, squares = count + 1, total + loss, squares + loss * loss
+            count += 1
+            total += loss
+            squares += loss * loss
         mean = total / count
         value = float(np.exp(mean))
         result = Score(value, value * math.sqrt(max(squares / count - mean * mean, 0) / (count - 1)), count)

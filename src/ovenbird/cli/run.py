@@ -88,7 +88,8 @@ def show_reply(chunks: Iterable["Chunk"]) -> "Reply":
 
 
 def timing_summary(reply: "Reply") -> str:
-    usage, timings = reply.usage, reply.timings
+    usage = reply.usage
+    timings = reply.timings
 
     def phase(name: str, tokens: int, seconds: float) -> str:
         return f"{name} {tokens:,} tokens" + (f" at {tokens / seconds:,.1f}/s" if tokens and seconds else "")

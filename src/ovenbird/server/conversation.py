@@ -63,6 +63,8 @@ def parsed_arguments(call: ToolCall) -> Json | None:
 
 
 class Function(Shape):
+    """A tool that the model may call, with the JSON Schema of its arguments."""
+
     name: str
     description: str | None = None
     parameters: Schema | None = None
@@ -70,7 +72,7 @@ class Function(Shape):
 
 
 class Reasoning(Shape):
-    """OpenAI's, with OpenRouter's additions."""
+    """A request for reasoning in OpenAI's form, with OpenRouter's additions."""
 
     effort: Effort | None = None
     enabled: bool | None = None
@@ -84,14 +86,14 @@ def _spelled_out(reasoning: Any) -> Any:
 
 
 class Thinking(Shape):
-    """Anthropic's."""
+    """A request for reasoning in Anthropic's form."""
 
     type: Literal["enabled", "adaptive", "between_tools", "disabled"]
     budget_tokens: NonNegativeInt | None = None
 
 
 class ConversationRequest(GenerationRequest):
-    """Clients ask for reasoning in each other's words, so every dialect takes them all."""
+    """A request for a chat reply. Clients ask for reasoning in each other's words, so each dialect takes them all."""
 
     parallel_tool_calls: bool = True
     reasoning_effort: Effort | None = None

@@ -14,37 +14,51 @@ _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:[^\n]*\n?")
 
 
 class TextBlock(Shape):
+    """A piece of text."""
+
     type: Literal["text"]
     text: str
 
 
 class Base64Source(Shape):
+    """A picture's bytes, in base64."""
+
     type: Literal["base64"]
     media_type: Annotated[str, Field(pattern=r"^image/[\w.+-]+$")]
     data: str
 
 
 class UrlSource(Shape):
+    """A file's bytes, as a data: URL."""
+
     type: Literal["url"]
     url: DataUrl
 
 
 class ImageBlock(Shape):
+    """A picture."""
+
     type: Literal["image"]
     source: Base64Source | UrlSource
 
 
 class TextSource(Shape):
+    """A document's plain text."""
+
     type: Literal["text"]
     data: str
 
 
 class ContentSource(Shape):
+    """A document's content, as blocks of text and pictures."""
+
     type: Literal["content"]
     content: str | List[TextBlock | ImageBlock]
 
 
 class DocumentBlock(Shape):
+    """A document, with an optional title and a note on its context."""
+
     type: Literal["document"]
     source: TextSource | ContentSource
     title: str | None = None
@@ -52,6 +66,8 @@ class DocumentBlock(Shape):
 
 
 class SearchResultBlock(Shape):
+    """A passage that the client's own search found."""
+
     type: Literal["search_result"]
     title: str
     source: str
@@ -59,6 +75,8 @@ class SearchResultBlock(Shape):
 
 
 class ToolReferenceBlock(Shape):
+    """The name of a tool that a search for tools found."""
+
     type: Literal["tool_reference"]
     tool_name: str
 
@@ -67,6 +85,8 @@ Readable = TextBlock | ImageBlock | DocumentBlock | SearchResultBlock | ToolRefe
 
 
 class ToolResultBlock(Shape):
+    """The result of one tool call."""
+
     type: Literal["tool_result"]
     tool_use_id: str
     content: str | List[Readable] | None = None
@@ -74,6 +94,8 @@ class ToolResultBlock(Shape):
 
 
 class ToolUseBlock(Shape):
+    """A tool call in an earlier reply."""
+
     type: Literal["tool_use"]
     id: str
     name: str
@@ -81,12 +103,14 @@ class ToolUseBlock(Shape):
 
 
 class ThinkingBlock(Shape):
+    """The reasoning of an earlier reply."""
+
     type: Literal["thinking"]
     thinking: str
 
 
 class OpaqueBlock(Shape):
-    """Left in a conversation by Anthropic's own servers, which alone can read it."""
+    """A block from Anthropic's own servers, which alone can read it."""
 
     type: Literal["redacted_thinking", "server_tool_use", "web_search_tool_result"]
 
@@ -95,6 +119,8 @@ Block = Readable | ToolResultBlock | ToolUseBlock | ThinkingBlock | OpaqueBlock
 
 
 class Turn(Shape):
+    """One message, which may hold several tool results."""
+
     role: Literal["user", "assistant", "system"]
     content: str | List[Block]
 

@@ -16,6 +16,8 @@ _DELTAS = {
 
 
 class MessageWriter:
+    """The writer of one reply as a message, whole or as events."""
+
     def __init__(self, model: str, max_tokens: int | None) -> None:
         self._head = {"id": new_id("msg_"), "type": "message", "role": "assistant", "model": model}
         self._max_tokens = max_tokens

@@ -17,6 +17,8 @@ _MODES: dict[str, ToolMode] = {"auto": "auto", "any": "required", "none": "none"
 
 
 class ClientTool(Shape):
+    """A tool that the client runs."""
+
     type: Literal["custom"] | None = None
     name: str
     description: str | None = None
@@ -28,28 +30,36 @@ class ClientTool(Shape):
 
 
 class BuiltInTool(Shape):
-    """One that Anthropic runs, or that only its models know, such as `web_search_20250305`."""
+    """A tool that Anthropic runs, or that only its models know, such as `web_search_20250305`."""
 
     type: Annotated[str, other_than("custom")]
 
 
 class ToolChoice(Shape):
+    """The rule for whether the model calls a tool, and which."""
+
     type: Literal["auto", "any", "none", "tool"]
     name: str = ""
     disable_parallel_tool_use: bool | None = None
 
 
 class OutputFormat(Shape):
+    """The JSON Schema that the answer must fit."""
+
     type: Literal["json_schema"]
     value: Schema = Field(alias="schema")
 
 
 class OutputConfig(Shape):
+    """The effort and the format that the answer should have."""
+
     effort: Effort | None = None
     format: OutputFormat | None = None
 
 
 class MessagesRequest(ConversationRequest):
+    """A request for the next message of a conversation."""
+
     INPUT = "messages"
     HARMLESS = ConversationRequest.HARMLESS | {
         *("cache_control", "context_management", "diagnostics", "inference_geo", "speed"),
@@ -115,6 +125,8 @@ class MessagesRequest(ConversationRequest):
 
 
 class CountTokensRequest(MessagesRequest):
+    """A request for the length of a conversation's prompt."""
+
     @property
     def streams(self) -> bool:
         return False

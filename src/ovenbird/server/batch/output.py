@@ -21,7 +21,10 @@ _RECORD_START = f'{{"id": "{ID_PREFIX}'.encode()
 
 
 class BatchOutput:
-    """Takes over an earlier run's answers. `ids` are the lines with a record, and `errors` what went wrong in them."""
+    """A file of results, with what an earlier run left in it.
+
+    `ids` are the lines that have a record, and `errors` say what went wrong in them.
+    """
 
     def __init__(self, path: Path, input_ids: Set[str], work: Work) -> None:
         self._work = work

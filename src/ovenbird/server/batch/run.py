@@ -23,7 +23,7 @@ _WAITING_PER_RUNNING = 8  # Results are written in order, so this many can wait 
 
 @dataclass(frozen=True)
 class _Line:
-    """`id` follows from the content, so a line is recognised after others were added, mended or moved."""
+    """A line of input. Its `id` follows from its content, so it is known after others were added, mended or moved."""
 
     number: int
     id: str
@@ -89,10 +89,13 @@ class _Run:
             if isinstance(request, ApiError):
                 raise request
             async with self._running, aclosing(request.answer(self._catalog)) as answer:
-                status, body, failure = 200, await anext(answer), None
+                body = await anext(answer)
+            status = 200
+            failure = None
         except Exception as cause:
             error = ApiError.of(cause)
-            status, body = error.status, error_body(error)
+            body = error_body(error)
+            status = error.status
             code = error.code or body["error"]["type"]
             failure = {"code": code, "message": f"line {line.number}: {error}", "line": line.number}
         response = {"status_code": status, "request_id": new_id("req_"), "body": body}

@@ -16,6 +16,8 @@ from ovenbird.server.served import Served
 
 
 class LlamaCompletionRequest(GenerationRequest):
+    """A request to continue raw text or token ids."""
+
     INPUT = "prompt"
     HARMLESS = GenerationRequest.HARMLESS | {"id_slot", "n_keep", "n_cache_reuse", "response_fields"}
     NEUTRAL: ClassVar = {**GenerationRequest.NEUTRAL, "seed": -1, "n_cmpl": 1, "n": 1, "post_sampling_probs": False}
@@ -47,12 +49,14 @@ class LlamaCompletionRequest(GenerationRequest):
 
 
 class ExtraFile(Shape):
+    """Another file of the project, as context for filling a gap."""
+
     filename: str = "tmp"
     text: str
 
 
 class InfillRequest(LlamaCompletionRequest):
-    """`prompt` is the start of what goes between the prefix and the suffix."""
+    """A request for the text between a prefix and a suffix. `prompt` is the start of that text."""
 
     INPUT = "input_prefix"
 

@@ -36,6 +36,8 @@ async def properties(catalog: Catalog, name: str) -> Json:
 
 
 class ApplyTemplateRequest(ChatRequest):
+    """A request for a conversation's prompt, as the chat template renders it."""
+
     @property
     def streams(self) -> bool:
         return False

@@ -18,16 +18,22 @@ def _lower(role: Any) -> Any:
 
 
 class OllamaCalledFunction(Shape):
+    """The name and arguments of a tool call."""
+
     name: str
     arguments: Json | str | None = None
 
 
 class OllamaToolCall(Shape):
+    """A tool call in an earlier reply."""
+
     id: str | None = None
     function: OllamaCalledFunction
 
 
 class OllamaMessage(Shape):
+    """One message. Its pictures are bare base64."""
+
     role: Annotated[Literal["system", "developer", "user", "assistant", "tool", "thinking"], BeforeValidator(_lower)]
     content: str | None = None
     thinking: str | None = None
@@ -38,10 +44,14 @@ class OllamaMessage(Shape):
 
 
 class OllamaTool(Shape):
+    """A tool that the model may call."""
+
     function: Function
 
 
 class OllamaChatRequest(OllamaRequest):
+    """A request for the next message of a conversation."""
+
     INPUT = "messages"
 
     messages: List[OllamaMessage] = Field(

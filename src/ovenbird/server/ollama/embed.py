@@ -12,6 +12,8 @@ from ovenbird.server.served import Served
 
 
 class OllamaEmbedRequest(Request):
+    """A request for the vectors of one or more texts."""
+
     JOB = "embeddings"
     INPUT = "input"
     HARMLESS = Request.HARMLESS | {"options", "runner"}
@@ -36,6 +38,8 @@ class OllamaEmbedRequest(Request):
 
 
 class OllamaEmbeddingsRequest(Request):
+    """A request for one text's vector, in the older form."""
+
     JOB = "embeddings"
     INPUT = "prompt"
     HARMLESS = OllamaEmbedRequest.HARMLESS

@@ -15,7 +15,7 @@ _BARE_TEMPLATES = ("{{ .Prompt }}", "{{.Prompt}}")
 
 
 class OllamaGenerateRequest(OllamaRequest):
-    """`prompt` is a user's message, unless it is `raw` or has a `suffix`."""
+    """A request for a reply to `prompt`, which is a user's message unless it is `raw` or has a `suffix`."""
 
     INPUT = "prompt"
     NEUTRAL: ClassVar = {**OllamaRequest.NEUTRAL, "width": 0, "height": 0, "steps": 0}

@@ -32,7 +32,7 @@ async def list_loaded(catalog: Catalog, name: str) -> Json:
 
 
 class ShowRequest(Request):
-    """It is answered without loading the model."""
+    """A request for a model's description, which is answered without loading the model."""
 
     HARMLESS = Request.HARMLESS | {"verbose", "options", "system", "template", "runner"}
 
@@ -55,7 +55,7 @@ class ShowRequest(Request):
 
 
 class StoreRequest(Request):
-    """/api/pull and the others that would change the store."""
+    """A request that would change the store, such as /api/pull."""
 
     HARMLESS = Request.HARMLESS | {"stream", "insecure", "name"}
 

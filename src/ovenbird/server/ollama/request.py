@@ -37,7 +37,7 @@ _LOADING_OPTIONS = frozenset(
 
 
 class OllamaRequest(ConversationRequest):
-    """The settings come inside `options`, and are checked as if they stood beside it."""
+    """A request for text. Its settings come inside `options`, and are checked as if they stood beside it."""
 
     HARMLESS = ConversationRequest.HARMLESS | _LOADING_OPTIONS | {"shift", "runner"}
     NEUTRAL: ClassVar = {**ConversationRequest.NEUTRAL, "format": ""}

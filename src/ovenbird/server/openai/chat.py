@@ -17,17 +17,23 @@ from ovenbird.server.request import Json, List, Shape, filled
 
 
 class CalledFunction(Shape):
+    """The name and arguments of a tool call."""
+
     name: str
     arguments: str | Json
 
 
 class ToolCall(Shape):
+    """A tool call in an earlier reply."""
+
     id: str
     type: Literal["function"] = "function"
     function: CalledFunction
 
 
 class Message(Shape):
+    """One message of a conversation."""
+
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Content | None = None
     name: str | None = None
@@ -46,21 +52,29 @@ class Message(Shape):
 
 
 class Tool(Shape):
+    """A function that the model may call."""
+
     type: Literal["function"]
     function: Function
 
 
 class AllowedTools(Shape):
+    """The tools that the model may choose among, and whether it must call one."""
+
     mode: ToolMode
     tools: List[Tool]
 
 
 class AllowedToolsChoice(Shape):
+    """A `tool_choice` that narrows the tools."""
+
     type: Literal["allowed_tools"]
     allowed_tools: AllowedTools
 
 
 class ChatRequest(ChoicesRequest, ConversationRequest):
+    """A request for the next message of a conversation."""
+
     INPUT = "messages"
     ID_PREFIX = "chatcmpl-"
     OBJECT = "chat.completion"

@@ -16,7 +16,7 @@ from ovenbird.server.served import Served
 
 
 class Choice(Protocol):
-    """How a route spells one reply: streamed, as an opening and then pieces, or whole."""
+    """A route's spelling of one reply: streamed, as an opening and then pieces, or whole."""
 
     def opening(self) -> Iterable[Json]: ...
 
@@ -26,10 +26,14 @@ class Choice(Protocol):
 
 
 class StreamOptions(Shape):
+    """The extras that a stream should carry."""
+
     include_usage: bool | None = None
 
 
 class ChoicesRequest(GenerationRequest):
+    """A request for `n` replies to each of its prompts."""
+
     ID_PREFIX: ClassVar[str]
     OBJECT: ClassVar[str]
     STREAMED_OBJECT: ClassVar[str]

@@ -18,6 +18,8 @@ from ovenbird.server.request import Json, Texts, listed
 
 
 class CompletionRequest(ChoicesRequest):
+    """A request to continue raw texts or token ids."""
+
     INPUT = "prompt"
     ID_PREFIX = "cmpl-"
     OBJECT = STREAMED_OBJECT = "text_completion"

@@ -14,7 +14,7 @@ _NOT_FOR_TEMPLATES = ("cache_control", "prompt_cache_breakpoint", "annotations",
 
 
 class TextPart(Shape):
-    """Some templates read further keys of a part, such as the languages of a translation."""
+    """A piece of text. Some templates read its further keys, such as the languages of a translation."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -23,15 +23,21 @@ class TextPart(Shape):
 
 
 class RefusalPart(Shape):
+    """The words with which an earlier reply declined to answer."""
+
     type: Literal["refusal"]
     text: str = Field(alias="refusal")
 
 
 class ImageUrl(Shape):
+    """A picture's bytes, as a data: URL."""
+
     url: DataUrl
 
 
 class ImagePart(Shape):
+    """A picture."""
+
     type: Literal["image_url", "input_image"]
     image_url: ImageUrl | DataUrl
 
@@ -40,11 +46,13 @@ Content = str | List[TextPart | RefusalPart | ImagePart]
 
 
 class NamedSchema(Shape):
+    """The wrapper around an answer's JSON Schema."""
+
     value: Schema | None = Field(None, alias="schema")
 
 
 class ResponseFormat(NamedSchema):
-    """llama-server also takes a schema right here, beside the type."""
+    """The format of the answer. llama-server also takes a schema right here, beside the type."""
 
     type: FormatType
     json_schema: NamedSchema | None = None

@@ -60,7 +60,7 @@ _EVENT_STEMS = {
 
 
 class ResponseWriter:
-    """After the last event, `response` is the whole answer."""
+    """The writer of one reply as a response's events. After the last of them, `response` is the whole answer."""
 
     def __init__(self, described: Json, toolbox: Toolbox) -> None:
         self._toolbox = toolbox

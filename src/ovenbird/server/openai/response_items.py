@@ -13,12 +13,16 @@ from ovenbird.server.request import Json, List, Shape, skip
 
 
 class MessageItem(Shape):
+    """One message of a conversation."""
+
     type: Literal["message"] = "message"
     role: Literal["system", "developer", "user", "assistant"]
     content: Content
 
 
 class CallItem(Shape):
+    """A function call in an earlier reply."""
+
     type: Literal["function_call"]
     call_id: str
     name: str
@@ -27,6 +31,8 @@ class CallItem(Shape):
 
 
 class CustomCallItem(Shape):
+    """A call of a custom tool in an earlier reply."""
+
     type: Literal["custom_tool_call"]
     call_id: str
     name: str
@@ -35,23 +41,29 @@ class CustomCallItem(Shape):
 
 
 class CallOutputItem(Shape):
+    """The result of one tool call."""
+
     type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: str
     output: Content
 
 
 class ReasoningItem(Shape):
+    """The reasoning of an earlier reply."""
+
     type: Literal["reasoning"]
     content: str | List[TextPart] | None = None
 
 
 class ToolsItem(Shape):
+    """Tools that were added in the course of the conversation."""
+
     type: Literal["additional_tools"]
     tools: List[Tool] = Field(max_length=limits.TOOLS)
 
 
 class HostedCallItem(Shape):
-    """Left in a conversation by another server. What it found is in the message that follows it."""
+    """A call that another server made. What it found is in the message that follows it."""
 
     type: Literal["web_search_call", "file_search_call", "code_interpreter_call", "mcp_list_tools"]
 

@@ -22,17 +22,21 @@ _ONE_STRING = {
 
 
 class FunctionTool(Function):
+    """A tool that takes JSON arguments."""
+
     type: Literal["function"]
 
 
 class CustomFormat(Shape):
+    """The form of a custom tool's input: any text, or text in a grammar."""
+
     type: Literal["text", "grammar"]
     syntax: str | None = None
     definition: str | None = Field(None, max_length=limits.SCHEMA_BYTES)
 
 
 class CustomTool(Shape):
-    """It takes free text, such as a patch."""
+    """A tool that takes one text, such as a patch."""
 
     type: Literal["custom"]
     name: str
@@ -41,6 +45,8 @@ class CustomTool(Shape):
 
 
 class Namespace(Shape):
+    """A named group of tools."""
+
     type: Literal["namespace"]
     name: str
     description: str = ""
@@ -48,7 +54,7 @@ class Namespace(Shape):
 
 
 class HostedTool(Shape):
-    """One that OpenAI runs, or that only its models know, such as `web_search`."""
+    """A tool that OpenAI runs, or that only its models know, such as `web_search`."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -71,7 +77,10 @@ class Offered:
 
 
 class Toolbox:
-    """The model calls a namespace's tool by a name that joins the two, and a custom tool with one string argument."""
+    """A request's tools as plain functions.
+
+    The model calls a namespace's tool by a name that joins the two, and a custom tool with one string argument.
+    """
 
     def __init__(self, tools: Sequence[Tool]) -> None:
         self.functions: list[Function] = []

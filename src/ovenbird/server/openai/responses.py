@@ -19,29 +19,39 @@ from ovenbird.server.served import Served
 
 
 class NamedTool(Shape):
+    """A `tool_choice` that names one tool."""
+
     type: Literal["function", "custom"]
     name: str
     namespace: str | None = None
 
 
 class AllowedTools(Shape):
+    """A `tool_choice` that narrows the tools."""
+
     type: Literal["allowed_tools"]
     mode: ToolMode
     tools: List[NamedTool]
 
 
 class Format(Shape):
+    """The format of the answer: text, any JSON object, or JSON in a schema."""
+
     type: FormatType = "text"
     name: str | None = None
     value: Schema | None = Field(None, alias="schema")
 
 
 class Text(Shape):
+    """The options for the answer's text."""
+
     format: Format = Format(schema=None)
     verbosity: Verbosity | None = None  # a hint that only OpenAI's own models were trained to follow
 
 
 class ResponseRequest(ConversationRequest):
+    """A request for a model's response to a list of input items."""
+
     INPUT = "input"
     HARMLESS = ConversationRequest.HARMLESS | {"stream_options", "max_tool_calls", "client_metadata"}
     NEUTRAL: ClassVar = {

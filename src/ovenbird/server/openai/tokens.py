@@ -9,6 +9,8 @@ from ovenbird.server.served import Served
 
 
 class TokenizeRequest(Request):
+    """A request for a text's token ids."""
+
     JOB = "tokens"
     INPUT = "content"
 
@@ -31,6 +33,8 @@ class TokenizeRequest(Request):
 
 
 class DetokenizeRequest(Request):
+    """A request for the text that token ids spell."""
+
     JOB = "tokens"
     INPUT = "tokens"
 
