@@ -16,7 +16,7 @@ _ORDINARY_TOKENS = range(3, 288)
 
 
 def tiny_engine(kind="llama", **options):
-    defaults = {"device": DEVICE, "threads": 1, "chat_template": TEMPLATE, "context_length": 512}
+    defaults = {"device": DEVICE, "threads": 1, "chat_template": TEMPLATE, "context_length": 512, "draft": "off"}
     return Engine(fixture_path(f"models/{kind}/model.gguf"), **defaults | options)
 
 

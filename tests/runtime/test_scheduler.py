@@ -9,6 +9,7 @@ import pytest
 
 from ovenbird import ContextOverflowError, Engine
 from ovenbird.generation.generation import MAX_UNREAD_CHUNKS
+from ovenbird.runner import model_runner
 from ovenbird.runtime.scheduler import PREFILL_BESIDE_DECODE, TURN_TOKENS
 from tests.engines import KINDS, alone, computed, memory_for, prompt, record_steps, started, tiny_engine
 from tests.support import fixture_path
@@ -170,3 +171,35 @@ def test_sessions_take_turns_on_a_program_that_holds_one():
         assert is_second.index(True) <= TURN_TOKENS
         assert 2 <= sum(a != b for a, b in pairwise(is_second)) <= 6
         assert replies[0].tokens == started(engine, prompt(5, 5), max_tokens=100).predict().tokens
+
+
+def test_a_scored_prompt_takes_few_rows_of_logits_at_a_time(monkeypatch):
+    with tiny_engine() as whole:
+        expected = started(whole, prompt(100), prompt_logprobs=1).predict()
+    monkeypatch.setattr(model_runner, "_MAX_LOGITS_BYTES", 10 * 4 * whole.vocabulary_size)
+    with tiny_engine() as engine:
+        steps = record_steps(engine)
+        assert started(engine, prompt(100), prompt_logprobs=1).predict().prompt_logprobs == expected.prompt_logprobs
+        assert max(stop - start for [(start, stop)] in steps) == 10
+        started(engine, prompt(100, 1), max_tokens=1).predict()
+        assert steps[-1] == [(0, 100)]
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma3"])
+def test_clients_share_whole_pages_and_whole_prompts_and_only_within_a_salt(kind):
+    secret = prompt(75)
+
+    def cached(tokens, salt="a"):
+        with started(engine, tokens, cache_salt=salt) as session:
+            return session.predict().usage.cached_tokens
+
+    with tiny_engine(kind) as engine:
+        with started(engine, secret, cache_salt="a") as first:
+            reply = first.predict().tokens
+        assert cached(secret, "b") == cached(secret, "") == cached(secret, None) == 0
+        guesses = {cached([*secret[:right], 1, 1, 1]) for right in range(65, 75)}
+        assert len(guesses) == 1 and guesses <= {0, 64}  # a window may have left that page behind
+        guesses = {cached([*secret, *reply[:right], 1]) for right in range(1, 8)}
+        assert guesses == {75 if kind == "llama" else 67}  # the snapshot before the prompt's end
+        assert cached([*secret, *reply, 1]) == len(secret + reply) - 1
+        assert cached([*secret[:70], 1], None) == 70

@@ -112,6 +112,7 @@ def model_from_file(name: str, file: ModelFile, options: Options, vocabulary: Vo
         vocabulary_size=built.vocabulary_size,
         width=built.width,
         causal=built.causal,
+        long_rope=built.long_rope,
         head=built.head,
         vocabulary=vocabulary or Vocabulary.from_metadata(file.metadata, str(file.path)),
         chat_template=template_source(file.metadata),

@@ -7,9 +7,11 @@ from ovenbird.base.errors import GraphError
 from ovenbird.formats.fields import Fields
 from ovenbird.formats.model_file import ModelFile
 from ovenbird.graph import Graph, ops
+from ovenbird.graph.passes.long_rope import LongRope
 from ovenbird.models import architectures
 from ovenbird.models.architecture import Architecture
 from ovenbird.models.head import Head, is_reranker, read_head
+from ovenbird.models.layers.rope import long_rope
 from ovenbird.models.layers.stack import embedding_table
 from ovenbird.models.media import MediaPorts
 from ovenbird.models.reader import Reader
@@ -36,6 +38,7 @@ class BuiltModel:
     width: int
     head: Head
     causal: bool
+    long_rope: LongRope | None
 
 
 def build_model(file: ModelFile, context_length: int | None = None, deep_layers: int | None = None) -> BuiltModel:
@@ -53,6 +56,7 @@ def build_model(file: ModelFile, context_length: int | None = None, deep_layers:
         model.assume({"embeddings_only": True})
     try:
         graph = Graph(architecture.build(model))
+        for_any_length = long_rope(model, graph)
     except GraphError as error:
         raise model.damaged(f"its {model.prefix}* fields do not fit together ({error})") from error
     head = read_head(model)
@@ -67,5 +71,6 @@ def build_model(file: ModelFile, context_length: int | None = None, deep_layers:
         vocabulary_size=graph.outputs["logits"].dim(1) if "logits" in graph.outputs else embedding_table(model).dim(0),
         width=model.width,
         head=head,
+        long_rope=for_any_length,
         causal=all(node.op.causal for node in graph.nodes if isinstance(node.op, ops.Attention)),
     )

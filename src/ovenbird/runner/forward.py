@@ -8,6 +8,7 @@ import numpy as np
 from ovenbird.backends.batch import Batch
 from ovenbird.backends.program import Arrays, Program
 from ovenbird.graph import Axis, Graph, Node
+from ovenbird.graph.passes.long_rope import POSITIONS_BY_LENGTH
 from ovenbird.graph.passes.lora import AdapterWeights, scale_key, with_adapters
 from ovenbird.models.media import describe_as_text
 from ovenbird.runner.network import Network
@@ -77,6 +78,8 @@ class ForwardPass:
             namespace = job.sequence.namespace
             if namespace.adapter in scale_keys:
                 rows[scale_keys[namespace.adapter]][:] = namespace.adapter_scale
+            if POSITIONS_BY_LENGTH in rows:
+                rows[POSITIONS_BY_LENGTH][:, int(namespace.is_long)] = range(span.start, span.stop)
             job.fill_inputs(span, rows)
         return inputs
 

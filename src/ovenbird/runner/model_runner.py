@@ -16,6 +16,8 @@ from ovenbird.runner.forward import ForwardPass, LoraHandle
 from ovenbird.runner.network import Network
 from ovenbird.runtime.driver import Driver
 from ovenbird.runtime.pages import Pages
+from ovenbird.runtime.prefix_cache import PrefixCache
+from ovenbird.runtime.scheduler import Scheduler
 from ovenbird.runtime.sequence import Sequence
 
 log = logging.getLogger(__name__)
@@ -23,6 +25,8 @@ log = logging.getLogger(__name__)
 Closable = TypeVar("Closable", Account, Program, "ModelRunner")
 
 _RESERVED_TOKENS = 4096  # of cache, which other models cannot take
+_MAX_LOGITS_BYTES = 32 << 20  # in one step, for prompts that are scored
+_IMPORTED_AT_ONCE = 32 << 20  # bytes. Each borrowing of the program waits for a step to end
 
 
 class Block(NamedTuple):
@@ -45,10 +49,15 @@ class ModelRunner:
             resources.callback(account.close)
             program = resources.enter_context(closing(network.compile(options)))
             _reserve_cache(account, program)
+            self._forward = ForwardPass(network, program)
+            if long_rope := network.long_rope:
+                self._forward.switch_graph(long_rope.graph)
             self._resources = resources.pop_all()
-        self._forward = ForwardPass(network, program)
+        self.graph = long_rope.graph if long_rope else network.graph
         self.groups = program.cache.layout.groups
-        self.driver = Driver(program, self._forward, account, self._resources.close)
+        cache = PrefixCache(program.cache, account, long_rope.short_length if long_rope else None)
+        scheduler = Scheduler(cache, program.limits, _MAX_LOGITS_BYTES // (4 * network.vocabulary_size))
+        self.driver = Driver(program, self._forward, scheduler, self._resources.close)
         self.context_length, self.limited_by = self._context(network, options)
 
     def close(self) -> None:
@@ -96,24 +105,13 @@ class ModelRunner:
             yield {name: arrays[name].astype(described.dtype, copy=False) for name in described.arrays}
 
     def import_cache(self, sequence: Sequence, stop: int, blocks: Iterable[tuple[Block, Arrays]]) -> bool:
-        """Extend a sequence's cache to `stop`, and pin it. Returns False, with no block read, if there is no room.
-
-        One block is copied into its pages, on another thread, while `blocks` produces the next.
-        """
-        from concurrent.futures import ThreadPoolExecutor
-
-        def store(block: Block, arrays: Arrays) -> None:
-            with self.driver.exclusive() as program:
-                program.cache.write(block.group, sequence.pages.tables[block.group], block.positions.start, arrays)
-
+        """Extend a sequence's cache to `stop`, and pin it. Returns False, with no block read, if there is no room."""
         if not self.driver.allocate(sequence, stop):
             return False
-        with ThreadPoolExecutor(1, "ovenbird-import") as helper:
-            stored = helper.submit(lambda: None)
-            for block, arrays in blocks:
-                stored.result()
-                stored = helper.submit(store, block, arrays)
-            stored.result()
+        for batch in _in_batches(blocks):
+            with self.driver.exclusive() as program:
+                for (group, positions), arrays in batch:
+                    program.cache.write(group, sequence.pages.tables[group], positions.start, arrays)
         sequence.advance(stop)
         return True
 
@@ -126,6 +124,19 @@ class ModelRunner:
             log.log(level, "the cache's memory holds %d tokens, so a session can be no longer", limits.context)
             return limits.context, "cache_memory"
         return limits.context, "context_length"
+
+
+def _in_batches(blocks: Iterable[tuple[Block, Arrays]]) -> Iterator[list[tuple[Block, Arrays]]]:
+    batch = []
+    size = 0
+    for block, arrays in blocks:
+        batch.append((block, arrays))
+        size += sum(array.nbytes for array in arrays.values())
+        if size >= _IMPORTED_AT_ONCE:
+            yield batch
+            batch.clear()
+            size = 0
+    yield batch
 
 
 def _reserve_cache(account: Account, program: Program) -> None:

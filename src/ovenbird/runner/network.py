@@ -8,6 +8,7 @@ from ovenbird.backends.program import Program
 from ovenbird.base.options import Options
 from ovenbird.formats.mapped import MappedFile
 from ovenbird.graph import Graph
+from ovenbird.graph.passes.long_rope import LongRope
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -20,6 +21,7 @@ class Network:
     vocabulary_size: int
     width: int
     causal: bool = True
+    long_rope: LongRope | None = None
 
     @property
     def resident_bytes(self) -> int:

@@ -9,7 +9,6 @@ engine itself, and it always finds the engine between two steps.
 """
 
 import atexit
-import os
 import threading
 import weakref
 from collections import deque
@@ -20,7 +19,7 @@ from typing import Any
 
 from ovenbird.backends.program import Program
 from ovenbird.base.errors import StateError
-from ovenbird.base.memory import Account
+from ovenbird.base.fork import Hooks, Rank, around_fork
 from ovenbird.base.signals import DeferredSignals
 from ovenbird.runtime.job import Job
 from ovenbird.runtime.scheduler import Scheduler
@@ -38,11 +37,11 @@ class Driver:
 
     _background: threading.Thread | None  # runs steps for the jobs that have listeners
 
-    def __init__(self, program: Program, forward: Forward, account: Account, release: Callable[[], None]) -> None:
+    def __init__(self, program: Program, forward: Forward, scheduler: Scheduler, release: Callable[[], None]) -> None:
         """`release` frees the program, and whatever else its jobs use, when the driver closes."""
         self.program = program
         self._forward = forward
-        self._scheduler = Scheduler(program, account)
+        self._scheduler = scheduler
         self._cache = self._scheduler.cache
         self.limits = self._scheduler.limits
         self.new_sequence = self._cache.new_sequence
@@ -110,6 +109,7 @@ class Driver:
         with DeferredSignals(), self._lock:
             child.clone_from(parent)
             child.assign(tokens)
+            self._cache.classify(child)
             self._cache.touch(child)
             if pin:
                 self._cache.pinned.add(child)
@@ -174,14 +174,15 @@ class Driver:
 
     def close(self) -> None:
         """Wait for the step in progress, cancel every job and close the program."""
-        with self._borrowed(), self._lock:
+        for job in self._scheduler.jobs.copy():  # so that their errands end early
+            job.cancel()
+        with self._borrowed(after_errands=True), self._lock:
             background = self._background
             for job in self._scheduler.jobs:
                 job.cancel()
             self._tidy()
             if not self._closed:
                 self._closed = True
-                self._wait_for_errands()
                 self._release()
         if background:
             background.join()
@@ -223,9 +224,6 @@ class Driver:
             self._on_errands.remove(job)
             self._changed.notify_all()
 
-    def _wait_for_errands(self) -> None:
-        self._changed.wait_for(lambda: not self._on_errands)
-
     def _unlocked(self, function: Callable[..., Any], *arguments: object) -> Any:
         self._program_in_use = True
         self._lock.release()
@@ -261,19 +259,20 @@ class Driver:
         return self._background is None
 
     @contextmanager
-    def _borrowed(self) -> Iterator[None]:
+    def _borrowed(self, *, after_errands: bool = False) -> Iterator[None]:
         with DeferredSignals():
             with self._lock:
-                self._take_program()
+                self._take_program(after_errands)
             try:
                 yield
             finally:
                 with self._lock:
                     self._give_program_back()
 
-    def _take_program(self) -> None:
+    def _take_program(self, after_errands: bool) -> None:
+        """An errand may borrow the program too, so both are waited for at once."""
         self._borrowers += 1
-        self._changed.wait_for(lambda: not self._program_in_use)
+        self._changed.wait_for(lambda: not (self._program_in_use or (after_errands and self._on_errands)))
         self._borrowers -= 1
         self._program_in_use = True
 
@@ -305,8 +304,7 @@ def _close_all() -> None:
 def _before_fork() -> None:
     for driver in list(_drivers.values()):
         driver._lock.acquire()
-        driver._take_program()
-        driver._wait_for_errands()
+        driver._take_program(after_errands=True)
         _forking.append(driver)
 
 
@@ -327,5 +325,4 @@ def _after_fork_in_child() -> None:
             job.listener = None
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_after_fork_in_child)
+around_fork(Rank.DRIVERS, Hooks(_before_fork, _after_fork_in_parent, _after_fork_in_child))

@@ -20,9 +20,13 @@ _NEIGHBOURS = 8  # on each side: the nearest may have no snapshot where the prom
 
 
 class PrefixCache:
-    """The page pools, and every sequence that holds pages of them."""
+    """The page pools, and every sequence that holds pages of them.
 
-    def __init__(self, cache: Cache, account: Account) -> None:
+    `short_length` is for a model that computes a text of more tokens than that in another way.
+    """
+
+    def __init__(self, cache: Cache, account: Account, short_length: int | None = None) -> None:
+        self.short_length = short_length
         layout = cache.layout
         self.pools = tuple(PagePool(*each, account) for each in zip(layout.groups, layout.capacities, strict=True))
         self.pinned: set[Sequence] = set()  # being saved or loaded, so they cannot be evicted
@@ -32,7 +36,18 @@ class PrefixCache:
         self._sorted: list[Sequence] = []  # the closed ones
 
     def new_sequence(self, namespace: Namespace = COMMON, tokens: Iterable[int] = ()) -> Sequence:
-        return Sequence(self.pools, namespace, tokens)
+        sequence = Sequence(self.pools, namespace, tokens)
+        self.classify(sequence)
+        return sequence
+
+    def classify(self, sequence: Sequence) -> None:
+        """Move a sequence that has become long, or short again, to that namespace. Its cache is then of no use."""
+        if self.short_length is None:
+            return
+        is_long = len(sequence.tokens) - sequence.drafted > self.short_length
+        if is_long != sequence.namespace.is_long:
+            sequence.truncate(0)
+            sequence.namespace = sequence.namespace._replace(is_long=is_long)
 
     def touch(self, sequence: Sequence) -> None:
         """From now on the sequence shares its prefixes, and may lose its pages to others."""

@@ -15,8 +15,7 @@ from collections.abc import Iterable
 
 from ovenbird.backends.batch import Span
 from ovenbird.backends.cache import PAGE_TOKENS
-from ovenbird.backends.program import Limits, Program
-from ovenbird.base.memory import Account
+from ovenbird.backends.program import Limits
 from ovenbird.base.tokens import common_prefix
 from ovenbird.runtime.job import Job
 from ovenbird.runtime.pages import PagePool
@@ -33,12 +32,14 @@ MAX_TAKING_TURNS = 64
 class Scheduler:
     """Chooses the spans of each step.
 
-    `limits` are the program's, tightened so that any one sequence fits in the pools.
+    `limits` are the program's, tightened so that any one sequence fits in the pools. `max_outputs` bounds the rows of
+    results that prompts may ask of one step, as a row of logits can take a megabyte.
     """
 
-    def __init__(self, program: Program, account: Account) -> None:
-        self.cache = PrefixCache(program.cache, account)
-        self.limits = _fitted(program.limits, self.cache.pools)
+    def __init__(self, cache: PrefixCache, limits: Limits, max_outputs: int) -> None:
+        self.cache = cache
+        self.limits = _fitted(limits, cache.pools)
+        self._max_outputs = max_outputs
         self.jobs: list[Job] = []  # in order of arrival
         self._oldest_goes_first = False
         self._turn = 0
@@ -84,6 +85,7 @@ class Scheduler:
         running = {job.sequence for job in admitted}
         jobs = self._whose_turn([job for job in admitted if not job.errand])
         for job in jobs:  # before any page is made writable, since this shares them
+            self.cache.classify(job.sequence)
             if job.chunkable and job.sequence.computed < job.first_output:
                 self.cache.reuse_prefix(job.sequence, job.first_output)
 
@@ -95,20 +97,37 @@ class Scheduler:
                 budget = min(room, len(jobs) + PREFILL_BESIDE_DECODE)
 
         work: Work = []
+        outputs_left = self._max_outputs
         for job in jobs:
             sequence = job.sequence
             start = sequence.computed
-            stop = _stop(job, min(room, max(budget, job.least_span)), work) if budget > 0 else start
+            stop = self._stop(job, min(room, max(budget, job.least_span)), outputs_left, work) if budget > 0 else start
             if stop == start:
                 continue
             job.errand = job.prepare(range(start, stop))
             if not job.errand and self.cache.allocate(sequence, stop, start, running):
                 outputs = max(0, stop - max(start, job.first_output))
                 work.append((job, Span(sequence.tokens[start:stop], start, sequence.pages.tables, outputs)))
+                outputs_left -= outputs
                 room -= stop - start
                 budget -= stop - start
                 self._turn_tokens += stop - start
         return work
+
+    def _stop(self, job: Job, budget: int, outputs_left: int, work: Work) -> int:
+        """The end of the job's span in this step, which is its start if it has to sit the step out."""
+        sequence = job.sequence
+        start = sequence.computed
+        if not job.chunkable:
+            return len(sequence.tokens) if sequence.pending <= budget else start
+        if _can_share_soon(job, work):
+            return start
+        stop = start + min(sequence.pending, budget)
+        if not job.decoding:
+            stop = min(stop, max(start, job.first_output) + max(outputs_left, job.least_span))
+        if self.cache.short_length and not sequence.namespace.is_long:
+            stop = min(stop, self.cache.short_length)  # a draft does not make a text long
+        return sequence.next_stop(stop)
 
     def _by_priority(self, jobs: list[Job]) -> list[Job]:
         """Decoding first, then prompts from the shortest up, but on every other step the oldest prompt leads them."""
@@ -135,16 +154,6 @@ class Scheduler:
 
 def _shortest_first(jobs: list[Job]) -> list[Job]:
     return sorted(jobs, key=lambda job: job.sequence.pending)
-
-
-def _stop(job: Job, budget: int, work: Work) -> int:
-    """The end of the job's span in this step, which is its start if it has to sit the step out."""
-    sequence = job.sequence
-    if not job.chunkable:
-        return len(sequence.tokens) if sequence.pending <= budget else sequence.computed
-    if _can_share_soon(job, work):
-        return sequence.computed
-    return sequence.next_stop(sequence.computed + min(sequence.pending, budget))
 
 
 def _can_share_soon(job: Job, work: Work) -> bool:

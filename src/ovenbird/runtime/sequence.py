@@ -16,6 +16,7 @@ class Namespace(NamedTuple):
     adapter: str = ""  # the digest of a LoRA adapter's weights
     adapter_scale: float = 0.0
     salt: str = ""  # with one, the sequences are those of clients that must not learn each other's tokens
+    is_long: bool = False  # under LongRoPE, a long text has other keys from its first token on
 
 
 COMMON = Namespace()
@@ -78,6 +79,7 @@ class Sequence:
         self.tokens = tokens.copy()
 
     def clone_from(self, parent: "Sequence") -> None:
+        self.namespace = parent.namespace
         self.tokens = parent.tokens.copy()
         self.branch_points = parent.branch_points.copy()
         self.share_prefix(parent, parent.computed)

@@ -2,7 +2,6 @@
 
 import hashlib
 import logging
-import os
 import threading
 import time
 from abc import ABC, abstractmethod
@@ -20,6 +19,7 @@ from ovenbird.backends.cpu.codegen.values import ADDRESS, I64, Pointer, Type, Va
 from ovenbird.backends.cpu.isa.choice import host
 from ovenbird.backends.cpu.isa.portable import Isa
 from ovenbird.base.disk_cache import DiskCache, cache_key
+from ovenbird.base.fork import Hooks, Rank, around_fork
 
 log = logging.getLogger(__name__)
 
@@ -85,9 +85,7 @@ class _Loader:
 @cache
 def _loader() -> _Loader:
     loader = _Loader()
-    if hasattr(os, "register_at_fork"):  # a child must not inherit the lock from a thread that it lacks
-        lock = loader.lock
-        os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+    around_fork(Rank.COMPILER, Hooks(loader.lock.acquire, loader.lock.release, loader.lock.release))
     return loader
 
 

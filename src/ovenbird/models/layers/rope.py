@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ovenbird import graph as g
+from ovenbird.graph.passes.long_rope import LongRope, with_short_frequencies
 from ovenbird.models.reader import Reader
 
 
@@ -57,6 +58,18 @@ def original_context(model: Reader) -> int:
     return model.count("rope.scaling.original_context_length", model.trained_context)
 
 
+def long_rope(model: Reader, graph: g.Graph) -> LongRope | None:
+    """`graph` has the long factors if the context allows a long text. This has the short ones too, for the others."""
+    if not model.has("rope_factors_long.weight"):
+        return None
+    short_length = original_context(model)
+    pairs = model.tensor("rope_factors_long.weight", None).shape[0]
+    long, short = (_divisors(model, f"rope_factors_{length}.weight", pairs) for length in ("long", "short"))
+    if model.context_length <= short_length:
+        return None
+    return LongRope(with_short_frequencies(graph, (long / short).tolist()), short_length)
+
+
 def _factors(model: Reader, pairs: int) -> np.ndarray:
     """Llama 3 and LongRoPE keep a divisor for each frequency in a tensor."""
     name = "rope_freqs.weight"
@@ -64,10 +77,15 @@ def _factors(model: Reader, pairs: int) -> np.ndarray:
         name = f"rope_factors_{'long' if model.context_length > original_context(model) else 'short'}.weight"
     elif not model.has(name):
         return np.ones(pairs)
+    factors = _divisors(model, name, pairs)
+    return np.where(factors < 1e20, factors, np.inf)  # files say "does not rotate" with a huge divisor
+
+
+def _divisors(model: Reader, name: str, pairs: int) -> np.ndarray:
     factors = model.array(name, pairs)
     if not np.all(factors > 1e-6):
         raise model.damaged(f"the tensor {name} must hold positive numbers")
-    return np.where(factors < 1e20, factors, np.inf)  # files say "does not rotate" with a huge divisor
+    return factors
 
 
 def _stretched(model: Reader, frequencies: np.ndarray, base: float, damping: float | None) -> tuple[np.ndarray, float]:

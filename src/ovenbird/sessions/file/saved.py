@@ -57,7 +57,7 @@ class SessionFiles:
         self._editor = editor
         self._adapters = adapters
         self._disk = disk
-        self._cache = SavedCache(runner, model.graph)
+        self._cache = SavedCache(runner)
 
     def save(self, state: State, place: Place) -> None:
         sequence = self._driver.new_sequence(state.sequence.namespace)

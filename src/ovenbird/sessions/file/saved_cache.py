@@ -11,7 +11,6 @@ import numpy as np
 from ovenbird.backends.cache import Group
 from ovenbird.backends.program import Arrays
 from ovenbird.base.tokens import Placeholder
-from ovenbird.graph import Graph
 from ovenbird.runner.model_runner import Block, ModelRunner
 from ovenbird.runtime.job import Job
 from ovenbird.runtime.sequence import Sequence
@@ -32,10 +31,10 @@ _OTHER_GRAPH = "was saved with another file or graph of this model"
 class SavedCache:
     """The part of a session's file that holds its cache."""
 
-    def __init__(self, runner: ModelRunner, graph: Graph | None) -> None:
+    def __init__(self, runner: ModelRunner) -> None:
         self._runner = runner
         self._groups = runner.groups
-        self._graph = graph
+        self._graph = runner.graph
 
     def describe(self, sequence: Sequence) -> dict[str, Any]:
         """`stops` are the lengths at which the cache can be resumed: its own, after that of its latest branch point."""
