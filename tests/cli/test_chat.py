@@ -17,7 +17,7 @@ CHAT += ["--threads", "1", "--chat-template", TEMPLATE]
 def chat(typed, *flags, status=0):
     result = subprocess.run([*CHAT, *flags], input=typed, capture_output=True)
     assert result.returncode == status, result.stderr
-    return result.stdout.decode(), result.stderr.decode().replace(os.linesep, "\n")
+    return result.stdout.decode(), result.stderr.decode()
 
 
 @pytest.fixture

@@ -2,7 +2,6 @@
 
 import errno
 import functools
-import io
 import logging
 import os
 import pkgutil
@@ -14,7 +13,7 @@ import typer
 
 import ovenbird
 from ovenbird.cli.flags import LOGGING, with_flags
-from ovenbird.cli.terminal import note, progress_bars
+from ovenbird.cli.terminal import note, prepare_streams, progress_bars
 
 # Each command's module in this package, and its function there. A name of two words is in a group.
 COMMANDS = {
@@ -43,10 +42,7 @@ _STYLE: dict[str, Any] = {"no_args_is_help": True, "rich_markup_mode": None, "pr
 
 
 def main() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            # Files and pipes get UTF-8 in any locale. A terminal that is not UTF-8 shows "?" and carries on.
-            stream.reconfigure(encoding=stream.encoding if stream.isatty() else "utf-8", errors="replace")
+    prepare_streams()
     build_app()(prog_name="ovenbird")
 
 

@@ -1,6 +1,5 @@
 """`ovenbird batch`"""
 
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,7 +10,7 @@ import typer
 from ovenbird.base.errors import InputError
 from ovenbird.cli.flags import ENGINE, ModelArgument, with_flags
 from ovenbird.cli.serve import DEFAULTS, MODELS
-from ovenbird.cli.terminal import note
+from ovenbird.cli.terminal import new_progress, note
 from ovenbird.server.config import Models
 
 
@@ -45,9 +44,8 @@ def batch(
 
 @contextmanager
 def _progress_bar() -> Iterator[Callable[[int, int], None]]:
-    from rich import console, progress
+    from rich import progress
 
-    columns = (progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeRemainingColumn())
-    with progress.Progress(*columns, console=console.Console(stderr=True), disable=not sys.stderr.isatty()) as bar:
+    with new_progress(progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeRemainingColumn()) as bar:
         task = bar.add_task("requests", total=None)
         yield lambda done, total: bar.update(task, completed=done, total=total)

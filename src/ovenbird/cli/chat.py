@@ -16,7 +16,7 @@ import ovenbird
 from ovenbird.base.errors import InputError, OptionError
 from ovenbird.cli.flags import ENGINE, SETTINGS, ModelArgument, parse_setting, with_flags
 from ovenbird.cli.run import image_part, show_reply, timing_summary, user_content
-from ovenbird.cli.terminal import note
+from ovenbird.cli.terminal import drawing_stream, note
 
 if TYPE_CHECKING:
     from ovenbird import Engine, Session
@@ -261,7 +261,7 @@ def _read_lines(history: list[str]) -> Iterator[str]:
     keys = KeyBindings()
     keys.add("escape", "enter")(lambda event: event.current_buffer.newline(copy_margin=False))
     prompt: PromptSession[str] = PromptSession(
-        ">>> ", history=InMemoryHistory(history), key_bindings=keys, output=create_output(sys.stderr)
+        ">>> ", history=InMemoryHistory(history), key_bindings=keys, output=create_output(drawing_stream())
     )
     while True:
         try:

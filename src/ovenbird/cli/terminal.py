@@ -2,20 +2,62 @@
 
 import io
 import json
+import re
 import sys
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, TextIO
 
 from ovenbird.base.errors import InputError
 from ovenbird.base.progress import listening
 
 if TYPE_CHECKING:
-    from rich.progress import Progress
+    from rich.progress import Progress, ProgressColumn
 
 MAX_TEXT_BYTES = 64 << 20
+
+# All of Unicode's controls but tabs and line ends, and the two marks that make text run backwards.
+_CONTROLS = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202d\u202e]|\r(?!\n)")
+
+
+class _Screen(io.TextIOWrapper):
+    """A terminal that shows control characters, and does not obey them.
+
+    Replies, file names and metadata are other people's text, and an escape sequence in one could set the clipboard or
+    rewrite earlier lines. This takes the place of the standard stream, so no way of printing has to remember that.
+    """
+
+    def write(self, text: str) -> int:
+        super().write(visible(text))
+        return len(text)
+
+
+def visible(text: str) -> str:
+    """The text with each control character spelled out, as in `\\x1b`."""
+    return _CONTROLS.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+
+
+def prepare_streams() -> None:
+    sys.stdout = _prepared(sys.stdout)
+    sys.stderr = _prepared(sys.stderr)
+
+
+def _prepared(stream: TextIO) -> TextIO:
+    """Files and pipes get the exact text, as UTF-8 in any locale. A terminal that lacks a character shows "?"."""
+    if not isinstance(stream, io.TextIOWrapper):
+        return stream
+    if not stream.isatty():
+        stream.reconfigure(encoding="utf-8", errors="replace", newline="")
+        return stream
+    stream.reconfigure(errors="replace")
+    return _Screen(stream.buffer, stream.encoding, "replace", line_buffering=True)
+
+
+def drawing_stream() -> TextIO:
+    """Standard error as it came, for progress bars and the line editor, which steer the cursor."""
+    return sys.__stderr__ or sys.stderr
 
 
 def show(text: str = "", end: str = "\n") -> None:
@@ -63,6 +105,21 @@ def read_text(path: str | Path) -> str:
     return text
 
 
+def new_progress(*columns: "ProgressColumn", transient: bool = False) -> "Progress":
+    """A display of progress bars, which is disabled unless standard error is a terminal."""
+    from rich.console import Console
+    from rich.progress import Progress
+
+    return Progress(
+        *columns,
+        console=Console(file=drawing_stream()),
+        transient=transient,
+        disable=not sys.stderr.isatty(),
+        redirect_stdout=False,  # or rich would take whatever is printed meanwhile past the `_Screen`
+        redirect_stderr=False,
+    )
+
+
 @contextmanager
 def progress_bars() -> Iterator[None]:
     """Show the library's downloads and conversions: as a bar on a terminal, otherwise as one line each."""
@@ -100,16 +157,10 @@ class _Bar:
         if not sys.stderr.isatty():
             note(f"{self._task} ({readable_size(total)})")
             return
-        from rich import console, progress, table
+        from rich import progress, table
 
         label = progress.TextColumn("{task.description}", markup=False)
         size = progress.DownloadColumn(binary_units=True, table_column=table.Column(no_wrap=True))
-        columns: list[Any] = [
-            label,
-            progress.BarColumn(),
-            size,
-            progress.TimeRemainingColumn(),
-        ]
-        self._display = progress.Progress(*columns, console=console.Console(stderr=True), redirect_stdout=False)
-        self._display.add_task(self._task, total=total)
+        self._display = new_progress(label, progress.BarColumn(), size, progress.TimeRemainingColumn())
+        self._display.add_task(visible(self._task), total=total)
         self._display.start()

@@ -13,7 +13,7 @@ import ovenbird
 from ovenbird.base.errors import InputError, OptionError
 from ovenbird.base.files import atomic_path
 from ovenbird.cli.flags import ENGINE, only, with_flags
-from ovenbird.cli.terminal import note
+from ovenbird.cli.terminal import new_progress, note, show
 
 Format = Literal["txt", "srt", "vtt", "json"]
 
@@ -98,18 +98,14 @@ def _write(content: str, target: Path | None) -> None:
         with atomic_path(target) as partial:
             partial.write_text(content, "utf-8")
     else:
-        sys.stdout.buffer.write(content.encode())  # players and JSON readers expect UTF-8, whatever the locale
-        sys.stdout.buffer.flush()
+        show(content, end="")
 
 
 @contextmanager
 def _progress() -> Iterator[Callable[[float, float], None]]:
     """A bar on a terminal, and otherwise a line for each tenth of a long recording."""
-    from rich.console import Console
-    from rich.progress import Progress
-
     noted = 0
-    with Progress(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as bar:
+    with new_progress(transient=True) as bar:
         task = bar.add_task("Transcribing", total=None)
 
         def update(done: float, total: float) -> None:
