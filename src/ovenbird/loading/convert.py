@@ -8,6 +8,7 @@ from ovenbird.formats.checkpoint import INDEX, read_checkpoint, read_json
 from ovenbird.formats.fields import Fields
 from ovenbird.formats.model_file import ModelFile
 from ovenbird.loading.convert_output import QUANTIZE_TYPES, Progress, chosen_type, write_planned
+from ovenbird.loading.generation_config import generation_metadata, read_generation_config
 from ovenbird.loading.sentence_transformers import MODULE_FILES, convert_modules
 from ovenbird.models import Architecture, architectures, build_model
 from ovenbird.models.convert.classifier import is_cross_encoder
@@ -17,7 +18,7 @@ from ovenbird.vocabulary.vocabulary import Vocabulary
 
 __all__ = ["CHECKPOINT_FILES", "QUANTIZE_TYPES", "VERSION", "check_checkpoint", "check_tokenizer", "convert_checkpoint"]
 
-VERSION = 4  # of the output, for caches: raise it when a checkpoint would convert differently
+VERSION = 5  # of the output, for caches: raise it when a checkpoint would convert differently
 CHECKPOINT_FILES = (
     "config.json",
     "generation_config.json",
@@ -29,7 +30,6 @@ CHECKPOINT_FILES = (
 )
 
 _HEADS = ("Classification", "QuestionAnswering", "Reward")
-_SAMPLING = {"temperature": "temp", "top_p": "top_p", "min_p": "min_p", "repetition_penalty": "penalty_repeat"}
 
 
 def check_checkpoint(folder: Path) -> None:
@@ -61,12 +61,16 @@ def convert_checkpoint(
     architecture.convert(conversion)
     convert_modules(folder, conversion, architecture)
     _settle_output(conversion)
-    metadata = {"general.architecture": architecture.name, "general.name": name or folder.resolve().name}
+    metadata: dict[str, Any] = {"general.architecture": architecture.name}
+    metadata["general.name"] = name or folder.resolve().name
     for key, value in conversion.metadata.items():
         metadata[key if key.startswith("tokenizer.") else f"{architecture.name}.{key}"] = value
     outlines = {name: planned.outline(name) for name, planned in conversion.tensors.items()}
     built = build_model(ModelFile(folder / "config.json", metadata, outlines, digest=str))
-    metadata |= _sampling(folder) | metadata_from_folder(folder, built.vocabulary_size)
+    metadata |= metadata_from_folder(folder, built.vocabulary_size)
+    if built.causal and "logits" in built.graph.outputs:
+        end_ids = metadata.get("tokenizer.ggml.eos_token_ids", [])
+        metadata |= generation_metadata(read_generation_config(folder), built.vocabulary_size, end_ids)
     write_planned(target, metadata, conversion.tensors, kind, progress, architecture.float32_tensors)
 
 
@@ -99,14 +103,3 @@ def _settle_output(conversion: Conversion) -> None:
         conversion.metadata["embeddings_only"] = True
     elif head and tied and (table is None or head.equals(table)):
         tensors["token_embd.weight"] = tensors.pop("output.weight")
-
-
-def _sampling(folder: Path) -> dict[str, Any]:
-    """The settings that the model recommends. An odd one is left out, and does not stop the conversion."""
-    path = folder / "generation_config.json"
-    values = read_json(path) if path.exists() else {}
-    usable = {key: value for key, value in values.items() if type(value) in (int, float) and 0 <= value < 1 << 31}
-    settings = {key: float(usable[field]) for field, key in _SAMPLING.items() if field in usable}
-    settings |= {"top_k": int(usable["top_k"])} if "top_k" in usable else {}
-    settings |= {"temp": 0.0} if values.get("do_sample") is False else {}
-    return {f"general.sampling.{key}": value for key, value in settings.items()}

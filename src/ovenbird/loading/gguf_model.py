@@ -59,5 +59,5 @@ def _with_manifest(model: Model, manifest: Manifest) -> Model:
         preamble=chat.preamble_of(manifest),
         projector=model.file.path if model.file and has_tower(model.file) else manifest.blobs.get("projector"),
         defaults={**model.defaults, **sampling_defaults(model.name, parameters)},
-        stop=tuple(text for text in stop if isinstance(text, str) and text) if isinstance(stop, list) else (),
+        stop=tuple(text for text in stop if isinstance(text, str) and text) if isinstance(stop, list) else model.stop,
     )

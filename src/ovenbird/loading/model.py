@@ -10,10 +10,12 @@ from ovenbird.backends import DEFAULT_CHUNK, compile_graph
 from ovenbird.base.errors import ModelError
 from ovenbird.base.options import Options
 from ovenbird.chat.template.chat_template import template_source
+from ovenbird.formats.fields import Fields
 from ovenbird.formats.model_file import ModelFile
+from ovenbird.loading.token_rules import TokenRules, read_token_rules
 from ovenbird.models import build_model
 from ovenbird.models.architecture import Architecture
-from ovenbird.models.head import Head
+from ovenbird.models.head import Head, read_strings
 from ovenbird.runner.network import Network
 from ovenbird.vocabulary.vocabulary import Vocabulary
 
@@ -52,6 +54,7 @@ class Model(Network):
     head: Head = field(default_factory=Head)
     defaults: Mapping[str, float] = field(default_factory=dict)  # of the sampling settings
     stop: tuple[str, ...] = ()
+    token_rules: TokenRules | None = None
     preamble: tuple[Mapping[str, str], ...] = ()  # messages that open every conversation
     projector: Path | None = None  # the file or checkpoint that has its vision tower
 
@@ -117,6 +120,8 @@ def model_from_file(name: str, file: ModelFile, options: Options, vocabulary: Vo
         vocabulary=vocabulary or Vocabulary.from_metadata(file.metadata, str(file.path)),
         chat_template=template_source(file.metadata),
         defaults=sampling_defaults(name, recommended),
+        stop=tuple(filter(None, read_strings(Fields(file.path, file.metadata), "general.sampling.stop"))),
+        token_rules=read_token_rules(file.path, file.metadata, built.vocabulary_size),
         digest=file.digest,
         mapped=file.mapped,
         compile=lambda options: compile_graph(built.graph, options, built.context_length),

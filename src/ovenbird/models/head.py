@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from ovenbird.formats.fields import Fields
 from ovenbird.formats.tensor import Tensor
 from ovenbird.models.reader import POOLINGS, Pooling, Reader
 
@@ -120,7 +121,7 @@ def read_head(model: Reader) -> Head:
     if reranks and not layers:
         raise model.damaged(f"{model.prefix}pooling_type says that it is a reranker, but cls.output.weight is missing")
     labels = head.width(model.width)
-    if reranks and labels != 1 and (labels, _read_strings(model, "classifier.output_labels")) != (2, ["yes", "no"]):
+    if reranks and labels != 1 and (labels, read_strings(model, "classifier.output_labels")) != (2, ["yes", "no"]):
         raise model.unsupported(f"a classifier with {labels} labels", "a reranker gives one score")
     return head
 
@@ -170,14 +171,14 @@ def _width_after(layers: list[Layer], model: Reader) -> int:
 
 
 def _read_prompts(model: Reader) -> dict[str, str]:
-    names = _read_strings(model, "embedding.prompt_names")
-    prompts = _read_strings(model, "embedding.prompts")
+    names = read_strings(model, "embedding.prompt_names")
+    prompts = read_strings(model, "embedding.prompts")
     if len(names) != len(prompts):
         raise model.damaged(f"{model.prefix}embedding.prompts must have one text for each of embedding.prompt_names")
     return dict(zip(names, prompts, strict=True))
 
 
-def _read_strings(model: Reader, key: str) -> list[str]:
+def read_strings(model: Fields, key: str) -> list[str]:
     if key not in model:
         return []
     strings: list[Any] = list(model.values[model.prefix + key]) if model.is_list(key) else [None]
