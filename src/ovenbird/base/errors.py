@@ -16,6 +16,10 @@ class ModelError(OvenbirdError):
     """A model or adapter is missing, damaged or of an unsupported kind."""
 
 
+class ModelChangedError(ModelError):
+    """A file of an open model was written to, or can no longer be read. Opening the model again is the cure."""
+
+
 class OptionError(OvenbirdError, ValueError):
     """An option or setting has a value that cannot be honoured."""
 
@@ -29,7 +33,14 @@ class TemplateError(OvenbirdError):
 
 
 class ContextOverflowError(OvenbirdError):
-    """The input does not fit in the context."""
+    """The input does not fit in the context. It has `tokens`, if they were counted, and `context_length` would fit."""
+
+    def __init__(
+        self, *args: object, field: str | None = None, tokens: int | None = None, context_length: int | None = None
+    ) -> None:
+        super().__init__(*args, field=field)
+        self.tokens = tokens
+        self.context_length = context_length
 
 
 class StateError(OvenbirdError):
