@@ -202,4 +202,4 @@ def test_clients_share_whole_pages_and_whole_prompts_and_only_within_a_salt(kind
         guesses = {cached([*secret, *reply[:right], 1]) for right in range(1, 8)}
         assert guesses == {75 if kind == "llama" else 67}  # the snapshot before the prompt's end
         assert cached([*secret, *reply, 1]) == len(secret + reply) - 1
-        assert cached([*secret[:70], 1], None) == 70
+        assert cached([*secret[:70], 1], None) == (70 if kind == "llama" else 67)
