@@ -1,5 +1,6 @@
 """An engine: one model, compiled once and shared by any number of sessions and threads."""
 
+import copy
 import logging
 import os
 import time
@@ -10,7 +11,7 @@ from typing import Any, Literal, Self, overload
 import numpy as np
 
 from ovenbird.base.disk_cache import DiskCache
-from ovenbird.base.errors import OptionError
+from ovenbird.base.errors import ModelError, OptionError
 from ovenbird.base.options import MAX_CONTEXT, OPTIONS, Options
 from ovenbird.base.tokens import visible_ids
 from ovenbird.chat.conversation import Conversation
@@ -56,33 +57,34 @@ class Engine:
         draft: str | os.PathLike[str] | None = None,
         **options: Any,
     ) -> None:
-        chosen = _checked(options, chat_template, draft)
+        self._options = chosen = _checked(options, chat_template, draft)
         started = time.perf_counter()
-        self._model = loaded = load_model(model, chosen)
-        self._describe(loaded)
-        source = loaded.chat_template if chat_template is None else chat_template
-        self.chat_template: str | None = source.get("default") if isinstance(source, Mapping) else source
-        vision = VisionEncoder(loaded, chosen)
-        self._template = ChatTemplate(source, loaded.vocabulary, loaded.name, loaded.preamble, vision)
+        loaded = load_model(model, chosen)
+        self._vision = VisionEncoder(loaded, chosen)
+        self._describe(loaded, chat_template)
         if draft not in (None, "off"):
             loaded.check_generates()
         load_seconds = time.perf_counter() - started
 
-        self._runner, new_drafter = start_with_drafter(loaded, chosen, draft)
+        self._runner, self._new_drafter = start_with_drafter(loaded, chosen, draft)
         self.startup: Startup = Startup(load_seconds, time.perf_counter() - started - load_seconds)
         log.info("%s: loaded in %.2f s, compiled in %.2f s", self.name, self.startup.load, self.startup.compile)
+        self.context_length: int = self._runner.context_length
+        self._adapters = Adapters(loaded, self._runner)
+        self._wire()
 
-        runner = self._runner
-        self.context_length: int = runner.context_length
-        self._adapters = Adapters(loaded, runner)
-        self._editor = ConversationEditor(self._template, loaded.vocabulary, runner.context_length, runner.limited_by)
-        self._generator = Generator(loaded, runner, self._editor, vision, new_drafter)
-        self._files = SessionFiles(loaded, runner, self._editor, self._adapters, vision, DiskCache(chosen.cache_folder))
-        encoder = InputEncoder(loaded, runner.context_length, runner.limited_by)
-        self._embedder = Embedder(encoder, runner.driver)
-        self._reranker = Reranker(encoder, runner.driver)
-        self.embedding_width: int = self._embedder.width
-        self.can_rerank: bool = self._reranker.declared
+    def variant(self, model: str | os.PathLike[str], *, chat_template: str | None = None) -> Self:
+        """Another name for the same weights, such as a second Modelfile over one blob, with its own chat and defaults.
+
+        The two share the compiled model, its batch and its cache, so closing either closes both.
+        """
+        loaded = load_model(model, self._options)
+        if _weights_of(loaded) != _weights_of(self._model):
+            raise ModelError(f"{loaded.name} has other weights than {self.name}; open it as an Engine of its own")
+        twin = copy.copy(self)
+        twin._describe(loaded, chat_template)
+        twin._wire()
+        return twin
 
     def session(self, **settings: Any) -> Session:
         """A new, empty session. It takes no cache until it computes."""
@@ -185,7 +187,8 @@ class Engine:
     def _session(self, state: State) -> Session:
         return Session(self._runner.driver, self._editor, self._generator, self._files, state)
 
-    def _describe(self, model: Model) -> None:
+    def _describe(self, model: Model, chat_template: str | None) -> None:
+        self._model = model
         self.name: str = model.name
         self.tokenizer = Tokenizer(model.vocabulary)
         self.vocabulary_size: int = model.vocabulary_size
@@ -195,6 +198,27 @@ class Engine:
         self.graph: Graph | None = model.graph
         self.metadata: Mapping[str, Any] = MappingProxyType(model.metadata)
         self.defaults: Settings = Settings().updated(model.defaults)
+        source = model.chat_template if chat_template is None else chat_template
+        self.chat_template: str | None = source.get("default") if isinstance(source, Mapping) else source
+        self._template = ChatTemplate(source, model.vocabulary, model.name, model.preamble, self._vision)
+
+    def _wire(self) -> None:
+        """Put together what turns each kind of call into the runner's jobs."""
+        model = self._model
+        runner = self._runner
+        self._editor = ConversationEditor(self._template, model.vocabulary, runner.context_length, runner.limited_by)
+        self._generator = Generator(model, runner, self._editor, self._vision, self._new_drafter)
+        disk = DiskCache(self._options.cache_folder)
+        self._files = SessionFiles(model, runner, self._editor, self._adapters, self._vision, disk)
+        encoder = InputEncoder(model, runner.context_length, runner.limited_by)
+        self._embedder = Embedder(encoder, runner.driver)
+        self._reranker = Reranker(encoder, runner.driver)
+        self.embedding_width: int = self._embedder.width
+        self.can_rerank: bool = self._reranker.declared
+
+
+def _weights_of(model: Model) -> object:
+    return model.file.path if model.file else model.digest(), model.projector
 
 
 def _checked(options: Mapping[str, Any], chat_template: object, draft: object) -> Options:
