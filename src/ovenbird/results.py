@@ -65,7 +65,11 @@ class Timings:
 
 @dataclass(frozen=True, slots=True)
 class Reply:
-    """What one call generated. `dropped_messages` counts those that `overflow="drop_oldest"` gave up for it."""
+    """What one call generated.
+
+    `dropped` are the messages that `overflow="drop_oldest"` gave up for it, and `dropped_messages` is their count.
+    `dropped_indices` are their places in the conversation: for `Engine.chat`, in the list that it was given.
+    """
 
     text: str
     tokens: list[int]
@@ -78,6 +82,8 @@ class Reply:
     dropped_messages: int = 0
     prompt_logprobs: list[Logprob | None] | None = None
     stop_string: str | None = None  # the one that ended it
+    dropped: list[dict[str, Any]] = field(default_factory=list)
+    dropped_indices: list[int] = field(default_factory=list)
 
     def to_dict(self) -> dict[str, Any]:
         """The same fields as dicts and lists, ready for `json.dumps`. A token's bytes become a list of numbers."""

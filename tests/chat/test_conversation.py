@@ -201,3 +201,27 @@ def test_a_huge_turn_can_still_be_dropped():
     messages = [{"role": "user", "content": text} for text in ("We planted trees. " * 4000, "Hello")]
     with tiny_engine() as engine:
         assert engine.chat(messages, overflow="drop_oldest", max_tokens=1).dropped_messages == 1
+
+
+@pytest.mark.parametrize(
+    ("messages", "what"),
+    [
+        ([{"role": "user", "content": [{"type": "text", "text": 1}] * 700_000}], "700,000 parts"),
+        ([{"role": "user", "content": [{"type": "image", "image": b"damaged"}]}] * 257, "257 pictures"),
+        ([{"role": "nobody"}] * 70_000, "70,000 messages"),
+    ],
+)
+def test_messages_are_counted_before_any_is_read(messages, what):
+    with tiny_engine() as engine, pytest.raises(InputError, match=f"{what}.* over the limit"):
+        engine.chat(messages)
+
+
+@pytest.mark.parametrize(
+    ("before_turn", "before_all", "added"), [("{{ bos_token }}", "", 1), ("", "{{ bos_token }}", 0)]
+)
+def test_after_raw_text_a_bos_stays_only_if_it_opens_every_turn(before_turn, before_all, added):
+    template = before_all + TEMPLATE.replace("<{{ m.role }}>", before_turn + "<{{ m.role }}>")
+    with tiny_engine(chat_template=template) as engine, engine.session() as session:
+        session.add_query_chunk([engine.tokenizer.bos_id, 50])
+        session.add_message("user", "Hello")
+        assert session.tokens[2:].count(engine.tokenizer.bos_id) == added

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ovenbird.chat.messages import Message
+from ovenbird.chat.overflow import Cut
 from ovenbird.chat.reply.reader import ReplyReader
 from ovenbird.chat.tools import Toolset
 from ovenbird.formats.picture import Picture
@@ -16,7 +17,7 @@ CONSTRAINING = ("json_schema", "regex", "grammar", "tools", "tool_choice", "para
 
 @dataclass(frozen=True)
 class Conversation:
-    """A value that is never changed, so a clone shares it and a failed call leaves it as it was.
+    """A session's tokens and messages. It is never changed, so a clone shares it and a failed call leaves it as it was.
 
     `tokens` is `preamble` raw tokens, then `messages` through the template with `rendering`, then from `turn_start`
     the assistant's open turn, which `turn` holds as a message. With no messages, `turn_start` ends the last input.
@@ -33,7 +34,8 @@ class Conversation:
     turn: Message | None = None
     reply_start: int = 0
     constraints: Mapping[str, Any] = field(default_factory=dict)
-    dropped: int = 0  # messages given up since the last reply
+    cut: Cut | None = None  # where messages were last dropped
+    dropped: Mapping[int, Message] = field(default_factory=dict)  # since the last reply, by the index they would have
 
     @classmethod
     def raw(cls, tokens: list[int]) -> "Conversation":
@@ -48,11 +50,21 @@ class Conversation:
         return [picture for message in self.all_messages for picture in message.pictures]
 
     def as_dicts(self) -> list[dict[str, Any]]:
-        """The messages for a caller, who gets a string wherever that says it all."""
-        plain = (
-            replace(message, content=message.text) if message.is_plain else message for message in self.all_messages
+        return [message.for_caller() for message in self.all_messages]
+
+    def after_cut(self, cut: Cut) -> "Conversation":
+        """Without the messages that the cut drops. The tokens are still to be rendered."""
+        kept = cut.kept(len(self.messages))
+        if len(kept) == len(self.messages):
+            return self
+        indices = [index for index in range(len(self.messages) + len(self.dropped)) if index not in self.dropped]
+        gone = {indices[index]: self.messages[index] for index in set(range(len(self.messages))).difference(kept)}
+        return replace(
+            self,
+            messages=tuple(self.messages[index] for index in kept),
+            cut=cut.applied(),
+            dropped=dict(sorted({**self.dropped, **gone}.items())),
         )
-        return [message.as_dict() for message in plain]
 
     def with_rendering(self, rendering: Mapping[str, Any]) -> "Conversation":
         if rendering == self.rendering:
@@ -62,7 +74,7 @@ class Conversation:
     def with_reply(self, reply: Reply, reader: ReplyReader) -> "Conversation":
         tokens = self.tokens + reply.tokens
         reply_start = self.reply_start if reply.finish_reason in ("length", "cancelled") else len(tokens)
-        new = replace(self, tokens=tokens, reply_start=reply_start, dropped=0)
+        new = replace(self, tokens=tokens, reply_start=reply_start, dropped={})
         if not reply.tokens:
             return new
         if not self.messages:

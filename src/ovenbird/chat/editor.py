@@ -1,16 +1,19 @@
 """Adding to a conversation, and keeping it within the context."""
 
-import bisect
+import json
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import cache, lru_cache
 from typing import Any
 
 from ovenbird.base.errors import ContextOverflowError, InputError, OptionError, StateError, TemplateError
 from ovenbird.base.tokens import common_prefix
 from ovenbird.chat.conversation import CONSTRAINING, RENDERING, Conversation, toolset_of
+from ovenbird.chat.estimates import QUESTION, SizeEstimator
 from ovenbird.chat.formats.reply_format import PLAIN, ReplyFormat
-from ovenbird.chat.messages import Message
+from ovenbird.chat.messages import Message, parse_messages
+from ovenbird.chat.overflow import REPLY_SHARE, Cut, History
 from ovenbird.chat.reply.reader import ReplyReader
 from ovenbird.chat.template.chat_template import ChatTemplate
 from ovenbird.settings import Settings
@@ -18,19 +21,23 @@ from ovenbird.vocabulary.vocabulary import Vocabulary, check_text
 
 log = logging.getLogger(__name__)
 
-MAX_PICTURES = 256
+_KEPT_ESTIMATORS = 16
 _PIECE_CHARACTERS = 1 << 14
 _CLEAR_EXCESS = 1 << 13  # tokens: more than cutting the longest text into pieces can add to its count
 
 
 class ConversationEditor:
-    """Makes each conversation from the last, within `context` tokens. `limited_by` names the option that sets it."""
+    """The operations on a conversation. Each makes a new one from the last, within `context` tokens.
+
+    `limited_by` names the option that sets the context.
+    """
 
     def __init__(self, template: ChatTemplate, vocabulary: Vocabulary, context: int, limited_by: str) -> None:
         self.vocabulary = vocabulary
         self._template = template
         self._context = context
         self._limited_by = limited_by
+        self._estimator = lru_cache(_KEPT_ESTIMATORS)(self._new_estimator)
 
     def add_tokens(self, old: Conversation, added: list[int], settings: Settings) -> Conversation:
         """After a message, raw input starts or continues the assistant's turn."""
@@ -46,15 +53,17 @@ class ConversationEditor:
     def add_messages(self, old: Conversation, added: Sequence[Mapping[str, Any]], settings: Settings) -> Conversation:
         if not added:
             return old
-        checked = [Message.parse(message) for message in added]
-        kept = checked[max(_turn_starts(checked), default=0) :] if settings.overflow == "drop_oldest" else checked
-        # A template may leave out an assistant's reasoning.
-        self.check_not_huge("".join(message.text for message in kept if message.role != "assistant"))
-        pictures = [picture for message in checked for picture in message.pictures]
-        if len(pictures) > MAX_PICTURES:
-            raise InputError(f"{len(pictures):,} pictures are over the limit of {MAX_PICTURES} at a time")
-        new = self._fit(self._with(old, (*old.all_messages, *checked), settings), settings)
-        for picture in set(pictures).intersection(new.pictures) if pictures else ():
+        checked = parse_messages(added)
+        messages = (*old.all_messages, *checked)
+        if settings.overflow == "drop_oldest" and _turn_starts(messages):
+            unrendered = _awaiting(old, messages, settings)
+            new = self._without_oldest(unrendered, [], max_tokens=0, is_open=_continues(messages, settings))
+        else:
+            self._check_not_huge(checked)
+            new = self._with(old, messages, settings)
+        self._check_and_report(old, new)
+        pictures = {picture for message in checked for picture in message.pictures}
+        for picture in pictures.intersection(new.pictures) if pictures else ():
             picture.verify()
         return new
 
@@ -69,8 +78,9 @@ class ConversationEditor:
             raise OptionError(
                 "tools go through the chat template; use add_message rather than add_query_chunk", field="tools"
             )
-        reserve = min(self._context // 4, self._context if settings.max_tokens is None else settings.max_tokens)
-        new = self._fit(self._prompted(old, settings), settings, reserve)
+        if _continues(old.messages, settings):  # while it is still a message, and is rendered with the others
+            old = self._fit(old, settings, settings.max_tokens)
+        new = self._fit(self._prompted(old, settings), settings, settings.max_tokens)
         if not new.tokens:
             raise InputError("there is nothing to reply to: the messages, or the session, are empty")
         constraints = settings.changed(CONSTRAINING)
@@ -79,7 +89,7 @@ class ConversationEditor:
 
     def check_length(self, length: int, what: str = "the input") -> None:
         if length > self._context:
-            raise self._overflow(f"{what} needs {length} tokens")
+            raise self._overflow(f"{what} needs", length)
 
     def check_not_huge(self, text: str, what: str = "the input") -> None:
         """Refuse a text that is far too long from its start alone, as encoding all of it would take seconds."""
@@ -91,7 +101,7 @@ class ConversationEditor:
         for stop in range(_PIECE_CHARACTERS, len(text), _PIECE_CHARACTERS):
             count += len(self.vocabulary.encode(text[stop - _PIECE_CHARACTERS : stop], parse_special=True))
             if count > most:
-                raise self._overflow(f"{what} needs about {count * len(text) // stop} tokens")
+                raise self._overflow(f"{what} needs about", count * len(text) // stop)
 
     def reply_format(self, conversation: Conversation, start: int) -> ReplyFormat:
         """How to read an assistant's turn that begins at `start`. Raw text is never parsed."""
@@ -110,15 +120,16 @@ class ConversationEditor:
         reader.finish(complete=is_complete)
         return reader
 
-    def _overflow(self, need: str) -> ContextOverflowError:
+    def _overflow(self, need: str, tokens: int) -> ContextOverflowError:
         return ContextOverflowError(
-            f"{need} and the context holds {self._context}; shorten it or raise {self._limited_by}"
+            f"{need} {tokens} tokens and the context holds {self._context}; shorten it or raise {self._limited_by}",
+            tokens=tokens,
+            context_length=self._context,
         )
 
     def _with(self, old: Conversation, messages: tuple[Message, ...], settings: Settings) -> Conversation:
         """With other messages, and no open turn. Templates may refuse a conversation that has no question yet."""
-        prompted = bool(messages) and messages[-1].role in ("user", "tool")
-        new = replace(old.with_rendering(settings.changed(RENDERING)), messages=messages, prompted=prompted)
+        new = _awaiting(old, messages, settings)
         try:
             tokens = self.render(new, messages, is_open=_continues(messages, settings))
         except TemplateError:
@@ -126,7 +137,7 @@ class ConversationEditor:
                 raise
             tokens = old.tokens[: old.preamble]
             new = replace(new, prompted=False)
-        return replace(new, tokens=tokens, turn=None, turn_start=len(tokens), reply_start=len(tokens))
+        return replace(new, tokens=tokens, turn_start=len(tokens), reply_start=len(tokens))
 
     def _prompted(self, old: Conversation, settings: Settings) -> Conversation:
         """Rendered again if the assistant's turn is not open yet, or a call changes how the template writes it."""
@@ -165,39 +176,85 @@ class ConversationEditor:
             options=like.rendering.get("template_options"),
             add_generation_prompt=like.prompted,
             continue_final_message=is_open,
+            follows_text=bool(preamble),
         )
-        return preamble + tokens[1:] if preamble and tokens[:1] == [self.vocabulary.bos] else preamble + tokens
+        return preamble + tokens
 
-    def _fit(self, old: Conversation, settings: Settings, reserve: int = 0) -> Conversation:
+    def _fit(self, old: Conversation, settings: Settings, max_tokens: int | None = 0) -> Conversation:
+        """Within the context, and if messages may be dropped, with room for a reply of `max_tokens`."""
         new = old
-        if settings.overflow == "drop_oldest" and len(old.tokens) + reserve > self._context:
-            new = self._without_oldest(old)
-        self.check_length(len(new.tokens))
-        if count := new.dropped - old.dropped:
-            log.warning("the context of %d tokens is full; the oldest %d messages were dropped", self._context, count)
+        most_reserved = min(self._context // REPLY_SHARE, self._context if max_tokens is None else max_tokens)
+        is_full = len(old.tokens) + most_reserved > self._context
+        if settings.overflow == "drop_oldest" and is_full and _turn_starts(old.messages):
+            turn = old.tokens[old.turn_start :]
+            new = self._without_oldest(old, turn, max_tokens, rendered=old.tokens[: old.turn_start])
+        self._check_and_report(old, new)
         return new
 
-    def _without_oldest(self, old: Conversation) -> Conversation:
-        """Down to half the context, since all that remains must be computed again and that should be seldom."""
-        starts = _turn_starts(old.messages)
-        turn = old.tokens[old.turn_start :]
-        if len(starts) < 2:
-            return old
-        system = tuple(message for message in old.messages[: starts[0]] if message.role == "system")
+    def _without_oldest(
+        self,
+        old: Conversation,
+        turn: list[int],
+        max_tokens: int | None,
+        *,
+        is_open: bool = False,
+        rendered: list[int] | None = None,
+    ) -> Conversation:
+        """With the messages that the rule in `overflow.py` keeps, and then the tokens of the open `turn`.
 
-        def fits(start: int) -> bool:
-            return len(self.render(old, system + old.messages[start:])) + len(turn) <= self._context // 2
+        `rendered` are the tokens of all the messages, if they are known.
+        """
+        estimator = self._estimator(json.dumps(old.rendering.get("template_options")))
+        room = self._context - self._length_without_messages(old, estimator)
+        history = History(old.messages, estimator.sizes(old.messages), room, old.toolset is not None, old.cut)
+        count = len(old.messages)
 
-        messages = system + old.messages[starts[bisect.bisect_left(starts, True, 1, len(starts) - 1, key=fits)] :]
-        tokens = self.render(old, messages)
-        return replace(
-            old,
-            tokens=tokens + turn,
-            messages=messages,
-            turn_start=len(tokens),
-            reply_start=old.reply_start - old.turn_start + len(tokens),
-            dropped=old.dropped + len(old.messages) - len(messages),
-        )
+        @cache
+        def tokens_of(cut: Cut) -> list[int]:
+            messages = [old.messages[index] for index in cut.kept(count)]
+            if rendered is not None and len(messages) == count:
+                return rendered
+            return self.render(old, messages, is_open)
+
+        def is_hopeless(cut: Cut) -> bool:
+            return history.size(cut) > 2 * self._context + _CLEAR_EXCESS
+
+        def spare(cut: Cut) -> int:
+            return -1 if is_hopeless(cut) else self._context - len(tokens_of(cut)) - len(turn)
+
+        cut = history.cut(spare, max_tokens)
+        new = old.after_cut(cut)
+        if is_hopeless(cut):
+            self._check_not_huge(new.messages)
+        tokens = tokens_of(cut)
+        reply_start = len(tokens) + (old.reply_start - old.turn_start if turn else 0)
+        return replace(new, tokens=tokens + turn, turn_start=len(tokens), reply_start=reply_start)
+
+    def _length_without_messages(self, like: Conversation, estimator: SizeEstimator) -> int:
+        """The tokens of any raw preamble, of the tools, and of the template's own words."""
+        try:
+            length = len(self.render(replace(like, prompted=True), [QUESTION]))
+        except TemplateError:  # it may still take the real conversation
+            return like.preamble
+        return length - estimator.sizes([QUESTION])[0]
+
+    def _new_estimator(self, template_options: str) -> SizeEstimator:
+        return SizeEstimator(self._template, self.vocabulary, json.loads(template_options))
+
+    def _check_not_huge(self, messages: Sequence[Message]) -> None:
+        # A template may leave out an assistant's reasoning.
+        self.check_not_huge("".join(message.text for message in messages if message.role != "assistant"))
+
+    def _check_and_report(self, old: Conversation, new: Conversation) -> None:
+        self.check_length(len(new.tokens))
+        if count := len(new.dropped) - len(old.dropped):
+            log.warning("the context of %d tokens is full; the oldest %d messages were dropped", self._context, count)
+
+
+def _awaiting(old: Conversation, messages: tuple[Message, ...], settings: Settings) -> Conversation:
+    """With other messages, whose tokens are still to be rendered."""
+    prompted = bool(messages) and messages[-1].role in ("user", "tool")
+    return replace(old.with_rendering(settings.changed(RENDERING)), messages=messages, prompted=prompted, turn=None)
 
 
 def _turn_starts(messages: Sequence[Message]) -> list[int]:

@@ -1,14 +1,18 @@
 """Chat messages: parsed once from OpenAI's form, and written in that form again for templates, files and callers."""
 
 import json
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from ovenbird.base.errors import InputError
 from ovenbird.formats.picture import Picture
 from ovenbird.results import ToolCall
 from ovenbird.vocabulary.vocabulary import check_text
+
+MAX_MESSAGES = 1 << 16
+MAX_PARTS = 1 << 16  # and tool calls, in all the messages that are added at once
+MAX_PICTURES = 256
 
 Role = Literal["system", "user", "assistant", "tool"]
 
@@ -114,6 +118,34 @@ class Message:
             "prefix": self.prefix,
         }
         return {"role": self.role, "content": content} | {key: value for key, value in optional.items() if value}
+
+    def for_caller(self) -> dict[str, Any]:
+        """`as_dict`, with a string as the content wherever that says it all."""
+        return (replace(self, content=self.text) if self.is_plain else self).as_dict()
+
+
+def parse_messages(given: Sequence[Any]) -> list[Message]:
+    """Their parts are counted first, as reading one may mean decoding a picture."""
+    _check_count(len(given), MAX_MESSAGES, "messages")
+    mappings = [message for message in given if isinstance(message, Mapping)]
+    contents = [_listed(message.get("content")) for message in mappings]
+    calls = sum(len(_listed(message.get("tool_calls"))) for message in mappings)
+    _check_count(sum(map(len, contents)) + calls, MAX_PARTS, "parts and tool calls")
+    _check_count(sum(_is_picture(part) for parts in contents for part in parts), MAX_PICTURES, "pictures")
+    return [Message.parse(message) for message in given]
+
+
+def _check_count(count: int, most: int, what: str) -> None:
+    if count > most:
+        raise InputError(f"{count:,} {what} are over the limit of {most:,} at a time")
+
+
+def _listed(value: Any) -> Sequence[Any]:
+    return value if isinstance(value, list | tuple) else ()
+
+
+def _is_picture(part: Any) -> bool:
+    return isinstance(part, ImagePart) or (isinstance(part, Mapping) and part.get("type") in ("image", "image_url"))
 
 
 def _text(value: Any, field: str) -> str:

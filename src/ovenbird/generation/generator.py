@@ -1,5 +1,6 @@
 """Putting together the job for a conversation's next reply, on the caller's thread."""
 
+import copy
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -58,7 +59,8 @@ class Generator:
 
         stop = settings.stop if settings.ignore_eos else settings.stop + self._model.stop
         reader = ReplyReader(vocabulary, layout, stop, prompt=before, earlier=earlier)
-        output = Output(reader, sampler.logprobs, streaming=streaming, has_stops=bool(stop))
+        dropped = {index: copy.deepcopy(message.for_caller()) for index, message in conversation.dropped.items()}
+        output = Output(reader, sampler.logprobs, dropped, streaming=streaming, has_stops=bool(stop))
 
         pictures = conversation.pictures
         room = self._runner.context_length - len(conversation.tokens)
@@ -67,7 +69,7 @@ class Generator:
             room=room if settings.max_tokens is None else min(room, settings.max_tokens),
             settings=settings,
             vocabulary=vocabulary,
-            dropped_messages=conversation.dropped,
+            dropped_messages=len(dropped),
             started=started,
             media=self._vision.inputs(self._runner, conversation.tokens, pictures) if pictures else None,
         )

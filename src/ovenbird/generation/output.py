@@ -1,6 +1,7 @@
 """A reply so far, and the chunks in which its caller receives it."""
 
 from collections import deque
+from typing import Any
 
 from ovenbird.chat.reply.reader import Delta, ReplyReader
 from ovenbird.results import Chunk, Logprob, Reply, ToolCallDelta
@@ -13,9 +14,16 @@ class Output:
     """
 
     def __init__(
-        self, reader: ReplyReader, logprobs: list[Logprob] | None, *, streaming: bool, has_stops: bool
+        self,
+        reader: ReplyReader,
+        logprobs: list[Logprob] | None,
+        dropped: dict[int, dict[str, Any]],
+        *,
+        streaming: bool,
+        has_stops: bool,
     ) -> None:
         self.reader = reader
+        self.dropped = dropped  # the messages that were given up for this reply, by their indices
         self.streaming = streaming
         self.tokens: list[int] = []
         self.chunks: deque[Chunk] = deque()

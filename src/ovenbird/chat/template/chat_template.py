@@ -9,17 +9,16 @@ from typing import Any
 
 from ovenbird.base.errors import InputError, OptionError, TemplateError
 from ovenbird.chat.formats.reply_format import MARKUP, ReplyFormat
-from ovenbird.chat.messages import Message
+from ovenbird.chat.messages import MAX_MESSAGES, Message
 from ovenbird.chat.template.discovery import Discovery, discover
 from ovenbird.chat.template.fitting import Fitter
 from ovenbird.chat.template.pictures import PictureFormat, Pictures
 from ovenbird.chat.template.probe import Probe, Turn
 from ovenbird.chat.template.quoting import Guard, Quoter
 from ovenbird.chat.tools import Toolset
+from ovenbird.formats.picture import Picture
 from ovenbird.vocabulary.importers.tokenizer_files import TEMPLATE_KEY
 from ovenbird.vocabulary.vocabulary import Vocabulary
-
-MAX_MESSAGES = 1 << 16
 
 _RESERVED = {"messages", "tools", "add_generation_prompt", "bos_token", "eos_token"}
 _TAIL_TOKENS = 64
@@ -55,6 +54,7 @@ class ChatTemplate:
         self._renderers = lru_cache(_PROBED_OPTIONS)(partial(_Renderer, vocabulary=vocabulary, pictures=pictures))
         self._vocabulary = vocabulary
         self._name = name
+        self._pictures = pictures
 
     def render(
         self,
@@ -64,8 +64,12 @@ class ChatTemplate:
         options: Mapping[str, Any] | None = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
+        follows_text: bool = False,
     ) -> list[int]:
-        """With `continue_final_message`, the tokens end inside the last message, just after its text."""
+        """With `continue_final_message`, the tokens end inside the last message, just after its text.
+
+        With `follows_text`, other tokens come before these, and have the BOS and the preamble's examples.
+        """
         if not isinstance(messages, list | tuple) or not 0 < len(messages) <= MAX_MESSAGES:
             raise InputError(f"messages must be a list of 1 to {MAX_MESSAGES:,} messages")
         if taken := _RESERVED.intersection(options or ()):
@@ -73,7 +77,7 @@ class ChatTemplate:
                 f"template_options cannot set {min(taken)!r}, which is filled in for the template",
                 field="template_options",
             )
-        parsed = self._after_preamble([Message.parse(message) for message in messages])
+        parsed = self._after_preamble([Message.parse(message) for message in messages], follows_text)
         tools = [tool.definition for tool in toolset.tools] if toolset else None
         renderer = self._renderer(toolset, options)
         try:
@@ -87,7 +91,17 @@ class ChatTemplate:
             raise InputError("the tools, tool calls or template_options are nested too deeply") from None
         while self._vocabulary.add_bos and ids[:2] == [self._vocabulary.bos] * 2:
             del ids[0]
-        return self._vocabulary.with_bos(ids)
+        if not follows_text:
+            return self._vocabulary.with_bos(ids)
+        return ids[1:] if ids[:1] == [self._vocabulary.bos] and not renderer.opens_turns_with_bos else ids
+
+    def picture_length(self, picture: Picture) -> int:
+        """The number of tokens that stand for a picture."""
+        pieces = self._pictures.pieces(picture) if self._pictures else []
+        return sum(
+            len(self._vocabulary.encode(piece, parse_special=True)) if isinstance(piece, str) else piece.length
+            for piece in pieces
+        )
 
     def reply_format(
         self, prompt: Sequence[int], toolset: Toolset | None = None, options: Mapping[str, Any] | None = None
@@ -107,10 +121,10 @@ class ChatTemplate:
             toolset=toolset,
         )
 
-    def _after_preamble(self, messages: list[Message]) -> list[Message]:
+    def _after_preamble(self, messages: list[Message], follows_text: bool) -> list[Message]:
         own = list(takewhile(lambda message: message.role == "system", messages))
-        examples = [message for message in self._preamble if not (own and message.role == "system")]
-        return [*own, *examples, *messages[len(own) :]]
+        given = [message for message in self._preamble if not (own if message.role == "system" else follows_text)]
+        return [*own, *given, *messages[len(own) :]]
 
     def _renderer(self, toolset: Toolset | None, options: Mapping[str, Any] | None) -> "_Renderer":
         source = (toolset and self._sources.get("tool_use")) or self._sources.get("default")
@@ -152,6 +166,12 @@ class _Renderer:
             leading_space=vocabulary.adds_space,
             reasoning_expected=self._discovery.reasons,
         )
+
+    @cached_property
+    def opens_turns_with_bos(self) -> bool:
+        """As Llama 2's does with <s>, and as ChatML does where <|im_start|> is the BOS."""
+        turns = [{"role": role, "content": "?"} for role in ("user", "assistant", "user")]
+        return (self._probe.render(turns) or "").count(self._tokens["bos_token"]) > 1
 
     @cached_property
     def _discovery(self) -> Discovery:
