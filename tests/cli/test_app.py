@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 import subprocess
 import sys
 from dataclasses import fields
@@ -94,3 +95,16 @@ def test_without_openvino_its_device_names_the_extra_and_the_others_are_listed()
     )
     assert (listed.returncode, "reference" in listed.stdout, "openvino" in listed.stdout) == (0, True, False)
     assert (refused.returncode, "[openvino]" in refused.stderr) == (1, True)
+
+
+@pytest.mark.skipif(os.name != "posix", reason="a socket as standard input")
+def test_a_socket_is_read_as_a_pipe_is():
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        ours.sendall(b"Some notes.")
+        ours.shutdown(socket.SHUT_WR)
+        result = command(
+            "run", MODEL, "Sum up", "--raw", "--json", "--device=reference", "--max-tokens=0", stdin=theirs
+        )
+    expected = ovenbird.Tokenizer.load(MODEL).encode("Some notes.\n\nSum up", add_bos=True)
+    assert json.loads(result.stdout)["usage"]["prompt_tokens"] == len(expected)

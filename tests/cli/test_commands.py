@@ -14,6 +14,7 @@ from ovenbird.cli.perplexity import score
 from ovenbird.formats.gguf import read_gguf
 from ovenbird.loading.readers import load_model
 from tests.cli.invoking import invoke
+from tests.formats.pdfs import pdf
 from tests.support import fixture_path
 
 MODEL = fixture_path("models/llama/model.gguf")
@@ -49,6 +50,8 @@ def test_a_prompt_from_a_file_or_a_pipe_equals_the_typed_one(tmp_path):
     joined = reply("one\ntwö\n\nSum up")
     assert joined == reply("Sum up", "--file", file) == reply("Sum up", "--file", "-", stdin=file.read_bytes())
     assert joined == reply("-", "--file", file, stdin="Sum up\n")
+    (document := tmp_path / "notes.pdf").write_bytes(pdf("Mud"))
+    assert reply("[Page 1]\nMud\n\nWhy?") == reply("Why?", "--file", document) == reply("Why?", stdin=pdf("Mud"))
 
 
 def test_images_come_before_the_prompt(tmp_path, messages_with_images):

@@ -38,7 +38,7 @@ def schema_format(schema):
         (CHAT, {"messages": [{"role": "user", "content": [IMAGE]}]}, "messages[0].content[0].image_url.url", "data:"),
         (
             CHAT,
-            {"messages": [{"role": "user", "content": [{"type": "file"}]}]},
+            {"messages": [{"role": "user", "content": [{"type": "hologram"}]}]},
             "messages[0].content[0].type",
             "'text'",
         ),

@@ -72,7 +72,7 @@ def test_results_are_paired_with_calls_by_name_and_order():
     calls = [{"function": {"name": name, "arguments": {}}} for name in ("a", "b", "a")]
     results = [{"role": "tool", "content": "", "tool_name": name} for name in ("b", "a", None)]
     request = OllamaChatRequest.parse({"messages": [{"role": "assistant", "tool_calls": calls}, *results]})
-    reply, *tools = request.prompt_for(None).messages
+    reply, *tools = request.chat_messages()
     assert [tool["tool_call_id"] for tool in tools] == [reply["tool_calls"][index]["id"] for index in (1, 0, 2)]
     assert [tool["name"] for tool in tools] == ["b", "a", "a"]
 
@@ -103,7 +103,7 @@ def test_logprobs(server, engine, ask):
 
 def test_images_go_before_the_text():
     request = OllamaChatRequest.parse({"messages": [{"role": "user", "content": "What?", "images": ["AAAA"]}]})
-    assert request.prompt_for(None).messages[0]["content"] == [
+    assert request.chat_messages()[0]["content"] == [
         {"type": "image_url", "image_url": {"url": "data:image/*;base64,AAAA"}},
         {"type": "text", "text": "What?"},
     ]

@@ -57,7 +57,7 @@ def test_output_items_go_back_in_as_one_turn(server, script):
     results = [{"type": "function_call_output", "call_id": call.call_id, "output": "rain"} for call in output[2:]]
     items = [*HELLO, *(item.model_dump() for item in output), *results]
 
-    _, reply, *tools = ResponseRequest.parse({"input": items}).messages()
+    _, reply, *tools = ResponseRequest.parse({"input": items}).chat_messages()
     assert (reply["reasoning_content"], reply["content"]) == ("Hmm.", "Checking.")
     assert [call["id"] for call in reply["tool_calls"]] == [tool["tool_call_id"] for tool in tools]
     script("Wet.")

@@ -1,8 +1,6 @@
 """`ovenbird run`, and how a reply is shown."""
 
 import json
-import os
-import stat
 import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict
@@ -14,17 +12,19 @@ import typer
 import ovenbird
 from ovenbird.base.errors import InputError
 from ovenbird.cli.flags import ENGINE, SETTINGS, JsonFlag, ModelArgument, with_flags
-from ovenbird.cli.terminal import note, read_text, show, show_json
+from ovenbird.cli.terminal import input_name, note, read_document, show, show_json
 
 if TYPE_CHECKING:
     from ovenbird.results import Chunk, Reply
+
+_FILE_HELP = "A text file or a PDF to put before PROMPT; - for standard input."
 
 
 @with_flags(settings=SETTINGS, options=ENGINE)
 def run(
     model: ModelArgument,
     prompt: Annotated[str | None, typer.Argument(metavar="PROMPT", help="Default: standard input.")] = None,
-    file: Annotated[str | None, typer.Option("--file", "-f", metavar="FILE", help="Text before PROMPT, or -.")] = None,
+    file: Annotated[str | None, typer.Option("--file", "-f", metavar="FILE", help=_FILE_HELP)] = None,
     image: Annotated[list[Path] | None, typer.Option(metavar="FILE", help="A picture; may be repeated.")] = None,
     system: Annotated[str | None, typer.Option(metavar="TEXT", help="A system message.")] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the prompt as it is, with no chat template.")] = False,
@@ -47,7 +47,7 @@ def run(
             opening = [] if system is None else [{"role": "system", "content": system}]
             session.add_messages([*opening, {"role": "user", "content": user_content(text, images)}])
         if as_json:
-            show_json(asdict(session.predict(), dict_factory=_json_fields))
+            show_json(session.predict().to_dict())
             return
         reply = show_reply(session.stream())
     for entry in reply.logprobs or ():
@@ -102,7 +102,7 @@ def timing_summary(reply: "Reply") -> str:
 def _read_prompt(prompt: str | None, file: str | None) -> str:
     """What is piped in, the file's text, then the prompt: a model follows an instruction best when it comes last."""
     if prompt is None and file is None:
-        if sys.stdin is None or sys.stdin.isatty():
+        if not _input_is_redirected():
             raise typer.BadParameter("give a PROMPT, --file or standard input; `ovenbird chat` is the interactive one")
         file = "-"
     if prompt == file == "-":
@@ -115,21 +115,14 @@ def _read_prompt(prompt: str | None, file: str | None) -> str:
     if not document and not prompt:
         raise InputError("the prompt is empty; give it as an argument, with --file or on standard input")
     if not document and file is not None:
-        raise InputError(f"{'standard input' if file == '-' else file} is empty; leave out --file")
+        raise InputError(f"{input_name(file)} is empty; leave out --file")
     return "\n\n".join(part for part in (document, prompt) if part)
 
 
 def _read_part(file: str) -> str:
-    return read_text(file).removesuffix("\n")  # an editor's last line end is no part of the prompt
+    return read_document(file).removesuffix("\n")  # an editor's last line end is no part of the prompt
 
 
 def _input_is_redirected() -> bool:
-    try:
-        mode = os.fstat(0).st_mode
-    except OSError:  # it is closed
-        return False
-    return stat.S_ISFIFO(mode) or stat.S_ISREG(mode)
-
-
-def _json_fields(fields: list[tuple[str, Any]]) -> dict[str, Any]:
-    return {name: list(value) if isinstance(value, bytes) else value for name, value in fields}
+    """Anything but a terminal counts, as for `ollama run`: the pipes of Node.js and ksh are sockets."""
+    return sys.stdin is not None and not sys.stdin.isatty()

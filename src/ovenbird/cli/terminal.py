@@ -6,17 +6,18 @@ import re
 import sys
 import threading
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, TextIO
 
 from ovenbird.base.errors import InputError
 from ovenbird.base.progress import listening
+from ovenbird.formats.document import document_text, plain_text
 
 if TYPE_CHECKING:
     from rich.progress import Progress, ProgressColumn
 
-MAX_TEXT_BYTES = 64 << 20
+MAX_FILE_BYTES = 256 << 20
 
 # All of Unicode's controls but tabs and line ends, and the two marks that make text run backwards.
 _CONTROLS = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202d\u202e]|\r(?!\n)")
@@ -92,17 +93,27 @@ def readable_size(size: float) -> str:
 
 def read_text(path: str | Path) -> str:
     """A UTF-8 file, or standard input for "-", without a byte-order mark and with plain line ends."""
-    label = "standard input" if str(path) == "-" else path
+    return plain_text(_read_bytes(path), input_name(path))
+
+
+def read_document(path: str | Path) -> str:
+    """As `read_text`, or the text of a PDF."""
+    return document_text(_read_bytes(path), input_name(path))
+
+
+def input_name(path: str | Path) -> str:
+    return "standard input" if str(path) == "-" else str(path)
+
+
+def _read_bytes(path: str | Path) -> bytes:
     try:
-        with io.TextIOWrapper(sys.stdin.buffer if str(path) == "-" else Path(path).open("rb"), "utf-8-sig") as file:
-            text = file.read(MAX_TEXT_BYTES + 1)
+        with nullcontext(sys.stdin.buffer) if str(path) == "-" else Path(path).open("rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
     except OSError as error:
-        raise InputError(f"cannot read {label}: {error.strerror}") from error
-    except UnicodeDecodeError as error:
-        raise InputError(f"{label} is not UTF-8 text; save it as UTF-8") from error
-    if len(text) > MAX_TEXT_BYTES:
-        raise InputError(f"{label} is longer than the limit of {MAX_TEXT_BYTES:,} characters")
-    return text
+        raise InputError(f"cannot read {input_name(path)}: {error.strerror}") from error
+    if len(data) > MAX_FILE_BYTES:
+        raise InputError(f"{input_name(path)} is over the limit of {readable_size(MAX_FILE_BYTES)}")
+    return data
 
 
 def new_progress(*columns: "ProgressColumn", transient: bool = False) -> "Progress":

@@ -1,16 +1,20 @@
 """What the dialects' conversations share: content parts, tools, answer formats and the switch for reasoning."""
 
+from abc import abstractmethod
 from collections.abc import Iterable, Sequence
 from typing import Annotated, Any, Literal
 
 import pydantic_core
 from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt
 
-from ovenbird import ToolCall
+from ovenbird import Engine, ToolCall
 from ovenbird.server import limits
+from ovenbird.server.attachments import readable
 from ovenbird.server.errors import ApiError
+from ovenbird.server.generate import Chat
 from ovenbird.server.request import Json, Shape
 from ovenbird.server.sampling import GenerationRequest, bounded
+from ovenbird.server.served import Served
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 ToolMode = Literal["none", "auto", "required"]
@@ -22,19 +26,11 @@ ANY_OBJECT = {"type": "object"}
 
 def _holding_its_data(url: str) -> str:
     if not url.startswith("data:"):
-        raise ValueError("an image must come as a data: URL; the server reads no path and fetches no address")
+        raise ValueError("an image or a file must come as a data: URL; the server reads no path and fetches no address")
     return url
 
 
 DataUrl = Annotated[str, AfterValidator(_holding_its_data)]
-
-
-def text_part(text: str) -> Json:
-    return {"type": "text", "text": text}
-
-
-def image_part(url: str) -> Json:
-    return {"type": "image_url", "image_url": {"url": url}}
 
 
 def content_of(parts: Iterable[Json]) -> str | list[Json]:
@@ -101,6 +97,14 @@ class ConversationRequest(GenerationRequest):
     thinking: Thinking | None = None
     think: bool | Effort | None = None
     enable_thinking: bool | None = None
+
+    @abstractmethod
+    def chat_messages(self) -> list[Json]:
+        """The conversation in the engine's form, but with its files still unread."""
+
+    async def chat(self, served: Served[Engine]) -> Chat:
+        can_see = served.runner.can_see
+        return Chat(await served.run(lambda: readable(self.chat_messages(), can_see=can_see, salt="")))
 
     def reasoning_settings(self, effort: Effort | None = None) -> Json:
         effort = self.think if isinstance(self.think, str) else self.reasoning_effort or self.reasoning.effort or effort

@@ -6,7 +6,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from ovenbird.server.conversation import DataUrl, call_entry, content_of, image_part, text_part
+from ovenbird.server.attachments import file_part, image_part, text_part
+from ovenbird.server.conversation import DataUrl, call_entry, content_of
 from ovenbird.server.request import Json, List, Shape, filled
 
 # Claude Code opens its system prompt with this. It differs in every request, so no prefix would ever be cached.
@@ -49,6 +50,13 @@ class TextSource(Shape):
     data: str
 
 
+class FileSource(Shape):
+    """A document's bytes, in base64."""
+
+    type: Literal["base64"]
+    data: str
+
+
 class ContentSource(Shape):
     """A document's content, as blocks of text and pictures."""
 
@@ -60,7 +68,7 @@ class DocumentBlock(Shape):
     """A document, with an optional title and a note on its context."""
 
     type: Literal["document"]
-    source: TextSource | ContentSource
+    source: TextSource | FileSource | UrlSource | ContentSource
     title: str | None = None
     context: str | None = None
 
@@ -159,9 +167,19 @@ def _parts(content: str | list | None) -> Iterator[Json]:
                 yield image_part(f"data:{media_type};base64,{data}")
             case ImageBlock(source=UrlSource(url=url)):
                 yield image_part(url)
-            case DocumentBlock(source=source):
-                yield from (text_part(text) for text in (block.title, block.context) if text)
-                yield from _parts(source.data if isinstance(source, TextSource) else source.content)
+            case DocumentBlock():
+                yield from _document_parts(block)
             case SearchResultBlock():
                 yield text_part(f"{block.title} ({block.source})")
                 yield from _parts(block.content)
+
+
+def _document_parts(document: DocumentBlock) -> Iterator[Json]:
+    yield from (text_part(text) for text in (document.title, document.context) if text)
+    match document.source:
+        case TextSource(data=text):
+            yield text_part(text)
+        case FileSource(data=data) | UrlSource(url=data):
+            yield file_part(data, document.title)
+        case ContentSource(content=content):
+            yield from _parts(content)

@@ -9,7 +9,7 @@ from ovenbird.server import limits
 from ovenbird.server.anthropic.blocks import TextBlock, Turn, system_text
 from ovenbird.server.anthropic.events import MessageWriter
 from ovenbird.server.conversation import ConversationRequest, Effort, Function, Schema, ToolMode
-from ovenbird.server.generate import Chat, generate, render
+from ovenbird.server.generate import generate, render
 from ovenbird.server.request import Answer, Json, List, Shape, other_than, skip
 from ovenbird.server.served import Served
 
@@ -81,7 +81,7 @@ class MessagesRequest(ConversationRequest):
     async def respond(self, served: Served[Engine]) -> Answer:
         settings = self.settings(served.settings)
         writer = MessageWriter(served.name, settings.get("max_tokens"))
-        async with generate(served, [Chat(self.chat_messages())], settings) as replies:
+        async with generate(served, [await self.chat(served)], settings) as replies:
             if not self.stream:
                 (reply,) = await replies.finished()
                 yield writer.whole(reply)
@@ -132,4 +132,5 @@ class CountTokensRequest(MessagesRequest):
         return False
 
     async def respond(self, served: Served[Engine]) -> Answer:
-        yield {"input_tokens": len(await render(served, self.chat_messages(), self.settings(served.settings)))}
+        chat = await self.chat(served)
+        yield {"input_tokens": len(await render(served, chat.messages, self.settings(served.settings)))}

@@ -43,5 +43,6 @@ class ApplyTemplateRequest(ChatRequest):
         return False
 
     async def respond(self, served: Served[Engine]) -> Answer:
-        tokens = await render(served, self.chat().messages, self.settings(served.settings))
+        chat = await self.chat(served)
+        tokens = await render(served, chat.messages, self.settings(served.settings))
         yield {"prompt": await served.run(served.runner.tokenizer.decode, tokens)}

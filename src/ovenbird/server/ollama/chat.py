@@ -4,13 +4,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from ovenbird import Engine, Reply
+from ovenbird import Reply
 from ovenbird.server import limits
 from ovenbird.server.conversation import Function, call_entry, parsed_arguments
-from ovenbird.server.generate import Chat
 from ovenbird.server.ollama.request import OllamaRequest, content_with_images
 from ovenbird.server.request import Json, List, Shape, filled
-from ovenbird.server.served import Served
 
 
 def _lower(role: Any) -> Any:
@@ -63,7 +61,7 @@ class OllamaChatRequest(OllamaRequest):
     def has_input(self) -> bool:
         return bool(self.messages)
 
-    def prompt_for(self, served: Served[Engine]) -> Chat:
+    def chat_messages(self) -> list[Json]:
         """Calls and results need have no ids here, and templates want them, so they are paired by name and order."""
         messages: list[Json] = []
         unanswered: dict[str, str] = {}  # each call's tool, by the call's id
@@ -83,7 +81,7 @@ class OllamaChatRequest(OllamaRequest):
                 extras |= filled(tool_call_id=call_id, name=unanswered.pop(call_id, message.tool_name))
             content = content_with_images(message.content or "", message.images)
             messages.append({"role": message.role, "content": content, **extras})
-        return Chat(messages)
+        return messages
 
     def shaped_settings(self) -> Json:
         last = self.messages[-1]

@@ -32,13 +32,15 @@ class OllamaGenerateRequest(OllamaRequest):
     def has_input(self) -> bool:
         return bool(self.prompt or self.suffix or self.images)
 
-    def prompt_for(self, served: Served[Engine]) -> Prompt:
+    def chat_messages(self) -> list[Json]:
+        system = [{"role": "system", "content": self.system}] if self.system else []
+        return [*system, {"role": "user", "content": content_with_images(self.prompt, self.images)}]
+
+    async def prompt_for(self, served: Served[Engine]) -> Prompt:
         if self.template and self.template not in _BARE_TEMPLATES:
             raise ApiError("a request cannot bring a template; apply it yourself, and set raw", field="template")
         if not (self.raw or self.template or self.suffix):
-            system = [{"role": "system", "content": self.system}] if self.system else []
-            question = {"role": "user", "content": content_with_images(self.prompt, self.images)}
-            return Chat([*system, question], self.context)
+            return Chat(self.chat_messages(), self.context)
         for field in ("system", "images", "context"):
             if getattr(self, field):
                 raise ApiError("this needs the chat template, so it cannot go with raw or suffix", field=field)

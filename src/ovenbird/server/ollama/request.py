@@ -10,16 +10,9 @@ from typing import Any, ClassVar, Literal, Self
 from pydantic import PrivateAttr
 
 from ovenbird import Chunk, Engine, Reply
+from ovenbird.server.attachments import image_part, text_part
 from ovenbird.server.catalog import Catalog
-from ovenbird.server.conversation import (
-    ANY_OBJECT,
-    ConversationRequest,
-    Schema,
-    TopLogprobs,
-    content_of,
-    image_part,
-    text_part,
-)
+from ovenbird.server.conversation import ANY_OBJECT, ConversationRequest, Schema, TopLogprobs, content_of
 from ovenbird.server.errors import ApiError
 from ovenbird.server.generate import Prompt, generate
 from ovenbird.server.logprobs import logprob_entries, text_logprobs
@@ -73,8 +66,8 @@ class OllamaRequest(ConversationRequest):
     @abstractmethod
     def has_input(self) -> bool: ...
 
-    @abstractmethod
-    def prompt_for(self, served: Served[Engine]) -> Prompt: ...
+    async def prompt_for(self, served: Served[Engine]) -> Prompt:
+        return await self.chat(served)
 
     @abstractmethod
     def content(self, text: str = "", reasoning: str = "", reply: Reply | None = None) -> Json:
@@ -103,7 +96,7 @@ class OllamaRequest(ConversationRequest):
         if not self.has_input:
             yield self._frame(served.name, self.content(), done_reason="load")
             return
-        async with generate(served, [self.prompt_for(served)], self.settings(served.settings)) as replies:
+        async with generate(served, [await self.prompt_for(served)], self.settings(served.settings)) as replies:
             if self.stream:
                 yield {}
                 async for _, chunk in replies:

@@ -9,11 +9,12 @@ from ovenbird import Chunk, Engine, Reply, ToolCallDelta
 from ovenbird.server import limits
 from ovenbird.server.conversation import ConversationRequest, Function, ToolMode, TopLogprobs, call_entry
 from ovenbird.server.errors import ApiError
-from ovenbird.server.generate import Chat, Prompt
+from ovenbird.server.generate import Prompt
 from ovenbird.server.logprobs import logprob_entries, text_logprobs
 from ovenbird.server.openai.choices import ChoicesRequest
 from ovenbird.server.openai.content import Content, ResponseFormat, neutral_content
 from ovenbird.server.request import Json, List, Shape, filled
+from ovenbird.server.served import Served
 
 
 class CalledFunction(Shape):
@@ -103,16 +104,15 @@ class ChatRequest(ChoicesRequest, ConversationRequest):
     tools: List[Tool] = Field([], max_length=limits.TOOLS)
     tool_choice: ToolMode | Tool | AllowedToolsChoice = "auto"
 
-    def chat(self) -> Chat:
-        messages = [
+    def chat_messages(self) -> list[Json]:
+        return [
             message.model_dump(exclude={"content", "prefix"}, exclude_none=True)
             | {"content": neutral_content(message.content)}
             for message in self.messages
         ]
-        return Chat(messages)
 
-    def prompts(self) -> list[Prompt]:
-        return [self.chat()]
+    async def prompts(self, served: Served[Engine]) -> list[Prompt]:
+        return [await self.chat(served)]
 
     def shaped_settings(self) -> Json:
         if self.top_logprobs and not self.logprobs:

@@ -42,13 +42,13 @@ class ChoicesRequest(GenerationRequest):
     stream_options: StreamOptions = StreamOptions()
 
     @abstractmethod
-    def prompts(self) -> Sequence[Prompt]: ...
+    async def prompts(self, served: Served[Engine]) -> Sequence[Prompt]: ...
 
     @abstractmethod
     def choice(self, engine: Engine, prompt: Prompt, tokens: list[int]) -> Choice: ...
 
     async def respond(self, served: Served[Engine]) -> Answer:
-        prompts = self.prompts()
+        prompts = await self.prompts(served)
         kind = self.STREAMED_OBJECT if self.stream else self.OBJECT
         head: Json = {"id": new_id(self.ID_PREFIX), "object": kind, "created": int(time.time()), "model": served.name}
         if self.stream_options.include_usage:

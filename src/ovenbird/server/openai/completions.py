@@ -15,6 +15,7 @@ from ovenbird.server.logprobs import finite, text_logprobs
 from ovenbird.server.openai.choices import ChoicesRequest
 from ovenbird.server.openai.content import ResponseFormat
 from ovenbird.server.request import Json, Texts, listed
+from ovenbird.server.served import Served
 
 
 class CompletionRequest(ChoicesRequest):
@@ -33,7 +34,7 @@ class CompletionRequest(ChoicesRequest):
     echo: bool = False
     response_format: ResponseFormat | None = None
 
-    def prompts(self) -> Sequence[Prompt]:
+    async def prompts(self, served: Served[Engine]) -> Sequence[Prompt]:
         prompts = listed(self.prompt)
         if len(prompts) * self.n > limits.CHOICES:
             raise ApiError(f"{len(prompts) * self.n:,} choices are over the limit of {limits.CHOICES}", field="prompt")

@@ -1,10 +1,12 @@
 """The content parts and answer formats of chat completions and responses."""
 
-from typing import Any, Literal, Self
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import ConfigDict, Field, model_validator
+from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
-from ovenbird.server.conversation import ANY_OBJECT, DataUrl, Schema, content_of, image_part, text_part
+from ovenbird.server.attachments import file_part, image_part, text_part
+from ovenbird.server.conversation import ANY_OBJECT, DataUrl, Schema, content_of
 from ovenbird.server.request import Json, List, Shape
 
 FormatType = Literal["text", "json_object", "json_schema"]
@@ -42,7 +44,35 @@ class ImagePart(Shape):
     image_url: ImageUrl | DataUrl
 
 
-Content = str | List[TextPart | RefusalPart | ImagePart]
+def _not_by_reference(reference: Any) -> None:
+    if reference:
+        raise ValueError("a file must come as file_data; the server keeps no files and fetches no address")
+
+
+class File(Shape):
+    """A PDF or a text file, as base64 or a data: URL."""
+
+    file_id: Annotated[None, BeforeValidator(_not_by_reference)] = None
+    file_url: Annotated[None, BeforeValidator(_not_by_reference)] = None
+    file_data: str
+    filename: str | None = None
+
+
+class FilePart(Shape):
+    """A file in a chat completion."""
+
+    type: Literal["file"]
+    file: File
+
+
+class InputFilePart(File):
+    """A file in a response's input."""
+
+    type: Literal["input_file"]
+
+
+Part = TextPart | RefusalPart | ImagePart | FilePart | InputFilePart
+Content = str | List[Part]
 
 
 class NamedSchema(Shape):
@@ -70,19 +100,25 @@ class ResponseFormat(NamedSchema):
 def parts_of(content: Content | None) -> list[Json]:
     if not isinstance(content, list):
         return [text_part(content)] if content else []
-    return [_part(part) for part in content]
+    return [neutral for part in content for neutral in _neutral_parts(part)]
 
 
 def neutral_content(content: Content | None) -> str | list[Json]:
     return content_of(parts_of(content))
 
 
-def _part(part: TextPart | RefusalPart | ImagePart) -> Json:
-    if isinstance(part, TextPart) and part.type == "text":
-        return text_part(part.text) | {key: value for key, value in part if key not in _NOT_FOR_TEMPLATES}
-    if not isinstance(part, ImagePart):
-        return text_part(part.text)
-    return image_part(part.image_url if isinstance(part.image_url, str) else part.image_url.url)
+def _neutral_parts(part: Part) -> Iterator[Json]:
+    match part:
+        case TextPart(type="text"):
+            yield text_part(part.text) | {key: value for key, value in part if key not in _NOT_FOR_TEMPLATES}
+        case TextPart() | RefusalPart():
+            yield text_part(part.text)
+        case ImagePart(image_url=str(url)) | ImagePart(image_url=ImageUrl(url=url)):
+            yield image_part(url)
+        case FilePart(file=File(file_data=data, filename=name)) | File(file_data=data, filename=name):
+            if name:
+                yield text_part(name)
+            yield file_part(data, name)
 
 
 def format_settings(kind: FormatType, schema: Any) -> Json:

@@ -9,7 +9,7 @@ from pydantic import Field
 from ovenbird import Engine
 from ovenbird.server import limits
 from ovenbird.server.conversation import ConversationRequest, Schema, ToolMode, TopLogprobs
-from ovenbird.server.generate import Chat, generate
+from ovenbird.server.generate import generate
 from ovenbird.server.openai.content import FormatType, Verbosity, format_settings
 from ovenbird.server.openai.response_events import ResponseWriter
 from ovenbird.server.openai.response_items import Item, ToolsItem, messages_of
@@ -78,7 +78,7 @@ class ResponseRequest(ConversationRequest):
     _writer: ResponseWriter | None = None
 
     async def respond(self, served: Served[Engine]) -> Answer:
-        async with generate(served, [Chat(self.messages())], self.settings(served.settings)) as replies:
+        async with generate(served, [await self.chat(served)], self.settings(served.settings)) as replies:
             self._writer = writer = ResponseWriter(self._described(served.name), self._toolbox)
             try:
                 async for event in writer.events(chunk async for _, chunk in replies):
@@ -95,7 +95,7 @@ class ResponseRequest(ConversationRequest):
         """Codex gives up on a stream that has no event for five minutes, and does not count comments."""
         return self._writer.still_in_progress() if self._writer else None
 
-    def messages(self) -> list[Json]:
+    def chat_messages(self) -> list[Json]:
         system = [{"role": "system", "content": self.instructions}] if self.instructions else []
         if isinstance(self.input, str):
             return [*system, {"role": "user", "content": self.input}]
