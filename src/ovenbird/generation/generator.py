@@ -77,9 +77,11 @@ class Generator:
         return Generation(sequence, prompt, sampler, output, speculation)
 
     def _penalties(self, settings: Settings, prompt: list[int]) -> Penalties | None:
-        suppressed = self._model.vocabulary.suppressed_ids
-        if Penalties.apply_to(settings) or suppressed:
-            return Penalties(settings, self._model.vocabulary_size, suppressed, prompt)
+        vocabulary = self._model.vocabulary
+        banned = vocabulary.suppressed_ids
+        rules = self._model.token_rules
+        if Penalties.apply_to(settings) or banned or rules:
+            return Penalties(settings, self._model.vocabulary_size, banned, prompt, rules, vocabulary.end_ids)
         return None
 
     def _constraint(self, layout: ReplyFormat, settings: Settings) -> "Constraint | None":

@@ -9,13 +9,14 @@ streamed, cut and continued, saved and loaded, or drafted and verified.
 import math
 import time
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ovenbird.base.errors import OptionError
 from ovenbird.generation.drawing import LOWEST_LOGIT, draw, largest, log_normaliser
+from ovenbird.loading.token_rules import TokenRules
 from ovenbird.results import Logprob
 from ovenbird.settings import Settings
 from ovenbird.vocabulary.vocabulary import Vocabulary
@@ -33,8 +34,20 @@ class Penalties:
     frequency penalties look at the reply, as OpenAI's do.
     """
 
-    def __init__(self, settings: Settings, size: int, banned: Sequence[int], prompt: Sequence[int]) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        size: int,
+        banned: Sequence[int],
+        prompt: Sequence[int],
+        rules: TokenRules | None = None,
+        end_ids: Collection[int] = (),
+    ) -> None:
         self._settings = settings
+        self._rules = rules
+        self._end_ids = end_ids
+        self._prompt_length = len(prompt)
+        self._tokens = list(prompt) if rules else []
         self._recent = deque(prompt[-REPEAT_WINDOW:], REPEAT_WINDOW)
         self._seen: set[int] = set()
         self._offsets = np.zeros(size, np.float32)
@@ -59,6 +72,7 @@ class Penalties:
                 self._offsets[token] -= self._settings.presence_penalty
             self._seen.add(token)
             self._recent.append(token)
+            self._tokens.append(token)
 
     def adjusted(self, logits: np.ndarray) -> np.ndarray:
         adjusted = logits + self._offsets
@@ -66,6 +80,8 @@ class Penalties:
             ids = np.array(self._recent)
             recent = logits[ids]
             adjusted[ids] = np.where(recent > 0, recent / penalty, recent * penalty) + self._offsets[ids]
+        if self._rules:
+            self._rules.apply(adjusted, self._tokens, self._prompt_length, self._end_ids)
         return adjusted
 
 

@@ -165,7 +165,8 @@ def _content(entry: Any) -> Any:
 
 
 def _usable_ids(candidates: list[Any], table: TokenTable) -> list[int]:
-    return [token for token in candidates if type(token) is int and 0 <= token < len(table.spellings)]
+    numbers = (int(token) if isinstance(token, str) and token.isdecimal() else token for token in candidates)
+    return [token for token in numbers if type(token) is int and 0 <= token < len(table.spellings)]
 
 
 def _read(path: Path) -> bytes:
