@@ -8,7 +8,10 @@ FinishReason = Literal["stop", "length", "cancelled", "tool_calls"]
 
 @dataclass(frozen=True)
 class ToolCall:
-    """`arguments` is the text of a JSON object. In a reply that was cut short it may be unfinished."""
+    """A model's request to call a tool.
+
+    `arguments` is the text of a JSON object. In a reply that was cut short it may be unfinished.
+    """
 
     id: str
     name: str
@@ -38,7 +41,7 @@ class Logprob:
 
 @dataclass(frozen=True, slots=True)
 class Usage:
-    """`cached_tokens` is the part of `prompt_tokens` that was not computed again."""
+    """The token counts of a reply. `cached_tokens` is the part of `prompt_tokens` that was not computed again."""
 
     prompt_tokens: int
     cached_tokens: int
@@ -50,7 +53,7 @@ class Usage:
 
 @dataclass(frozen=True, slots=True)
 class Timings:
-    """Seconds. A step that served several sessions counts in full for each.
+    """The seconds that a reply took. A step that served several sessions counts in full for each.
 
     `prefill` is the model's time up to the first token and `decode` its time afterwards. `sampling` covers penalties,
     constraints and the draw. `first_token` and `total` are wall-clock times from the call.

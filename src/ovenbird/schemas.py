@@ -46,7 +46,7 @@ def _parameters_of(function: Callable[..., Any], name: str, notes: dict[str, str
     from pydantic.json_schema import GenerateJsonSchema
 
     class WithoutTitles(GenerateJsonSchema):
-        """A title repeats the parameter's name, and would only lengthen the prompt."""
+        """A schema generator that leaves out titles, which repeat a parameter's name and only lengthen the prompt."""
 
         ignored_warning_kinds = {"skipped-choice", "non-serializable-default"}  # noqa: RUF012
 

@@ -34,7 +34,10 @@ T = TypeVar("T")
 
 
 class Session:
-    """Made by `Engine.session` or `Engine.load_session`. Any thread may use it, but it writes one reply at a time."""
+    """One growing text or conversation, with its share of the engine's cache.
+
+    It is made by `Engine.session` or `Engine.load_session`. Any thread may use it, but it writes one reply at a time.
+    """
 
     def __init__(
         self, driver: Driver, editor: ConversationEditor, generator: Generator, files: SessionFiles, state: State

@@ -11,7 +11,7 @@ from ovenbird.vocabulary.vocabulary import Vocabulary
 
 
 class Tokenizer:
-    """Turns text into a model's token ids and back. Get one from `Engine.tokenizer` or `Tokenizer.load`."""
+    """A model's tokenizer, from text to token ids and back. Get one from `Engine.tokenizer` or `Tokenizer.load`."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary

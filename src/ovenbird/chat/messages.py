@@ -27,7 +27,7 @@ _ROLES: dict[str, Role] = {
 
 @dataclass(frozen=True)
 class TextPart:
-    """`extra` holds the part's other keys, which some templates read."""
+    """A piece of text in a message. `extra` holds the part's other keys, which some templates read."""
 
     text: str
     extra: Mapping[str, Any] = field(default_factory=dict)
@@ -38,6 +38,8 @@ class TextPart:
 
 @dataclass(frozen=True)
 class ImagePart:
+    """A picture in a message."""
+
     picture: Picture
 
     def as_dict(self) -> dict[str, Any]:
@@ -49,7 +51,10 @@ Part = TextPart | ImagePart
 
 @dataclass(frozen=True)
 class Message:
-    """With `prefix`, an assistant's message that comes last is the start of the reply."""
+    """One message of a conversation.
+
+    With `prefix`, an assistant's message that comes last is the start of the reply.
+    """
 
     role: Role
     content: str | tuple[Part, ...] = ""

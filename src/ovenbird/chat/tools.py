@@ -14,7 +14,7 @@ TOOL_NAME = re.compile(r"[\w.:/-]{1,128}")
 
 @dataclass(frozen=True)
 class Tool:
-    """`definition` is the tool in OpenAI's form, as templates expect it."""
+    """A function that the model may call. `definition` is the tool in OpenAI's form, as templates expect it."""
 
     name: str
     parameters: dict[str, Any]
@@ -24,7 +24,7 @@ class Tool:
 
 @dataclass(frozen=True)
 class Toolset:
-    """The model is told of all `tools`, and may call those that are `allowed`."""
+    """The tools of one reply. The model is told of all `tools`, and may call those that are `allowed`."""
 
     tools: tuple[Tool, ...]
     allowed: Mapping[str, Tool]

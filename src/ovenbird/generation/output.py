@@ -8,7 +8,9 @@ from ovenbird.results import Chunk, Logprob, Reply, ToolCallDelta
 
 
 class Output:
-    """`send` makes a chunk of what was added since the last. Unless it is `streaming`, only the last one is sent.
+    """A reply's tokens so far, and its queue of chunks.
+
+    `send` makes a chunk of what was added since the last. Unless it is `streaming`, only the last one is sent.
 
     With no stream and no stop strings, the tokens are read at the end, which is faster: the caches are warm then.
     """

@@ -86,7 +86,10 @@ class Penalties:
 
 
 class Sampler:
-    """`logprobs` gets an entry for each token, if the settings ask for them."""
+    """The step from a row of logits to the next token: penalties, the constraint's mask, then the draw.
+
+    `logprobs` gets an entry for each token, if the settings ask for them.
+    """
 
     def __init__(
         self,

@@ -7,7 +7,10 @@ from ovenbird.vocabulary.vocabulary import Vocabulary
 
 
 class Detokenizer:
-    """The bytes of an unfinished character wait for the rest of it. Control tokens give no text unless `shown`."""
+    """An incremental decoder from tokens to text.
+
+    The bytes of an unfinished character wait for the rest of it. Control tokens give no text unless `shown`.
+    """
 
     def __init__(self, vocabulary: Vocabulary, shown: Collection[str] = ()) -> None:
         self._vocabulary = vocabulary

@@ -51,7 +51,9 @@ def merge(word: str, rank: Rank) -> list[str]:
         _, left, end = heapq.heappop(pairs)
         right = left + len(parts[left])
         if left < right < end == right + len(parts[right]):  # neither has changed since the offer
-            parts[left], parts[right], before[end] = word[left:end], "", left
+            parts[left] = word[left:end]
+            parts[right] = ""
+            before[end] = left
             offer(before[left], left)
             offer(left, end)
     return [part for part in parts if part]

@@ -11,7 +11,10 @@ _PIECE = 1 << 14
 
 @dataclass(frozen=True)
 class PreTokenizer:
-    """Each pattern in turn cuts the pieces so far into its matches and the text between them."""
+    """The rules that cut text into words before BPE.
+
+    Each pattern in turn cuts the pieces so far into its matches and the text between them.
+    """
 
     patterns: tuple[str, ...]
     whole_words: bool = False  # a word that is a token is taken as it is, whatever the merges say
@@ -23,7 +26,9 @@ class PreTokenizer:
 
     def split(self, text: str) -> Iterator[str]:
         """A long text goes piece by piece, as the library takes a hundred bytes for each, and holds the GIL."""
-        text, start, seam = self.prepare(text), 0, re.compile(self.seam)
+        text = self.prepare(text)
+        start = 0
+        seam = re.compile(self.seam)
         while start < len(text):
             end = found.start() if (found := seam.search(text, start + _PIECE)) else len(text)
             yield from (word for word, _ in self._splitter.pre_tokenize_str(text[start:end]))
@@ -44,13 +49,16 @@ _CONTRACTION = r"'(?:[sStTmMdD]|[rRvV][eE]|[lL][lL])"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
 _SYMBOLS = r" ?[^\s\p{L}\p{N}]+"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_DIGIT, _THREE_DIGITS, _DIGITS = r"\p{N}", r"\p{N}{1,3}", r"\p{N}+"
+_DIGIT = r"\p{N}"
+_THREE_DIGITS = r"\p{N}{1,3}"
+_DIGITS = r"\p{N}+"
 _GPT2 = rf"'(?:[stmd]|[rv]e|ll)| ?\p{{L}}+| ?\p{{N}}+|{_SYMBOLS}|\s+(?!\S)"
 _BLOOM = r" ?[^(\s|.,!?\x{2026}\x{3002}\x{ff0c}\x{3001}\x{964}\x{6d4}\x{60c})]+"
 _HAN_AND_KANA = r"[\x{4e00}-\x{9fa5}\x{3040}-\x{30ff}]+"
 
 # As in llama.cpp, only ASCII letters have a case here: any other letter counts as both.
-_UPPER, _LOWER = r"[\p{L}\p{M}&&[^a-z]]", r"[\p{L}\p{M}&&[^A-Z]]"
+_UPPER = r"[\p{L}\p{M}&&[^a-z]]"
+_LOWER = r"[\p{L}\p{M}&&[^A-Z]]"
 _CASED_WORD = f"(?:{_UPPER}*{_LOWER}+|{_UPPER}+{_LOWER}*)"
 
 _DEEPSEEK_SCRIPTS = r"[\x{800}-\x{9fa5}\x{ac00}-\x{d7ff}&&\S]+"

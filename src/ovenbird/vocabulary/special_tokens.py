@@ -42,7 +42,10 @@ def looks_like_control(spelling: str) -> bool:
 
 
 class TokenFinder:
-    """Finds the leftmost, longest spellings. One pattern for Gemma's thousands of them would be slow to compile."""
+    """A search for the leftmost, longest spellings of tokens in a text.
+
+    One pattern for Gemma's thousands of them would be slow to compile.
+    """
 
     def __init__(self, ids: Mapping[str, int]) -> None:
         self._ids = ids

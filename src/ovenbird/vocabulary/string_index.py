@@ -18,10 +18,13 @@ _HASHED_BYTES = 256
 
 
 class StringIndex(Sequence[str]):
+    """A list of strings with a hash index, to find the place of one."""
+
     def __init__(self, strings: Sequence[str]) -> None:
         data, starts, lengths = (isinstance(strings, Strings) and _in_place(strings)) or _packed(strings)
         self.data = data  # each string's UTF-8 follows a zero byte
-        self._starts, self._ends = starts.data, (starts + lengths).data
+        self._starts = starts.data
+        self._ends = (starts + lengths).data
         hashes = _hash_all(data, starts, np.minimum(lengths, _HASHED_BYTES))
         self._entries = np.sort(hashes << np.uint64(32) | np.arange(len(starts), dtype=np.uint64)).data
 
@@ -33,7 +36,8 @@ class StringIndex(Sequence[str]):
 
     def find(self, string: str) -> int | None:
         """The first place of the string, if it has one."""
-        wanted, entries = string.encode(errors="replace"), self._entries
+        wanted = string.encode(errors="replace")
+        entries = self._entries
         hashed = int.from_bytes(wanted[:_HASHED_BYTES], "little") % _MODULUS
         at = bisect_left(entries, hashed << 32)
         while at < len(entries) and entries[at] >> 32 == hashed:
@@ -70,9 +74,11 @@ def _words(data: bytes) -> np.ndarray:
 
 def _hash_all(data: bytes, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     """Each string as a little-endian number, modulo `_MODULUS`."""
-    words, modulus = _words(data), np.uint64(_MODULUS)
+    words = _words(data)
+    modulus = np.uint64(_MODULUS)
     masks = np.array([(1 << 8 * count) - 1 for count in range(_WORD + 1)], np.uint64)
-    hashes, places = np.zeros(len(starts), np.uint64), np.arange(len(starts))
+    hashes = np.zeros(len(starts), np.uint64)
+    places = np.arange(len(starts))
     for offset in range(0, _HASHED_BYTES, _WORD):
         places = places[lengths[places] > offset]
         word = words[starts[places] + offset] & masks[np.minimum(lengths[places] - offset, _WORD)]

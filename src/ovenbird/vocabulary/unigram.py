@@ -32,7 +32,7 @@ _WORD = re.compile(f"{SPACE_MARK}[^{SPACE_MARK}]*|[^{SPACE_MARK}]+")
 
 
 class Unigram:
-    """Cuts one word into pieces. No text arrives at a token in `excluded`."""
+    """A Unigram language model, which cuts a word into its likeliest pieces, none of them in `excluded`."""
 
     def __init__(self, spellings: Sequence[str], scores: np.ndarray, excluded: Collection[int], unknown: int) -> None:
         self._ids = {spelling: token for token, spelling in enumerate(spellings) if token not in excluded}

@@ -54,7 +54,8 @@ class Vocabulary:
         self.find = self.spellings.find
         self._bytes: dict[int, bytes] = {}
 
-        self.bos, self.eos = self.named_id("bos"), self.named_id("eos")
+        self.bos = self.named_id("bos")
+        self.eos = self.named_id("eos")
         usually_adds = self._pre.add_bos if self._pre else self._kind != "t5"
         always_adds = self._kind in ("gemma4", "bert")  # early Gemma 4 files say otherwise, wrongly
         self.add_bos = self.bos is not None and (always_adds or fields.flag("add_bos_token", usually_adds))
@@ -96,7 +97,8 @@ class Vocabulary:
         """Encode with a say in each control or added token: `accept(id, offset)` is false where it is mere text."""
         check_text(text)
         ids: list[int] = []
-        position, previous = 0, None
+        position = 0
+        previous = None
         for start, end, token in [*self._finder.find(text, accept), (len(text), len(text), None)]:
             plain = text[position:start]
             if previous in self._space_eaters:
@@ -108,7 +110,8 @@ class Vocabulary:
                 ids += self._encoder(unicodedata.normalize("NFC", plain) if self._composes else plain)
             if token is not None:
                 ids.append(token)
-            position, previous = end, token
+            position = end
+            previous = token
         return ids
 
     def with_bos(self, ids: list[int]) -> list[int]:
@@ -178,7 +181,9 @@ class Vocabulary:
 
     @cached_property
     def _encoder(self) -> encoders.Encoder:
-        fields, spellings, unknown = self._fields, self.spellings, self.named_id("unknown")
+        fields = self._fields
+        spellings = self.spellings
+        unknown = self.named_id("unknown")
         control_ids = self.control_ids
 
         def find(spelling: str) -> int | None:

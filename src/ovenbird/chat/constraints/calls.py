@@ -30,7 +30,10 @@ def call_grammars(grammar: Grammar, toolset: Toolset, formats: Iterable[CallForm
 
 
 class CallGrammar:
-    """Arguments follow the tool's schema if a call is required or the tool is strict; else they are any object."""
+    """The grammar of tool calls in one format.
+
+    Arguments follow the tool's schema if a call is required or the tool is strict; else they are any object.
+    """
 
     def __init__(self, grammar: Grammar, toolset: Toolset, format: CallFormat, arguments: dict[str, str]) -> None:
         self.format = format

@@ -30,7 +30,10 @@ _REPEATS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
 
 @dataclass(eq=False)
 class Expression:
-    """`name` is a rule's name for a "rule", and llguidance's symbol for a "token"."""
+    """A node in a grammar's syntax tree.
+
+    `name` is a rule's name for a "rule", and llguidance's symbol for a "token".
+    """
 
     kind: Literal["characters", "sequence", "choice", "repeat", "rule", "token"]
     parts: list["Expression"] = field(default_factory=list)

@@ -13,7 +13,9 @@ ANY_TEXT = "/(?s:.*)/"
 
 
 class Grammar:
-    """Each method that adds a rule or part returns what to write to refer to it. `origin` names a part in errors.
+    """A builder of one reply's grammar.
+
+    Each method that adds a rule or part returns what to write to refer to it. `origin` names a part in errors.
 
     `find_token` gives the id of a token that GBNF names, such as `<think>`.
     """

@@ -25,7 +25,10 @@ def times(low: int, high: int | None) -> str:
 
 
 class Rules:
-    """A rule is a list of alternatives, each a list of symbols. One that mentions a rule needs it at least once."""
+    """The rules and terminals of a Lark grammar that is being written.
+
+    A rule is a list of alternatives, each a list of symbols. One that mentions a rule needs it at least once.
+    """
 
     def __init__(self) -> None:
         self._terminals: dict[str, str] = {}

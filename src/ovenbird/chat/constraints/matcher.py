@@ -26,7 +26,7 @@ _SPECIAL = b"\xff"  # llguidance's prefix for the tokens that no text matches
 
 
 class Constraint:
-    """The state of one reply. `names` are the settings that it enforces."""
+    """A grammar's state in one reply, which masks the next token. `names` are the settings that it enforces."""
 
     def __init__(self, matcher: "LLMatcher", names: str, schema: Schema | None, needs_call: bool) -> None:
         self._matcher = matcher
@@ -68,7 +68,10 @@ class Constraint:
 
 
 class ConstraintCompiler:
-    """`size` is the number of logits, which may exceed the number of tokens."""
+    """A compiler of constraints for one vocabulary, with a cache of the latest.
+
+    `size` is the number of logits, which may exceed the number of tokens.
+    """
 
     def __init__(self, vocabulary: Vocabulary, size: int) -> None:
         self._vocabulary = vocabulary

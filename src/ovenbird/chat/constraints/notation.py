@@ -16,7 +16,10 @@ _NEVER_ESCAPED = re.compile(r"[A-Za-z0-9_ .,:-]*")
 
 @dataclass(frozen=True)
 class Notation:
-    """Without `escapes`, a string is whatever stands between two `quote`s. Unless it `opens`, it lacks the first."""
+    """A syntax for JSON values.
+
+    Without `escapes`, a string is whatever stands between two `quote`s. Unless it `opens`, it lacks the first.
+    """
 
     quote: str = '"'
     opens: bool = True

@@ -47,7 +47,7 @@ class _Item:
 
 
 class Patterns:
-    """Each method returns a terminal for the content of a string."""
+    """A translator of regular expressions and lengths into terminals for the content of a string."""
 
     def __init__(self, rules: Rules, notation: Notation) -> None:
         self._rules = rules

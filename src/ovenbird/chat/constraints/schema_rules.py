@@ -31,7 +31,10 @@ _BARE_KEY = r"/[^\s:,{}\[\]<]+/"
 
 
 class SchemaRules:
-    """The methods that take a `Conjunction` return a symbol for the values of one type that fit it."""
+    """A compiler from a JSON Schema to grammar rules.
+
+    The methods that take a `Conjunction` return a symbol for the values of one type that fit it.
+    """
 
     def __init__(self, root: dict[str, Any], notation: Notation, one_line: bool) -> None:
         self._root = root

@@ -47,6 +47,8 @@ _TAGGED = re.compile(f"{KEYS[0]}(.+?){VALUES[0]}(.+?){KEYS[1]}.+?{VALUES[1]}", r
 
 
 class Turns(Protocol):
+    """A source of sample turns, as a template renders them."""
+
     @property
     def generation_prompt(self) -> str: ...
 

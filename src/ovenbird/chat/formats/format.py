@@ -10,6 +10,8 @@ from ovenbird.chat.formats.markers import COUNT, NAME, TAG, WORD, first_phrase
 
 
 class Tags(NamedTuple):
+    """The markers before and after a part of a turn."""
+
     opener: str
     closer: str
 
@@ -19,16 +21,17 @@ CDATA = Tags("<![CDATA[", "]]>")
 
 @dataclass(frozen=True)
 class JsonArguments:
-    """`{"city": "Oslo", "days": 3}`"""
+    """Arguments as JSON: `{"city": "Oslo", "days": 3}`."""
 
     indented: bool = False
 
 
 @dataclass(frozen=True)
 class TaggedArguments:
-    """`<parameter=city>Oslo</parameter>`: strings stand as they are, and the tool's schema says which values are such.
+    """Arguments between tags: `<parameter=city>Oslo</parameter>`.
 
-    White space at the inner side of `value_opener` and `value_closer` is padding, and no part of the value.
+    Strings stand as they are, and the tool's schema says which values are such. White space at the inner side of
+    `value_opener` and `value_closer` is padding, and no part of the value.
     """
 
     key_opener: str
@@ -40,12 +43,15 @@ class TaggedArguments:
 
 @dataclass(frozen=True)
 class PythonArguments:
-    """`(city="Oslo", days=3)`"""
+    """Arguments as in a Python call: `(city="Oslo", days=3)`."""
 
 
 @dataclass(frozen=True)
 class GemmaArguments:
-    """`{city:<|"|>Oslo<|"|>,days:3}`: keys are bare, and a string stands as it is between two `quote`s."""
+    """Arguments as Gemma 4 writes them: `{city:<|"|>Oslo<|"|>,days:3}`.
+
+    Keys are bare, and a string stands as it is between two `quote`s.
+    """
 
     quote: str = '<|"|>'
 
@@ -55,7 +61,9 @@ Arguments = JsonArguments | TaggedArguments | PythonArguments | GemmaArguments
 
 @dataclass(frozen=True, kw_only=True)
 class CallFormat:
-    """A run of calls is `opener call (separator call)* closer`, and one call is `head arguments tail`.
+    """One spelling of tool calls.
+
+    A run of calls is `opener call (separator call)* closer`, and one call is `head arguments tail`.
 
     If a call is one JSON object, `keys` are those of its name and its arguments, and it is read in any order.
     """
@@ -79,7 +87,9 @@ class CallFormat:
 
 @dataclass(frozen=True, kw_only=True)
 class Format:
-    """A turn is reasoning, then content and calls; each is optional. Of several spellings, the first is written.
+    """The layout of an assistant's turn.
+
+    A turn is reasoning, then content and calls; each is optional. Of several spellings, the first is written.
 
     Some formats make each part a message of its own, and have `joint` between two. `ending` is the markup between the
     last part and the end token.

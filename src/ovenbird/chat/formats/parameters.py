@@ -15,7 +15,10 @@ _MAX_DEPTH = 16
 
 @dataclass(frozen=True)
 class Parameter:
-    """`types` is empty if the schema names none. `words` are the strings among the values that it lists."""
+    """A summary of one parameter's schema.
+
+    `types` is empty if the schema names none. `words` are the strings among the values that it lists.
+    """
 
     types: frozenset[str]
     words: tuple[str, ...]

@@ -12,6 +12,8 @@ NUMBER = 73519
 
 
 class Call(NamedTuple):
+    """A sample tool call."""
+
     id: str
     name: str
     arguments: dict[str, Any]

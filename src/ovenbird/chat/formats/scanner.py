@@ -27,6 +27,8 @@ def discard(text: str) -> None:
 
 
 class Scanner:
+    """A cursor over text that is still arriving, with backtracking."""
+
     def __init__(self) -> None:
         self.ended = False
         self._text = ""

@@ -33,7 +33,10 @@ class _Call:
 
 
 class CallReader:
-    """A call's id derives from `salt()`, so the same reply to the same prompt has the same ids."""
+    """The part of the parser that reads tool calls.
+
+    A call's id derives from `salt()`, so the same reply to the same prompt has the same ids.
+    """
 
     def __init__(
         self, scanner: Scanner, formats: tuple[CallFormat, ...], toolset: Toolset, salt: Callable[[], bytes]

@@ -15,13 +15,18 @@ _NEWLINES = re.compile(r"[\r\n]*")
 
 
 class Delta(NamedTuple):
+    """What a piece of a reply adds to its text, reasoning and calls."""
+
     text: str = ""
     reasoning: str = ""
     tool_calls: tuple[ToolCallDelta, ...] = ()
 
 
 class ReplyParser:
-    """Text in, deltas out. Markup that turns out to be no call stays in the text. Call ids derive from `salt()`."""
+    """An incremental parser of one reply: text in, deltas out.
+
+    Markup that turns out to be no call stays in the text. Call ids derive from `salt()`.
+    """
 
     def __init__(self, format: ReplyFormat, salt: Callable[[], bytes] = bytes) -> None:
         self.is_reasoning = format.reasoning_open

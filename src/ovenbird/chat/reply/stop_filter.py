@@ -4,8 +4,10 @@ from collections.abc import Iterable
 
 
 class StopFilter:
-    """Holds back the text that may be the start of a stop. The stop that is complete first wins, however the text
-    is split. `earlier` is text that has been delivered already; a stop may begin in it.
+    """A filter that ends a stream of text at a stop string, and holds back what may be the start of one.
+
+    The stop that is complete first wins, however the text is split. `earlier` is text that has been delivered already;
+    a stop may begin in it.
     """
 
     def __init__(self, stops: Iterable[str], earlier: str = "") -> None:

@@ -26,7 +26,10 @@ _CONTAINERS = (list, tuple, set, KeysView, ValuesView, ItemsView)
 
 @dataclass
 class Budget:
-    """`characters` limits each value that the template makes, and its output."""
+    """The time and size that one run of a template may take.
+
+    `characters` limits each value that the template makes, and its output.
+    """
 
     seconds: float
     deadline: float  # in this thread's CPU time, so that a busy machine fails no honest template

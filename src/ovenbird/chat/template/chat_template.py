@@ -36,7 +36,9 @@ def template_source(metadata: Mapping[str, Any]) -> str | dict[str, str] | None:
 
 
 class ChatTemplate:
-    """Nothing is compiled until it is used, so a model whose template is missing or broken still completes text.
+    """A model's chat template: it turns messages into token ids, and knows the format of the reply.
+
+    Nothing is compiled until it is used, so a model whose template is missing or broken still completes text.
 
     `preamble` comes before every conversation. Its system message gives way to the conversation's own.
     """

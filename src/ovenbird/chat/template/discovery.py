@@ -30,6 +30,8 @@ _THINKING_TAG = re.compile(r"</?((?:\w+[:|])?(?:think|thought|reason)[\w:]*)>")
 
 @dataclass(frozen=True)
 class Discovery:
+    """A template's format, and what probing showed of its model."""
+
     format: Format
     reasons: bool  # there is some sign that the model writes reasoning
     speaks_own_calls: bool  # if not, its template is told nothing of tools, and it is taught the calls in `format`

@@ -29,7 +29,10 @@ _NO_PARAMETERS = {"type": "object", "properties": {}}
 
 
 class Fitter:
-    """`calls` is how the model writes calls. Unless it `speaks_own_calls`, the template sees nothing of tools."""
+    """An adapter from any conversation to one that a template can render.
+
+    `calls` is how the model writes calls. Unless it `speaks_own_calls`, the template sees nothing of tools.
+    """
 
     def __init__(self, probe: Probe, calls: CallFormat, speaks_own_calls: bool) -> None:
         self._probe = probe

@@ -20,6 +20,8 @@ class PictureFormat(Protocol):
 
 
 class Pictures:
+    """The pictures of one rendering, in the order of their marks."""
+
     def __init__(self, format: PictureFormat | None, probe: Probe) -> None:
         self._given_format = format
         self._probe = probe

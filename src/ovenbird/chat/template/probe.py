@@ -20,7 +20,10 @@ _FILLERS = ("", " ", "OK.")
 
 
 class Probe:
-    """Each fact is found when it is first needed. `variables` are the template's options and special tokens."""
+    """The facts about a template, each found by running it on samples.
+
+    A fact is found when it is first needed. `variables` are the template's options and special tokens.
+    """
 
     def __init__(self, source: str, variables: Mapping[str, Any]) -> None:
         self._source = source

@@ -39,7 +39,10 @@ class Guard:
 
 
 class Quoter:
-    """For one rendering. `inputs` is everything that the rendered text may be made of."""
+    """An escaper of the caller's strings, for one rendering.
+
+    `inputs` is everything that the rendered text may be made of.
+    """
 
     def __init__(self, guard: Guard, inputs: Any) -> None:
         self._guard = guard

@@ -15,7 +15,8 @@ from ovenbird.vocabulary.spelling import BYTE_TOKEN, SPACE_MARK, spell_bytes
 from ovenbird.vocabulary.vocabulary import KEY_PREFIX
 
 MAX_TOKENS = 1 << 21
-_ADDED_SCORE, _PADDING_SCORE = -1000.0, -10000.0
+_ADDED_SCORE = -1000.0
+_PADDING_SCORE = -10000.0
 
 # The pre-tokenizers that we know cut this text alike only if they cut every text alike.
 _PROBE = (
@@ -27,7 +28,7 @@ _PROBE = (
 
 @dataclass
 class TokenTable:
-    """`fields` are the other keys under `tokenizer.ggml`."""
+    """A vocabulary that is being converted to GGUF's form. `fields` are the other keys under `tokenizer.ggml`."""
 
     spellings: list[str]
     types: list[TokenType]
@@ -114,7 +115,8 @@ def table_from_json(description: dict[str, Any], source: object) -> TokenTable:
     table = TokenTable([], [], None, {})
     table.resize(max(model["vocab"].values()) + 1)
     for spelling, token in model["vocab"].items():
-        table.spellings[token], table.types[token] = spelling, TokenType.NORMAL
+        table.spellings[token] = spelling
+        table.types[token] = TokenType.NORMAL
     if model.get("unk_token") in model["vocab"]:
         table.fields["unknown_token_id"] = model["vocab"][model["unk_token"]]
     normalizers = {step["type"]: step for step in steps(description.get("normalizer"))}

@@ -134,7 +134,8 @@ def _describe_plain_files(folder: Path, config: dict[str, Any]) -> dict[str, Any
         }
         special = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
     elif (folder / "merges.txt").exists() and config.get("tokenizer_class", "GPT2").startswith("GPT2"):
-        vocab, merges = _read_json(folder / "vocab.json"), _read_text(folder / "merges.txt").split("\n")
+        vocab = _read_json(folder / "vocab.json")
+        merges = _read_text(folder / "merges.txt").split("\n")
         description = {
             "model": {"vocab": vocab, "merges": [line for line in merges if line and not line.startswith("#version")]},
             "pre_tokenizer": {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True},
