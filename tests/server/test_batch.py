@@ -1,5 +1,7 @@
 import json
+import os
 import shutil
+import stat
 import subprocess
 import sys
 from pathlib import Path
@@ -142,7 +144,14 @@ def test_a_longer_context_runs_what_failed_or_was_cut_short(command):
 
 
 @pytest.mark.parametrize(
-    "flags", [["--temperature=0"], ["--chat-template={{ messages }}"], ["--lora", fixture_path("lora/peft")]], ids=str
+    "flags",
+    [
+        ["--temperature=0"],
+        ["--image-tokens=4"],
+        ["--chat-template={{ messages }}"],
+        ["--lora", fixture_path("lora/peft")],
+    ],
+    ids=str,
 )
 def test_answers_under_other_flags_run_again_and_are_set_aside(command, target, flags, caplog):
     before = command([line("a")])
@@ -151,6 +160,26 @@ def test_answers_under_other_flags_run_again_and_are_set_aside(command, target, 
     assert records(target) == [after["a"]]
     assert records(Path(f"{target}.old")) == [before["a"]]
     assert "out.jsonl.old" in caplog.text
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs file modes")
+@pytest.mark.parametrize("earlier", [None, 0o644])
+def test_answers_that_are_set_aside_stay_private(command, target, earlier):
+    aside = Path(f"{target}.old")
+    if earlier:
+        aside.touch(earlier)
+    command([line("a")])
+    target.chmod(0o600)
+    command([line("a")], "--temperature=0")
+    assert [stat.S_IMODE(path.stat().st_mode) for path in (target, aside)] == [0o600, 0o600]
+    assert len(records(aside)) == 1
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs file modes")
+def test_the_answers_to_a_private_input_are_private(run, target, tmp_path):
+    (tmp_path / "in.jsonl").touch(0o600)
+    run([line("a")])
+    assert stat.S_IMODE(target.stat().st_mode) == 0o600
 
 
 def test_a_model_is_known_by_its_content(command, tmp_path):

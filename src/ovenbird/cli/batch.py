@@ -34,7 +34,9 @@ def batch(
         raise InputError(f"cannot read {source}: name a file that exists, as a pipe cannot be resumed")
     models = Models(model=model, options=options, defaults=defaults, **others)
     with Catalog(models) as catalog, _progress_bar() as progress:
-        results = run_batch(catalog, source, output, work=Work.of(models), concurrency=concurrency, progress=progress)
+        first, *_ = catalog.served.values()
+        work = Work.of(models, first.card.context_length)
+        results = run_batch(catalog, source, output, work=work, concurrency=concurrency, progress=progress)
     errors = results.errors
     answered = len(results.ids) - len(errors)
     if not answered:

@@ -2,8 +2,11 @@
 
 import json
 import logging
-from collections.abc import Iterator, Set
+import os
+import stat
+from collections.abc import Iterable, Iterator, Set
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -26,8 +29,9 @@ class BatchOutput:
     `ids` are the lines that have a record, and `errors` say what went wrong in them.
     """
 
-    def __init__(self, path: Path, input_ids: Set[str], work: Work) -> None:
+    def __init__(self, path: Path, source: Path, input_ids: Set[str], work: Work) -> None:
         self._work = work
+        self._new_mode = source.stat().st_mode & 0o666 | 0o600  # Answers to private requests are private.
         self.ids: set[str] = set()
         self.errors: list[str] = []
         self._path = path = path.resolve()
@@ -47,7 +51,7 @@ class BatchOutput:
 
     def write(self, record: Json) -> None:
         try:
-            with self._path.open("ab") as file:
+            with open(self._path, "ab", opener=partial(os.open, mode=self._new_mode)) as file:
                 file.write(json.dumps(record | {"work": self._work.stamp()}).encode() + b"\n")
         except OSError as error:
             raise InputError(f"cannot write {self._path}: {error.strerror}; the same command will resume") from error
@@ -70,7 +74,7 @@ class BatchOutput:
         """Keep the answers that still hold. Those of other work move to a file beside this one."""
         outdated = 0
         aside = self._path.with_name(f"{self._path.name}.old")
-        with atomic_path(self._path) as partial, partial.open("wb") as kept:
+        with atomic_path(self._path) as rewritten, rewritten.open("wb") as kept:
             for line, record in self._answers(input_ids):
                 if self._work.would_repeat(record):
                     self._note(record)
@@ -78,8 +82,8 @@ class BatchOutput:
                 else:
                     outdated += 1
             if outdated:  # A second pass, so that an output which is refused leaves nothing behind.
-                with aside.open("ab") as file:
-                    file.writelines(line for line, record in self._answers(input_ids) if record["id"] not in self.ids)
+                lines = (line for line, record in self._answers(input_ids) if record["id"] not in self.ids)
+                _set_aside(lines, aside, self._path.stat().st_mode)
         if outdated:
             cause = "came from other weights or flags, or had filled the context"
             log.warning("%d earlier answers %s; they run again, and the old ones are in %s", outdated, cause, aside)
@@ -102,6 +106,17 @@ class BatchOutput:
                         raise InputError(f"{self._path}: line {number} answers another input or model; {advice}")
                     case _:
                         raise InputError(f"{self._path}: line {number} is not a batch's result; {advice}")
+
+
+def _set_aside(lines: Iterable[bytes], path: Path, source_mode: int) -> None:
+    """Append to a file that only its owner can read: its group may not be that of the file which the lines leave."""
+    mode = source_mode & (stat.S_IRUSR | stat.S_IWUSR)
+    with open(path, "ab", opener=partial(os.open, mode=mode)) as file:
+        if os.name == "posix" and path.stat().st_mode & ~source_mode & 0o777:  # An earlier run made it.
+            path.chmod(mode)
+        file.writelines(lines)
+        file.flush()
+        os.fsync(file.fileno())  # before the only other copy is replaced
 
 
 def _remove_lock(lock: Path) -> None:

@@ -40,7 +40,7 @@ def run_batch(
     ids = {line.id for line in _read(source, model)}
     if not ids:
         raise InputError(f"{source} has no requests; give it one JSON object per line")
-    with BatchOutput(target, ids, work) as output:
+    with BatchOutput(target, source, ids, work) as output:
 
         def write(record: Json) -> None:
             output.write(record)
