@@ -15,6 +15,7 @@ _BACKENDS = {
     "reference": "ovenbird.backends.reference.program",
     "openvino": "ovenbird.backends.openvino.program",
 }
+_ROLLING_BACK = ("cpu", "reference")
 DEFAULT_CHUNK = 512
 _MAX_SEQUENCES = 256
 _KV_SHARES = {"f16": 1.0, "q8_0": 34 / 64}
@@ -28,7 +29,9 @@ def compile_graph(graph: Graph, options: Options, context: int, *, chunk: int | 
     chunk = chunk or options.chunk_size or DEFAULT_CHUNK
     memory = options.cache_memory or BUDGET.cache_share(resident_bytes(graph))
     kv_share = _KV_SHARES[options.cache_type]
-    layout = CacheLayout.plan(graph.slots, context=context, chunk=chunk, memory=memory, kv_share=kv_share)
+    layout = CacheLayout.plan(
+        graph.slots, context=context, chunk=chunk, memory=memory, kv_share=kv_share, rolls_back=options.backend in _ROLLING_BACK
+    )
     return backend.compile(graph, options, layout, Limits(chunk, min(chunk, _MAX_SEQUENCES), context))
 
 

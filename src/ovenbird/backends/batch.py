@@ -13,8 +13,9 @@ class Span(NamedTuple):
 
     `tables` has one page table for each of the cache's groups. In a K/V group, entry i is the page of positions
     i * PAGE_TOKENS onwards, up to the span's last; entries wholly behind the first token's window may be NULL_PAGE.
-    In a recurrent group the one entry is the page of the state, which is updated in place and taken as zero when
-    `start` is 0.
+    In a recurrent group the first entry is the page of the state, which is updated in place and taken as zero when
+    `start` is 0. If the group `rolls_back`, n more entries mean that the last n tokens are a draft: the first page
+    stops before them, and the state after each goes to a page of its own.
     """
 
     tokens: Sequence[int]

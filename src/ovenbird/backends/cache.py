@@ -26,6 +26,7 @@ class Group:
     """Slots that share one page table: those with full attention, those with one window, or the recurrent ones."""
 
     slots: tuple[Slot, ...]
+    rolls_back: bool = False  # the program can keep a recurrent state after each token of a draft: see `Span`
 
     @cached_property
     def recurrent(self) -> bool:
@@ -72,10 +73,17 @@ class CacheLayout:
 
     @classmethod
     def plan(
-        cls, slots: Iterable[Slot], *, context: int, chunk: int, memory: int | None, kv_share: float = 1.0
+        cls,
+        slots: Iterable[Slot],
+        *,
+        context: int,
+        chunk: int,
+        memory: int | None,
+        kv_share: float = 1.0,
+        rolls_back: bool = False,
     ) -> "CacheLayout":
         """Share `memory` between the groups as a usual sequence would. K/V pages take `kv_share` of float16's size."""
-        groups = group_slots(slots)
+        groups = group_slots(slots, rolls_back=rolls_back)
         sizes = [group.page_bytes * (1 if group.recurrent else kv_share) for group in groups]
         usual = [_USUAL_STATES if g.recurrent else g.pages_needed(min(context, _USUAL_CONTEXT), chunk) for g in groups]
         budget = (BUDGET.cache_share(0) if memory is None else memory) - sum(sizes)
@@ -93,11 +101,11 @@ class CacheLayout:
         return CacheLayout(groups, tuple(self.capacities[self.group_of(group.slots[0])] for group in groups))
 
 
-def group_slots(slots: Iterable[Slot]) -> tuple[Group, ...]:
+def group_slots(slots: Iterable[Slot], *, rolls_back: bool = False) -> tuple[Group, ...]:
     members: dict[float, list[Slot]] = {}
     for slot in slots:
         members.setdefault((slot.window or 0) if isinstance(slot, KVSlot) else math.inf, []).append(slot)
-    return tuple(Group(tuple(members[kind])) for kind in sorted(members))
+    return tuple(Group(tuple(members[kind]), rolls_back and kind == math.inf) for kind in sorted(members))
 
 
 class Cache(Protocol):

@@ -13,8 +13,9 @@ class Guard:
     """Refuses any run that would index outside a table, a page pool or a buffer."""
 
     def __init__(self, graph: Graph, layout: CacheLayout, limits: Limits) -> None:
-        self._graph, self._limits = graph, limits
-        self._groups = [(g.recurrent, capacity) for g, capacity in zip(layout.groups, layout.capacities, strict=True)]
+        self._graph = graph
+        self._limits = limits
+        self._groups = list(zip(layout.groups, layout.capacities, strict=True))
         self._held: set[str] = set()
         self._input_bounds: dict[str, int] = {}
         self._batch_bounds: dict[str, int] = {}
@@ -38,10 +39,12 @@ class Guard:
             stop = start + len(tokens)
             if not (0 <= start < stop <= limits.context and 0 <= outputs <= len(tokens)):
                 raise InputError(f"positions {start} to {stop} with {outputs} outputs do not fit {limits}")
-            for (recurrent, capacity), table in zip(self._groups, tables, strict=True):
-                needed = 1 if recurrent else -(-stop // PAGE_TOKENS)
+            for (group, capacity), table in zip(self._groups, tables, strict=True):
+                needed = 1 if group.recurrent else -(-stop // PAGE_TOKENS)
                 if len(table) < needed or min(table) < 0 or max(table) >= capacity:
                     raise InputError(f"a page table must have {needed} pages from 0 to {capacity - 1}, not {table}")
+                if group.recurrent and len(table) > (len(tokens) if group.rolls_back else 1):
+                    raise InputError(f"a span of {len(tokens)} tokens cannot keep the states {table}")
         return self._check_inputs(batch, inputs or {}) if inputs or self._graph.inputs else {}
 
     def _check_inputs(self, batch: Batch, inputs: Arrays) -> Arrays:

@@ -6,6 +6,12 @@ keeps a process's memory. Sequences that start alike share pages. The first writ
 
     first   [1, 2, 3]      pages 1 and 2 have two references each
     clone   [1, 2, 4]      page 4 began as a copy of page 3
+
+A recurrent state is one page, which every token overwrites. While a draft is verified, the state after each of its
+tokens gets a page too, so taking back the wrong ones only means choosing a page.
+
+    verifying three tokens   [5, 6, 7, 8]      page 5 has the state before them
+    the first was right      [6]
 """
 
 from collections.abc import Callable, Iterable
@@ -65,11 +71,12 @@ class PagePool:
 class Pages:
     """One page table for each group: all that a program needs to go on after `length` tokens."""
 
-    __slots__ = ("length", "pools", "tables")
+    __slots__ = ("draft_start", "length", "pools", "tables")
 
     def __init__(self, pools: tuple[PagePool, ...]) -> None:
         self.pools = pools
         self.length = 0
+        self.draft_start: int | None = None  # the tokens from this position on may be taken back
         self.tables: list[list[int]] = [[] for _ in pools]
 
     def fork(self) -> "Pages":
@@ -86,14 +93,21 @@ class Pages:
         if length >= self.length:
             return self.length
         for pool, table in zip(self.pools, self.tables, strict=True):
-            if pool.group.recurrent or table[_entries_behind(pool.group, length)] == NULL_PAGE:
+            if pool.group.recurrent:
+                if len(table) == 1 or self.draft_start is None or length < self.draft_start:
+                    return 0
+            elif table[_entries_behind(pool.group, length)] == NULL_PAGE:
                 return 0
         return length
 
     def cut(self, length: int) -> None:
         """Keep `length` tokens, a value that `reusable_length` gave."""
-        kept = -(-length // PAGE_TOKENS)
         for pool, table in zip(self.pools, self.tables, strict=True):
+            kept = -(-length // PAGE_TOKENS)
+            if pool.group.recurrent and length:
+                if len(table) > 1:
+                    table.insert(0, table.pop(self._drafted_before(length)))
+                kept = 1
             pool.release(reversed(table[kept:]))
             del table[kept:]
         self.length = length
@@ -107,7 +121,12 @@ class Pages:
             if behind := _entries_behind(pool.group, next_position):
                 _release_first(pool, table, behind)
             first = max(behind, self.length // PAGE_TOKENS)
-            for entry in [0] if pool.group.recurrent else range(first, (stop - 1) // PAGE_TOKENS + 1):
+            entries = range(first, (stop - 1) // PAGE_TOKENS + 1)
+            if pool.group.recurrent:
+                entries = range(1 + self._drafted_before(stop) if pool.group.rolls_back else 1)
+                pool.release(table[len(entries) :])
+                del table[len(entries) :]
+            for entry in entries:
                 if entry < len(table) and not pool.is_shared(table[entry]):
                     continue
                 if (page := pool.allocate(overdraw)) is None:
@@ -119,6 +138,9 @@ class Pages:
                     pool.release([table[entry]])
                     table[entry] = page
         return True
+
+    def _drafted_before(self, position: int) -> int:
+        return 0 if self.draft_start is None else max(0, position - self.draft_start)
 
 
 def _entries_behind(group: Group, position: int) -> int:

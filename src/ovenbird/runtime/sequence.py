@@ -60,16 +60,20 @@ class Sequence:
 
     def append_draft(self, draft: list[int]) -> None:
         """Append tokens that may have to be taken back after the next step. A window can be cut that far anyway."""
-        if draft and any(pool.group.recurrent for pool in self.pages.pools):
+        if not draft:
+            return
+        if any(pool.group.recurrent and not pool.group.rolls_back for pool in self.pages.pools):
             self.snapshot()
+        self.pages.draft_start = len(self.tokens)
         self.tokens += draft
-        self.drafted += len(draft)
+        self.drafted = len(draft)
 
     def keep_draft(self, accepted: int) -> None:
         """Take back all but the first `accepted` of the drafted tokens."""
         del self.tokens[len(self.tokens) - self.drafted + accepted :]
         self.drafted = 0
         self.truncate(len(self.tokens))
+        self.pages.draft_start = None
 
     def assign(self, tokens: list[int]) -> None:
         """Become `tokens`, with the cache of the common prefix. The last token is left to compute, for its logits."""

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import pairwise
 
 import numpy as np
 
@@ -16,18 +17,25 @@ def evaluate(node: Node, batch: Batch, cache: HostCache, arguments: list[np.ndar
     op = node.op
     assert isinstance(op, ops.Attention | ops.SsmConv | ops.SsmScan | ops.GatedDeltaNet | ops.NgramIds)
     assert op.slot
+
+    def rows(start: int, stop: int) -> list[np.ndarray]:
+        return [x[start:stop] if source.dynamic_axis else x for source, x in zip(node.inputs, arguments, strict=True)]
+
     results = []
     for span, first, last in zip(batch.spans, batch.row_starts, batch.row_starts[1:], strict=False):
         table = span.tables[cache.layout.group_of(op.slot)]
-        own = [x[first:last] if source.dynamic_axis else x for source, x in zip(node.inputs, arguments, strict=True)]
         if isinstance(op, ops.Attention):
-            results.append(_attention(op, op.slot, cache, table, span.start, *own))
-        else:
-            state = cache.pages[op.slot.key][table[0]]
-            if span.start == 0:
-                state[...] = 0
-            recurrence = partial(_ngram_ids, op) if isinstance(op, ops.NgramIds) else _RECURRENCES[type(op)]
-            results.append(recurrence(state, *own))
+            results.append(_attention(op, op.slot, cache, table, span.start, *rows(first, last)))
+            continue
+        recurrence = partial(_ngram_ids, op) if isinstance(op, ops.NgramIds) else _RECURRENCES[type(op)]
+        states = cache.pages[op.slot.key]
+        if span.start == 0:
+            states[table[0]] = 0
+        first_drafted = last - len(table) + 1
+        results.append(recurrence(states[table[0]], *rows(first, first_drafted)))
+        for row, (before, page) in enumerate(pairwise(table), first_drafted):
+            states[page] = states[before]
+            results.append(recurrence(states[page], *rows(row, row + 1)))
     return np.concatenate(results)
 
 

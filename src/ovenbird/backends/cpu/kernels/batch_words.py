@@ -12,15 +12,18 @@ _FIRST_ROW, _END_ROW, _START, _TABLES = range(4)
 
 
 def encode_batch(batch: Batch, groups: int, threads: int) -> array:
-    """A header, a record for each span, then the page tables to which the records point."""
+    """A header, a record for each span, then the page tables to which the records point, each after its length."""
     records: list[int] = []
     pages: list[int] = []
     pages_at = _HEADER_WORDS + len(batch.spans) * (_TABLES + groups)
-    row = longest = 0
+    row = 0
+    longest = 0
     for tokens, start, tables, _ in batch.spans:
-        records += (row, row := row + len(tokens), start)
+        records += (row, row + len(tokens), start)
+        row += len(tokens)
         longest = max(longest, start + len(tokens))
         for table in tables:
+            pages.append(len(table))
             records.append(pages_at + len(pages))
             pages += table
     header = [row, len(batch.output_rows), len(batch.spans), longest, threads, _TABLES + groups]
@@ -28,9 +31,14 @@ def encode_batch(batch: Batch, groups: int, threads: int) -> array:
 
 
 class SpanWords:
+    """One span of an encoded batch."""
+
     def __init__(self, words: Pointer, record: Pointer) -> None:
-        self._words, self._record = words, record
-        self.first_row, self.end_row, self.start = (record[at].to(I64) for at in (_FIRST_ROW, _END_ROW, _START))
+        self._words = words
+        self._record = record
+        self.first_row = record[_FIRST_ROW].to(I64)
+        self.end_row = record[_END_ROW].to(I64)
+        self.start = record[_START].to(I64)
 
     def position(self, row: Value) -> Value:
         return self.start + row - self.first_row
@@ -38,11 +46,18 @@ class SpanWords:
     def page(self, group: int, entry: Index) -> Value:
         return (self._words + self._record[_TABLES + group].to(I64))[entry].to(I64)
 
+    def table_length(self, group: int) -> Value:
+        return self.page(group, -1)
+
 
 class BatchWords:
+    """An encoded batch."""
+
     def __init__(self, words: Pointer) -> None:
         self._words = words
-        self.spans, self.longest, self.threads = (words[at].to(I64) for at in (_SPANS, _LONGEST, _THREADS))
+        self.spans = words[_SPANS].to(I64)
+        self.longest = words[_LONGEST].to(I64)
+        self.threads = words[_THREADS].to(I64)
 
     def length(self, axis: Axis) -> Value:
         return self._words[_TOKENS if axis == Axis.TOKENS else _OUTPUTS].to(I64)

@@ -2,29 +2,42 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
 
 from ovenbird.backends.cpu.codegen.control import Variable, loop, pieces, select, when
-from ovenbird.backends.cpu.codegen.maths import exp, fma
+from ovenbird.backends.cpu.codegen.maths import exp, fma, maximum, minimum
 from ovenbird.backends.cpu.codegen.values import F32, I32, I64, Index, Pointer, Value, constant
-from ovenbird.backends.cpu.kernels.arguments import (
-    ByteRows,
-    FloatRows,
-    Floats,
-    Ints,
-    Many,
-    Rows,
-)
+from ovenbird.backends.cpu.kernels.arguments import ByteRows, FloatRows, Floats, Ints, Many, Rows
+from ovenbird.backends.cpu.kernels.batch_words import SpanWords
 from ovenbird.backends.cpu.kernels.kernel import WIDTH, Call, Kernel
 from ovenbird.graph import ops
 
 _CHUNK_CHANNELS = 1024
+_LINE = 16  # floats in a line of the processor's cache
+_TOKENS_AHEAD = 2
+
+
+class _States:
+    """One slot's states in a span's pages. The first is updated in place, and each drafted token has one more."""
+
+    def __init__(self, pages: ByteRows, span: SpanWords, group: int) -> None:
+        self._pages = pages
+        self._span = span
+        self._group = group
+        self.first_drafted = span.end_row - span.table_length(group) + 1
+        self.current = self.after(span.first_row)
+
+    def after(self, row: Value) -> Pointer:
+        """Where the state belongs once the token in this row has been seen."""
+        entry = maximum(row - self.first_drafted + 1, 0)
+        return self._pages.at(self._span.page(self._group, entry)).view(F32)
 
 
 @dataclass(frozen=True)
 class SsmConv(Kernel):
-    """The filter comes transposed, as [taps, channels]."""
+    """A causal convolution of each channel. The filter is [taps, channels], and the state has the latest inputs."""
 
     group: int
     channels: int
@@ -34,25 +47,37 @@ class SsmConv(Kernel):
         shares = math.ceil(self.channels / _CHUNK_CHANNELS)
         chunk = call.chunk_of(call.batch.spans * shares)
         span = call.batch.span(chunk // shares)
-        state = Rows(states.at(span.page(self.group, 0)).view(F32), self.channels)
+        kept = _States(states, span, self.group)
+        past = self.taps - 1
+
+        def input_at(row: Value) -> Pointer:
+            remembered = kept.current + (row - span.first_row + past) * self.channels
+            return Pointer.at(select(row < span.first_row, remembered.address, x.at(row).address), F32)
+
         for first, count in pieces(self.channels, _CHUNK_CHANNELS):
-            with when((chunk % shares).equals(first // _CHUNK_CHANNELS)), loop(span.first_row, span.end_row) as token:
-                fresh = span.position(token).equals(0)
-                for offset, lanes in pieces(count, WIDTH):
-                    column = first + offset
-                    history = [select(fresh, 0.0, (state.at(age) + column).load(lanes)) for age in range(self.taps - 1)]
-                    history.append((x.at(token) + column).load(lanes))
-                    total = constant(0, F32, lanes)
-                    for tap, values in enumerate(history):
-                        total = fma((filters.at(tap) + column).load(lanes), values, total)
-                    (out + token * self.channels + column).store(total)
-                    for age, values in enumerate(history[1:]):
-                        (state.at(age) + column).store(values)
+            with when((chunk % shares).equals(first // _CHUNK_CHANNELS)):
+                with when(span.start.equals(0)), loop(0, past) as age:
+                    _clear(kept.current + age * self.channels + first, count)
+                with loop(span.first_row, span.end_row) as token:
+                    history = [input_at(token - past + tap) for tap in range(self.taps)]
+                    for offset, lanes in pieces(count, WIDTH):
+                        column = first + offset
+                        total = constant(0, F32, lanes)
+                        for tap, values in enumerate(history):
+                            total = fma((filters.at(tap) + column).load(lanes), (values + column).load(lanes), total)
+                        (out + token * self.channels + column).store(total)
+                # Backwards, since the current state is read until it is itself written.
+                with loop(0, span.table_length(self.group)) as back, loop(0, past) as age:
+                    token = span.end_row - 1 - back
+                    source = input_at(token + 1 - past + age) + first
+                    target = kept.after(token) + age * self.channels + first
+                    for column, lanes in pieces(count, WIDTH):
+                        (target + column).store((source + column).load(lanes))
 
 
 @dataclass(frozen=True)
 class NgramIds(Kernel):
-    """The state has the earlier tokens, latest first, each less the separator: so zero stands for a separator."""
+    """Hashes of the latest tokens. The state has them latest first, each less the separator, for which zero stands."""
 
     group: int
     op: ops.NgramIds
@@ -60,26 +85,39 @@ class NgramIds(Kernel):
     def run(self, call: Call, states: ByteRows, out: Ints, tokens: Ints) -> None:
         op = self.op
         span = call.batch.span(call.chunk_of(call.batch.spans))
-        state = states.at(span.page(self.group, 0)).view(F32)
+        kept = _States(states, span, self.group)
         (ages,) = op.slot.shape
         heads = len(op.sizes) // ages
+        with when(span.start.equals(0)):
+            _clear(kept.current, ages)
         with loop(span.first_row, span.end_row) as row:
             token = tokens[row].to(I64)
-            earlier = [select(span.position(row).equals(0), 0.0, state[age]) for age in range(ages)]
+            before = kept.after(row - 1)
+            earlier = [before[age] for age in range(ages)]
             hashed = token * op.multipliers[0]
             for age in range(ages):
                 hashed ^= (earlier[age].to(I64) + op.separator) * op.multipliers[age + 1]
                 for head in range(age * heads, (age + 1) * heads):
                     out[row * len(op.sizes) + head] = (hashed % op.sizes[head] + op.offsets[head]).to(I32)
-            for age, kept in enumerate([(token - op.separator).to(F32), *earlier[:-1]]):
-                state[age] = select(token.equals(op.separator), 0.0, kept)
+            after = kept.after(row)
+            for age, value in enumerate([(token - op.separator).to(F32), *earlier[:-1]]):
+                after[age] = select(token.equals(op.separator), 0.0, value)
+
+
+class _Columns(NamedTuple):
+    """Some adjacent columns of one head's state."""
+
+    head: Value
+    first: Index
+    lanes: int
 
 
 @dataclass(frozen=True)
 class _MatrixRecurrence(Kernel):
-    """Each head's state is [depth, size], and its columns never mix.
+    """For each head and token: state = state * decay + outer(key, news), and the result is query @ state.
 
-    A few columns at a time are copied side by side, so that they stay in the first-level cache for the whole span.
+    A state is [depth, size], and its columns never mix. So a few at a time are copied side by side, where they stay in
+    the first-level cache for the whole span. Each token makes one pass over them.
     """
 
     group: int
@@ -88,54 +126,131 @@ class _MatrixRecurrence(Kernel):
     depth: int
     size: int
 
+    recalls: ClassVar[bool]  # whether the news depends on key @ state, which the pass before then computes
+
     @property
     def scratch_bytes(self) -> int:
         return 4 * self.depth * WIDTH
 
     def run(self, call: Call, states: ByteRows, out: Floats, inputs: Many[FloatRows]) -> None:
         chunk = call.chunk_of(call.batch.spans * self.heads)
-        span, head = call.batch.span(chunk // self.heads), chunk % self.heads
-        whole = states.at(span.page(self.group, 0)).view(F32) + head * (self.depth * self.size)
-        state, stored = Rows(call.scratch, WIDTH), Rows(whole, self.size)
+        span = call.batch.span(chunk // self.heads)
+        head = chunk % self.heads
+        kept = _States(states, span, self.group)
+        head_values = self.depth * self.size
+        stored = kept.current + head * head_values
+        nearby = Rows(call.scratch, WIDTH)
+        with when(span.start.equals(0)):
+            _clear(stored, head_values)
+
         for column, lanes in pieces(self.size, WIDTH):
+            columns = _Columns(head, column, lanes)
+            recalled = Variable(constant(0, F32, lanes))
+            first_key, _ = self._key_and_query(inputs, span.first_row, head)
             with loop(0, self.depth) as row:
-                state.at(row).store(select(span.start.equals(0), 0.0, (stored.at(row) + column).load(lanes)))
-            with loop(span.first_row, span.end_row) as token:
-                result = self._step(state, [inputs[index].at(token) for index in range(5)], head, column, lanes)
-                (out + (token * self.heads + head) * self.size + column).store(result)
-            with loop(0, self.depth) as row:
-                (stored.at(row) + column).store(state.at(row).load(lanes))
+                values = (stored + row * self.size + column).load(lanes)
+                nearby.at(row).store(values)
+                if self.recalls:
+                    recalled.value = fma(first_key[row], values, recalled.value)
+
+            for token, is_kept in _tokens(span, kept.first_drafted - 1):
+                key, query = self._key_and_query(inputs, token, head)
+                next_key, _ = self._key_and_query(inputs, minimum(token + 1, span.end_row - 1), head)
+                decay, news = self._decay_and_news(inputs, token, columns, recalled.value)
+                target = kept.after(token) + head * head_values
+                self._prefetch(inputs, token + _TOKENS_AHEAD, columns)
+                answer = Variable(constant(0, F32, lanes))
+                recalled.value = constant(0, F32, lanes)
+                with loop(0, self.depth) as row:
+                    updated = fma(key[row], news, nearby.at(row).load(lanes) * decay)
+                    nearby.at(row).store(updated)
+                    answer.value = fma(query[row], updated, answer.value)
+                    if self.recalls:
+                        recalled.value = fma(next_key[row], updated, recalled.value)
+                    if is_kept:
+                        (target + row * self.size + column).store(updated)
+                        # Columns are strided, which the processor does not foresee. Fetch the next head in order.
+                        _prefetch(target + head_values + column * self.depth + row * lanes, lanes, level=2)
+                (out + (token * self.heads + head) * self.size + column).store(self._result(answer.value))
 
     @abstractmethod
-    def _step(self, state: Rows, inputs: Sequence[Pointer], head: Value, column: Index, lanes: int) -> Value:
-        """Advance some columns of one head's state by a token, and return their results."""
+    def _key_and_query(self, inputs: Many[FloatRows], token: Value, head: Value) -> tuple[Pointer, Pointer]: ...
 
-    def _update(self, state: Rows, decay: Value, key: Pointer, news: Value, query: Pointer) -> Value:
-        """state = state * decay + outer(key, news); returns query @ state."""
-        answer = Variable(constant(0, F32, news.lanes))
-        with loop(0, self.depth) as row:
-            updated = fma(key[row], news, state.at(row).load(news.lanes) * decay)
-            state.at(row).store(updated)
-            answer.value = fma(query[row], updated, answer.value)
-        return answer.value
+    @abstractmethod
+    def _values(self, inputs: Many[FloatRows], token: Value, columns: _Columns) -> Pointer: ...
+
+    @abstractmethod
+    def _decay_and_news(
+        self, inputs: Many[FloatRows], token: Value, columns: _Columns, recalled: Value
+    ) -> tuple[Value, Value]: ...
+
+    def _result(self, answer: Value) -> Value:
+        return answer
+
+    def _prefetch(self, inputs: Many[FloatRows], token: Value, columns: _Columns) -> None:
+        for vector in self._key_and_query(inputs, token, columns.head):
+            _prefetch(vector, self.depth)
+        _prefetch(self._values(inputs, token, columns), columns.lanes)
 
 
 @dataclass(frozen=True)
 class SsmScan(_MatrixRecurrence):
-    def _step(self, state: Rows, inputs: Sequence[Pointer], head: Value, column: Index, lanes: int) -> Value:
-        x, step, a, b, c = inputs
+    """Mamba-2's recurrence, of the inputs x, step, a, b and c."""
+
+    recalls = False
+
+    def _key_and_query(self, inputs: Many[FloatRows], token: Value, head: Value) -> tuple[Pointer, Pointer]:
         shared = head // (self.heads // self.key_heads) * self.depth
-        news = (x + head * self.size + column).load(lanes) * step[head]
-        return self._update(state, exp(step[head] * a[head]), b + shared, news, c + shared)
+        return inputs[3].at(token) + shared, inputs[4].at(token) + shared
+
+    def _values(self, inputs: Many[FloatRows], token: Value, columns: _Columns) -> Pointer:
+        return inputs[0].at(token) + columns.head * self.size + columns.first
+
+    def _decay_and_news(
+        self, inputs: Many[FloatRows], token: Value, columns: _Columns, recalled: Value
+    ) -> tuple[Value, Value]:
+        step = inputs[1].at(token)[columns.head]
+        rate = inputs[2].at(token)[columns.head]
+        return exp(step * rate), self._values(inputs, token, columns).load(columns.lanes) * step
 
 
 @dataclass(frozen=True)
 class GatedDeltaNet(_MatrixRecurrence):
-    def _step(self, state: Rows, inputs: Sequence[Pointer], head: Value, column: Index, lanes: int) -> Value:
-        q, k, v, gate, beta = inputs
-        shared, decay = head % self.key_heads * self.depth, exp(gate[head])
-        recalled = Variable(constant(0, F32, lanes))
-        with loop(0, self.depth) as row:
-            recalled.value = fma(k[shared + row], state.at(row).load(lanes), recalled.value)
-        news = ((v + head * self.size + column).load(lanes) - recalled.value * decay) * beta[head]
-        return self._update(state, decay, k + shared, news, q + shared) * self.depth**-0.5
+    """The gated delta rule, of the inputs q, k, v, gate and beta."""
+
+    recalls = True
+
+    def _key_and_query(self, inputs: Many[FloatRows], token: Value, head: Value) -> tuple[Pointer, Pointer]:
+        shared = head % self.key_heads * self.depth
+        return inputs[1].at(token) + shared, inputs[0].at(token) + shared
+
+    def _values(self, inputs: Many[FloatRows], token: Value, columns: _Columns) -> Pointer:
+        return inputs[2].at(token) + columns.head * self.size + columns.first
+
+    def _decay_and_news(
+        self, inputs: Many[FloatRows], token: Value, columns: _Columns, recalled: Value
+    ) -> tuple[Value, Value]:
+        decay = exp(inputs[3].at(token)[columns.head])
+        beta = inputs[4].at(token)[columns.head]
+        return decay, (self._values(inputs, token, columns).load(columns.lanes) - recalled * decay) * beta
+
+    def _result(self, answer: Value) -> Value:
+        return answer * self.depth**-0.5
+
+
+def _tokens(span: SpanWords, first_kept: Value) -> Iterator[tuple[Value, bool]]:
+    """A loop over the span's rows. The body is emitted twice: for those whose state is not kept, then for the rest."""
+    with loop(span.first_row, first_kept) as token:
+        yield token, False
+    with loop(first_kept, span.end_row) as token:
+        yield token, True
+
+
+def _clear(values: Pointer, count: int) -> None:
+    for offset, lanes in pieces(count, WIDTH):
+        (values + offset).store(constant(0, F32, lanes))
+
+
+def _prefetch(values: Pointer, count: int, level: int = 1) -> None:
+    for offset in range(0, count, _LINE):
+        (values + offset).prefetch(level)
