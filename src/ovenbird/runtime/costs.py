@@ -1,0 +1,67 @@
+"""How much longer a step takes for each further token, as measured on this machine with this model."""
+
+from itertools import accumulate
+
+MAX_TOKENS = 64
+
+# The first few tokens ride on the reading of the weights, and the rest are bound by arithmetic.
+_FIRST_GUESS = [1.0, *[0.05] * 3, *[0.15] * (MAX_TOKENS - 4)]
+_LEARNING_RATE = 0.25
+_MAX_SURPRISE = 0.3  # one step that the system interrupted must not count for much
+_USES_OF_A_REFERENCE = 4
+_DOUBT_EVERY = 128  # steps
+
+
+class StepCosts:
+    """A running estimate of a decoding step's time, by the number of its tokens.
+
+    The machine's speed drifts and the context grows, so only steps that are close in time are compared.
+    """
+
+    def __init__(self) -> None:
+        self._extra = _FIRST_GUESS.copy()  # what each token adds, as a share of a step with one
+        self._relative = [0.0, *accumulate(self._extra)]
+        self._unit = 0.0  # the seconds of a step with one token
+        self._latest: tuple[int, float] | None = None
+        self._references: list[tuple[int, float]] = []
+        self._steps = 0
+
+    def shares(self, jobs: int, most: int) -> list[float]:
+        """The seconds for each of so many jobs, in a step where all have a draft of 0, 1, ... `most` tokens."""
+        if not self._unit:
+            return []
+        scale = self._unit / jobs
+        return [scale * relative for relative in self._relative[jobs : jobs * (most + 1) + 1 : jobs]]
+
+    def observe(self, tokens: int, seconds: float, *, decoding: bool) -> None:
+        if not decoding or tokens > MAX_TOKENS or seconds <= 0:
+            self._latest = None
+            self._references = []
+            return
+        if self._latest and self._latest[0] != tokens:
+            self._references = [self._latest] * _USES_OF_A_REFERENCE
+        self._latest = (tokens, seconds)
+        if self._references:
+            self._compare(*sorted([self._references.pop(), self._latest]))
+        unit = seconds / self._relative[tokens]
+        self._unit = min(unit, (1 + _MAX_SURPRISE) * self._unit or unit)
+        self._steps += 1
+        if self._steps % _DOUBT_EVERY == 0:
+            self._doubt()
+
+    def _compare(self, smaller: tuple[int, float], larger: tuple[int, float]) -> None:
+        """Spread the error in the ratio of two steps' times over the tokens that only the larger had."""
+        few, shorter = smaller
+        many, longer = larger
+        expected = self._relative[many]
+        error = self._relative[few] * longer / shorter - expected
+        error = min(max(error, -_MAX_SURPRISE * expected), _MAX_SURPRISE * expected)
+        for index in range(few, many):
+            self._extra[index] = max(0.0, self._extra[index] + _LEARNING_RATE * error / (many - few))
+        self._relative = [0.0, *accumulate(self._extra)]
+
+    def _doubt(self) -> None:
+        """A size that seems slow is not tried, so a mistake about it would last for ever."""
+        pairs = zip(self._extra, _FIRST_GUESS, strict=True)
+        self._extra = [min(extra, 0.9 * extra + 0.1 * guess) for extra, guess in pairs]
+        self._relative = [0.0, *accumulate(self._extra)]
