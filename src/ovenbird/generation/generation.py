@@ -32,7 +32,6 @@ class Prompt:
     room: int
     settings: Settings
     vocabulary: Vocabulary
-    dropped_messages: int
     started: float
     media: MediaInputs | None = None
 
@@ -181,7 +180,9 @@ class Generation(Job):
             tool_calls=list(reader.tool_calls),
             usage=Usage(len(self._prompt.tokens), cached, len(self.tokens), reader.reasoning_tokens, *drafts),
             timings=Timings(prefill, meter.decode, self._sampler.seconds, meter.first_token or total, total),
-            dropped_messages=self._prompt.dropped_messages,
+            dropped_messages=len(self._output.dropped),
+            dropped=list(self._output.dropped.values()),
+            dropped_indices=list(self._output.dropped),
             prompt_logprobs=self._output.prompt_logprobs,
             stop_string=reader.stop_string,
         )

@@ -69,7 +69,6 @@ class Generator:
             room=room if settings.max_tokens is None else min(room, settings.max_tokens),
             settings=settings,
             vocabulary=vocabulary,
-            dropped_messages=len(dropped),
             started=started,
             media=self._vision.inputs(self._runner, conversation.tokens, pictures) if pictures else None,
         )
