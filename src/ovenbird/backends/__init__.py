@@ -29,8 +29,9 @@ def compile_graph(graph: Graph, options: Options, context: int, *, chunk: int | 
     chunk = chunk or options.chunk_size or DEFAULT_CHUNK
     memory = options.cache_memory or BUDGET.cache_share(resident_bytes(graph))
     kv_share = _KV_SHARES[options.cache_type]
+    rolls_back = options.backend in _ROLLING_BACK
     layout = CacheLayout.plan(
-        graph.slots, context=context, chunk=chunk, memory=memory, kv_share=kv_share, rolls_back=options.backend in _ROLLING_BACK
+        graph.slots, context=context, chunk=chunk, memory=memory, kv_share=kv_share, rolls_back=rolls_back
     )
     return backend.compile(graph, options, layout, Limits(chunk, min(chunk, _MAX_SEQUENCES), context))
 

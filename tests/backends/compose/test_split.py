@@ -61,7 +61,8 @@ def test_a_split_changes_no_bit_and_has_one_cache(model, placement):
         split.cache.write(group, [5], 0, arrays)
         split.cache.copy(group, 2, 6)
     split.recompile(g.Graph({"logits": g.scale(graph_of(model).outputs["logits"], 2)}))
-    assert (feed(split, tokens[40:], 40, [[5, 6, 7]] * 2) == 2 * feed(whole, tokens[40:], 40)).all()
+    tables = [[5] if group.recurrent else [5, 6, 7] for group in split.cache.layout.groups]
+    assert (feed(split, tokens[40:], 40, tables) == 2 * feed(whole, tokens[40:], 40)).all()
 
 
 def test_held_inputs_and_outputs_that_are_leaves_or_share_an_inputs_key():
