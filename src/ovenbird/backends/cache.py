@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Protocol
 
@@ -26,7 +26,8 @@ class Group:
     """Slots that share one page table: those with full attention, those with one window, or the recurrent ones."""
 
     slots: tuple[Slot, ...]
-    rolls_back: bool = False  # the program can keep a recurrent state after each token of a draft: see `Span`
+    # The program can keep a recurrent state after each token of a draft: see `Span`.
+    rolls_back: bool = field(default=False, kw_only=True)
 
     @cached_property
     def recurrent(self) -> bool:
@@ -105,7 +106,7 @@ def group_slots(slots: Iterable[Slot], *, rolls_back: bool = False) -> tuple[Gro
     members: dict[float, list[Slot]] = {}
     for slot in slots:
         members.setdefault((slot.window or 0) if isinstance(slot, KVSlot) else math.inf, []).append(slot)
-    return tuple(Group(tuple(members[kind]), rolls_back and kind == math.inf) for kind in sorted(members))
+    return tuple(Group(tuple(members[kind]), rolls_back=rolls_back and kind == math.inf) for kind in sorted(members))
 
 
 class Cache(Protocol):
