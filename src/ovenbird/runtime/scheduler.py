@@ -17,6 +17,7 @@ from ovenbird.backends.batch import Span
 from ovenbird.backends.cache import PAGE_TOKENS
 from ovenbird.backends.program import Limits
 from ovenbird.base.tokens import common_prefix
+from ovenbird.runtime.costs import StepCosts
 from ovenbird.runtime.job import Job
 from ovenbird.runtime.pages import PagePool
 from ovenbird.runtime.prefix_cache import PrefixCache
@@ -40,6 +41,7 @@ class Scheduler:
         self.cache = cache
         self.limits = _fitted(limits, cache.pools)
         self._max_outputs = max_outputs
+        self.costs = StepCosts()
         self.jobs: list[Job] = []  # in order of arrival
         self._oldest_goes_first = False
         self._turn = 0
