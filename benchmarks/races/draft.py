@@ -14,7 +14,7 @@ def run(setup: Setup) -> Iterator[Result]:
     file = "1.7B-Q8_0"
     opened = partial(Engine, setup.model(file), threads=setup.threads)
     messages = [{"role": "user", "content": PROSE}]
-    with opened(draft=setup.model("135M-Q8_0")) as drafting, opened() as plain:
+    with opened(draft=setup.model("135M-Q8_0")) as drafting, opened(draft="off") as plain:
         sides = [partial(engine.chat, messages, temperature=0, max_tokens=REPLY_TOKENS) for engine in (drafting, plain)]
         ours, theirs = alternate(setup.rounds, *sides)
     assert ours[0].tokens == theirs[0].tokens, "speculation must not change the reply"

@@ -1,4 +1,4 @@
-"""Greedy decode with prompt lookup against decode without it, where the reply copies the prompt and where it cannot."""
+"""Greedy decode with the default drafts against `draft="off"`, where the reply copies its prompt and where not."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -27,16 +27,18 @@ def invoice_total(items, tax_rate, discount_code=None):
     return round(total * (1 + tax_rate) + shipping, 2)
 ```'''
 PROSE = "Write a short story about a lighthouse keeper who finds a message in a bottle."
-TASKS = {"copy and edit": (EDIT, 1.5), "free prose": (PROSE, 0.95)}
+TASKS = {"copy and edit": (EDIT, 2.3), "free prose": (PROSE, 0.97)}
 
 
 def run(setup: Setup) -> Iterator[Result]:
     for file in setup.chosen("360M-Q4_0"):
         opened = partial(Engine, setup.model(file), threads=setup.threads)
-        with opened(draft="lookup") as guessing, opened() as plain:
+        with opened() as guessing, opened(draft="off") as plain:
             for task, (question, target) in TASKS.items():
                 messages = [{"role": "user", "content": question}]
                 sides = [partial(e.chat, messages, temperature=0, max_tokens=REPLY_TOKENS) for e in (guessing, plain)]
+                for side in sides:
+                    side()
                 ours, theirs = alternate(setup.rounds, *sides)
                 assert ours[0].tokens == theirs[0].tokens, "speculation must not change the reply"
                 usage = ours[0].usage
@@ -44,7 +46,7 @@ def run(setup: Setup) -> Iterator[Result]:
                     f"{usage.completion_tokens} tokens; {usage.accepted_tokens} of {usage.drafted_tokens} guesses right"
                 )
                 speeds = ([decode_speed(reply) for reply in side] for side in (ours, theirs))
-                yield Result(f"Lookup, {task}", file, "tok/s", *speeds, "no lookup", at_least=target, note=note)
+                yield Result(f"Lookup, {task}", file, "tok/s", *speeds, "no drafts", at_least=target, note=note)
 
 
 def decode_speed(reply: Reply) -> float:

@@ -18,7 +18,7 @@ from ovenbird.chat.conversation import Conversation
 from ovenbird.chat.editor import ConversationEditor
 from ovenbird.chat.template.chat_template import ChatTemplate
 from ovenbird.generation.generator import Generator
-from ovenbird.generation.speculation import start_with_drafter
+from ovenbird.generation.speculation import start_with_drafters
 from ovenbird.generation.streams import Stream
 from ovenbird.graph import Graph
 from ovenbird.loading.model import Model
@@ -62,11 +62,9 @@ class Engine:
         loaded = load_model(model, chosen)
         self._vision = VisionEncoder(loaded, chosen)
         self._describe(loaded, chat_template)
-        if draft not in (None, "off"):
-            loaded.check_generates()
         load_seconds = time.perf_counter() - started
 
-        self._runner, self._new_drafter = start_with_drafter(loaded, chosen, draft)
+        self._runner, self._new_drafters = start_with_drafters(loaded, chosen, "auto" if draft is None else draft)
         self.startup: Startup = Startup(load_seconds, time.perf_counter() - started - load_seconds)
         log.info("%s: loaded in %.2f s, compiled in %.2f s", self.name, self.startup.load, self.startup.compile)
         self.context_length: int = self._runner.context_length
@@ -207,7 +205,7 @@ class Engine:
         model = self._model
         runner = self._runner
         self._editor = ConversationEditor(self._template, model.vocabulary, runner.context_length, runner.limited_by)
-        self._generator = Generator(model, runner, self._editor, self._vision, self._new_drafter)
+        self._generator = Generator(model, runner, self._editor, self._vision, self._new_drafters)
         disk = DiskCache(self._options.cache_folder)
         self._files = SessionFiles(model, runner, self._editor, self._adapters, self._vision, disk)
         encoder = InputEncoder(model, runner.context_length, runner.limited_by)
@@ -230,7 +228,8 @@ def _checked(options: Mapping[str, Any], chat_template: object, draft: object) -
         message = f"chat_template must be the text of a Jinja template, not {chat_template!r:.80}"
         raise OptionError(message, field="chat_template")
     if not isinstance(draft, str | os.PathLike | None):
-        raise OptionError(f"draft must be 'lookup' or the name of a smaller model, not {draft!r:.80}", field="draft")
+        message = f"draft must be 'auto', 'off', 'lookup' or the name of a smaller model, not {draft!r:.80}"
+        raise OptionError(message, field="draft")
     return Options(**{name: value for name, value in options.items() if value is not None})
 
 

@@ -1,6 +1,7 @@
 """The job that writes a reply."""
 
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,7 +11,7 @@ from ovenbird.backends.program import Arrays
 from ovenbird.base.tokens import Placeholder
 from ovenbird.generation.output import Output
 from ovenbird.generation.sampler import Sampler, logprob
-from ovenbird.generation.speculation.drafter import Speculation
+from ovenbird.generation.speculation.rounds import Round, Speculation
 from ovenbird.media.inputs import MediaInputs
 from ovenbird.results import FinishReason, Reply, Timings, Usage
 from ovenbird.runtime.job import Errand, Job
@@ -58,6 +59,7 @@ class Generation(Job):
         super().__init__(sequence, 0 if scores_prompt else len(prompt.tokens) - 1)
         self.streaming = output.streaming
         self.speculates = speculation is not None
+        self.drafts_in_cache = speculation is not None and speculation.writes_cache
         self.tokens = output.tokens
         self.chunks = output.chunks
         self.reader = output.reader
@@ -66,6 +68,7 @@ class Generation(Job):
         self._sampler = sampler
         self._output = output
         self._speculation = speculation
+        self._round: Round | None = None
         self._reason: FinishReason | None = None
         self._meter = _Meter()
         if scores_prompt:
@@ -80,13 +83,12 @@ class Generation(Job):
         if sequence.pending > 1:
             sequence.set_branch_points([max(sequence.computed, len(sequence.tokens) - _PROMPT_TAIL)])
 
-    def draft(self) -> list[int]:
+    def draft(self, costs: list[float]) -> list[int]:
         if not (self._speculation and self.tokens):
             return []
-        tokens = self.sequence.tokens
-        if self._prompt.media:  # a drafter is shown padding in their place
-            tokens = list(map(int, tokens))
-        return self._speculation.draft(tokens, self._prompt.room - len(self.tokens) - 1)
+        room = self._prompt.room - len(self.tokens)
+        self._round = self._speculation.round(self.sequence, costs[:room], self._choose)
+        return next(self._round)
 
     def prepare(self, positions: range) -> Errand | None:
         return self._prompt.media.prepare(positions) if self._prompt.media else None
@@ -117,6 +119,7 @@ class Generation(Job):
 
     def conclude(self) -> None:
         if self._speculation:
+            self._round = None
             self.sequence.keep_draft(0)
             self._speculation.close()
         self._output.finish(complete=self._reason == "stop")
@@ -138,23 +141,22 @@ class Generation(Job):
         return rows[len(scored) :]
 
     def _extend(self, rows: np.ndarray) -> None:
-        """Sample from the first row, and from each further one while the draft before it was right."""
-        draft = self.sequence.tokens[self.first_output + 1 :]
-        before = len(self.tokens)
-        accepted = 0
-        for logits in rows:
-            self.first_output += 1
-            token = self._sampler.sample(logits, self.first_output)
-            self._reason = self._accept(token)
-            if self._reason or accepted == len(draft) or token != draft[accepted]:
-                break
-            accepted += 1
-        if draft and self._speculation:
-            self._speculation.learn(len(draft), accepted)
-            self.sequence.keep_draft(len(self.tokens) - before - 1)
-        self.sequence.append(token)
-        if not before:
+        """Add the token that the first row predicts, and those of a draft that the other rows confirm."""
+        if self._round is None:
+            token, _ = self._choose(rows[0])
+            self.sequence.append(token)
+            return
+        with suppress(StopIteration):
+            self._round.send(rows)
+        self._round = None
+
+    def _choose(self, logits: np.ndarray) -> tuple[int, bool]:
+        self.first_output += 1
+        token = self._sampler.sample(logits, self.first_output)
+        self._reason = self._accept(token)
+        if not self._meter.first_token:
             self._meter.first_token = time.perf_counter() - self._prompt.started
+        return token, self._reason is not None
 
     def _accept(self, token: int) -> FinishReason | None:
         prompt = self._prompt

@@ -12,8 +12,8 @@ from ovenbird.generation.generation import Generation, Prompt
 from ovenbird.generation.output import Output
 from ovenbird.generation.reasoning_budget import ReasoningBudget
 from ovenbird.generation.sampler import Penalties, Sampler
-from ovenbird.generation.speculation import NewDrafter
-from ovenbird.generation.speculation.drafter import Speculation
+from ovenbird.generation.speculation import NewDrafters
+from ovenbird.generation.speculation.rounds import Speculation
 from ovenbird.loading.model import Model
 from ovenbird.media.vision import VisionEncoder
 from ovenbird.runner.model_runner import ModelRunner
@@ -33,13 +33,13 @@ class Generator:
         runner: ModelRunner,
         editor: ConversationEditor,
         vision: VisionEncoder,
-        new_drafter: NewDrafter | None,
+        new_drafters: NewDrafters,
     ) -> None:
         self._model = model
         self._runner = runner
         self._editor = editor
         self._vision = vision
-        self._new_drafter = new_drafter
+        self._new_drafters = new_drafters
 
     def job(
         self, sequence: Sequence, conversation: Conversation, settings: Settings, *, streaming: bool, started: float
@@ -72,7 +72,8 @@ class Generator:
             started=started,
             media=self._vision.inputs(self._runner, conversation.tokens, pictures) if pictures else None,
         )
-        speculation = Speculation(self._new_drafter(settings)) if self._new_drafter else None
+        drafters = self._new_drafters(settings)
+        speculation = Speculation(drafters) if drafters else None
         return Generation(sequence, prompt, sampler, output, speculation)
 
     def _penalties(self, settings: Settings, prompt: list[int]) -> Penalties | None:

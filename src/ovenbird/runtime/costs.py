@@ -7,9 +7,10 @@ MAX_TOKENS = 64
 # The first few tokens ride on the reading of the weights, and the rest are bound by arithmetic.
 _FIRST_GUESS = [1.0, *[0.05] * 3, *[0.15] * (MAX_TOKENS - 4)]
 _LEARNING_RATE = 0.25
-_MAX_SURPRISE = 0.3  # one step that the system interrupted must not count for much
+_MAX_SURPRISE = 0.6  # one step that the system interrupted must not count for much
 _USES_OF_A_REFERENCE = 4
-_DOUBT_EVERY = 128  # steps
+_PLAIN_EVERY = 64  # steps, and more often at first. With no step of another size, there is nothing to compare
+_DOUBT_EVERY = 256
 
 
 class StepCosts:
@@ -25,10 +26,14 @@ class StepCosts:
         self._latest: tuple[int, float] | None = None
         self._references: list[tuple[int, float]] = []
         self._steps = 0
+        self._largest = 0  # since the last doubt
 
     def shares(self, jobs: int, most: int) -> list[float]:
-        """The seconds for each of so many jobs, in a step where all have a draft of 0, 1, ... `most` tokens."""
-        if not self._unit:
+        """The seconds for each of so many jobs, in a step where all have a draft of 0, 1, ... `most` tokens.
+
+        It is empty when the next step should have no draft, so that one such is measured.
+        """
+        if self._steps % _PLAIN_EVERY == 0 or self._steps in (4, 8, 16, 32):
             return []
         scale = self._unit / jobs
         return [scale * relative for relative in self._relative[jobs : jobs * (most + 1) + 1 : jobs]]
@@ -46,6 +51,7 @@ class StepCosts:
         unit = seconds / self._relative[tokens]
         self._unit = min(unit, (1 + _MAX_SURPRISE) * self._unit or unit)
         self._steps += 1
+        self._largest = max(self._largest, tokens)
         if self._steps % _DOUBT_EVERY == 0:
             self._doubt()
 
@@ -62,6 +68,7 @@ class StepCosts:
 
     def _doubt(self) -> None:
         """A size that seems slow is not tried, so a mistake about it would last for ever."""
-        pairs = zip(self._extra, _FIRST_GUESS, strict=True)
-        self._extra = [min(extra, 0.9 * extra + 0.1 * guess) for extra, guess in pairs]
+        for index in range(self._largest, MAX_TOKENS):
+            self._extra[index] -= 0.2 * max(0.0, self._extra[index] - _FIRST_GUESS[index])
+        self._largest = 0
         self._relative = [0.0, *accumulate(self._extra)]

@@ -23,6 +23,7 @@ class Job:
     outputs: tuple[str, ...] = ("logits",)
     chunkable = True  # an encoder must see its whole text in one step
     speculates = False  # `draft` is worth calling
+    drafts_in_cache = False  # and needs the pages of the positions that it drafts
     streaming = False  # its caller wants to hear of every step
 
     def __init__(self, sequence: Sequence, first_output: int) -> None:
@@ -65,8 +66,11 @@ class Job:
     def fill_inputs(self, span: Span, inputs: Arrays) -> None:
         """Write the span's rows of the graph's other inputs, if they are not those of plain text."""
 
-    def draft(self) -> list[int]:
-        """Tokens that are likely to come next. Like a step, this may be slow; it must not change the sequence."""
+    def draft(self, costs: list[float]) -> list[int]:
+        """Tokens that are likely to come next. Like a step, this may be slow; it must not change the sequence.
+
+        With a draft of k tokens, the job's share of the next step takes `costs[k]` seconds. None may be longer.
+        """
         return []
 
     def receive(self, span: Span, rows: Arrays, seconds: float) -> bool:

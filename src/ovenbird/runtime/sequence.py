@@ -70,6 +70,8 @@ class Sequence:
 
     def keep_draft(self, accepted: int) -> None:
         """Take back all but the first `accepted` of the drafted tokens."""
+        if not self.drafted:
+            return
         del self.tokens[len(self.tokens) - self.drafted + accepted :]
         self.drafted = 0
         self.truncate(len(self.tokens))

@@ -11,21 +11,22 @@ from ovenbird.runtime.scheduler import Scheduler, Work
 
 Forward = Callable[[Batch, Work], Arrays]
 
+MAX_DRAFT = 15
+MAX_SPECULATING = 4  # a larger batch is bound by arithmetic, which wrong drafts would only add to
+_MAX_DRAFTED_STATES = 7  # each takes the memory of a whole recurrent state
+
 
 def step(scheduler: Scheduler, forward: Forward, compute: Callable[..., Any] = operator.call) -> Work:
     """Advance the jobs by one pass through the model, and return what ran. Slow calls go through `compute`."""
-    for job in scheduler.speculating():
-        try:
-            job.sequence.append_draft(compute(job.draft))
-        except Exception as error:
-            scheduler.finish(job, error)
+    _add_drafts(scheduler, compute)
 
     work: Work = []
     try:
         if not (work := scheduler.schedule()):
             return work
+        batch = Batch([span for _, span in work])
         started = time.perf_counter()
-        results = compute(forward, Batch([span for _, span in work]), work)
+        results = compute(forward, batch, work)
         seconds = time.perf_counter() - started
     except BaseException as error:
         for job in [job for job, _ in work] or scheduler.admitted():
@@ -35,6 +36,7 @@ def step(scheduler: Scheduler, forward: Forward, compute: Callable[..., Any] = o
             raise
         return work
 
+    scheduler.costs.observe(len(batch.tokens), seconds, decoding=all(job.decoding for job, _ in work))
     row = 0
     for job, span in work:
         job.sequence.advance(span.stop)
@@ -46,3 +48,30 @@ def step(scheduler: Scheduler, forward: Forward, compute: Callable[..., Any] = o
         except Exception as error:
             scheduler.finish(job, error)
     return work
+
+
+def _add_drafts(scheduler: Scheduler, compute: Callable[..., Any]) -> None:
+    """Let each job that is about to decode add a draft, no longer than the step and the pools have room for."""
+    if len(scheduler.jobs) > MAX_SPECULATING or not any(job.speculates for job in scheduler.jobs):
+        return
+    jobs = scheduler.admitted()
+    if not (drafting := [job for job in jobs if job.speculates and job.sequence.pending == 1 and not job.errand]):
+        return
+    together = min(len(jobs), scheduler.limits.sequences)
+    most = min(MAX_DRAFT, scheduler.limits.tokens // together - 1)
+    for pool in scheduler.cache.pools:
+        if pool.group.rolls_back:  # half of the spare states stay for snapshots
+            most = min(most, _MAX_DRAFTED_STATES, (pool.affordable - len(jobs)) // (2 * len(drafting)))
+    if most < 1 or not (costs := scheduler.costs.shares(together, most)):
+        return
+    running = {job.sequence for job in jobs}
+    for job in drafting:
+        sequence = job.sequence
+        start = sequence.computed
+        stop = min(start + most, scheduler.limits.context)
+        if job.drafts_in_cache and not scheduler.cache.allocate(sequence, stop, start, running):
+            continue
+        try:
+            sequence.append_draft(compute(job.draft, costs))
+        except Exception as error:
+            scheduler.finish(job, error)

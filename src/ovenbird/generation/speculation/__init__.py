@@ -1,12 +1,11 @@
 """Speculative decoding: a cheap drafter proposes the next few tokens, so that one step can verify them all.
 
-`drafter` has the loop that every drafter takes part in, and each other file is one kind of drafter.
+`rounds` has the algorithm, and `planner` chooses each draft's length. The other files are one drafter each.
 """
 
 import os
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 
 from ovenbird.base.options import Options
 from ovenbird.generation.speculation.draft_model import ModelDrafter, load_draft_model
@@ -16,25 +15,32 @@ from ovenbird.loading.model import Model
 from ovenbird.runner.model_runner import ModelRunner
 from ovenbird.settings import Settings
 
-NewDrafter = Callable[[Settings], Drafter]
+NewDrafters = Callable[[Settings], list[Drafter]]
 
 _DRAFT_SHARE = 0.25  # of `cache_memory`
 
 
-def start_with_drafter(
-    target: Model, options: Options, draft: str | os.PathLike[str] | None
-) -> tuple[ModelRunner, NewDrafter | None]:
-    """The target's runner, and what makes each reply's drafter."""
-    if draft in (None, "off"):
-        return ModelRunner(target, options), None
-    if draft == "lookup":
-        return ModelRunner(target, options), lambda _: LookupDrafter()
-    own = replace(_with_share(options, _DRAFT_SHARE), offload_layers=None, mmproj=None)
+def start_with_drafters(
+    target: Model, options: Options, draft: str | os.PathLike[str]
+) -> tuple[ModelRunner, NewDrafters]:
+    """The target's runner, and what makes each reply's drafters."""
+    if draft == "off" or (draft == "auto" and not _drafts_change_nothing(target, options)):
+        return ModelRunner(target, options), lambda _: []
+    target.check_generates()
+    if draft in ("auto", "lookup"):
+        return ModelRunner(target, options), lambda _: [LookupDrafter()]
+    own = replace(_with_share(options, _DRAFT_SHARE), offload_layers=None, mmproj=None, disk_cache=0)
     model = load_draft_model(draft, target, own)
     runner = ModelRunner(target, _with_share(options, 1 - _DRAFT_SHARE))
     with runner.closed_on_error():
         draft_runner = runner.adopt(ModelRunner(model, own))
-    return runner, partial(ModelDrafter, draft_runner, min(model.vocabulary_size, target.vocabulary_size))
+    size = min(model.vocabulary_size, target.vocabulary_size)
+    return runner, lambda settings: [LookupDrafter(), ModelDrafter(draft_runner, size, settings)]
+
+
+def _drafts_change_nothing(model: Model, options: Options) -> bool:
+    """Only our own kernels give a token the same bits, whatever else is in its step."""
+    return model.can_generate and model.graph is not None and options.device == "cpu"
 
 
 def _with_share(options: Options, share: float) -> Options:

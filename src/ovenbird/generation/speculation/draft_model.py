@@ -1,23 +1,23 @@
 """Drafts from a smaller model with the same vocabulary."""
 
-import math
 import os
+from collections.abc import Iterator
 from dataclasses import replace
+
+import numpy as np
 
 from ovenbird.backends.batch import Span
 from ovenbird.backends.program import Arrays
 from ovenbird.base.errors import OptionError
 from ovenbird.base.options import Options
-from ovenbird.generation.drawing import draw, log_normaliser
+from ovenbird.generation.speculation.drafter import Drafter, Guess, guess_from
 from ovenbird.loading.model import Model
 from ovenbird.loading.readers import load_model
 from ovenbird.loading.sources import locate
 from ovenbird.runner.model_runner import ModelRunner
 from ovenbird.runtime.job import Job
-from ovenbird.runtime.sequence import Sequence
+from ovenbird.runtime.sequence import Namespace, Sequence
 from ovenbird.settings import Settings
-
-_MIN_CONFIDENCE = math.log(0.5)  # a draft ends once the small model itself doubts that all of it is right
 
 
 def load_draft_model(name: str | os.PathLike[str], target: Model, options: Options) -> Model:
@@ -30,50 +30,49 @@ def load_draft_model(name: str | os.PathLike[str], target: Model, options: Optio
     return model
 
 
-class ModelDrafter:
-    """One reply's sequence in the draft model. `size` is the number of tokens that both models have."""
-
-    patience = 4
+class ModelDrafter(Drafter):
+    """One reply's sequence in a draft model. `size` is the number of tokens that both models have."""
 
     def __init__(self, runner: ModelRunner, size: int, settings: Settings) -> None:
         self._driver = runner.driver
         self._size = size
         self._settings = settings
-        self._sequence = runner.driver.new_sequence()
-        self._checked = 0
+        self._sequence: Sequence | None = None
+        self._tokens: list[int] = []
 
-    def draft(self, tokens: list[int], count: int) -> list[int]:
-        if len(tokens) + count > self._driver.limits.context or max(tokens[self._checked :]) >= self._size:
-            return []
-        self._checked = len(tokens) - 1
-        self._driver.run([_Drafting(self._sequence, tokens, self._settings, self._size, count)])
-        return self._sequence.tokens[len(tokens) :]
+    def guesses(self, sequence: Sequence) -> Iterator[Guess]:
+        # The draft model is shown padding in place of media, and of tokens that it lacks.
+        self._tokens += [int(token) if token < self._size else 0 for token in sequence.tokens[len(self._tokens) :]]
+        self._sequence = self._sequence or self._driver.new_sequence(Namespace(salt=sequence.namespace.salt))
+        tokens = self._tokens.copy()
+        while len(tokens) < self._driver.limits.context:
+            job = _NextLogits(self._sequence, tokens, self._size, certain=len(self._tokens))
+            self._driver.run([job])
+            guess = guess_from(job.logits, self._settings, len(tokens))
+            tokens.append(guess.token)
+            yield guess
 
     def close(self) -> None:
-        self._driver.retire(self._sequence)
+        if self._sequence:
+            self._driver.retire(self._sequence)
 
 
-class _Drafting(Job):
-    """Extends `tokens` by up to `count`. It draws with the reply's seed, which makes agreement likelier."""
+class _NextLogits(Job):
+    """The job that computes the logits after `tokens`, of which those past the first `certain` are guesses."""
 
-    def __init__(self, sequence: Sequence, tokens: list[int], settings: Settings, size: int, count: int) -> None:
+    logits: np.ndarray
+
+    def __init__(self, sequence: Sequence, tokens: list[int], size: int, certain: int) -> None:
         super().__init__(sequence, len(tokens) - 1)
         self._tokens = tokens
-        self._settings = settings
         self._size = size
-        self._stop = len(tokens) + count
-        self._confidence = 0.0
+        self._certain = certain
 
     def begin(self) -> None:
         self.sequence.assign(self._tokens)
-        self.sequence.set_branch_points([len(self._tokens)])
+        self.sequence.set_branch_points([self._certain])
 
     def receive(self, span: Span, rows: Arrays, seconds: float) -> bool:
-        if not span.outputs:
-            return False
-        logits = rows["logits"][0, : self._size]
-        self.first_output += 1
-        token = draw(logits.copy(), self._settings, self.first_output)
-        self.sequence.append(token)
-        self._confidence += logits.item(token) - log_normaliser(logits)
-        return len(self.sequence.tokens) == self._stop or self._confidence < _MIN_CONFIDENCE
+        if span.outputs:
+            self.logits = rows["logits"][0, : self._size].copy()
+        return super().receive(span, rows, seconds)

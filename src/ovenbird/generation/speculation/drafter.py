@@ -1,51 +1,41 @@
-"""What a drafter is, and how long its drafts may be.
+"""What every drafter is."""
 
-A draft never decides anything. Each position is sampled as usual, and a right draft token only means that the logits of
-the position after it are already there.
-"""
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
 
-from typing import Protocol
+import numpy as np
 
-MAX_DRAFT = 7
-_MAX_PAUSE = 64
+from ovenbird.generation.drawing import draw, log_normaliser
+from ovenbird.runtime.sequence import Sequence
+from ovenbird.settings import Settings
 
 
-class Drafter(Protocol):
+class Guess(NamedTuple):
+    """A token that may come next. Guesses of one `kind` are about equally reliable."""
+
+    token: int
+    kind: int
+
+
+class Drafter:
     """A cheap guesser of one reply's next tokens."""
 
-    patience: int  # wrong drafts in a row before it is held back; until then it chooses their length itself
+    chances: tuple[float, ...] = (0.2, 0.35, 0.5, 0.7, 0.9)  # that a guess of each kind is right, until that is known
+    free = False  # its guesses take no time worth counting
+    writes_cache = False  # it needs the sequence's pages for the positions that it guesses
 
-    def draft(self, tokens: list[int], count: int) -> list[int]:
-        """Up to `count` tokens to follow `tokens`, which only ever grows between calls."""
+    def guesses(self, sequence: Sequence) -> Iterator[Guess]:
+        """The tokens after the sequence's, each worked out when it is asked for. Between calls, tokens only grow."""
+        raise NotImplementedError
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Called when the reply ends."""
 
 
-class Speculation:
-    """One reply's drafts: longer after right ones, shorter after wrong ones, and none for a while if that goes on."""
-
-    def __init__(self, drafter: Drafter) -> None:
-        self.drafted = self.accepted = 0
-        self.close = drafter.close
-        self._drafter = drafter
-        self._length = 3
-        self._failures = 0
-        self._pause = 0
-
-    def draft(self, tokens: list[int], room: int) -> list[int]:
-        if self._pause:
-            self._pause -= 1
-            return []
-        length = MAX_DRAFT if self._failures < self._drafter.patience else self._length
-        return self._drafter.draft(tokens, min(length, room)) if room else []
-
-    def learn(self, drafted: int, accepted: int) -> None:
-        self.drafted += drafted
-        self.accepted += accepted
-        if accepted == drafted:
-            self._length = min(MAX_DRAFT, 2 * self._length + 1)
-        else:
-            self._length = max(1, (self._length + accepted) // 2)
-        self._failures = self._failures // 2 if accepted else self._failures + 1
-        excess = max(0, self._failures - self._drafter.patience - 1)
-        self._pause = 0 if accepted else min(_MAX_PAUSE, 2**excess - 1)
+def guess_from(logits: np.ndarray, settings: Settings, position: int) -> Guess:
+    """A network's guess, whose kind is its confidence. It is drawn with the reply's seed, to agree more often."""
+    token = draw(logits.copy(), settings, position)
+    confidence = math.exp(logits.item(token) - log_normaliser(logits))
+    kinds = len(Drafter.chances)
+    return Guess(token, min(int(confidence * kinds), kinds - 1))
