@@ -9,7 +9,7 @@ from ovenbird.graph.ops import BatchField
 
 
 class Span(NamedTuple):
-    """Consecutive tokens of one sequence, the first at position `start`. The last `outputs` of them need results.
+    """A run of one sequence's tokens, the first at position `start`. The last `outputs` of them need results.
 
     `tables` has one page table for each of the cache's groups. In a K/V group, entry i is the page of positions
     i * PAGE_TOKENS onwards, up to the span's last; entries wholly behind the first token's window may be NULL_PAGE.

@@ -23,7 +23,7 @@ _MAX_SEQUENCES = 1024
 
 @dataclass(frozen=True)
 class Group:
-    """Slots that share one page table: those with full attention, those with one window, or the recurrent ones."""
+    """A cache group: the slots that share a page table. They have full attention, one window, or recurrent states."""
 
     slots: tuple[Slot, ...]
     # The program can keep a recurrent state after each token of a draft: see `Span`.
@@ -128,7 +128,7 @@ class Cache(Protocol):
 
 
 class HostCache:
-    """Pages in this process's memory, taken as they are first written.
+    """A paged cache in this process's memory, which is taken as pages are first written.
 
     `pages[name]` is [page, token, heads, size] for K/V and [page, *shape] for a state. A subclass may order the
     memory behind those axes as its kernels like, by overriding `_allocate`.

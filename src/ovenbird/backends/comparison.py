@@ -16,7 +16,7 @@ QUANTISED_TOLERANCE = 0.05
 
 
 class Verdict(NamedTuple):
-    """`error` is relative L2. A `fused` verdict is on an output of the graph as it normally runs."""
+    """One node's relative L2 error. A `fused` verdict is on an output of the graph as it normally runs."""
 
     number: int
     node: Node

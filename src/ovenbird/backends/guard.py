@@ -10,7 +10,7 @@ from ovenbird.graph import Axis, Graph, Node, ops
 
 
 class Guard:
-    """Refuses any run that would index outside a table, a page pool or a buffer."""
+    """A bounds check: it refuses any run that would index outside a table, a page pool or a buffer."""
 
     def __init__(self, graph: Graph, layout: CacheLayout, limits: Limits) -> None:
         self._graph = graph
@@ -56,7 +56,8 @@ class Guard:
         lengths = {Axis.TOKENS: len(batch.tokens), Axis.OUTPUTS: len(batch.output_rows)}
         checked = {}
         for key, given in inputs.items():
-            node, array = expected[key], np.asarray(given)
+            node = expected[key]
+            array = np.asarray(given)
             shape = tuple(lengths[n] if isinstance(n, Axis) else n for n in node.shape)
             if array.shape != shape or not np.can_cast(array.dtype, node.dtype, "same_kind"):
                 raise InputError(f"the input {key!r} must be {node.dtype} {shape}, not {array.dtype} {array.shape}")

@@ -24,7 +24,7 @@ _OPENVINO_ONLY = ("mode", "offload_layers", "requantize", "device_properties")
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """How a model is loaded, compiled and run. `None` means "choose for me"."""
+    """An engine's options: how its model is loaded, compiled and run. `None` means "choose for me"."""
 
     device: str = declare(
         "cpu",

@@ -27,7 +27,7 @@ _PROMPT_TAIL = 8
 
 @dataclass(frozen=True, kw_only=True)
 class Prompt:
-    """What a reply follows. `room` is the most tokens that the reply may have, and `started` the time of the call."""
+    """The request for a reply. `room` is the most tokens that it may have, and `started` the time of the call."""
 
     tokens: list[int]
     room: int

@@ -10,7 +10,7 @@ from ovenbird.graph.node import Node
 
 
 class Graph:
-    """Named outputs and all that they depend on. `nodes` has every node after its inputs."""
+    """A computation graph: named outputs and all that they depend on. `nodes` has every node after its inputs."""
 
     def __init__(self, outputs: Mapping[str, Node]) -> None:
         if not outputs:

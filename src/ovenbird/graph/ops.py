@@ -73,6 +73,8 @@ Slot = KVSlot | StateSlot
 
 @dataclass(frozen=True)
 class Op:
+    """An operation: what a node does with its inputs."""
+
     is_view: ClassVar[bool] = False
 
     @property
@@ -86,17 +88,23 @@ class Op:
 
 @dataclass(frozen=True)
 class Weight(Op):
+    """A constant tensor."""
+
     tensor: Tensor
 
 
 @dataclass(frozen=True)
 class Input(Op):
+    """An array that each run is given, or that is `held` from an earlier one."""
+
     key: str
     held: bool = False
 
 
 @dataclass(frozen=True)
 class BatchInput(Op):
+    """One of the batch's own arrays of integers."""
+
     field: BatchField
 
 
@@ -105,44 +113,56 @@ class BatchInput(Op):
 
 @dataclass(frozen=True)
 class Unary(Op):
+    """A function of each value."""
+
     function: UnaryFunction
 
 
 @dataclass(frozen=True)
 class Binary(Op):
+    """A function of each pair of values, with broadcasting."""
+
     function: BinaryFunction
 
 
 @dataclass(frozen=True)
 class Scale(Op):
+    """The map x * factor + bias."""
+
     factor: float
     bias: float = 0.0
 
 
 @dataclass(frozen=True)
 class Clamp(Op):
+    """A limit on each value."""
+
     low: float
     high: float
 
 
 @dataclass(frozen=True)
 class RmsNorm(Op):
+    """The division of each row by its root mean square."""
+
     epsilon: float
 
 
 @dataclass(frozen=True)
 class Norm(Op):
+    """Layer normalisation, with no learned scale or bias."""
+
     epsilon: float
 
 
 @dataclass(frozen=True)
 class SoftMax(Op):
-    pass
+    """The softmax of each row."""
 
 
 @dataclass(frozen=True)
 class SumRows(Op):
-    pass
+    """The sum of each row."""
 
 
 # Products
@@ -150,17 +170,17 @@ class SumRows(Op):
 
 @dataclass(frozen=True)
 class MulMat(Op):
-    pass
+    """A matrix product."""
 
 
 @dataclass(frozen=True)
 class MulMatId(Op):
-    pass
+    """A product of each row with the experts' matrices that were chosen for it."""
 
 
 @dataclass(frozen=True)
 class Sweep:
-    """How a convolution's kernel moves over its input, with one entry per spatial axis."""
+    """The path of a convolution's kernel over its input, with one entry per spatial axis."""
 
     kernel: tuple[int, ...]
     stride: tuple[int, ...]
@@ -174,11 +194,15 @@ class Sweep:
 
 @dataclass(frozen=True)
 class Im2col(Op):
+    """The patches that a convolution would multiply, as rows."""
+
     sweep: Sweep
 
 
 @dataclass(frozen=True)
 class Conv(Op):
+    """A convolution."""
+
     sweep: Sweep
 
 
@@ -187,22 +211,22 @@ class Conv(Op):
 
 @dataclass(frozen=True)
 class GetRows(Op):
-    pass
+    """A look-up of rows in a table."""
 
 
 @dataclass(frozen=True)
 class TopK(Op):
-    pass
+    """The indices of each row's largest values."""
 
 
 @dataclass(frozen=True)
 class Take(Op):
-    pass
+    """The values of each row at given indices."""
 
 
 @dataclass(frozen=True)
 class HeadIds(Op):
-    pass
+    """The number of each head, for each row."""
 
 
 # Along the sequence
@@ -210,6 +234,8 @@ class HeadIds(Op):
 
 @dataclass(frozen=True)
 class Rope(Op):
+    """A rotary position embedding (RoPE)."""
+
     frequencies: tuple[float, ...]
     interleaved: bool
     magnitude: float = 1.0
@@ -220,7 +246,7 @@ class Rope(Op):
 
 @dataclass(frozen=True)
 class Attention(Op):
-    """`extras` names the inputs that follow q, k and v."""
+    """Scaled dot-product attention. `extras` names the inputs that follow q, k and v."""
 
     scale: float
     slot: KVSlot | None
@@ -241,6 +267,8 @@ class Attention(Op):
 
 @dataclass(frozen=True)
 class NgramIds(Op):
+    """The hashes of the latest tokens, as rows of a table."""
+
     slot: StateSlot
     multipliers: tuple[int, ...]
     sizes: tuple[int, ...]
@@ -250,16 +278,22 @@ class NgramIds(Op):
 
 @dataclass(frozen=True)
 class SsmConv(Op):
+    """A causal convolution of each channel along the sequence."""
+
     slot: StateSlot
 
 
 @dataclass(frozen=True)
 class SsmScan(Op):
+    """The state-space recurrence of Mamba-2."""
+
     slot: StateSlot
 
 
 @dataclass(frozen=True)
 class GatedDeltaNet(Op):
+    """The gated delta rule, a linear attention."""
+
     slot: StateSlot
 
 
@@ -268,17 +302,23 @@ class GatedDeltaNet(Op):
 
 @dataclass(frozen=True)
 class Reshape(Op):
+    """A view with another shape."""
+
     is_view = True
 
 
 @dataclass(frozen=True)
 class Permute(Op):
+    """A view with the axes in another order."""
+
     is_view = True
     axes: tuple[int, ...]
 
 
 @dataclass(frozen=True)
 class Slice(Op):
+    """A view of a range of one axis."""
+
     is_view = True
     axis: int
     start: int
@@ -286,6 +326,8 @@ class Slice(Op):
 
 @dataclass(frozen=True)
 class View(Op):
+    """A view of any strided window."""
+
     is_view = True
     strides: tuple[int, ...]
     offset: int
@@ -293,10 +335,14 @@ class View(Op):
 
 @dataclass(frozen=True)
 class Concat(Op):
+    """Several tensors joined along an axis."""
+
     axis: int
 
 
 @dataclass(frozen=True)
 class Write(Op):
+    """A tensor with a strided window of it replaced."""
+
     strides: tuple[int, ...]
     offset: int

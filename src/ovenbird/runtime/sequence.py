@@ -11,7 +11,7 @@ SNAPSHOT_INTERVAL = 128
 
 
 class Namespace(NamedTuple):
-    """All that a cache depends on besides its tokens. Sequences share pages only within one namespace."""
+    """A partition of the prefix cache: all that a cache depends on besides its tokens. No pages are shared across."""
 
     adapter: str = ""  # the digest of a LoRA adapter's weights
     adapter_scale: float = 0.0

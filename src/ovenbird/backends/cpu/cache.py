@@ -27,10 +27,14 @@ _SCALES = ".scales"
 
 
 class CpuCache(HostCache):
-    """A page has all of its group's slots side by side, so memory fills from one end and huge pages waste little."""
+    """The paged cache as the kernels read it.
+
+    A page has all of its group's slots side by side, so memory fills from one end and huge pages waste little.
+    """
 
     def __init__(self, layout: CacheLayout, run: Callable[[list[Step], Batch], None], *, quantised: bool) -> None:
-        self.layout, self.quantised = layout, quantised
+        self.layout = layout
+        self.quantised = quantised
         self._run = run
         self.pages = {}
         self._regions: list[np.ndarray] = []
@@ -132,7 +136,8 @@ def _by_token(heads: np.ndarray, layout: HeadLayout) -> np.ndarray:
 
 def _quantise(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """As the kernel does, and so that rows which came from it keep their values."""
-    size, limit = rows.shape[-1], 127 * MAX_SCALE
+    size = rows.shape[-1]
+    limit = 127 * MAX_SCALE
     padded = np.pad(
         np.nan_to_num(rows.astype(np.float32)).clip(-limit, limit), [(0, 0), (0, 0), (0, -size % SCALE_GROUP)]
     )

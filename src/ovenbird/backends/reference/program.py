@@ -42,6 +42,8 @@ def _values(graph: Graph, node: Node, op: ops.Weight) -> Any:
 
 
 class ReferenceProgram:
+    """An interpreter of a graph in plain NumPy, which defines what every other backend must compute."""
+
     def __init__(self, graph: Graph, layout: CacheLayout, limits: Limits) -> None:
         self.limits = limits
         self._memory = HostCache(layout)

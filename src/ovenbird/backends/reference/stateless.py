@@ -139,7 +139,8 @@ def _rope(op: ops.Rope, x: np.ndarray, positions: np.ndarray) -> np.ndarray:
     second = first + (1 if op.interleaved else pairs)
     by_pair = positions[:, op.axes] if op.axes else positions[:, None]
     angles = by_pair[:, None] * np.array(op.frequencies)
-    cos, sin = np.cos(angles) * op.magnitude, np.sin(angles) * op.magnitude
+    cos = np.cos(angles) * op.magnitude
+    sin = np.sin(angles) * op.magnitude
     out = x.copy()
     out[..., first] = x[..., first] * cos - x[..., second] * sin
     out[..., second] = x[..., first] * sin + x[..., second] * cos

@@ -12,7 +12,7 @@ _BLOCK_SIZES = (1, 2, 4, 8, 16, 32)  # a block never crosses a page of the cache
 
 
 class SparseIndex(NamedTuple):
-    """What chooses the keys of sparse attention: `queries` [tokens, heads, size] and `keys` [tokens, 1, size].
+    """The indexer of sparse attention: `queries` [tokens, heads, size] and `keys` [tokens, 1, size].
 
     A sequence is cut into blocks of `block_size` tokens. A block's score is relu(query . key), summed over the heads,
     with the index key of its last token. A token sees the best `blocks_kept` of the blocks that are complete at its

@@ -12,7 +12,8 @@ def reshape(x: Node, shape: Shape) -> Node:
     """One length may be -1, for whatever is left."""
     lead = x.shape[:1] if x.dynamic_axis else ()
     lengths = [n for n in shape[len(lead) :] if not isinstance(n, Axis)]
-    size, known = _fixed_size(x), math.prod(n for n in lengths if n != -1)
+    size = _fixed_size(x)
+    known = math.prod(n for n in lengths if n != -1)
     lengths = [size // max(known, 1) if n == -1 else n for n in lengths]
     fits = tuple(shape[: len(lead)]) == lead and 0 < len(shape) == len(lead) + len(lengths)
     require(fits and math.prod(lengths) == size and all(n > 0 for n in lengths), f"cannot reshape to {shape}", x)

@@ -29,9 +29,11 @@ def _fuse(node: Node, has_one_reader: HasOneReader) -> Node | None:
 
 
 def _convolution(kernels: Node, patches: Node, has_one_reader: HasOneReader) -> Node | None:
-    source, cast = patches, False
+    source = patches
+    cast = False
     while (source.op == _CAST or isinstance(source.op, ops.Reshape)) and has_one_reader(source):
-        source, cast = source.inputs[0], cast or source.op == _CAST
+        cast = cast or source.op == _CAST
+        source = source.inputs[0]
     if not isinstance(source.op, ops.Im2col) or not has_one_reader(source) or source.shape[-1] != patches.shape[-1]:
         return None
     if len(kernels.shape) != 2 or not (matrix := _constant(kernels)):
@@ -61,7 +63,8 @@ def _with_bias(total: Node, product: Node, addend: Node, has_one_reader: HasOneR
 
 def _is_per_channel(addend: Node, convolution: Node, views: list[Node]) -> bool:
     """Whether `addend` has one value for each channel, along the axis to which `views` move the channels."""
-    channels, stride = convolution.dim(-1), 1
+    channels = convolution.dim(-1)
+    stride = 1
     for view in views:
         if isinstance(view.op, ops.Permute):
             axis = _find_axis(view.inputs[0], channels, stride)

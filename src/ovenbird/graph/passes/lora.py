@@ -39,7 +39,8 @@ def with_adapters(graph: Graph, adapters: Sequence[AdapterWeights]) -> Graph:
         if not (matrix := _matrix_of(product)):
             return None
         assert product.dynamic_axis
-        x, y = product.inputs[1], product
+        x = product.inputs[1]
+        y = product
         for adapter, scale in zip(adapters, scales[product.dynamic_axis], strict=True):
             if change := adapter.get(matrix.name):
                 if len(x.shape) > 2:

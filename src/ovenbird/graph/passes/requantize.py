@@ -31,7 +31,8 @@ def _rule(kind: TensorType, group: int | None, node: Node, has_one_reader: objec
     matrix, x = node.inputs
     if not isinstance(matrix.op, ops.Weight) or matrix.op.tensor.type == TensorType.F32 or matrix.dim(-1) % _BLOCK:
         return None
-    tensor, columns = matrix.op.tensor, matrix.dim(-1)
+    tensor = matrix.op.tensor
+    columns = matrix.dim(-1)
     group = group if group and columns % group == 0 else columns
     pieces = (tensor.slice_rows(row, row + _PIECE_ROWS).to_array() for row in range(0, tensor.rows, _PIECE_ROWS))
     data = np.concatenate([_encode(piece.reshape(-1, group), kind) for piece in pieces], axis=None)

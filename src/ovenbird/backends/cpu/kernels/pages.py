@@ -22,7 +22,8 @@ from ovenbird.graph.ops import KVSlot
 SCALE_GROUP = 32
 # A scale has four significant bits, so that an int8 times it is exactly a float16 and saving a session loses nothing.
 SCALE_STEP = 1 << 20  # in a float32's bits
-SMALLEST_SCALE, MAX_SCALE = 2.0**-14, 480.0
+SMALLEST_SCALE = 2.0**-14
+MAX_SCALE = 480.0
 
 
 @dataclass(frozen=True)
@@ -121,7 +122,7 @@ class PageLayout:
 
 @dataclass(frozen=True)
 class StoreKeys(Kernel):
-    """Writes new rows to the pages. There is a source for each of the layout's sections.
+    """The kernel that writes new rows to the pages. There is a source for each of the layout's sections.
 
     `group` is the cache group whose tables apply. Without one, the rows fill the pages in order.
     """
@@ -132,7 +133,8 @@ class StoreKeys(Kernel):
 
     def run(self, call: Call, pages: ByteRows, sources: Many[FloatRows]) -> None:
         with loop(*call.share_of(self.extent, 256)) as row:
-            position, number = row, row // PAGE_TOKENS
+            position = row
+            number = row // PAGE_TOKENS
             if self.group is not None:
                 span = call.batch.span_of(row)
                 position = span.position(row)

@@ -35,7 +35,8 @@ def ngram_ids(lowering: Lowering, node: Node, op: ops.NgramIds) -> Buffer:
 
 def ssm_conv(lowering: Lowering, node: Node, op: ops.SsmConv) -> Buffer:
     x, filters = node.inputs
-    channels, taps = filters.dim(0), filters.dim(1)
+    channels = filters.dim(0)
+    taps = filters.dim(1)
     stored = lowering.buffer(filters)
     with lowering.making(filters, label="copy"):
         by_tap = lowering.evaluate(
