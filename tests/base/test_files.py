@@ -53,6 +53,19 @@ def test_a_private_file_stays_private_and_a_link_stays_a_link(tmp_path):
     assert (link.is_symlink(), path.read_text("utf-8"), stat.S_IMODE(path.stat().st_mode)) == (True, "later", 0o600)
 
 
+@pytest.mark.skipif(os.name != "posix", reason="needs modes")
+def test_a_mode_is_for_a_new_file_only(tmp_path):
+    path = tmp_path / "notes"
+    with atomic_path(path, 0o600) as partial:
+        partial.write_text("private")
+        assert stat.S_IMODE(partial.stat().st_mode) == 0o600
+    assert stat.S_IMODE(path.stat().st_mode) == 0o600
+    path.chmod(0o640)
+    with atomic_path(path, 0o600) as partial:
+        partial.write_text("shared on purpose")
+    assert stat.S_IMODE(path.stat().st_mode) == 0o640
+
+
 @pytest.mark.skipif(os.name != "posix", reason="needs a FIFO")
 def test_a_fifo_is_written_to(tmp_path):
     os.mkfifo(path := tmp_path / "pipe")

@@ -1,5 +1,6 @@
 import io
 import json
+import os
 import struct
 import subprocess
 import sys
@@ -295,3 +296,9 @@ def test_a_forged_header_gives_an_error_or_a_session_that_works(example, data):
             session.add_message("user", "And then?")
     except OvenbirdError as error:
         assert str(error)
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs modes")
+def test_a_new_file_is_private(engine, tmp_path):
+    started(engine, prompt(5)).save(tmp_path / "saved")
+    assert (tmp_path / "saved").stat().st_mode & 0o777 == 0o600

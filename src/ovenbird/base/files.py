@@ -11,32 +11,35 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 PARTIAL_SUFFIX = ".partial"
+PRIVATE = 0o600  # the mode of a file that only its owner may read
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 @contextmanager
-def atomic_path(path: Path) -> Iterator[Path]:
+def atomic_path(path: Path, mode: int | None = None) -> Iterator[Path]:
     """A temporary path to write to. If the block ends without an error, its content becomes that of `path`.
 
     What `path` is stays as it was: a file keeps its mode and owner, a link keeps its target, and a pipe or a device
-    is written to.
+    is written to. A new file gets `mode`, less the umask, and is never wider than that while it is written.
     """
     try:
         earlier = path.stat()
     except FileNotFoundError:
         earlier = None
     is_file = earlier is None or stat.S_ISREG(earlier.st_mode)
-    with _replacing(path, earlier) if is_file else _copying_into(path) as partial:
+    with _replacing(path, earlier, mode) if is_file else _copying_into(path) as partial:
         yield partial
 
 
 @contextmanager
-def _replacing(path: Path, earlier: os.stat_result | None) -> Iterator[Path]:
+def _replacing(path: Path, earlier: os.stat_result | None, mode: int | None) -> Iterator[Path]:
     target = path.resolve()
     partial = target.with_name(f".{target.name[:50]}.{secrets.token_hex(4)}{PARTIAL_SUFFIX}")
     try:
         if earlier:
-            partial.touch(0o600)  # private content must not be readable while it is written
+            partial.touch(PRIVATE)  # private content must not be readable while it is written
+        elif mode is not None:
+            partial.touch(mode)
         yield partial
         with partial.open("rb+") as file:
             os.fsync(file.fileno())

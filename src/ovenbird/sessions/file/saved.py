@@ -15,7 +15,7 @@ import numpy as np
 
 from ovenbird.base.disk_cache import DiskCache, cache_key
 from ovenbird.base.errors import InputError, ModelError, OptionError, StateError
-from ovenbird.base.files import atomic_path
+from ovenbird.base.files import PRIVATE, atomic_path
 from ovenbird.base.tokens import indivisible, visible_ids
 from ovenbird.chat.conversation import CONSTRAINING, RENDERING, Conversation
 from ovenbird.chat.editor import ConversationEditor
@@ -182,7 +182,7 @@ def _opened(place: Place, mode: str) -> Iterator[Any]:
             with Path(place).expanduser().open(mode) as file:
                 yield file
         else:
-            with atomic_path(Path(place).expanduser().resolve()) as partial, partial.open(mode) as file:
+            with atomic_path(Path(place).expanduser().resolve(), PRIVATE) as partial, partial.open(mode) as file:
                 yield file
     except OSError as error:
         if isinstance(error, TimeoutError) and error.errno is None:  # the caller's own, from an alarm's handler
