@@ -1,13 +1,11 @@
 """From a routine to the address of its machine code, through the disk cache."""
 
-import hashlib
 import logging
 import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import cache
-from pathlib import Path
 from typing import Any, ClassVar
 
 import llvmlite
@@ -18,10 +16,13 @@ from ovenbird.backends.cpu.codegen.maths import current_isa
 from ovenbird.backends.cpu.codegen.values import ADDRESS, I64, Pointer, Type, Value, current_builder
 from ovenbird.backends.cpu.isa.choice import host
 from ovenbird.backends.cpu.isa.portable import Isa
+from ovenbird.base.code import code_digest
 from ovenbird.base.disk_cache import DiskCache, cache_key
 from ovenbird.base.fork import Hooks, Rank, around_fork
 
 log = logging.getLogger(__name__)
+
+_EMITTING_PACKAGES = ("ovenbird.backends", "ovenbird.graph", "ovenbird.formats", "ovenbird.base")
 
 
 class Routine(ABC):
@@ -40,11 +41,13 @@ class Routine(ABC):
 def build_module(routine: Routine, name: str, isa: Isa, machine: Any) -> Any:
     """The routine as an optimised LLVM module for `machine`."""
     module = ir.Module()
-    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    module.triple = machine.triple
+    module.data_layout = str(machine.target_data)
     kinds = routine.signature
     function = ir.Function(module, ir.FunctionType(I64, [I64 if kind is int else ADDRESS for kind in kinds]), name)
     function.attributes.add("nounwind")
-    entry, body = function.append_basic_block(), function.append_basic_block()
+    entry = function.append_basic_block()
+    body = function.append_basic_block()
     ir.IRBuilder(entry).branch(body)
     builder = ir.IRBuilder(body)
     current_builder.set(builder)
@@ -59,13 +62,6 @@ def build_module(routine: Routine, name: str, isa: Isa, machine: Any) -> Any:
     passes = llvm.create_pass_builder(machine, tuning)
     passes.getModulePassManager().run(compiled, passes)
     return compiled
-
-
-@cache
-def emitter_digest() -> str:
-    """Changes with any source file of this backend."""
-    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
 
 
 class _Loader:
@@ -94,12 +90,15 @@ def _target_machine(processor: tuple[str, str]) -> Any:
 
 
 class Compiler:
-    """Compiles for one instruction set. Code is keyed by the processor and by this package's source."""
+    """The compiler for one instruction set. Machine code is keyed by the processor and by the code that emits it."""
 
     def __init__(self, isa: Isa, disk: DiskCache) -> None:
-        self.isa, self.disk = isa, disk
+        self.isa = isa
+        self.disk = disk
         self._processor = isa.processor(*host()[1:])
-        self.key = cache_key(isa.name, host()[0], self._processor, llvmlite.__version__, emitter_digest())
+        self.key = cache_key(
+            isa.name, host()[0], self._processor, llvmlite.__version__, code_digest(*_EMITTING_PACKAGES)
+        )
 
     def address(self, routine: Routine) -> int:
         loader = _loader()

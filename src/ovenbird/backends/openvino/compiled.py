@@ -7,7 +7,6 @@ import weakref
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 from ovenbird.backends.openvino.api import core, device_errors, ov, shared_tensor
@@ -16,9 +15,10 @@ from ovenbird.backends.openvino.integer_kernels import integer_types
 from ovenbird.backends.openvino.ports import Form, Keeping
 from ovenbird.backends.openvino.translate import translate
 from ovenbird.backends.openvino.weights import Weights, release_pages
+from ovenbird.base.code import code_digest
 from ovenbird.base.disk_cache import DiskCache, cache_key
 from ovenbird.formats.tensor import TensorType
-from ovenbird.graph import Graph, passes
+from ovenbird.graph import Graph
 from ovenbird.graph.rewrite import rewrite
 
 log = logging.getLogger(__name__)
@@ -102,10 +102,9 @@ def _export(compiled: Compiled, device: Device, disk: DiskCache, key: str) -> No
 
 @cache
 def _versions(device: str) -> str:
-    """A hash of the device, its software, and the source of the translation and the passes."""
+    """A hash of the device, its software, and the code of the translation and the passes."""
     parts = [device, ov.get_version()]
     for name in _IDENTIFYING_PROPERTIES:
         with suppress(RuntimeError):  # another kind of device has it
             parts.append(core().get_property(device, name))
-    folders = (Path(__file__).parent, Path(passes.__file__).parent)
-    return cache_key(parts, [path.read_bytes() for folder in folders for path in sorted(folder.glob("*.py"))])
+    return cache_key(parts, code_digest("ovenbird.backends", "ovenbird.graph", "ovenbird.formats"))
