@@ -172,6 +172,10 @@ class Engine:
         with self._runner.driver.exclusive() as program:
             return dict(program.profile(enabled))
 
+    def files_changed(self) -> bool:
+        """Whether a file of the model was touched, overwritten or renamed over since it was opened."""
+        return self._runner.files_changed()
+
     def close(self) -> None:
         """Cancel all replies and free the model. Its sessions cannot be used afterwards."""
         self._runner.close()

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from ovenbird import ModelError
 from ovenbird.base.disk_cache import DiskCache
-from ovenbird.formats import mapped
+from ovenbird.formats import open_file
 from ovenbird.formats.gguf import read_gguf
 from tests.support import fixture_path, unmap_dropped_files
 
@@ -65,7 +65,6 @@ def test_agrees_with_llama_cpps_reader(name):
     for found, expected in zip(ours.tensors.values(), theirs.tensors, strict=True):
         assert (found.type, found.shape[::-1]) == (expected.tensor_type, tuple(expected.shape))
         assert found.data.tobytes() == expected.data.tobytes()
-        assert not found.data.flags.writeable
 
 
 @pytest.mark.parametrize("version", [2, 3])
@@ -83,6 +82,12 @@ def test_every_metadata_type(write, version):
     for kind, (_, value) in numbers.items():
         assert (metadata[f"one.{kind}"], type(metadata[f"one.{kind}"])) == (value, type(value))
         assert metadata[f"two.{kind}"].tolist() == [value, value]
+
+
+def test_strings_that_span_many_reads(write):
+    strings = ["x" * length for length in (0, 300_000, *range(1500), 600_000, 1)]
+    keys = [key("many", ARRAY, array(STRING, len(strings), b"".join(map(text, strings)))), key("after", 0, b"\7")]
+    assert read_gguf(write(build(keys))).metadata == {"many": strings, "after": 7}
 
 
 def test_a_files_own_alignment_places_the_data(write):
@@ -207,15 +212,15 @@ def test_a_link_to_a_shard_works_and_a_renamed_shard_is_explained(shards, tmp_pa
 
 
 def test_the_digest_is_hashed_only_when_asked_and_once_for_each_content(write, tmp_path, monkeypatch):
-    hashed, cache, hash_file = [], DiskCache(tmp_path / "cache"), mapped.MappedFile._hash
-    monkeypatch.setattr(mapped.MappedFile, "_hash", lambda file: hashed.append(file.path) or hash_file(file))
+    hashed, cache, hash_file = [], DiskCache(tmp_path / "cache"), open_file.OpenFile._hash
+    monkeypatch.setattr(open_file.OpenFile, "_hash", lambda file: hashed.append(file.path) or hash_file(file))
     path = write(SMALL)
     file = read_gguf(path, cache)
     assert not hashed
     assert file.digest() == hashlib.sha256(SMALL).hexdigest()
     assert not cache.entries(), "a file this new could change again without a change to its times"
 
-    monkeypatch.setattr(mapped, "_COARSEST_FILE_CLOCK_NS", 0)
+    monkeypatch.setattr(open_file, "_COARSEST_FILE_CLOCK_NS", 0)
     identities = {read_gguf(path, cache).tensors[name].digest for name in "wvw"}
     assert (len(identities), len(hashed)) == (2, 2)
 

@@ -76,8 +76,7 @@ def test_a_wrong_field_is_named(content, tmp_path, place, value, cause):
 
 def test_a_file_that_is_cut_anywhere_is_refused(content, toy, tmp_path):
     tensors = list(read_whisper_cpp(toy / "whole.bin").tensors.values())
-    origin = tensors[-1].data.ctypes.data + tensors[-1].data.nbytes - len(content)
-    between_tensors = [tensor.data.ctypes.data + tensor.data.nbytes - origin for tensor in tensors[:-1]]
+    between_tensors = [tensor.stored.stop for tensor in tensors[:-1]]
     for length in [4, 30, 500, FILTERS_END + 99, len(content) // 2, len(content) - 1, *between_tensors]:
         with pytest.raises(ModelError, match=r"ggml-toy\.bin.* (cut short|missing)"):
             opened(tmp_path, content[:length])

@@ -96,16 +96,11 @@ def test_options_that_a_bundle_cannot_honour(options, error, message):
         Engine(TASK, **options)
 
 
-@pytest.mark.parametrize(
-    ("module", "importers"),
-    [
-        ("flatbuffers", ["litert.formats.bundle", "litert.formats.flat"]),
-        ("ai_edge_litert", ["litert.backend.program", "litert.backend.stages", "litert.backend.native"]),
-    ],
-)
-def test_a_missing_extra(module, importers, monkeypatch):
-    for name in importers:
-        monkeypatch.delitem(sys.modules, f"ovenbird.{name}", raising=False)
+@pytest.mark.parametrize("module", ["google.protobuf", "ai_edge_litert"])
+def test_a_missing_extra(module, monkeypatch):
+    monkeypatch.delattr("ovenbird.litert", raising=False)
+    for name in [name for name in sys.modules if name.startswith("ovenbird.litert")]:
+        monkeypatch.delitem(sys.modules, name)
     monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(ModelError, match=r'litert extra.*pip install "\.\[litert\]"'):
         Engine(TASK)

@@ -92,7 +92,7 @@ def test_llama_cpp_runs_a_converted_checkpoint(model, tmp_path):
 def test_matrices_stay_in_the_file_and_the_last_mlp_sees_only_wanted_rows(model):
     file = tiny(model)
     products = [node for node in build_model(file).graph.nodes if isinstance(node.op, ops.MulMat | ops.MulMatId)]
-    assert all(node.inputs[0].op.tensor.data is file.tensors[node.inputs[0].name].data for node in products)
+    assert all(node.inputs[0].op.tensor.stored is file.tensors[node.inputs[0].name].stored for node in products)
     last = max(node.layer for node in products if node.layer is not None)
     late = [node for node in products if node.inputs[0].name.startswith((f"blk.{last}.ffn", f"blk.{last}.ssm_out"))]
     assert {node.dynamic_axis for node in late} == {Axis.OUTPUTS}

@@ -94,6 +94,10 @@ class DiskCache:
     def path(self, kind: str, key: str) -> Path:
         return self.folder / kind / f"{key}.entry"
 
+    def holds(self, path: Path) -> bool:
+        """Whether a path is that of an entry."""
+        return path == self.path(path.parent.name, path.stem)
+
     def load(self, kind: str, key: str) -> np.ndarray | None:
         """The entry's bytes, mapped read-only from the start of a page; None if it is absent or damaged."""
         path = self.path(kind, key)
@@ -174,6 +178,16 @@ class DiskCache:
             with suppress(OSError):
                 self.trim(keep=path)
         return found
+
+    def scratch(self, write: Write) -> np.ndarray:
+        """What `write` gives, for this process alone: mapped from a file with no name, or in memory if need be."""
+        with suppress(OSError):
+            self.folder.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryFile(dir=self.folder) as file:
+                write(file)
+                file.flush()
+                return np.memmap(file, mode="r")
+        return in_memory(write)
 
     def try_adding(self, path: Path, add: Callable[[], _T]) -> _T | None:
         """The result of `add`, which writes the entry `path`. If the disk refuses, None and a warning."""

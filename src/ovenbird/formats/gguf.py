@@ -1,17 +1,15 @@
-"""GGUF files, whole or in shards. Weights stay in the file's map until a backend reads them."""
+"""GGUF files, whole or in shards. Weights stay in the file until a backend reads them."""
 
 import hashlib
 import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from ovenbird.base.disk_cache import DiskCache
 from ovenbird.base.errors import ModelError
 from ovenbird.formats.gguf_header import MAGIC, Placement, parse_header
-from ovenbird.formats.mapped import MappedFile
 from ovenbird.formats.model_file import ModelFile
+from ovenbird.formats.open_file import OpenFile
 from ovenbird.formats.tensor import Tensor, identity_within
 
 SHARD_NAME = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})\.gguf")
@@ -21,7 +19,7 @@ _GGML_MAGICS = (b"lmgg", b"fmgg", b"tjgg")
 
 
 class _Shard(NamedTuple):
-    file: MappedFile
+    file: OpenFile
     metadata: dict[str, Any]
     placements: list[Placement]
 
@@ -45,7 +43,7 @@ def read_gguf(path: str | Path, cache: DiskCache | None = None) -> ModelFile:
 
     tensors: dict[str, Tensor] = {}
     for file, _, placements in shards:
-        content = np.frombuffer(file.data, np.uint8)
+        content = file.content()
         for place in placements:
             if place.name in tensors:
                 raise ModelError(f"{file.path}: tensor {place.name!r} appears twice: the file is damaged")
@@ -54,16 +52,16 @@ def read_gguf(path: str | Path, cache: DiskCache | None = None) -> ModelFile:
     first = shards[0]
     if count > 1 and (expected := first.number("split.tensors.count", len(tensors))) != len(tensors):
         raise ModelError(f"{first.file.path}: the shards hold {len(tensors)} of {expected} tensors; fetch them again")
-    return ModelFile(first.file.path, first.metadata, tensors, digest, tuple(files))
+    return ModelFile(first.file.path, first.metadata, tensors, digest)
 
 
 def _open(path: Path, cache: DiskCache | None) -> _Shard:
-    file = MappedFile(path, cache)
+    file = OpenFile(path, cache)
     if any(file.starts_with(magic) for magic in _GGML_MAGICS):
         raise ModelError(f"{path} is in the GGML format that GGUF replaced; use a GGUF of the same model")
     if not file.starts_with(MAGIC):
-        raise ModelError(f"{path} is not a GGUF file: it starts with {file.data[:16]!r}, not the magic {MAGIC!r}")
-    return _Shard(file, *parse_header(path, file.data))
+        raise ModelError(f"{path} is not a GGUF file: it starts with {file.read(0, 16)!r}, not the magic {MAGIC!r}")
+    return _Shard(file, *parse_header(file))
 
 
 def _gather(opened: _Shard, count: int, cache: DiskCache | None) -> list[_Shard]:

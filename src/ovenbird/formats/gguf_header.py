@@ -1,17 +1,17 @@
 """The header of one GGUF file: its metadata, and where its tensors lie. Every field is checked before it is used."""
 
 import math
-import mmap
 import struct
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import cached_property
-from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 from gguf import GGUF_DEFAULT_ALIGNMENT, GGUFValueType
 
 from ovenbird.base.errors import ModelError
+from ovenbird.formats.open_file import OpenFile
 from ovenbird.formats.tensor import BLOCK_SIZES, TensorType, row_bytes
 
 MAGIC = b"GGUF"
@@ -25,6 +25,7 @@ MAX_STRING_BYTES = 64 << 20
 
 _VERSIONS = (2, 3)
 _MAX_AXES = 4
+_WINDOW_BYTES = 256 << 10
 _U32, _U64 = struct.Struct("<I"), struct.Struct("<Q")
 _NUMBERS = {
     GGUFValueType[name]: struct.Struct(f"<{code}")
@@ -54,7 +55,8 @@ class Strings(Sequence[str]):
     """An array of strings, decoded on first use. `encoded` is the array as the file holds it."""
 
     def __init__(self, encoded: bytes, count: int) -> None:
-        self.encoded, self._count = encoded, count
+        self.encoded = encoded
+        self._count = count
 
     def __len__(self) -> int:
         return self._count
@@ -70,7 +72,10 @@ class Strings(Sequence[str]):
 
     @cached_property
     def _decoded(self) -> list[str]:
-        data, length_at, stop, decoded = self.encoded, _U64.unpack_from, 0, []
+        data = self.encoded
+        length_at = _U64.unpack_from
+        stop = 0
+        decoded = []
         for _ in range(self._count):
             start = stop + 8
             stop = start + length_at(data, stop)[0]
@@ -78,9 +83,9 @@ class Strings(Sequence[str]):
         return decoded
 
 
-def parse_header(path: Path, data: mmap.mmap) -> tuple[dict[str, Any], list[Placement]]:
+def parse_header(file: OpenFile) -> tuple[dict[str, Any], list[Placement]]:
     """The metadata and tensors of a file that starts with `MAGIC`."""
-    cursor = _Cursor(path, data)
+    cursor = _Cursor(file)
     version = cursor.number(_U32)
     if version not in _VERSIONS:
         swapped = int.from_bytes(_U32.pack(version), "big") in _VERSIONS
@@ -98,28 +103,29 @@ def parse_header(path: Path, data: mmap.mmap) -> tuple[dict[str, Any], list[Plac
     relative = [_read_placement(cursor, number, alignment) for number in range(tensor_count)]
     origin = cursor.position + -cursor.position % alignment
     placements = [place._replace(start=origin + place.start) for place in relative]
-    _check_extents(cursor, placements, len(data))
+    _check_extents(cursor, placements, file.size)
     return metadata, placements
 
 
 class _Cursor:
     """A position in the file, and the name of the field there for error messages."""
 
-    def __init__(self, path: Path, data: mmap.mmap) -> None:
-        self._path, self._data = path, data
-        self._items_left, self._arrays_left = MAX_ITEMS, MAX_INNER_ARRAYS
-        self.position = len(MAGIC)
+    def __init__(self, file: OpenFile) -> None:
+        self._file = file
+        self._stream = file.stream()
+        self._items_left = MAX_ITEMS
+        self._arrays_left = MAX_INNER_ARRAYS
+        self.position = self._stream.seek(len(MAGIC))
         self.field = "the version"
 
     def fail(self, cause: str, advice: str = "the file is damaged; fetch or convert it again") -> NoReturn:
-        raise ModelError(f"{self._path}: {self.field} {cause}: {advice}")
+        raise ModelError(f"{self._file.path}: {self.field} {cause}: {advice}")
 
     def take(self, size: int) -> bytes:
-        """A copy, so that metadata stays readable whatever happens to the file."""
-        start, self.position = self.position, self.position + size
-        if self.position > len(self._data):
+        self.position += size
+        if self.position > self._file.size:
             self.fail("runs past the end of the file", _CUT_SHORT)
-        return self._data[start : self.position]
+        return self._stream.read(size)
 
     def number(self, layout: struct.Struct) -> Any:
         return layout.unpack(self.take(layout.size))[0]
@@ -157,12 +163,19 @@ class _Cursor:
     def _strings(self) -> Strings:
         count = self.count(self._items_left)
         self._items_left -= count
-        data, length_at, stop = self._data, _U64.unpack_from, self.position
-        try:
-            for _ in range(count):  # nearly all the time that opening a file takes
-                stop += length_at(data, stop)[0] + 8
-        except (struct.error, OverflowError):
-            self.fail("runs past the end of the file", _CUT_SHORT)
+        length_at = _U64.unpack_from
+        stop = self.position
+        left = count
+        while left:
+            window = self._file.read(stop, _WINDOW_BYTES)
+            at = 0
+            with suppress(struct.error, OverflowError):  # the next length lies beyond the window
+                while left:  # nearly all the time that opening a file takes
+                    at += length_at(window, at)[0] + 8
+                    left -= 1
+            if not at:
+                self.fail("runs past the end of the file", _CUT_SHORT)
+            stop += at
         return Strings(self.take(stop - self.position), count)
 
 
@@ -184,7 +197,8 @@ def _read_placement(cursor: _Cursor, number: int, alignment: int) -> Placement:
     cursor.field = f"tensor {name!r}"
     axes = cursor.count(_MAX_AXES, _U32, "dimensions")
     shape = tuple(reversed([cursor.number(_U64) for _ in range(axes)])) or (1,)
-    kind, offset = cursor.number(_U32), cursor.number(_U64)
+    kind = cursor.number(_U32)
+    offset = cursor.number(_U64)
     if kind not in BLOCK_SIZES:
         label = _RETIRED_TYPES.get(kind, f"number {kind}")
         cursor.fail(f"has the unsupported weight type {label}", "use another quantisation, such as Q4_K_M or Q8_0")

@@ -2,18 +2,20 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from ovenbird.formats.mapped import MappedFile
+from ovenbird.formats.open_file import OpenFile
 from ovenbird.formats.tensor import Tensor
 
 
 @dataclass(frozen=True, eq=False)
 class ModelFile:
-    """Metadata values are Python scalars, NumPy arrays of numbers, or sequences of strings or of further arrays.
+    """A model's metadata and tensors, whatever format they came from.
 
-    They come from an untrusted file, so whoever reads one checks its type and range. `digest` returns a hash of the
+    Metadata values are Python scalars, NumPy arrays of numbers, or sequences of strings or of further arrays. They
+    come from an untrusted file, so whoever reads one checks its type and range. `digest` returns a hash of the
     file's content, the same on every machine; the first call may have to read all of it.
     """
 
@@ -21,8 +23,12 @@ class ModelFile:
     metadata: Mapping[str, Any] = field(repr=False)
     tensors: Mapping[str, Tensor] = field(repr=False)
     digest: Callable[[], str] = field(repr=False)
-    mapped: tuple[MappedFile, ...] = field(default=(), repr=False)  # the files that the tensors lie in
+
+    @cached_property
+    def files(self) -> tuple[OpenFile, ...]:
+        """The user's files that the tensors are still to be read from."""
+        return tuple(dict.fromkeys(tensor.file for tensor in self.tensors.values() if tensor.file))
 
     def check_unchanged(self) -> None:
-        for file in self.mapped:
+        for file in self.files:
             file.check_unchanged()

@@ -3,7 +3,7 @@
 import hashlib
 import math
 import mmap
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from functools import cached_property
@@ -11,11 +11,13 @@ from functools import cached_property
 import gguf
 import numpy as np
 
+from ovenbird.formats.open_file import PIECE_BYTES, FileRange, OpenFile
+
 __all__ = ["BLOCK_SIZES", "Tensor", "TensorType", "identity_within", "row_bytes"]
 
 
 class TensorType(IntEnum):
-    """ggml's numbers for its types. Each equals its namesake in the `gguf` package, which lacks Q2_0."""
+    """A type of stored value, under ggml's number for it. Each equals its namesake in `gguf`, which lacks Q2_0."""
 
     F32 = 0
     F16 = 1
@@ -73,22 +75,24 @@ def identity_within(file_digest: Callable[[], str], name: str) -> Callable[[], s
 
 @dataclass(frozen=True, eq=False)
 class Tensor:
-    """`shape` is in NumPy's order, so a matrix is [out, in]. `data` is flat bytes, usually mapped from a file.
+    """A weight in its stored type. `shape` is in NumPy's order, so a matrix is [out, in].
 
-    `identity` returns a text that changes whenever the bytes may have. A file's reader supplies one so that they
-    need not be hashed.
+    `stored` is its flat bytes, or the part of a file that has them. `identity` returns a text that changes whenever
+    the bytes may have. A file's reader supplies one so that they need not be hashed.
     """
 
     name: str
     type: TensorType
     shape: tuple[int, ...]
-    data: np.ndarray = field(repr=False)
+    stored: np.ndarray | FileRange = field(repr=False)
     identity: Callable[[], str] | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         # Native code trusts these sizes.
-        if self.data.dtype != np.uint8 or self.data.shape != (self.rows * self.row_bytes,):
-            raise ValueError(f"{self.name}: {self.data.nbytes} bytes do not hold {self.type.name} {self.shape}")
+        stored = self.stored
+        is_flat = isinstance(stored, FileRange) or (stored.dtype == np.uint8 and stored.ndim == 1)
+        if not is_flat or len(stored) != self.nbytes:
+            raise ValueError(f"{self.name}: {len(stored)} bytes do not hold {self.type.name} {self.shape}")
 
     @classmethod
     def from_array(cls, name: str, values: np.ndarray, kind: TensorType = TensorType.F32) -> "Tensor":
@@ -104,6 +108,20 @@ class Tensor:
     def row_bytes(self) -> int:
         return row_bytes(self.type, self.shape[-1])
 
+    @property
+    def nbytes(self) -> int:
+        return self.rows * self.row_bytes
+
+    @property
+    def file(self) -> OpenFile | None:
+        """The file that the bytes must be read from, unless they are in memory."""
+        return self.stored.file if isinstance(self.stored, FileRange) else None
+
+    @property
+    def data(self) -> np.ndarray:
+        """The flat bytes. A file's are read anew each time, so take a large tensor in `pieces`."""
+        return self.stored.read_array() if isinstance(self.stored, FileRange) else self.stored
+
     @cached_property
     def digest(self) -> str:
         return self.identity() if self.identity else hashlib.sha256(self.data.data).hexdigest()
@@ -115,9 +133,28 @@ class Tensor:
             self,
             name=f"{self.name}[{start}:{stop}]",
             shape=(stop - start, self.shape[-1]),
-            data=self.data[start * self.row_bytes : stop * self.row_bytes],
+            stored=self.stored[start * self.row_bytes : stop * self.row_bytes],
             identity=lambda: f"{self.digest}[{start}:{stop}]",
         )
+
+    def pieces(self) -> Iterator["Tensor"]:
+        """The rows, a few megabytes at a time. The memory of one piece is given back before the next comes."""
+        step = max(1, PIECE_BYTES // self.row_bytes)
+        for start in range(0, self.rows, step):
+            piece = self.slice_rows(start, start + step)
+            yield piece
+            piece.release()
+
+    def take(self, ids: np.ndarray) -> "Tensor":
+        """The entries of the first axis that `ids` name. No others are read."""
+        size = self.nbytes // self.shape[0]
+        if isinstance(self.stored, FileRange):
+            entries = np.empty((ids.size, size), np.uint8)
+            for entry, index in zip(entries, ids.ravel().tolist(), strict=True):
+                self.stored.file.read_into(entry.data, self.stored.start + range(self.shape[0])[index] * size)
+        else:
+            entries = self.stored.reshape(-1, size)[ids]
+        return Tensor(self.name, self.type, (*ids.shape, *self.shape[1:]), entries.ravel())
 
     def to_array(self) -> np.ndarray:
         """The exact values, as float32 (int32 for an integer tensor)."""
@@ -129,8 +166,8 @@ class Tensor:
         return gguf.quants.dequantize(self.data.reshape(self.rows, -1), kind).reshape(self.shape)
 
     def release(self) -> None:
-        """Hand the file's pages back to the system, once a backend has its own copy. They can still be read."""
-        owner: object = self.data
+        """Hand mapped pages of the disk cache back to the system, once they are copied. They can still be read."""
+        owner: object = self.stored
         while isinstance(owner, np.ndarray | memoryview):
             owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
         if isinstance(owner, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
@@ -138,7 +175,7 @@ class Tensor:
             if not whole.flags.writeable:  # a writable map may hold the only copy
                 offset = self.data.ctypes.data - whole.ctypes.data
                 lead = offset % mmap.PAGESIZE
-                owner.madvise(mmap.MADV_DONTNEED, offset - lead, lead + self.data.nbytes)
+                owner.madvise(mmap.MADV_DONTNEED, offset - lead, lead + self.nbytes)
 
 
 def _dequantize_plain(data: np.ndarray, kind: TensorType) -> np.ndarray:

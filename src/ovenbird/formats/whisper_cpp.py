@@ -5,12 +5,10 @@ import struct
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from ovenbird.base.disk_cache import DiskCache
 from ovenbird.base.errors import ModelError
-from ovenbird.formats.mapped import MappedFile
 from ovenbird.formats.model_file import ModelFile
+from ovenbird.formats.open_file import FileRange, OpenFile
 from ovenbird.formats.tensor import BLOCK_SIZES, Tensor, TensorType, row_bytes
 
 MAGIC = b"lmgg"
@@ -47,20 +45,20 @@ def is_whisper_cpp(path: Path) -> bool:
 
 def read_whisper_cpp(path: Path, cache: DiskCache | None = None) -> ModelFile:
     """The metadata has `whisper.<size>` for each of `SIZES`, and `whisper.tokens`, the bytes of each text token."""
-    reader = _Reader(MappedFile(path, cache))
+    reader = _Reader(OpenFile(path, cache))
     if reader.take(len(MAGIC), "magic number") != MAGIC:
         raise ModelError(f"{path} is not a whisper.cpp model")
     metadata: dict[str, Any] = {f"whisper.{size}": reader.number(size, 1, 1 << 20) for size in SIZES}
     version = reader.number("file type", 0, 1 << 20) // _VERSION_FACTOR
     # The filters follow from the number of bins, so they are computed as they are for a checkpoint.
     filters = reader.number("number of mel filters", 1, 1 << 12) * reader.number("mel filter length", 1, 1 << 12)
-    reader.take(4 * filters, "mel filters")
+    reader.skip(4 * filters, "mel filters")
     metadata["whisper.tokens"] = [
-        bytes(reader.take(reader.number("token length", 0, _MAX_TEXT_BYTES), "vocabulary"))
+        reader.take(reader.number("token length", 0, _MAX_TEXT_BYTES), "vocabulary")
         for _ in range(reader.number("number of tokens", 1, _MAX_TOKENS))
     ]
     tensors: dict[str, Tensor] = {}
-    while reader.offset < len(reader.file.data):
+    while reader.offset < reader.file.size:
         tensor = _read_tensor(reader, version)
         if tensors.setdefault(tensor.name, tensor) is not tensor or len(tensors) > _MAX_TENSORS:
             raise reader.damaged(f"the tensor {tensor.name!r} is one too many")
@@ -68,15 +66,25 @@ def read_whisper_cpp(path: Path, cache: DiskCache | None = None) -> ModelFile:
 
 
 class _Reader:
-    def __init__(self, file: MappedFile) -> None:
-        self.file, self.path, self.offset = file, file.path, 0
-        self._content = memoryview(file.data)
+    def __init__(self, file: OpenFile) -> None:
+        self.file = file
+        self.path = file.path
+        self.offset = 0
+        self._stream = file.stream()
 
-    def take(self, size: int, field: str) -> memoryview:
-        if self.offset + size > len(self._content):
-            raise ModelError(f"{self.path} is cut short: it ends inside its {field}; download it again")
+    def take(self, size: int, field: str) -> bytes:
+        self._advance(size, field)
+        return self._stream.read(size)
+
+    def skip(self, size: int, field: str) -> FileRange:
+        self._advance(size, field)
+        self._stream.seek(self.offset)
+        return FileRange(self.file, self.offset - size, self.offset)
+
+    def _advance(self, size: int, field: str) -> None:
         self.offset += size
-        return self._content[self.offset - size : self.offset]
+        if self.offset > self.file.size:
+            raise ModelError(f"{self.path} is cut short: it ends inside its {field}; download it again")
 
     def number(self, field: str, low: int, high: int) -> int:
         [value] = struct.unpack("<i", self.take(4, field))
@@ -101,5 +109,5 @@ def _read_tensor(reader: _Reader, version: int) -> Tensor:
         raise ModelError(f"{reader.path} is quantised in format {version}, not {_QUANT_VERSION}; quantise it again")
     if shape[-1] % block_values:
         raise reader.damaged(f"the rows of {name!r} are not whole {kind.name} blocks")
-    data = reader.take(math.prod(shape[:-1]) * row_bytes(kind, shape[-1]), f"tensor {name!r}")
-    return Tensor(name, kind, shape, np.frombuffer(data, np.uint8), lambda: f"{reader.file.digest}/{name}")
+    stored = reader.skip(math.prod(shape[:-1]) * row_bytes(kind, shape[-1]), f"tensor {name!r}")
+    return Tensor(name, kind, shape, stored, lambda: f"{reader.file.digest}/{name}")

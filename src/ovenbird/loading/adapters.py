@@ -18,8 +18,8 @@ from ovenbird.formats.checkpoint import read_json, read_safetensors
 from ovenbird.formats.fields import Fields
 from ovenbird.formats.gguf import read_gguf
 from ovenbird.formats.gguf_header import MAGIC
-from ovenbird.formats.mapped import MappedFile
 from ovenbird.formats.model_file import ModelFile
+from ovenbird.formats.open_file import OpenFile
 from ovenbird.formats.quants import FLOAT_TYPES, FORMATS
 from ovenbird.formats.tensor import Tensor
 from ovenbird.graph.passes.lora import LowRank, adaptable_matrices
@@ -70,7 +70,7 @@ def load_adapter(path: str | os.PathLike[str], model: Model) -> Adapter:
         )
     if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises for a name that is too long)
         changes = _read_peft(path, model.file)
-    elif path.name in (_PEFT_CONFIG, _PEFT_WEIGHTS) and not MappedFile(path).starts_with(MAGIC):
+    elif path.name in (_PEFT_CONFIG, _PEFT_WEIGHTS) and not OpenFile(path).starts_with(MAGIC):
         changes = _read_peft(path.parent, model.file)
     else:
         changes = _read_gguf(path, model.file)

@@ -67,7 +67,7 @@ def _converted(source: Source, options: Options, write: Callable[[Source, Path, 
         )
     except OSError as error:
         raise ModelError(f"cannot convert {source.name} ({error}); set cache_dir to a folder with room") from error
-    return replace(file, path=source.path, mapped=())  # the cache replaces its entries, and never writes into one
+    return replace(file, path=source.path)
 
 
 def _file_states(folder: Path) -> list[tuple[object, ...]]:

@@ -15,7 +15,7 @@ def describe_file(file: ModelFile, context_length: int | None) -> dict[str, Any]
         "path": str(file.path),
         "metadata": file.metadata,
         "tensors": [
-            {"name": name, "type": tensor.type.name, "shape": list(tensor.shape), "bytes": tensor.data.nbytes}
+            {"name": name, "type": tensor.type.name, "shape": list(tensor.shape), "bytes": tensor.nbytes}
             for name, tensor in file.tensors.items()
         ],
         "parameters": sum(math.prod(tensor.shape) for tensor in file.tensors.values()),

@@ -123,6 +123,6 @@ def model_from_file(name: str, file: ModelFile, options: Options, vocabulary: Vo
         stop=tuple(filter(None, read_strings(Fields(file.path, file.metadata), "general.sampling.stop"))),
         token_rules=read_token_rules(file.path, file.metadata, built.vocabulary_size),
         digest=file.digest,
-        mapped=file.mapped,
+        files=file.files,
         compile=lambda options: compile_graph(built.graph, options, built.context_length),
     )

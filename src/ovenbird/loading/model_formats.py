@@ -6,7 +6,7 @@ from pathlib import Path
 from ovenbird.base.errors import ModelError
 from ovenbird.formats.checkpoint import is_whisper_checkpoint
 from ovenbird.formats.gguf_header import MAGIC
-from ovenbird.formats.mapped import MappedFile
+from ovenbird.formats.open_file import OpenFile
 from ovenbird.formats.whisper_cpp import is_whisper_cpp
 
 MODEL_SUFFIXES = (".gguf", ".litertlm", ".task", ".bin")
@@ -47,13 +47,13 @@ def format_of(path: Path) -> Format:
     """What a file or folder holds, going by its content."""
     if path.is_dir():
         return _format_of_folder(path)
-    file = MappedFile(path)
+    file = OpenFile(path)
     for offset, signature, found in _SIGNATURES:
-        if file.data[offset : offset + len(signature)] == signature:
+        if file.read(offset, len(signature)) == signature:
             return found
     if is_whisper_cpp(path):
         return WHISPER_CPP
-    if file.data[8:9] == b"{" or path.name == "config.json":
+    if file.read(8, 1) == b"{" or path.name == "config.json":
         raise ModelError(f"{path} is one part of a checkpoint; name the folder that has it and config.json")
     return GGUF  # its reader says what is wrong with the file
 

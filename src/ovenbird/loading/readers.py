@@ -12,6 +12,7 @@ from ovenbird.backends.program import Program
 from ovenbird.base.disk_cache import owned_by
 from ovenbird.base.errors import ModelError, OptionError
 from ovenbird.base.options import Options
+from ovenbird.formats.open_file import FileStamp
 from ovenbird.loading.model import Model
 from ovenbird.loading.model_formats import CHECKPOINT, Format
 from ovenbird.loading.sources import Source, locate
@@ -35,6 +36,7 @@ class Reader(Protocol):
 def load_model(model: str | os.PathLike[str], options: Options) -> Model:
     """Find, fetch and convert as needed, and build the graph. No weight is read."""
     source = locate(model)
+    stamps = source.stamps()  # first, so that a file replaced during the load counts as changed
     with opening(source, options) as reader:
         loaded = reader.load(source, options)
 
@@ -46,7 +48,9 @@ def load_model(model: str | os.PathLike[str], options: Options) -> Model:
     projector = Path(options.mmproj).expanduser() if options.mmproj else loaded.projector
     if options.mmproj and loaded.file is None:
         raise OptionError(f"{source.path} is {source.format.noun}, which takes no mmproj", field="mmproj")
-    return replace(loaded, compile=compile_model, projector=projector)
+    if projector and projector != source.path:
+        stamps += (FileStamp(projector),)
+    return replace(loaded, compile=compile_model, projector=projector, stamps=stamps)
 
 
 def load_vocabulary(model: str | os.PathLike[str]) -> Vocabulary:

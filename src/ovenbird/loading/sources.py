@@ -1,5 +1,6 @@
 """From what the user typed to a file or folder on this machine."""
 
+import glob
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from typing import Any
 
 from ovenbird.base.errors import ModelError
 from ovenbird.formats.gguf import SHARD_NAME, read_gguf
+from ovenbird.formats.open_file import FileStamp
 from ovenbird.loading import hub
 from ovenbird.loading.hub_files import Reference
 from ovenbird.loading.model_formats import GGUF, MODEL_FORMS, MODEL_SUFFIXES, Format, format_of
@@ -30,6 +32,17 @@ class Source:
     def metadata(self) -> Mapping[str, Any]:
         """What a GGUF file's header says. Other formats have no metadata until they are loaded."""
         return read_gguf(self.path).metadata if self.format is GGUF else {}
+
+    def stamps(self) -> tuple[FileStamp, ...]:
+        """One for each file that the model is made from."""
+        paths = {self.path, self.manifest.path} if self.manifest else {self.path}
+        if self.path.is_dir():
+            from ovenbird.loading.convert import CHECKPOINT_FILES
+
+            paths = {path for pattern in (*CHECKPOINT_FILES, "*.safetensors") for path in self.path.glob(pattern)}
+        elif shard := SHARD_NAME.fullmatch(self.path.name):
+            paths.update(self.path.parent.glob(f"{glob.escape(shard['stem'])}-*-of-{shard['count']}.gguf"))
+        return tuple(map(FileStamp, paths))
 
 
 def locate(model: str | os.PathLike[str], *, refresh: bool = False) -> Source:

@@ -54,11 +54,15 @@ class ModelRunner:
                 self._forward.switch_graph(long_rope.graph)
             self._resources = resources.pop_all()
         self.graph = long_rope.graph if long_rope else network.graph
+        self._networks = [network]  # with those of adopted runners
         self.groups = program.cache.layout.groups
         cache = PrefixCache(program.cache, account, long_rope.short_length if long_rope else None)
         scheduler = Scheduler(cache, program.limits, _MAX_LOGITS_BYTES // (4 * network.vocabulary_size))
         self.driver = Driver(program, self._forward, scheduler, self._resources.close)
         self.context_length, self.limited_by = self._context(network, options)
+
+    def files_changed(self) -> bool:
+        return any(network.files_changed() for network in self._networks)
 
     def close(self) -> None:
         """Cancel every job, and free the model with all that it has adopted."""
@@ -78,6 +82,8 @@ class ModelRunner:
             resources.callback(companion.close)
             with self.driver.exclusive():
                 self._resources.push(resources.pop_all())
+        if isinstance(companion, ModelRunner):
+            self._networks += companion._networks
         return companion
 
     def compile_encoder(self, graph: Graph, options: Options, tokens: int) -> Program:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from ovenbird.backends import DEFAULT_CHUNK, resident_bytes
 from ovenbird.backends.program import Program
 from ovenbird.base.options import Options
-from ovenbird.formats.mapped import MappedFile
+from ovenbird.formats.open_file import FileStamp, OpenFile
 from ovenbird.graph import Graph
 from ovenbird.graph.passes.long_rope import LongRope
 
@@ -17,7 +17,8 @@ class Network:
 
     compile: Callable[[Options], Program]
     graph: Graph | None = None
-    mapped: tuple[MappedFile, ...] = ()  # the user's files that weights are still read from
+    files: tuple[OpenFile, ...] = ()  # the user's files that weights are still read from
+    stamps: tuple[FileStamp, ...] = ()  # of all the files that it was made from
     vocabulary_size: int
     width: int
     causal: bool = True
@@ -26,7 +27,7 @@ class Network:
     @property
     def resident_bytes(self) -> int:
         """The memory that the weights take once compiled, if there is room for them all."""
-        return resident_bytes(self.graph) if self.graph else sum(len(file.data) for file in self.mapped)
+        return resident_bytes(self.graph) if self.graph else sum(file.size for file in self.files)
 
     def working_bytes(self, options: Options) -> int:
         """About what a step's activations and the tokenizer's tables take."""
@@ -38,6 +39,9 @@ class Network:
         return options.chunk_size
 
     def check_unchanged(self) -> None:
-        """Raise a `ModelError` if the model's file was written to since it was opened. It takes a microsecond."""
-        for file in self.mapped:
+        """Raise `ModelChangedError` if the model's file was written to since it was opened. It takes a microsecond."""
+        for file in self.files:
             file.check_unchanged()
+
+    def files_changed(self) -> bool:
+        return any(stamp.changed() for stamp in self.stamps) or any(file.changed() for file in self.files)

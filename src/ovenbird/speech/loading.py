@@ -7,10 +7,9 @@ from ovenbird.base.disk_cache import DiskCache, cache_key
 from ovenbird.base.errors import ModelError, OptionError
 from ovenbird.base.options import Options
 from ovenbird.base.progress import reporter
-from ovenbird.formats.checkpoint import read_checkpoint, read_json, weight_files
+from ovenbird.formats.checkpoint import read_checkpoint, read_json
 from ovenbird.formats.fields import Fields
 from ovenbird.formats.gguf import read_gguf
-from ovenbird.formats.mapped import MappedFile
 from ovenbird.formats.model_file import ModelFile
 from ovenbird.formats.quants import FLOAT_TYPES
 from ovenbird.formats.tensor import TensorType, identity_within
@@ -51,8 +50,8 @@ def _open_whisper_cpp(path: Path, cache: DiskCache) -> ModelFile:
 
 def _open_checkpoint(folder: Path, cache: DiskCache) -> ModelFile:
     metadata = whisper.checkpoint_metadata(_fields(folder / "config.json"), _fields(folder / "generation_config.json"))
-    stored = read_checkpoint(folder)
-    files = [MappedFile(folder / name, cache) for name in weight_files(folder)]
+    stored = read_checkpoint(folder, cache=cache)
+    files = dict.fromkeys(tensor.file for tensor in stored.values() if tensor.file)
 
     def digest() -> str:
         return cache_key(*(file.digest for file in files))

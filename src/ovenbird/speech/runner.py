@@ -20,7 +20,7 @@ from ovenbird.backends.batch import Batch, Span
 from ovenbird.backends.cache import PAGE_TOKENS, group_slots
 from ovenbird.base.options import Options
 from ovenbird.base.tokens import MediaSpan
-from ovenbird.formats.mapped import MappedFile
+from ovenbird.formats.open_file import FileStamp, OpenFile
 from ovenbird.models.whisper import Whisper
 from ovenbird.runner.model_runner import Block, ModelRunner
 from ovenbird.runner.network import Network
@@ -57,7 +57,9 @@ class Window:
 class Runner:
     """Whisper's decoder on a model runner, with the encoder that fills its cache."""
 
-    def __init__(self, model: Whisper, mapped: tuple[MappedFile, ...], options: Options) -> None:
+    def __init__(
+        self, model: Whisper, files: tuple[OpenFile, ...], stamps: tuple[FileStamp, ...], options: Options
+    ) -> None:
         self.model = model
         [group] = group_slots(model.decoder.slots)
         context = model.text_start + model.context
@@ -66,7 +68,8 @@ class Runner:
         decoder = Network(
             compile=partial(compile_graph, model.decoder, context=context),
             graph=model.decoder,
-            mapped=mapped,
+            files=files,
+            stamps=stamps,
             vocabulary_size=model.vocabulary_size,
             width=model.encoder.outputs["hidden"].dim(1),
         )
@@ -88,6 +91,9 @@ class Runner:
                 yield Window(model, driver, sound, self._encode(mel, sequence))
             finally:
                 driver.unpin(sequence, keep=False)
+
+    def files_changed(self) -> bool:
+        return self._runner.files_changed()
 
     def close(self) -> None:
         self._runner.close()

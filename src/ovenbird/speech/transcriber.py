@@ -55,12 +55,13 @@ class Transcriber:
             device_properties=device_properties or {},
         )
         source = locate(model)
+        stamps = source.stamps()
         file = open_whisper(source, options)
         self.name = source.name
         self._model = build_whisper(file)
         vocabulary = Vocabulary.from_metadata(file.metadata, str(file.path))
         self._tokens = Tokens(vocabulary, self._model.vocabulary_size, file.path)
-        self._runner = Runner(self._model, file.mapped, options)
+        self._runner = Runner(self._model, file.files, stamps, options)
         self._decoder = Decoder(self._runner, self._tokens, self.name)
         self._closed = False
 
@@ -110,6 +111,10 @@ class Transcriber:
                     progress(done, max(done, whole.seconds) if goes_on else done)
         text = "".join(segment.text for segment in segments).strip()
         return Transcript(text, task.language or "en", whole.position / SAMPLE_RATE, segments)
+
+    def files_changed(self) -> bool:
+        """Whether a file of the model was touched, overwritten or renamed over since it was opened."""
+        return self._runner.files_changed()
 
     def close(self) -> None:
         """Free the model. Calls that are under way raise a `StateError`."""

@@ -11,6 +11,7 @@ from ovenbird.backends.batch import Batch, Span
 from ovenbird.backends.cpu import weight_store
 from ovenbird.base.options import Options
 from ovenbird.base.progress import listening
+from ovenbird.formats.gguf import read_gguf
 from ovenbird.loading.readers import load_model
 from tests.support import fixture_path, unmap_dropped_files
 
@@ -31,6 +32,21 @@ def logits(tmp_path, monkeypatch):
         return result
 
     return run
+
+
+def test_a_large_matrix_is_packed_for_mapping_in_pieces(logits, tmp_path, monkeypatch):
+    expected = logits(free=1)
+    (entry,) = tmp_path.glob("weights/*.entry")
+    whole = entry.read_bytes()
+    entry.unlink()
+    sizes = []
+    reserve = weight_store.reserve
+    monkeypatch.setattr(weight_store, "reserve", lambda size, **how: sizes.append(size) or reserve(size, **how))
+    monkeypatch.setattr(weight_store, "_PIECE_BYTES", 1)
+    monkeypatch.setattr(weight_store, "_WRITTEN_BYTES", 20_000)
+    np.testing.assert_array_equal(logits(free=1), expected)
+    assert entry.read_bytes() == whole
+    assert 2 * max(sizes) < max(tensor.nbytes for tensor in read_gguf(MIXTURE).tensors.values())
 
 
 def test_the_experts_are_packed_once_to_disk_and_give_the_same_bits(logits, tmp_path, monkeypatch):

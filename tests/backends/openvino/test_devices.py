@@ -19,6 +19,7 @@ from ovenbird.backends.openvino.ports import Form, Keeping
 from ovenbird.backends.openvino.translate import translate
 from ovenbird.backends.openvino.weights import Weights
 from ovenbird.backends.standalone import lone_tables
+from ovenbird.base.disk_cache import DiskCache
 from ovenbird.base.options import Options
 from ovenbird.graph.rewrite import rewrite
 from tests.backends.openvino.programs import feed, graph_of, kernels, plugin_models, process_limited_to, program_of
@@ -81,7 +82,12 @@ def test_requantised_weights_are_logged_and_reach_the_plugin_in_wide_groups(sche
     assert scheme in caplog.text and "loses accuracy" in caplog.text
     assert [types[1] for name, types in kernels(program) if name == "FullyConnected"] == [kind]
     rounded = rewrite(graph, describe_device(Options(device="openvino", requantize=scheme)).passes)
-    model = translate(rounded, Form(Keeping.FED), PLUGINS["NPU"], weights := Weights(rounded, None))
+    model = translate(
+        rounded,
+        Form(Keeping.FED),
+        PLUGINS["NPU"],
+        weights := Weights(rounded, DiskCache(Options().cache_folder), keep=False),
+    )
     scales = [op for op in model.get_ops() if op.get_type_name() == "Constant" and op.get_element_type() == ov.Type.f32]
     assert weights and [np.prod(list(op.shape)) for op in scales] == [48 if scheme == "q4_128" else 24]
     x = {"x": values[:3].astype(np.float32)}
@@ -95,7 +101,9 @@ def test_no_value_inside_a_float16_devices_model_overflows(plugin, fits):
     outputs = {"rms": g.rms_norm(x, 1e-6), "norm": g.norm(x, 1e-5), "softplus": g.unary("softplus", x)}
     inputs = {"x": (np.random.default_rng(0).uniform(-0.5, 1, (3, 64)) * [[30000], [1], [0.01]]).astype(np.float32)}
     graph = rewrite(g.Graph(outputs), PLUGINS[plugin].passes)
-    model = translate(graph, Form(Keeping.FED), PLUGINS[plugin], Weights(graph, None))
+    model = translate(
+        graph, Form(Keeping.FED), PLUGINS[plugin], Weights(graph, DiskCache(Options().cache_folder), keep=False)
+    )
     model.add_outputs([op.output(0) for op in model.get_ops() if op.inputs() and op.get_type_name() != "Result"])
     results = list(core().compile_model(model, "CPU", dict(PLUGINS["CPU"].properties))(inputs["x"]).values())
     assert (max(np.abs(result).max() for result in results) < np.finfo(np.float16).max) == fits

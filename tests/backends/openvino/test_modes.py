@@ -13,6 +13,7 @@ from ovenbird.backends.openvino.static import StaticMode
 from ovenbird.backends.openvino.translate import translate
 from ovenbird.backends.openvino.weights import Weights
 from ovenbird.backends.program import Limits
+from ovenbird.base.disk_cache import DiskCache
 from ovenbird.base.options import MODES, Options
 from tests.backends.openvino.programs import CONTEXT, feed, graph_of, kernels, model_path, plugin_models, program_of
 from tests.support import MODELS, expected_logits, fixture_path, relative_error
@@ -59,7 +60,10 @@ def test_a_batch_of_several_sequences_some_wanting_no_output(model):
 @pytest.mark.parametrize("model", ["gemma2", "mixtral", "qwen35"])
 def test_the_static_models_have_no_dynamic_dimension(model):
     graph = graph_of(model)
-    weights, forms = Weights(graph, None), StaticMode.forms(graph, Limits(CHUNK, 1, CONTEXT), PLUGINS["NPU"])
+    weights, forms = (
+        Weights(graph, DiskCache(Options().cache_folder), keep=False),
+        StaticMode.forms(graph, Limits(CHUNK, 1, CONTEXT), PLUGINS["NPU"]),
+    )
     models = [translate(graph, form, PLUGINS["CPU"], weights) for form in forms]
     assert [list(model.input("tokens").shape) for model in models] == [[CHUNK], [1]]
     shapes = [output.get_partial_shape() for model in models for op in model.get_ops() for output in op.outputs()]

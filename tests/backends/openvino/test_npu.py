@@ -61,7 +61,7 @@ def test_weights_at_an_address_that_other_weights_had_are_read_afresh():
     memory = {name: tensor.data.copy() for name, tensor in file.tensors.items()}
 
     def in_that_memory():
-        return edited(file, tensors={n: replace(t, data=memory[n], identity=None) for n, t in file.tensors.items()})
+        return edited(file, tensors={n: replace(t, stored=memory[n], identity=None) for n, t in file.tensors.items()})
 
     with compiled(in_that_memory(), **REHEARSAL):
         memory["blk.0.ffn_down.weight"][:] = 0

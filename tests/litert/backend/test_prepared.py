@@ -3,7 +3,7 @@ import pytest
 
 from ovenbird import ModelError
 from ovenbird.base.disk_cache import DiskCache
-from ovenbird.formats.mapped import MappedFile
+from ovenbird.formats.open_file import OpenFile
 from ovenbird.litert.backend import prepared
 from ovenbird.litert.formats.bundle import read_bundle
 from tests.litert.formats import writers
@@ -11,7 +11,7 @@ from tests.support import fixture_path, unmap_dropped_files
 
 
 def first_logits(path, folder):
-    section = read_bundle(MappedFile(path)).model.decoder.section
+    section = read_bundle(OpenFile(path)).model.decoder.section
     call = prepared.open_graph(section, ["decode"], DiskCache(folder), threads=1).bind("decode")
     call.run()
     return call.outputs["logits"]

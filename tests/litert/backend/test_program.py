@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from ovenbird import InputError, ModelError
 from ovenbird.backends.batch import Batch, Span
 from ovenbird.base.options import Options
-from ovenbird.formats.mapped import MappedFile
+from ovenbird.formats.open_file import OpenFile
 from ovenbird.litert.backend.decoder import Decoder
 from ovenbird.litert.backend.program import compile_decoder
 from ovenbird.litert.backend.stages import plan
@@ -25,7 +25,7 @@ PAGES, OTHER_PAGES = [1, 2, 3, 4], [5, 6, 7, 8]
 
 
 def program_of(path):
-    decoder = Decoder.of(read_bundle(MappedFile(path)).model)
+    decoder = Decoder.of(read_bundle(OpenFile(path)).model)
     return closing(compile_decoder(decoder, Options(threads=1, chunk_size=128), decoder.capacity))
 
 

@@ -7,7 +7,7 @@ from ai_edge_litert import schema_py_generated as schema
 
 from ovenbird import ModelError
 from ovenbird.base.options import Options
-from ovenbird.formats.mapped import MappedFile
+from ovenbird.formats.open_file import OpenFile
 from ovenbird.litert.formats.bundle import read_bundle
 from ovenbird.loading.readers import load_model
 from tests.litert.formats import writers
@@ -21,18 +21,18 @@ def fixture(name):
 
 @pytest.mark.parametrize("name", ["llama-f32.task", "llama-int8-embedder.litertlm"])
 def test_sections_are_views_of_the_mapped_file(name):
-    read = read_bundle(file := MappedFile(fixture_path(f"litert/{name}")))
-    assert read.model.decoder.section.data.obj is file.data
+    read = read_bundle(file := OpenFile(fixture_path(f"litert/{name}")))
+    assert read.model.decoder.section.data.file is file
     assert read.model.decoder.signatures["decode"].outputs["logits"] == ("float32", (1, 1, 288))
 
 
 def test_a_zip_without_the_leading_zeros_is_a_task_too(tmp_path):
-    assert read_bundle(MappedFile(writers.saved(tmp_path, task()))).text.start == "<s>"
+    assert read_bundle(OpenFile(writers.saved(tmp_path, task()))).text.start == "<s>"
 
 
 def test_the_graph_for_the_cpu_is_chosen_among_several(tmp_path):
     for_gpu = (GRAPH, b"not for us", {"model_type": "TF_LITE_PREFILL_DECODE", "backend_constraint": "gpu"})
-    assert read_bundle(MappedFile(writers.saved(tmp_path, bundle(None, for_gpu)))).model.decoder.signatures
+    assert read_bundle(OpenFile(writers.saved(tmp_path, bundle(None, for_gpu)))).model.decoder.signatures
 
 
 def _only(graph, **items):

@@ -7,7 +7,7 @@ from ai_edge_litert import schema_py_generated as schema
 from ovenbird import Engine, ModelError, run_graph
 from ovenbird.base.disk_cache import DiskCache
 from ovenbird.formats.gguf import read_gguf
-from ovenbird.formats.mapped import MappedFile
+from ovenbird.formats.open_file import OpenFile
 from ovenbird.formats.tensor import Tensor, TensorType
 from ovenbird.litert.formats.bundle import read_bundle
 from ovenbird.models import build_model
@@ -20,7 +20,7 @@ FLOAT32, INT4 = schema.TensorType.FLOAT32, schema.TensorType.INT4
 
 
 def model_file(folder, content):
-    return read_bundle(MappedFile(saved(folder, content))).model.model_file(DiskCache(folder / "cache"))
+    return read_bundle(OpenFile(saved(folder, content))).model.model_file(DiskCache(folder / "cache"))
 
 
 @pytest.mark.parametrize("device", DEVICES)

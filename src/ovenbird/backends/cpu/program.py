@@ -17,6 +17,7 @@ from ovenbird.backends.cpu.isa.choice import candidates
 from ovenbird.backends.cpu.kernels.batch_words import encode_batch
 from ovenbird.backends.cpu.lowering import lower
 from ovenbird.backends.cpu.lowering.context import Lowering, constant_matrix
+from ovenbird.backends.cpu.lowering.indexing import stored_table
 from ovenbird.backends.cpu.plan import Plan, Step, allocate
 from ovenbird.backends.cpu.self_check import first_sound
 from ovenbird.backends.cpu.threads.pool import POOL
@@ -85,6 +86,7 @@ class CpuProgram:
         graph = rewrite(graph, self._passes)
         self._weights.keep(filter(None, map(constant_matrix, graph.nodes)))
         self._graph, self._guard = graph, guard
+        self._files = {table.file for table in map(stored_table, graph.nodes) if table and table.file}
         self._inputs = {key: self._room_for(node) for key, node in graph.inputs.items()}
         self._leaves: dict[ops.Op, Buffer] = {}
         self._compiled: dict[tuple[str, ...], _Compiled] = {}
@@ -110,6 +112,8 @@ class CpuProgram:
                 plan.run(described.buffer_info()[0])
             else:
                 plan.run_timed(described.buffer_info()[0], self._seconds)
+        for file in self._files:  # the plans have read rows from them
+            file.check_unchanged()
         compiled.set_up = True
         lengths = {Axis.TOKENS: len(batch.tokens), Axis.OUTPUTS: len(batch.output_rows), None: None}
         return {key: values[: lengths[axis]] for key, axis, values in compiled.outputs}

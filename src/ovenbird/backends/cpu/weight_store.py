@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
@@ -18,6 +18,7 @@ from ovenbird.backends.cpu.kernels.bfloat16_matmul import Bfloat16Matmul
 from ovenbird.backends.cpu.kernels.float_matmul import FloatMatmul
 from ovenbird.backends.cpu.kernels.packing import Pack
 from ovenbird.backends.cpu.kernels.quant_matmul import QuantMatmul
+from ovenbird.backends.cpu.kernels.reading import Read, source_of
 from ovenbird.backends.cpu.kernels.strips import PLANES
 from ovenbird.backends.cpu.plan import Plan, Step
 from ovenbird.backends.cpu.weights.blocks import BFLOAT16, BFLOAT16_PAIRS, Encoding, Quant
@@ -28,11 +29,13 @@ from ovenbird.base.errors import DeviceError
 from ovenbird.base.host import reserve
 from ovenbird.base.memory import BUDGET
 from ovenbird.base.progress import reporter
+from ovenbird.formats.open_file import FileRange
 from ovenbird.formats.tensor import Tensor
 
 log = logging.getLogger(__name__)
 
-_PIECE_BYTES = 8 << 20  # packed and released at a time, so that no large tensor is ever in memory twice
+_PIECE_BYTES = 8 << 20  # read and packed at a time, so that no large tensor is ever in memory twice
+_WRITTEN_BYTES = 32 << 20  # to the cache at a time. Linux keeps what comes in large writes in huge pages
 _SHARE_OF_MEMORY = 0.8  # that weights may take; the rest is for the KV cache and activations
 _DENSE_SHARE = 0.5  # of that room, for a mixture's other weights; the rest caches the experts in use
 _PLANE_SKEW = 320  # keeps a strip's panels out of the same sets of the cache
@@ -63,6 +66,11 @@ class Packing:
         return math.ceil(self.rows / self.strip_rows)
 
     @property
+    def all_strips(self) -> range:
+        """The strips, numbered through all the experts."""
+        return range(self.experts * self.strips)
+
+    @property
     def blocks(self) -> int:
         return self.columns // self.encoding.values
 
@@ -87,14 +95,16 @@ def encoding_of(tensor: Tensor) -> Encoding:
 
 
 class WeightStore:
-    """Packed weights are private memory in huge pages, which is fastest, or a mapped file in the disk cache.
+    """A program's packed matrices: private memory in huge pages, which is fastest, or a mapped file in the disk cache.
 
     Processes share the file, and the system can drop its pages, so that a model larger than memory still runs. Such
     a mixture keeps what every token needs in private memory, and only the experts in use are read from the file.
     """
 
     def __init__(self, compiler: Compiler, threads: int, mapped: bool | None) -> None:
-        self._compiler, self._threads, self._mapped = compiler, threads, mapped
+        self._compiler = compiler
+        self._threads = threads
+        self._mapped = mapped
         self.matrices: Mapping[Tensor, PackedMatrix] = {}
 
     def keep(self, tensors: Iterable[Tensor]) -> None:
@@ -149,37 +159,87 @@ class WeightStore:
         size = _size(packings)
         done = 0
         report(done, size)
+        packer = _Packer(self._compiler, self._threads)
         for tensor, packing in packings.items():
-            memory = reserve(packing.size)
-            self._pack(tensor, packing, memory)
-            done += file.write(memory.data)
+            packer.write(tensor, packing, file)
+            done += packing.size
             report(done, size)
         log.info("packed %.0f MB of weights", size / 1e6)
 
     def _pack_privately(self, packings: Mapping[Tensor, Packing]) -> dict[Tensor, np.ndarray]:
         parts = _split(packings, reserve(_size(packings), huge_pages=True))
-        for tensor, part in parts.items():
-            self._pack(tensor, packings[tensor], part)
+        packer = _Packer(self._compiler, self._threads)
+        for tensor, packing in packings.items():
+            packer.pack(tensor, packing, packing.all_strips, parts[tensor])
         return parts
 
-    def _pack(self, tensor: Tensor, packing: Packing, memory: np.ndarray) -> None:
-        no_batch = encode_batch(Batch(), 0, self._threads)
-        piece_rows = max(1, _PIECE_BYTES // (PLANES * packing.panel_bytes)) * packing.strip_rows
-        for expert in range(packing.experts):
-            for start in range(0, packing.rows, piece_rows):
-                first = expert * packing.rows
-                piece = tensor.slice_rows(first + start, first + min(start + piece_rows, packing.rows))
-                target = memory[(expert * packing.strips + start // packing.strip_rows) * packing.panel_bytes :]
-                step = Step(
-                    "pack",
-                    Pack(packing.encoding),
-                    source=(piece.data.ctypes.data, piece.row_bytes),
-                    rows=piece.rows,
-                    blocks=packing.blocks,
-                    planes=(target.ctypes.data, packing.plane_stride),
-                )
-                Plan([step], self._compiler, self._threads).run(no_batch.buffer_info()[0])
-                piece.release()
+
+class _Packer:
+    """Packs matrices a piece at a time. A piece that lies in a user's file is first read into one reused buffer."""
+
+    def __init__(self, compiler: Compiler, threads: int) -> None:
+        self._compiler = compiler
+        self._threads = threads
+        self._no_batch = encode_batch(Batch(), 0, threads)
+        self._buffer = reserve(_PIECE_BYTES, huge_pages=True)
+
+    def pack(self, tensor: Tensor, packing: Packing, strips: range, memory: np.ndarray) -> None:
+        """Pack these strips into `memory`, of which each plane has an equal part."""
+        for strip, piece in _pieces(tensor, packing, strips):
+            target = memory[(strip - strips.start) * packing.panel_bytes :]
+            steps, source = self._fetch(piece)
+            step = Step(
+                "pack",
+                Pack(packing.encoding),
+                source=(source, piece.row_bytes),
+                rows=piece.rows,
+                blocks=packing.blocks,
+                planes=(target.ctypes.data, len(memory) // PLANES),
+            )
+            Plan([*steps, step], self._compiler, self._threads).run(self._no_batch.buffer_info()[0])
+            piece.release()
+            if piece.file:
+                piece.file.check_unchanged()
+
+    def write(self, tensor: Tensor, packing: Packing, file: BinaryIO) -> None:
+        """Append the packed matrix to a file. A large one is never in memory whole."""
+        if packing.size <= _WRITTEN_BYTES:
+            memory = reserve(packing.size)
+            self.pack(tensor, packing, packing.all_strips, memory)
+            file.write(memory.data)
+            return
+        start = file.tell()
+        count = max(1, _WRITTEN_BYTES // (PLANES * packing.panel_bytes))
+        memory = reserve(PLANES * count * packing.panel_bytes)
+        for first in packing.all_strips[::count]:
+            strips = packing.all_strips[first : first + count]
+            self.pack(tensor, packing, strips, memory)
+            for plane, panels in enumerate(memory.reshape(PLANES, -1)):
+                file.seek(start + plane * packing.plane_stride + first * packing.panel_bytes)
+                file.write(panels[: len(strips) * packing.panel_bytes].data)
+        file.write(bytes(start + packing.size - file.tell()))
+
+    def _fetch(self, piece: Tensor) -> tuple[list[Step], Buffer]:
+        """The steps that bring a piece into memory, if it is not there, and where it then is."""
+        if not isinstance(piece.stored, FileRange):
+            return [], Buffer.over(piece.stored)
+        if piece.nbytes > len(self._buffer):
+            self._buffer = reserve(piece.nbytes, huge_pages=True)
+        buffer = Buffer.over(self._buffer)
+        return [Step("read", Read(), source=source_of(piece.stored), size=piece.nbytes, out=buffer)], buffer
+
+
+def _pieces(tensor: Tensor, packing: Packing, strips: range) -> Iterator[tuple[int, Tensor]]:
+    """The rows of these strips, in pieces of one expert each, with the number of each piece's first strip."""
+    most = max(1, _PIECE_BYTES // (packing.strip_rows * tensor.row_bytes))
+    strip = strips.start
+    while strip < strips.stop:
+        expert, first = divmod(strip, packing.strips)
+        count = min(most, packing.strips - first, strips.stop - strip)
+        origin = expert * packing.rows
+        end = min((first + count) * packing.strip_rows, packing.rows)
+        yield strip, tensor.slice_rows(origin + first * packing.strip_rows, origin + end)
+        strip += count
 
 
 def _size(packings: Mapping[Tensor, Packing]) -> int:

@@ -51,21 +51,22 @@ def obtain(graph: Graph, form: Form, device: Device, disk: DiskCache) -> Compile
         if compiled.model is not None:
             log.info("sharing the model on openvino:%s with another engine", device.name)
         elif form.keeping == Keeping.PAGES:  # its blob would not import, so the cache has its translated weights
-            _compile(compiled, graph, form, device, disk)
+            _compile(compiled, graph, form, device, disk, keep_weights=True)
         elif _import(compiled, device, disk, key):
             log.info("loaded the model for openvino:%s from the cache", device.name)
         else:
-            _compile(compiled, graph, form, device, None)
+            _compile(compiled, graph, form, device, disk, keep_weights=False)
             _export(compiled, device, disk, key)
             if device.repacks and not form.tokens:  # it has yet to repack, and a mapped source can be let go then
                 _import(compiled, device, disk, key)
     return compiled
 
 
-def _compile(compiled: Compiled, graph: Graph, form: Form, device: Device, disk: DiskCache | None) -> None:
+def _compile(compiled: Compiled, graph: Graph, form: Form, device: Device, disk: DiskCache, keep_weights: bool) -> None:
     log.info("compiling for openvino:%s", device.name)
     graph = rewrite(graph, device.passes)
-    weights = Weights(graph, disk, repacked=_repacked_types(graph, form, device), shifts=device.shifts)
+    repacked = _repacked_types(graph, form, device)
+    weights = Weights(graph, disk, keep=keep_weights, repacked=repacked, shifts=device.shifts)
     with device_errors(f"compile the model for {device.name}"):
         model = core().compile_model(translate(graph, form, device, weights), device.name, dict(device.properties))
     compiled.model, compiled.release_source = model, weights.release

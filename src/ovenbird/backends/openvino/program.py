@@ -74,7 +74,7 @@ def save_ir(graph: Graph, options: Options, context: int, path: Path) -> None:
         raise DeviceError(f"OpenVINO IR cannot hold this graph's {foreign.op.name}, which runs on cpu")
     limits = _tightened(graph, options, device, Limits(options.chunk_size or _STATIC_CHUNK, 1, context))
     form = _MODES[device.mode].forms(graph, limits, device)[0]
-    weights = Weights(graph, None)
+    weights = Weights(graph, DiskCache(options.cache_folder), keep=False)
     with device_errors(f"write {path}"), TemporaryDirectory(dir=path.parent) as staging:
         ov.save_model(translate(graph, form, device, weights), Path(staging, path.name), compress_to_fp16=False)
         for written in sorted(Path(staging).iterdir()):

@@ -4,6 +4,7 @@ A block type becomes (integers - zero point) * scale, a pattern that the plugins
 The CPU's integer kernels refuse a zero point with a fraction, which K types have, so there they become `Shifted`.
 
 Unpacking to it is the slow part of a translation, so the result is an entry of the disk cache, mapped from there.
+A plugin may read a constant at every step, so all that lies in a user's file is copied to that entry too.
 """
 
 from collections.abc import Collection
@@ -13,7 +14,7 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 
 from ovenbird.backends.openvino.api import Value, opset, ov, reshape, shared_tensor
-from ovenbird.base.disk_cache import DiskCache, cache_key, in_memory
+from ovenbird.base.disk_cache import DiskCache, cache_key
 from ovenbird.formats.quants import FORMATS, split_blocks
 from ovenbird.formats.tensor import Tensor, TensorType
 from ovenbird.graph import Graph, Node, ops
@@ -72,6 +73,10 @@ class _Packing:
         return [rows * columns * self.bits // 8] + [rows * columns // self.group * 4] * (1 if self.signed else 2)
 
     def write(self, file: BinaryIO) -> None:
+        if self.tensor.type not in FORMATS:
+            file.writelines(piece.data.data for piece in self.tensor.pieces())
+            file.write(bytes(_aligned(*self.section_bytes) - self.tensor.nbytes))
+            return
         step = max(1, _PIECE_VALUES // self.tensor.shape[-1])
         pieces = [self._pack(self.tensor.slice_rows(row, row + step)) for row in range(0, self.tensor.rows, step)]
         for size, section in zip(self.section_bytes, zip(*pieces, strict=True), strict=True):
@@ -80,8 +85,6 @@ class _Packing:
         self.tensor.release()
 
     def _pack(self, piece: Tensor) -> list[np.ndarray]:
-        if piece.type not in FORMATS:
-            return [piece.data]
         integers, scales, minimums = split_blocks(piece)
         per_group = [scales[:, :: self.group // integers.shape[-1]]]
         if minimums is not None and self.shifted:
@@ -117,9 +120,9 @@ class Weights:
     """The memory behind one graph's constants. It must outlive every model that is made from them."""
 
     def __init__(
-        self, graph: Graph, disk: DiskCache | None, *, repacked: Collection[TensorType] = (), shifts: bool = False
+        self, graph: Graph, disk: DiskCache, *, keep: bool, repacked: Collection[TensorType] = (), shifts: bool = False
     ) -> None:
-        """Large matrices of the `repacked` types get spare rows."""
+        """With `keep` it stays in the cache for the next start. Large matrices of `repacked` types get spare rows."""
         self._tensors = dict.fromkeys(_tensor(node) for node in graph.weights)
         matrices = _plain_matrices(graph)
         padded = {tensor for tensor in matrices if tensor.type in repacked and _is_large(tensor)}
@@ -127,9 +130,9 @@ class Weights:
         self._packings = {
             tensor: _Packing(tensor, _SPARE_ROWS * (tensor in padded), tensor in shifted)
             for tensor in self._tensors
-            if tensor.type in FORMATS or tensor in padded
+            if tensor.type in FORMATS or tensor in padded or tensor.file
         }
-        self._packed = self._load(disk if self._packings else None)
+        self._packed = self._load(disk, keep)
         self._sections: dict[Tensor, list[np.ndarray]] = {tensor: [] for tensor in self._packings}
         offset = 0
         for tensor, packing in self._packings.items():
@@ -149,9 +152,11 @@ class Weights:
         for tensor in self._tensors:
             tensor.release()
 
-    def _load(self, disk: DiskCache | None) -> np.ndarray:
-        if disk is None:
-            return in_memory(self._write)
+    def _load(self, disk: DiskCache, keep: bool) -> np.ndarray:
+        if not self._packings:
+            return np.empty(0, np.uint8)
+        if not keep:
+            return disk.scratch(self._write)
         layouts = [(tensor.digest, tensor.type, p.section_bytes, p.shifted) for tensor, p in self._packings.items()]
         return disk.obtain(_KIND, cache_key(_LAYOUT_VERSION, layouts), self._write)
 
@@ -183,7 +188,7 @@ def _plain_matrices(graph: Graph) -> set[Tensor]:
 
 def _is_large(tensor: Tensor) -> bool:
     least = _LARGE_QUANTISED_BYTES if tensor.type in FORMATS else _LARGE_FLOAT_BYTES
-    return tensor.rows % 32 == 0 and tensor.data.nbytes >= least
+    return tensor.rows % 32 == 0 and tensor.nbytes >= least
 
 
 def _aligned(size: int) -> int:

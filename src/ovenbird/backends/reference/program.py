@@ -28,10 +28,7 @@ class _Table:
         self._tensor = tensor
 
     def __getitem__(self, ids: np.ndarray) -> np.ndarray:
-        tensor = self._tensor
-        shape = (*ids.shape, *tensor.shape[1:])
-        rows = tensor.data.reshape(tensor.shape[0], -1)[ids]
-        return Tensor(tensor.name, tensor.type, shape, rows.ravel()).to_array() if ids.size else np.empty(shape)
+        return self._tensor.take(ids).to_array() if ids.size else np.empty((*ids.shape, *self._tensor.shape[1:]))
 
 
 def _values(graph: Graph, node: Node, op: ops.Weight) -> Any:

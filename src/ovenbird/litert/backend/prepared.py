@@ -48,15 +48,15 @@ def open_graph(section: Section, keys: Sequence[str], cache: DiskCache, threads:
     if prepared := cache.try_adding(packed, add):
         return prepared
     try_out(section, keys, threads)
-    return NativeGraph(bytes(section.data), None, threads)
+    return NativeGraph(section.read(), None, threads)
 
 
 def _prepare(section: Section, keys: Sequence[str], graph: Path, packed: Path, threads: int) -> None:
     if shutil.disk_usage(graph.parent).free < _ROOM_PER_GRAPH_BYTE * len(section.data):
         raise OSError(errno.ENOSPC, "the disk is nearly full")  # LiteRT would abort
     with atomic_path(graph) as new_graph, atomic_path(packed) as new_packed:
-        new_graph.write_bytes(section.verified())
-        section.release()
+        with new_graph.open("wb") as file:
+            file.writelines(section.pieces())
         try_out(section, keys, threads, (new_graph, new_packed))
         _rewrite_in_large_pieces(new_packed)
 

@@ -22,9 +22,7 @@ def try_out(section: Section, keys: Sequence[str], threads: int, files: Sequence
     command = [sys.executable, "-P", "-m", __name__, request]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
     try:
-        result = subprocess.run(
-            command, input=b"" if files else section.verified(), capture_output=True, env=environment
-        )
+        result = subprocess.run(command, input=b"" if files else section.read(), capture_output=True, env=environment)
     except OSError as error:
         raise ModelError(f"{section.file.path}: cannot start a process to check its graph ({error})") from error
     if result.returncode:

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from ovenbird.base.errors import ModelError
-from ovenbird.formats.mapped import MappedFile
+from ovenbird.formats.open_file import FileRange, OpenFile
 from ovenbird.litert.formats import messages, settings
 from ovenbird.litert.formats.flat import damaged
 from ovenbird.litert.formats.gemma import GemmaWeights
@@ -35,7 +35,7 @@ class Graphs:
 class Bundle:
     """`tokenizer` is a SentencePiece model, or the text of a tokenizer.json."""
 
-    file: MappedFile
+    file: OpenFile
     format: str
     sections: Sequence[Section]
     model: Graphs | GemmaWeights
@@ -43,15 +43,15 @@ class Bundle:
     tokenizer: bytes | str = field(repr=False)
 
 
-def read_bundle(file: MappedFile) -> Bundle:
+def read_bundle(file: OpenFile) -> Bundle:
     if file.starts_with(LITERTLM_MAGIC):
         return _with_graphs(file, "litertlm", litertlm_sections(file))
-    if file.data[4:8] == MAGIC:
+    if file.read(4, 4) == MAGIC:
         return _weights_only(file)
     return _with_graphs(file, "task", zip_sections(file))
 
 
-def _with_graphs(file: MappedFile, kind: str, sections: Sequence[Section]) -> Bundle:
+def _with_graphs(file: OpenFile, kind: str, sections: Sequence[Section]) -> Bundle:
     usable = {section.name: section for section in sections if "cpu" in (section.backends or "cpu")}
     if DECODER not in usable:
         for section in sections:
@@ -70,8 +70,8 @@ def _with_graphs(file: MappedFile, kind: str, sections: Sequence[Section]) -> Bu
     return Bundle(file, kind, sections, graphs, _text_settings(file, usable), _tokenizer(file, usable))
 
 
-def _weights_only(file: MappedFile) -> Bundle:
-    whole = Section(file, "weights", 0, len(file.data))
+def _weights_only(file: OpenFile) -> Bundle:
+    whole = Section(file, "weights", 0, file.size)
     model = FlatModel.read(whole)
     entries = model.entries()
     if model.signatures or _PARAMETERS not in entries:
@@ -80,21 +80,23 @@ def _weights_only(file: MappedFile) -> Bundle:
             "use the model's .litertlm or .task, or make one with `litert-torch export_hf`"
         )
 
-    def entry(name: str) -> memoryview:
+    def entry(name: str) -> FileRange:
         if name not in entries:
             raise damaged(file.path, f"its metadata lacks {name}")
         return model.buffer(entries[name], name)
 
-    if entry("backend") != b"cpu":
+    if entry("backend")[:16].read() != b"cpu":
         raise _other_hardware(file, "GPUs or the web")
     parameters = messages.parse("LlmParameters", entry(_PARAMETERS), file.path)
     # This entry's buffer number is itself the value.
     weights = GemmaWeights(file, entries.get("odml.infra.LlmModelType", 0), parameters, model.weights())
-    tokenizer = _sentencepiece(file, entry("spm_vocab_model"))
+    stored = entry("spm_vocab_model")
+    _check_tokenizer_size(file, len(stored))
+    tokenizer = stored.read()
     return Bundle(file, "bin", [whole], weights, settings.from_parameters(parameters), tokenizer)
 
 
-def _other_hardware(file: MappedFile, hardware: str) -> ModelError:
+def _other_hardware(file: OpenFile, hardware: str) -> ModelError:
     return ModelError(f"{file.path} is built only for {hardware}; use the model's file for CPUs, or a GGUF of it")
 
 
@@ -105,7 +107,7 @@ def _time_axes(section: Section | None) -> dict[str, int]:
     return {cache.name: cache.time_axis for cache in caches if cache.time_axis}
 
 
-def _text_settings(file: MappedFile, sections: Mapping[str, Section]) -> settings.TextSettings:
+def _text_settings(file: OpenFile, sections: Mapping[str, Section]) -> settings.TextSettings:
     if "llm_metadata" in sections:
         return settings.from_metadata(messages.parse("LlmMetadata", sections["llm_metadata"].data, file.path))
     if "metadata" in sections:
@@ -113,12 +115,14 @@ def _text_settings(file: MappedFile, sections: Mapping[str, Section]) -> setting
     raise damaged(file.path, "it has no metadata to say where a reply stops")
 
 
-def _tokenizer(file: MappedFile, sections: Mapping[str, Section]) -> bytes | str:
+def _tokenizer(file: OpenFile, sections: Mapping[str, Section]) -> bytes | str:
     if "tokenizer_model" in sections:
-        return _sentencepiece(file, sections["tokenizer_model"].verified())
+        _check_tokenizer_size(file, len(sections["tokenizer_model"].data))
+        return sections["tokenizer_model"].read()
     if "tokenizer_json" not in sections:
         raise damaged(file.path, "it has no tokenizer")
-    packed = sections["tokenizer_json"].data
+    _check_tokenizer_size(file, len(sections["tokenizer_json"].data))
+    packed = sections["tokenizer_json"].data.read()
     try:
         (size,) = _LENGTH.unpack_from(packed)
         _check_tokenizer_size(file, size)
@@ -131,12 +135,7 @@ def _tokenizer(file: MappedFile, sections: Mapping[str, Section]) -> bytes | str
         raise damaged(file.path, f"its compressed tokenizer cannot be read ({error})") from error
 
 
-def _sentencepiece(file: MappedFile, data: memoryview) -> bytes:
-    _check_tokenizer_size(file, len(data))
-    return bytes(data)
-
-
-def _check_tokenizer_size(file: MappedFile, size: int) -> None:
+def _check_tokenizer_size(file: OpenFile, size: int) -> None:
     if size > _MAX_TOKENIZER_BYTES:
         raise damaged(
             file.path, f"its tokenizer is too large, {size:,} bytes against a limit of {_MAX_TOKENIZER_BYTES:,}"

@@ -1,15 +1,17 @@
-"""Checked access to the tables of an untrusted flatbuffer, by slot number."""
+"""Checked access to the tables of an untrusted flatbuffer, by slot number. The library would need the file mapped."""
 
 import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from flatbuffers import number_types
-from flatbuffers.table import Table
-
 from ovenbird.base.errors import ModelError
+from ovenbird.formats.open_file import FileRange
 
-UINT8, UINT32, UINT64 = number_types.Uint8Flags, number_types.Uint32Flags, number_types.Uint64Flags
+UINT8 = struct.Struct("<B")
+UINT32 = struct.Struct("<I")
+UINT64 = struct.Struct("<Q")
+_UINT16 = struct.Struct("<H")
+_INT32 = struct.Struct("<i")
 _MAX_TEXT_BYTES = 1024
 _MAX_AXES = 8
 
@@ -20,7 +22,7 @@ def damaged(source: object, problem: str) -> ModelError:
 
 @contextmanager
 def reading(source: object, part: str) -> Iterator[None]:
-    """The library has no verifier, so a bad offset shows as one of these errors where it is followed."""
+    """Nothing is verified ahead, so a bad offset shows as one of these errors where it is followed."""
     try:
         yield
     except (struct.error, IndexError, TypeError, ValueError) as error:
@@ -28,38 +30,61 @@ def reading(source: object, part: str) -> Iterator[None]:
 
 
 class Record:
-    """One table. A slot that is absent reads as zero or as empty."""
+    """One table. A slot that is absent reads as zero or as empty.
 
-    def __init__(self, data: memoryview, pointer: int = 0) -> None:
+    A table begins with the distance back to its vtable: two sizes, then the place of each slot within the table.
+    """
+
+    def __init__(self, data: FileRange, pointer: int = 0) -> None:
         self._data = data
-        self._table = Table(data, Table(data, 0).Indirect(pointer))
+        self._start = self._follow(pointer)
+        self._vtable = self._start - self._read(_INT32, self._start)
+        self._vtable_bytes = self._read(_UINT16, self._vtable)
 
-    def number(self, slot: int, kind: type = UINT32) -> int:
-        return self._table.GetSlot(_field(slot), 0, kind)
+    def number(self, slot: int, kind: struct.Struct = UINT32) -> int:
+        place = self._place(slot)
+        return self._read(kind, place) if place else 0
 
     def child(self, slot: int) -> "Record":
-        offset = self._table.Offset(_field(slot))
-        if not offset:
+        if not (place := self._place(slot)):
             raise ValueError("a table is missing")
-        return Record(self._data, self._table.Pos + offset)
+        return Record(self._data, place)
 
     def children(self, slot: int, most: int | None = None) -> Sequence["Record"]:
         return _Records(self._data, self._vector(slot, 4, most))
 
-    def content(self, slot: int, most: int | None = None) -> memoryview:
+    def content(self, slot: int, most: int | None = None) -> FileRange:
         places = self._vector(slot, 1, most)
         return self._data[places.start : places.stop]
 
     def text(self, slot: int) -> str:
-        return str(self.content(slot, _MAX_TEXT_BYTES), "utf-8")
+        return self.content(slot, _MAX_TEXT_BYTES).read().decode()
 
     def shape(self, slot: int) -> tuple[int, ...]:
-        return tuple(self._table.Get(number_types.Int32Flags, place) for place in self._vector(slot, 4, _MAX_AXES))
+        places = self._vector(slot, 4, _MAX_AXES)
+        return struct.unpack(f"<{len(places)}i", self._data[places.start : places.stop].read())
+
+    def _read(self, kind: struct.Struct, place: int) -> int:
+        if not 0 <= place <= len(self._data) - kind.size:
+            raise ValueError("an offset leads outside it")
+        return kind.unpack(self._data.file.read(self._data.start + place, kind.size))[0]
+
+    def _follow(self, pointer: int) -> int:
+        return pointer + self._read(UINT32, pointer)
+
+    def _place(self, slot: int) -> int:
+        """Where a slot's value lies, or 0 if it is absent."""
+        entry = 4 + 2 * slot
+        offset = self._read(_UINT16, self._vtable + entry) if entry < self._vtable_bytes else 0
+        return self._start + offset if offset else 0
 
     def _vector(self, slot: int, item_bytes: int, most: int | None) -> range:
         """Where each item lies."""
-        offset = self._table.Offset(_field(slot))
-        start, count = (self._table.Vector(offset), self._table.VectorLen(offset)) if offset else (0, 0)
+        if not (place := self._place(slot)):
+            return range(0)
+        head = self._follow(place)
+        count = self._read(UINT32, head)
+        start = head + UINT32.size
         if start + count * item_bytes > len(self._data):
             raise ValueError("a list runs past the end")
         if most is not None and count > most:
@@ -70,16 +95,12 @@ class Record:
 class _Records(Sequence):
     """Opened one at a time, since a graph has a hundred thousand tensors and few of them matter."""
 
-    def __init__(self, data: memoryview, pointers: range) -> None:
-        self._data, self._pointers = data, pointers
+    def __init__(self, data: FileRange, pointers: range) -> None:
+        self._data = data
+        self._pointers = pointers
 
     def __len__(self) -> int:
         return len(self._pointers)
 
     def __getitem__(self, index: int) -> Record:  # type: ignore[override]
         return Record(self._data, self._pointers[index])
-
-
-def _field(slot: int) -> int:
-    """A slot's place in the table of offsets, which begins with two sizes."""
-    return 4 + 2 * slot

@@ -11,8 +11,8 @@ import numpy as np
 
 from ovenbird.base.disk_cache import DiskCache, cache_key
 from ovenbird.base.errors import ModelError
-from ovenbird.formats.mapped import MappedFile
 from ovenbird.formats.model_file import ModelFile
+from ovenbird.formats.open_file import FileRange, OpenFile
 from ovenbird.formats.tensor import Tensor, TensorType, row_bytes
 from ovenbird.litert.formats.flat import damaged
 from ovenbird.litert.formats.tflite import Weight
@@ -64,7 +64,7 @@ _BLOCKS_VERSION = 1
 
 @dataclass(frozen=True, eq=False)
 class GemmaWeights:
-    file: MappedFile
+    file: OpenFile
     model_type: int
     parameters: Any
     weights: Mapping[str, Weight]
@@ -108,16 +108,16 @@ class GemmaWeights:
         return {"general.architecture": family.architecture, **named}
 
     def model_file(self, cache: DiskCache) -> ModelFile:
-        """Float matrices stay mapped. Integer ones are regrouped into blocks once, and mapped from the cache."""
+        """Float matrices stay in the file. Integer ones are regrouped into blocks once, and mapped from the cache."""
         metadata, names = self.metadata, dict(self._gguf_names())
-        if sum(len(self.weights[name].data) for name in names.values()) > 2 * len(self.file.data):
+        if sum(len(self.weights[name].data) for name in names.values()) > 2 * self.file.size:
             raise damaged(self.file.path, "its tensors overlap")
         stored = {key: self._stored(key, name) for key, name in names.items()}
         tensors = {key: tensor for key, tensor in stored.items() if isinstance(tensor, Tensor)}
         if matrices := {key: matrix for key, matrix in stored.items() if isinstance(matrix, _IntegerMatrix)}:
             log.info("%s: the scale of each row is rounded to float16", self.file.path)
             tensors |= self._regrouped(matrices, cache)
-        return ModelFile(self.file.path, metadata, tensors, lambda: self.file.digest, (self.file,))
+        return ModelFile(self.file.path, metadata, tensors, lambda: self.file.digest)
 
     def _gguf_names(self) -> Iterator[tuple[str, str]]:
         plain = {name.replace(".linear.w", ".w"): name for name in self.weights}
@@ -134,16 +134,17 @@ class GemmaWeights:
 
     def _stored(self, key: str, name: str) -> "Tensor | _IntegerMatrix":
         weight = self._checked(name)
-        data = np.frombuffer(weight.data, np.uint8)
         if weight.dtype.startswith("float"):
             kind = TensorType.F32 if weight.dtype == "float32" else TensorType.F16
-            tensor = Tensor(key, kind, weight.shape, data, lambda: f"{self.file.digest}/{key}")
+            tensor = Tensor(key, kind, weight.shape, weight.data, lambda: f"{self.file.digest}/{key}")
             # Gemma's norms multiply by 1 + w, and a GGUF stores that sum.
             return Tensor.from_array(key, tensor.to_array() + np.float32(1)) if name.endswith(".scale") else tensor
         scales = self._checked(f"{name}_quantized_scale")
         if len(weight.shape) != 2 or scales.dtype != "float32" or math.prod(scales.shape) != weight.shape[0]:
             raise damaged(self.file.path, f"{name} should be a matrix with one float32 scale for each row")
-        matrix = _IntegerMatrix(weight.dtype == "int4", weight.shape, data, np.frombuffer(scales.data, np.float32))
+        matrix = _IntegerMatrix(
+            weight.dtype == "int4", weight.shape, weight.data, scales.data.read_array().view(np.float32)
+        )
         if not np.abs(matrix.scales).max() <= np.finfo(np.float16).max:
             raise damaged(self.file.path, f"{name} has a scale that is huge or not a number")
         return Tensor.from_array(key, matrix.to_array()) if weight.shape[1] % _BLOCK else matrix
@@ -179,7 +180,7 @@ class _IntegerMatrix:
 
     nibbles: bool
     shape: tuple[int, ...]
-    data: np.ndarray
+    data: FileRange
     scales: np.ndarray
 
     @property
@@ -187,16 +188,17 @@ class _IntegerMatrix:
         return TensorType.Q4_0 if self.nibbles else TensorType.Q8_0
 
     def to_array(self) -> np.ndarray:
-        integers = _unpacked(self.data).view(np.int8) - 8 if self.nibbles else self.data.view(np.int8)
+        data = self.data.read_array()
+        integers = _unpacked(data).view(np.int8) - 8 if self.nibbles else data.view(np.int8)
         return integers.reshape(self.shape) * self.scales[:, None]
 
     def blocks(self) -> Iterator[bytes]:
         """The same integers, 32 to a block behind their row's scale."""
-        rows = self.data.reshape(self.shape[0], -1)
+        size = len(self.data) // self.shape[0]
         scales = self.scales.astype(np.float16).view(np.uint8).reshape(-1, 1, 2)
-        step = max(1, _BYTES_AT_A_TIME // rows.shape[1])
-        for start in range(0, len(rows), step):
-            strip = rows[start : start + step]
+        step = max(1, _BYTES_AT_A_TIME // size)
+        for start in range(0, self.shape[0], step):
+            strip = self.data[start * size : (start + step) * size].read_array().reshape(-1, size)
             integers = (_unpacked(strip) if self.nibbles else strip).reshape(len(strip), -1, _BLOCK)
             if self.nibbles:  # Q4_0 pairs value i with value i + 16
                 integers = integers[..., :16] | integers[..., 16:] << 4

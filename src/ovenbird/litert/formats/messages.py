@@ -5,6 +5,7 @@ from typing import Any
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message, message_factory
 
+from ovenbird.formats.open_file import FileRange
 from ovenbird.litert.formats.flat import damaged
 
 # Each field is "number name type". A type is a scalar, or a message of this table; "*" marks a repeated field.
@@ -35,11 +36,11 @@ _MESSAGES = {
 _MAX_MESSAGE_BYTES = 1 << 20
 
 
-def parse(name: str, data: memoryview, source: object) -> Any:
+def parse(name: str, data: FileRange, source: object) -> Any:
     if len(data) > _MAX_MESSAGE_BYTES:
         raise damaged(source, f"its {name} takes {len(data):,} bytes, and the limit is {_MAX_MESSAGE_BYTES:,}")
     try:
-        return message_class(name).FromString(bytes(data))
+        return message_class(name).FromString(data.read())
     except message.DecodeError as error:
         raise damaged(source, f"its {name} cannot be read") from error
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ovenbird.base.errors import ModelError
+from ovenbird.formats.open_file import FileRange
 from ovenbird.litert.formats import messages
 
 Marker = str | tuple[int, ...]  # a start or stop, spelled out or as token ids
@@ -65,7 +66,7 @@ def from_parameters(parameters: Any) -> TextSettings:
     )
 
 
-def from_either(data: memoryview, source: object) -> TextSettings:
+def from_either(data: FileRange, source: object) -> TextSettings:
     """From the METADATA of a `.task`, which does not say which of the two it is."""
     try:
         metadata = messages.parse("LlmMetadata", data, source)

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from ovenbird.formats.open_file import FileRange
 from ovenbird.litert.formats.flat import UINT8, UINT64, Record, damaged, reading
 from ovenbird.litert.formats.sections import Section
 
@@ -33,7 +34,7 @@ class Signature(NamedTuple):
 class Weight(NamedTuple):
     dtype: str
     shape: tuple[int, ...]
-    data: memoryview
+    data: FileRange
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,7 +48,7 @@ class FlatModel:
 
     @classmethod
     def read(cls, section: Section) -> "FlatModel":
-        if section.data[4:8] != MAGIC:
+        if section.data[4:8].read() != MAGIC:
             raise damaged(section.file.path, f"its section {section.name} is not a TFLite model")
         with reading(section.file.path, f"its section {section.name}"):
             model = Record(section.data)
@@ -64,11 +65,12 @@ class FlatModel:
         with reading(self.section.file.path, "its metadata"):
             return {entry.text(0): entry.number(1) for entry in Record(self.section.data).children(6, _MAX_ENTRIES)}
 
-    def buffer(self, index: int, name: str) -> memoryview:
+    def buffer(self, index: int, name: str) -> FileRange:
         whole = self.section.data
         with reading(self.section.file.path, name):
             buffer = Record(whole).children(4)[index]
-            start, size = buffer.number(1, UINT64), buffer.number(2, UINT64)
+            start = buffer.number(1, UINT64)
+            size = buffer.number(2, UINT64)
             if start + size > len(whole):
                 raise ValueError(f"it should end at byte {start + size:,} of {len(whole):,}")
             return whole[start : start + size] if size else buffer.content(0)

@@ -53,7 +53,6 @@ class Planned:
                 words = source.data.view(np.uint32 if source.type == TensorType.F32 else np.uint16)
                 moved = np.ascontiguousarray(self.rearrange(words.reshape(source.shape)))
                 tensor = Tensor(source.name, source.type, moved.shape, moved.reshape(-1).view(np.uint8))
-                source.release()
             step = max(_PIECE_VALUES // tensor.shape[-1], 1)
             for start in range(0, tensor.rows, step):
                 piece = tensor.slice_rows(start, start + step)
@@ -67,8 +66,8 @@ class Planned:
     def outline(self, name: str) -> Tensor:
         """A tensor with the right shape, to check the plan with. Its values are right unless it is rearranged."""
         size = math.prod(self.shape[:-1]) * row_bytes(self.type, self.shape[-1])
-        if len(self.sources) == 1 and len(self.sources[0].data) == size:
-            return Tensor(name, self.type, self.shape, self.sources[0].data)
+        if len(self.sources) == 1 and self.sources[0].nbytes == size:
+            return Tensor(name, self.type, self.shape, self.sources[0].stored)
         return Tensor(name, self.type, self.shape, np.broadcast_to(np.uint8(0), size))
 
 

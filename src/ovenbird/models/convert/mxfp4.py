@@ -25,10 +25,9 @@ class Mxfp4Experts(Planned):
         values, scales = self.sources
         first, step = self.rows
         for expert in range(self.shape[0]):
-            pairs = values.data.reshape(values.shape)[expert, first::step]
-            exponents = scales.data.reshape(scales.shape)[expert, first::step, :, None]
+            pairs = values.take(np.array(expert)).data.reshape(values.shape[1:])[first::step]
+            exponents = scales.take(np.array(expert)).data.reshape(scales.shape[1:])[first::step, :, None]
             # Here a byte has two neighbours. In GGUF it has values i and i + 16.
             nibbles = np.stack([pairs & 15, pairs >> 4], axis=-1).reshape(*pairs.shape[:2], 2, -1)
             blocks = np.concatenate([exponents, nibbles[:, :, 0] | nibbles[:, :, 1] << 4], axis=-1)
             yield Tensor(values.name, self.type, self.shape[1:], blocks.ravel())
-        values.release()

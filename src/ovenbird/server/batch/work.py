@@ -13,7 +13,7 @@ from ovenbird.base.disk_cache import DiskCache
 from ovenbird.base.options import OPTIONS, Options
 from ovenbird.formats.checkpoint import weight_files
 from ovenbird.formats.gguf import read_gguf
-from ovenbird.formats.mapped import MappedFile
+from ovenbird.formats.open_file import OpenFile
 from ovenbird.loading.convert import CHECKPOINT_FILES
 from ovenbird.loading.model_formats import GGUF
 from ovenbird.loading.projector import find_projector
@@ -129,7 +129,7 @@ def _content(typed: str | Path, cache: DiskCache) -> list[str]:
 
 
 def _file_digest(path: Path, cache: DiskCache) -> str | None:
-    return MappedFile(path, cache).digest if path.is_file() and path.stat().st_size else None
+    return OpenFile(path, cache).digest if path.is_file() and path.stat().st_size else None
 
 
 def _first_description(models: Models, cache: DiskCache) -> Json:

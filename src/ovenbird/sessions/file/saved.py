@@ -144,8 +144,9 @@ class SessionFiles:
         def compute() -> bytes:
             digest = hashlib.sha256()
             for name, tensor in sorted(file.tensors.items()):
-                digest.update(f"{name} {tensor.type.name} {tensor.data.nbytes}\n".encode())
-                digest.update(tensor.data.data)
+                digest.update(f"{name} {tensor.type.name} {tensor.nbytes}\n".encode())
+                for piece in tensor.pieces():
+                    digest.update(piece.data.data)
             return digest.digest()
 
         file.check_unchanged()

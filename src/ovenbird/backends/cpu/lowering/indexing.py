@@ -1,31 +1,58 @@
 """Ops that pick or rearrange values. Views cost nothing unless a reader needs its values dense."""
 
+import math
+
 import numpy as np
 
 from ovenbird.backends.cpu.buffers import ITEM, Buffer
 from ovenbird.backends.cpu.kernels.packing import GetRows
+from ovenbird.backends.cpu.kernels.reading import ReadRows, source_of
 from ovenbird.backends.cpu.kernels.selection import Take, TopK
 from ovenbird.backends.cpu.lowering.context import Lowering, extent_of
 from ovenbird.backends.cpu.weight_store import encoding_of
 from ovenbird.backends.cpu.weights.blocks import FLOAT32
+from ovenbird.formats.open_file import FileRange
+from ovenbird.formats.tensor import Tensor
 from ovenbird.graph import Node, ops
 from ovenbird.graph.node import Shape
 
 
 def get_rows(lowering: Lowering, node: Node, op: ops.GetRows) -> Buffer:
     table, ids = node.inputs
-    if not isinstance(table.op, ops.Weight):
+    if (tensor := stored_table(node)) is None:
         rows = lowering.rows(table, len(table.shape) - 1)
         count = lowering.capacity(extent_of(table.shape[:1]))
         return gather(lowering, rows, count, lowering.dense(ids), node.shape, len(ids.shape))
-    # Straight from the mapped file, so that only the rows in use ever take memory.
-    tensor, out = table.op.tensor, lowering.allocate(node.shape)
-    stored = tensor.data.reshape(table.dim(0), -1)
-    kernel = GetRows(extent_of(ids.shape), encoding_of(tensor), table.row_size)
-    lowering.add(
-        kernel, table=(Buffer.over(stored), stored.shape[1]), rows=len(stored), ids=lowering.dense(ids), out=out
-    )
+    extent = extent_of(ids.shape)
+    count = table.dim(0)
+    row_bytes = tensor.nbytes // count
+    chosen = lowering.dense(ids)
+    if isinstance(tensor.stored, FileRange):
+        most = lowering.capacity(extent)
+        stored = lowering.allocate((math.ceil(most * row_bytes / ITEM),))
+        read = ReadRows(extent, table.row_size)
+        source = source_of(tensor.stored)
+        lowering.add(read, source=source, rows=count, row_bytes=row_bytes, ids=chosen, out=(stored, row_bytes))
+        count = most
+        chosen = Buffer.over(np.arange(most, dtype=np.int32))
+    else:
+        stored = Buffer.over(tensor.stored)
+    out = lowering.allocate(node.shape)
+    kernel = GetRows(extent, encoding_of(tensor), table.row_size)
+    lowering.add(kernel, table=(stored, row_bytes), rows=count, ids=chosen, out=out)
     return out
+
+
+def stored_table(node: Node) -> Tensor | None:
+    """The weight that a look-up reads where it is stored, so that only the rows in use take memory.
+
+    A table with a row for each expert is small and all in use, so it is loaded like a norm's weight.
+    """
+    if not isinstance(node.op, ops.GetRows):
+        return None
+    table, ids = node.inputs
+    by_expert = isinstance(ids.view_origin.op, ops.TopK)
+    return table.op.tensor if isinstance(table.op, ops.Weight) and not by_expert else None
 
 
 def gather(lowering: Lowering, rows: tuple[Buffer, int], count: int, ids: Buffer, shape: Shape, id_axes: int) -> Buffer:
@@ -37,13 +64,15 @@ def gather(lowering: Lowering, rows: tuple[Buffer, int], count: int, ids: Buffer
 
 
 def top_k(lowering: Lowering, node: Node, op: ops.TopK) -> Buffer:
-    (x,), out = node.inputs, lowering.allocate(node.shape)
+    (x,) = node.inputs
+    out = lowering.allocate(node.shape)
     lowering.add(TopK(extent_of(x.shape[:-1]), x.dim(-1), node.dim(-1)), x=lowering.rows(x), out=out)
     return out
 
 
 def take(lowering: Lowering, node: Node, op: ops.Take) -> Buffer:
-    (x, ids), out = node.inputs, lowering.allocate(node.shape)
+    x, ids = node.inputs
+    out = lowering.allocate(node.shape)
     kernel = Take(extent_of(x.shape[:-1]), x.dim(-1), node.dim(-1))
     lowering.add(kernel, x=lowering.rows(x), ids=lowering.rows(ids), out=out)
     return out
@@ -77,7 +106,8 @@ def view(lowering: Lowering, node: Node, op: ops.View) -> Buffer:
 
 
 def concat(lowering: Lowering, node: Node, op: ops.Concat) -> Buffer:
-    out, start = lowering.allocate(node.shape), 0
+    out = lowering.allocate(node.shape)
+    start = 0
     for part in node.inputs:
         lowering.evaluate(part, out.window(part.shape, out.strides, start * out.strides[op.axis]))
         start += part.dim(op.axis)
