@@ -5,6 +5,7 @@ import pydantic
 import pytest
 
 from ovenbird.server.anthropic.messages import MessagesRequest
+from tests.server.dialects import messages_in
 from tests.server.serving import HELLO, TWO_CALLS, WEATHER, in_thread
 
 TOOLS = [{"name": "weather", "input_schema": WEATHER["parameters"]}]
@@ -73,7 +74,7 @@ def test_thinking_text_and_two_calls_go_out_and_come_back(server, script, ask):
         {"role": "assistant", "content": [block.model_dump() for block in message.content]},
         {"role": "user", "content": [*results, {"type": "text", "text": "So?"}]},
     ]
-    _, reply, *tools, last = MessagesRequest.parse({"messages": turns}).chat_messages()
+    _, reply, *tools, last = messages_in(MessagesRequest, messages=turns)
     assert (reply["reasoning_content"], reply["content"], last["content"]) == ("Hmm.", "Checking.", "So?")
     assert [call["id"] for call in reply["tool_calls"]] == [tool["tool_call_id"] for tool in tools]
     script("Wet.")
@@ -145,7 +146,7 @@ def test_a_model_thinks_only_when_asked_to(fields, options, budget):
 def test_images_and_documents_become_parts():
     image = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AAAA"}}
     document = {"type": "document", "title": "Notes", "source": {"type": "text", "data": "Bees"}}
-    (message,) = MessagesRequest.parse({"messages": [{"role": "user", "content": [image, document]}]}).chat_messages()
+    (message,) = messages_in(MessagesRequest, messages=[{"role": "user", "content": [image, document]}])
     assert message["content"] == [
         {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}},
         {"type": "text", "text": "Notes"},

@@ -9,11 +9,9 @@ from ovenbird.formats.document import document_text
 from ovenbird.server import attachments, generate
 from ovenbird.server.attachments import UNSEEN_PICTURE, file_part, readable
 from tests.formats.pdfs import pdf
+from tests.server.dialects import CHAT, MESSAGES, OLLAMA, RESPONSES, request, tool_exchange
 from tests.support import fixture_path
 
-CHAT = "/v1/chat/completions"
-RESPONSES = "/v1/responses"
-MESSAGES = "/v1/messages"
 PICTURE = base64.b64encode(fixture_path("vision/gemma3/first.png").read_bytes()).decode()
 LATER = [{"role": "assistant", "content": "Yes."}, {"role": "user", "content": "Why?"}]
 
@@ -45,29 +43,13 @@ def from_the_user(path, part):
 
 
 def from_a_tool(path, part):
-    call = {"name": "read", "arguments": "{}"}
-    exchange = {
-        CHAT: [
-            {"role": "assistant", "tool_calls": [{"id": "1", "function": call}]},
-            {"role": "tool", "tool_call_id": "1", "content": [part]},
-        ],
-        RESPONSES: [
-            {"type": "function_call", "call_id": "1", **call},
-            {"type": "function_call_output", "call_id": "1", "output": [part]},
-        ],
-        MESSAGES: [
-            {"role": "assistant", "content": [{"type": "tool_use", "id": "1", "name": "read", "input": {}}]},
-            {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": [part]}]},
-        ],
-    }
-    return [{"role": "user", "content": "Read it."}, *exchange[path]]
+    return [{"role": "user", "content": "Read it."}, *tool_exchange(path, "1", "read", {}, [part])]
 
 
 @pytest.fixture
 def post(server):
     def post(path, turns, **fields):
-        body = {"input" if path == RESPONSES else "messages": turns, "max_tokens": 1, **fields}
-        return server.http.post(path, json=body)
+        return server.http.post(path, json=request(path, turns, **fields))
 
     return post
 
@@ -111,8 +93,8 @@ def test_a_picture_for_a_model_that_cannot_see_is_an_error_only_in_the_newest_qu
 
 def test_the_same_in_ollamas_dialect(post, prompt_of):
     turns = [{"role": "user", "content": "What?", "images": [PICTURE]}]
-    assert post("/api/chat", turns).status_code == 400
-    assert f"{UNSEEN_PICTURE}\nWhat?" in prompt_of("/api/chat", turns + LATER, stream=False)
+    assert post(OLLAMA, turns).status_code == 400
+    assert f"{UNSEEN_PICTURE}\nWhat?" in prompt_of(OLLAMA, turns + LATER)
 
 
 def test_a_model_that_sees_keeps_every_picture():

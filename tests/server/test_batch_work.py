@@ -90,7 +90,7 @@ def test_the_layers_of_ollamas_manifest_count(tmp_path, monkeypatch):
 
 
 def test_an_answer_that_lost_messages_depends_on_the_context():
-    body = {"usage": {"total_tokens": 40}, "dropped_messages": [1, 2]}
+    body = {"usage": {"total_tokens": 40}, "dropped_indices": [1, 2]}
     record = {"work": Work("same", 100).stamp(), "response": {"body": body}}
     assert Work("same", 100).would_repeat(record)
     assert not Work("same", 200).would_repeat(record)

@@ -10,6 +10,7 @@ import pytest
 
 from ovenbird.server.config import parse_duration
 from ovenbird.server.ollama.chat import OllamaChatRequest
+from tests.server.dialects import messages_in
 from tests.server.serving import HELLO, TEMPLATE, TWO_CALLS, WEATHER
 
 TOOLS = [{"type": "function", "function": WEATHER}]
@@ -71,8 +72,7 @@ def test_thinking_text_and_two_calls_go_out_and_come_back(server, script, ask):
 def test_results_are_paired_with_calls_by_name_and_order():
     calls = [{"function": {"name": name, "arguments": {}}} for name in ("a", "b", "a")]
     results = [{"role": "tool", "content": "", "tool_name": name} for name in ("b", "a", None)]
-    request = OllamaChatRequest.parse({"messages": [{"role": "assistant", "tool_calls": calls}, *results]})
-    reply, *tools = request.chat_messages()
+    reply, *tools = messages_in(OllamaChatRequest, messages=[{"role": "assistant", "tool_calls": calls}, *results])
     assert [tool["tool_call_id"] for tool in tools] == [reply["tool_calls"][index]["id"] for index in (1, 0, 2)]
     assert [tool["name"] for tool in tools] == ["b", "a", "a"]
 
@@ -102,8 +102,8 @@ def test_logprobs(server, engine, ask):
 
 
 def test_images_go_before_the_text():
-    request = OllamaChatRequest.parse({"messages": [{"role": "user", "content": "What?", "images": ["AAAA"]}]})
-    assert request.chat_messages()[0]["content"] == [
+    (message,) = messages_in(OllamaChatRequest, messages=[{"role": "user", "content": "What?", "images": ["AAAA"]}])
+    assert message["content"] == [
         {"type": "image_url", "image_url": {"url": "data:image/*;base64,AAAA"}},
         {"type": "text", "text": "What?"},
     ]

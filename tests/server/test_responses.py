@@ -4,6 +4,7 @@ import pydantic
 import pytest
 
 from ovenbird.server.openai import ResponseRequest
+from tests.server.dialects import messages_in
 from tests.server.serving import HELLO, TWO_CALLS, WEATHER
 
 TOOLS = [{"type": "function", **WEATHER}]
@@ -57,7 +58,7 @@ def test_output_items_go_back_in_as_one_turn(server, script):
     results = [{"type": "function_call_output", "call_id": call.call_id, "output": "rain"} for call in output[2:]]
     items = [*HELLO, *(item.model_dump() for item in output), *results]
 
-    _, reply, *tools = ResponseRequest.parse({"input": items}).chat_messages()
+    _, reply, *tools = messages_in(ResponseRequest, input=items)
     assert (reply["reasoning_content"], reply["content"]) == ("Hmm.", "Checking.")
     assert [call["id"] for call in reply["tool_calls"]] == [tool["tool_call_id"] for tool in tools]
     script("Wet.")

@@ -2,19 +2,18 @@
 
 from abc import abstractmethod
 from collections.abc import Iterable, Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 import pydantic_core
-from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt
+from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PrivateAttr
 
-from ovenbird import Engine, ToolCall
+from ovenbird import Engine, Reply, ToolCall
 from ovenbird.server import limits
 from ovenbird.server.attachments import readable
 from ovenbird.server.errors import ApiError
 from ovenbird.server.generate import Chat
-from ovenbird.server.request import Json, Shape
+from ovenbird.server.request import Json, Shape, filled
 from ovenbird.server.sampling import GenerationRequest, bounded
-from ovenbird.server.served import Served
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 ToolMode = Literal["none", "auto", "required"]
@@ -44,6 +43,11 @@ def content_of(parts: Iterable[Json]) -> str | list[Json]:
             return several
 
 
+def system_prompt(text: str | None) -> list["Placed"]:
+    """For a dialect that keeps it apart from the messages."""
+    return [Placed({"role": "system", "content": text})] if text else []
+
+
 def call_entry(call_id: str, name: str, arguments: str | Json) -> Json:
     """One of an assistant message's `tool_calls`."""
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
@@ -56,6 +60,13 @@ def parsed_arguments(call: ToolCall) -> Json | None:
     except ValueError:
         return None
     return arguments if isinstance(arguments, dict) else None
+
+
+class Placed(NamedTuple):
+    """A message in the engine's form, with the indices of the request's messages or items that it was made from."""
+
+    message: Json
+    places: Sequence[int] = ()
 
 
 class Function(Shape):
@@ -98,13 +109,21 @@ class ConversationRequest(GenerationRequest):
     think: bool | Effort | None = None
     enable_thinking: bool | None = None
 
-    @abstractmethod
-    def chat_messages(self) -> list[Json]:
-        """The conversation in the engine's form, but with its files still unread."""
+    _places: list[Sequence[int]] = PrivateAttr(default_factory=list)
 
-    async def chat(self, served: Served[Engine]) -> Chat:
-        can_see = served.runner.can_see
-        return Chat(await served.run(lambda: readable(self.chat_messages(), can_see=can_see, salt="")))
+    @abstractmethod
+    def placed_messages(self) -> Iterable[Placed]:
+        """The conversation, with its files still unread."""
+
+    def chat(self, engine: Engine) -> Chat:
+        """The conversation as this model can read it. That may take seconds, so it is no work for the event loop."""
+        placed = list(self.placed_messages())
+        self._places = [places for _, places in placed]
+        return Chat(readable([message for message, _ in placed], can_see=engine.can_see, salt=""))
+
+    def dropped_fields(self, reply: Reply) -> Json:
+        places = {place for index in reply.dropped_indices for place in self._places[index]}
+        return filled(dropped_indices=sorted(places))
 
     def reasoning_settings(self, effort: Effort | None = None) -> Json:
         effort = self.think if isinstance(self.think, str) else self.reasoning_effort or self.reasoning.effort or effort

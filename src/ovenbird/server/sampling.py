@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 import pydantic_core
 from pydantic import BeforeValidator, Field, WithJsonSchema, create_model
 
-from ovenbird.base.declaration import Declaration
+from ovenbird import Reply
+from ovenbird.base.declaration import PATH, Declaration
 from ovenbird.server import limits
 from ovenbird.server.request import Json, Request
-from ovenbird.settings import PER_SESSION, SETTINGS
+from ovenbird.settings import SETTINGS
 
 # Each dialect has a shape of its own for these.
 _SHAPED = ("logprobs", "prompt_logprobs", "tools", "tool_choice", "parallel_tool_calls")
@@ -102,16 +103,23 @@ def _field(declared: Declaration) -> tuple[Any, Any]:
             raise ValueError(f"it must be {domain.description}") from None
 
     schema: Json = {"type": _JSON_TYPES[domain.type]}
+    if domain.choices:
+        schema["enum"] = list(domain.choices)
     if domain.low is not None:
         schema |= {"minimum": domain.low, "maximum": domain.high}
     return Annotated[Any, BeforeValidator(check), WithJsonSchema(schema)], Field(None, description=declared.help)
 
 
+def _is_plain_field(declared: Declaration) -> bool:
+    """A request names no file, and its `cache_salt` is only one part of what tells clients apart."""
+    return declared.domain is not PATH and declared.name not in (*_SHAPED, *_UNSUPPORTED, "cache_salt")
+
+
 # The setting that each field gives.
 SETTING_OF = {
     spelling: name
-    for name in SETTINGS
-    if name not in (*PER_SESSION, *_SHAPED)
+    for name, declared in SETTINGS.items()
+    if _is_plain_field(declared)
     for spelling in (name, *_SPELLINGS.get(name, ()))
 }
 
@@ -151,6 +159,10 @@ class GenerationRequest(_SettingFields):
             settings |= layer
             template_options |= layer.get("template_options") or {}
         return settings | {"template_options": template_options or None}
+
+    def dropped_fields(self, reply: Reply) -> Json:
+        """The fields of an answer that say what was left out of the input to make room, if anything was."""
+        return {}
 
     def field_for(self, setting: str) -> str | None:
         spellings = (field for field, name in SETTING_OF.items() if name == setting)

@@ -26,7 +26,7 @@ def test_a_wrong_key_gets_a_prompt_that_escape_closes(open_chat, catalog, script
         expect(chat.alert).to_be_hidden()
 
 
-def test_a_full_context_offers_to_go_on_without_the_oldest_turns(chat, script):
+def test_a_full_context_offers_to_go_on_without_the_oldest_turns(chat, engine, script):
     a, b, c, d = "j" * 300, "k" * 300, "q" * 1000, "z" * 900
     chat.talk(script, a, "A.", b, "B.", c, "C.")
     chat.say(d)
@@ -39,10 +39,17 @@ def test_a_full_context_offers_to_go_on_without_the_oldest_turns(chat, script):
     script("D.")
     chat.press("Go on without the oldest turns")
     chat.shows(a, "A.", b, "B.", c, "C.", d, "D.")
-    assert chat.history() == [c, "C.", d]
-    expect(chat.page.locator(".boundary + .turn .text")).to_have_text(c)
+    assert chat.sent[-1] == chat.sent[-2] | {"overflow": "drop_oldest"}
+    dropped = engine.chat(chat.sent[-1]["messages"], overflow="drop_oldest").dropped_indices
+    first_seen = chat.history()[len(dropped)]
+    expect(chat.page.locator(".boundary + .turn .text")).to_have_text(first_seen)
     chat.talk(script, "More?", "E.")
-    assert chat.history() == [c, "C.", d, "D.", "More?"]
+    expect(chat.page.locator(".boundary + .turn .text")).to_have_text(first_seen)
+
+    chat.answer_in_place_of_the_server("All of it.")  # as a server with a longer context does
+    chat.talk(script, "Now?", "All of it.")
+    assert chat.history()[0] == a
+    expect(chat.page.locator(".boundary")).to_have_count(0)
 
 
 def test_a_message_that_can_never_fit_gives_way_to_the_next(chat, script):

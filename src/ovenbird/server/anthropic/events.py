@@ -1,6 +1,6 @@
 """A reply as a message's content blocks, whole or as the events of a stream."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from ovenbird import Chunk, Reply
 from ovenbird.server.conversation import parsed_arguments
@@ -18,9 +18,10 @@ _DELTAS = {
 class MessageWriter:
     """The writer of one reply as a message, whole or as events."""
 
-    def __init__(self, model: str, max_tokens: int | None) -> None:
+    def __init__(self, model: str, max_tokens: int | None, dropped_fields: Callable[[Reply], Json]) -> None:
         self._head = {"id": new_id("msg_"), "type": "message", "role": "assistant", "model": model}
         self._max_tokens = max_tokens
+        self._dropped_fields = dropped_fields
         self._index = -1
         self._open_kind: str | None = None
 
@@ -31,7 +32,7 @@ class MessageWriter:
         if reply.text:
             content.append({"type": "text", "text": reply.text})
         content += [_tool_use(call.id, call.name, parsed_arguments(call) or {}) for call in reply.tool_calls]
-        return self._head | {"content": content, **self._ending(reply), "usage": _usage(reply)}
+        return self._head | {"content": content, **self._ending(reply), **self._totals(reply)}
 
     def start(self, prompt_tokens: int) -> Json:
         """How much of the prompt is cached is known only later, so the last usage corrects this one."""
@@ -51,7 +52,7 @@ class MessageWriter:
                 yield self._delta("tool_use", call.arguments)
         if chunk.reply:
             yield from self._close()
-            yield {"type": "message_delta", "delta": self._ending(chunk.reply), "usage": _usage(chunk.reply)}
+            yield {"type": "message_delta", "delta": self._ending(chunk.reply), **self._totals(chunk.reply)}
             yield {"type": "message_stop"}
 
     def _continue(self, empty_block: Json, text: str) -> Iterator[Json]:
@@ -76,6 +77,9 @@ class MessageWriter:
         if self._open_kind:
             yield {"type": "content_block_stop", "index": self._index}
         self._open_kind = None
+
+    def _totals(self, reply: Reply) -> Json:
+        return {"usage": _usage(reply), **self._dropped_fields(reply)}
 
     def _ending(self, reply: Reply) -> Json:
         stop_string = reply.stop_string if reply.finish_reason == "stop" else None

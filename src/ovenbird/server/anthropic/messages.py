@@ -1,5 +1,6 @@
 """/v1/messages and /v1/messages/count_tokens"""
 
+from collections.abc import Iterator
 from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
@@ -8,7 +9,7 @@ from ovenbird import Engine
 from ovenbird.server import limits
 from ovenbird.server.anthropic.blocks import TextBlock, Turn, system_text
 from ovenbird.server.anthropic.events import MessageWriter
-from ovenbird.server.conversation import ConversationRequest, Effort, Function, Schema, ToolMode
+from ovenbird.server.conversation import ConversationRequest, Effort, Function, Placed, Schema, ToolMode, system_prompt
 from ovenbird.server.generate import generate, render
 from ovenbird.server.request import Answer, Json, List, Shape, other_than, skip
 from ovenbird.server.served import Served
@@ -80,8 +81,8 @@ class MessagesRequest(ConversationRequest):
 
     async def respond(self, served: Served[Engine]) -> Answer:
         settings = self.settings(served.settings)
-        writer = MessageWriter(served.name, settings.get("max_tokens"))
-        async with generate(served, [await self.chat(served)], settings) as replies:
+        writer = MessageWriter(served.name, settings.get("max_tokens"), self.dropped_fields)
+        async with generate(served, [await served.run(self.chat, served.runner)], settings) as replies:
             if not self.stream:
                 (reply,) = await replies.finished()
                 yield writer.whole(reply)
@@ -94,10 +95,10 @@ class MessagesRequest(ConversationRequest):
     def heartbeat(self) -> Json:
         return {"type": "ping"}
 
-    def chat_messages(self) -> list[Json]:
-        system = system_text(self.system)
-        opening = [{"role": "system", "content": system}] if system else []
-        return [*opening, *(message for turn in self.messages for message in turn.messages())]
+    def placed_messages(self) -> Iterator[Placed]:
+        yield from system_prompt(system_text(self.system))
+        for place, turn in enumerate(self.messages):
+            yield from (Placed(message, [place]) for message in turn.messages())
 
     def shaped_settings(self) -> Json:
         shape = self.output_config.format or self.output_format
@@ -132,5 +133,5 @@ class CountTokensRequest(MessagesRequest):
         return False
 
     async def respond(self, served: Served[Engine]) -> Answer:
-        chat = await self.chat(served)
+        chat = await served.run(self.chat, served.runner)
         yield {"input_tokens": len(await render(served, chat.messages, self.settings(served.settings)))}

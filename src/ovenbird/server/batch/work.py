@@ -62,7 +62,7 @@ class Work:
 
 def _reached(record: Json, context_length: int) -> bool:
     match record.get("response"):
-        case {"body": {"dropped_messages": _}}:
+        case {"body": {"dropped_indices": _}}:
             return True
         case {"body": {"usage": {"total_tokens": int(used)}}}:
             return used >= context_length

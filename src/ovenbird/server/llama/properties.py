@@ -43,6 +43,6 @@ class ApplyTemplateRequest(ChatRequest):
         return False
 
     async def respond(self, served: Served[Engine]) -> Answer:
-        chat = await self.chat(served)
+        chat = await served.run(self.chat, served.runner)
         tokens = await render(served, chat.messages, self.settings(served.settings))
         yield {"prompt": await served.run(served.runner.tokenizer.decode, tokens)}

@@ -1,12 +1,13 @@
 """/api/chat"""
 
+from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
 from ovenbird import Reply
 from ovenbird.server import limits
-from ovenbird.server.conversation import Function, call_entry, parsed_arguments
+from ovenbird.server.conversation import Function, Placed, call_entry, parsed_arguments
 from ovenbird.server.ollama.request import OllamaRequest, content_with_images
 from ovenbird.server.request import Json, List, Shape, filled
 
@@ -61,9 +62,8 @@ class OllamaChatRequest(OllamaRequest):
     def has_input(self) -> bool:
         return bool(self.messages)
 
-    def chat_messages(self) -> list[Json]:
+    def placed_messages(self) -> Iterator[Placed]:
         """Calls and results need have no ids here, and templates want them, so they are paired by name and order."""
-        messages: list[Json] = []
         unanswered: dict[str, str] = {}  # each call's tool, by the call's id
         for place, message in enumerate(self.messages):
             if message.role == "thinking":  # Continue's record of earlier reasoning, which Ollama passes over too
@@ -80,8 +80,7 @@ class OllamaChatRequest(OllamaRequest):
                 call_id = message.tool_call_id or next(fitting, "")
                 extras |= filled(tool_call_id=call_id, name=unanswered.pop(call_id, message.tool_name))
             content = content_with_images(message.content or "", message.images)
-            messages.append({"role": message.role, "content": content, **extras})
-        return messages
+            yield Placed({"role": message.role, "content": content, **extras}, [place])
 
     def shaped_settings(self) -> Json:
         last = self.messages[-1]

@@ -27,6 +27,7 @@ _LOADING_OPTIONS = frozenset(
         *("use_mmap", "use_mlock", "vocab_only", "logits_all", "embedding_only", "draft_num_predict"),
     }
 )
+_OVERFLOWS: dict[bool | None, str] = {True: "drop_oldest", False: "error"}
 
 
 class OllamaRequest(ConversationRequest):
@@ -35,13 +36,14 @@ class OllamaRequest(ConversationRequest):
     HARMLESS = ConversationRequest.HARMLESS | _LOADING_OPTIONS | {"shift", "runner"}
     NEUTRAL: ClassVar = {**ConversationRequest.NEUTRAL, "format": ""}
     SHAPED_FIELDS: ClassVar = {"json_schema": "format", "continue_final_message": "messages"}
+    DEFAULTS: ClassVar = {"overflow": "drop_oldest"}
 
     stream: bool = True
     options: Json = {}  # noqa: RUF012 (pydantic copies it)
     format: Literal["json"] | Schema | None = None
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
-    truncate: bool = False
+    truncate: bool | None = None
 
     _received: float = PrivateAttr(default_factory=time.perf_counter)
 
@@ -67,7 +69,7 @@ class OllamaRequest(ConversationRequest):
     def has_input(self) -> bool: ...
 
     async def prompt_for(self, served: Served[Engine]) -> Prompt:
-        return await self.chat(served)
+        return await served.run(self.chat, served.runner)
 
     @abstractmethod
     def content(self, text: str = "", reasoning: str = "", reply: Reply | None = None) -> Json:
@@ -108,7 +110,8 @@ class OllamaRequest(ConversationRequest):
             else:
                 (reply,) = await replies.finished()
                 last = self.content(reply.text, reply.reasoning, reply) | await served.run(_logprobs, reply)
-        last |= self.closing_fields(replies.prompt_tokens[0], reply) | self._statistics(reply, load_seconds)
+        last |= self.closing_fields(replies.prompt_tokens[0], reply) | self.dropped_fields(reply)
+        last |= self._statistics(reply, load_seconds)
         yield self._frame(served.name, last, done_reason="length" if reply.finish_reason == "length" else "stop")
 
     def heartbeat(self) -> Json:
@@ -119,7 +122,7 @@ class OllamaRequest(ConversationRequest):
         return {
             "json_schema": ANY_OBJECT if self.format == "json" else self.format,
             "logprobs": self.top_logprobs if self.logprobs else None,
-            "overflow": "drop_oldest" if self.truncate else None,
+            "overflow": _OVERFLOWS.get(self.truncate),
             **self.reasoning_settings(),
         }
 

@@ -7,7 +7,7 @@ from pydantic import AliasChoices, Field, model_validator
 
 from ovenbird import Chunk, Engine, Reply, ToolCallDelta
 from ovenbird.server import limits
-from ovenbird.server.conversation import ConversationRequest, Function, ToolMode, TopLogprobs, call_entry
+from ovenbird.server.conversation import ConversationRequest, Function, Placed, ToolMode, TopLogprobs, call_entry
 from ovenbird.server.errors import ApiError
 from ovenbird.server.generate import Prompt
 from ovenbird.server.logprobs import logprob_entries, text_logprobs
@@ -104,15 +104,13 @@ class ChatRequest(ChoicesRequest, ConversationRequest):
     tools: List[Tool] = Field([], max_length=limits.TOOLS)
     tool_choice: ToolMode | Tool | AllowedToolsChoice = "auto"
 
-    def chat_messages(self) -> list[Json]:
-        return [
-            message.model_dump(exclude={"content", "prefix"}, exclude_none=True)
-            | {"content": neutral_content(message.content)}
-            for message in self.messages
-        ]
+    def placed_messages(self) -> Iterator[Placed]:
+        for place, message in enumerate(self.messages):
+            fields = message.model_dump(exclude={"content", "prefix"}, exclude_none=True)
+            yield Placed(fields | {"content": neutral_content(message.content)}, [place])
 
     async def prompts(self, served: Served[Engine]) -> list[Prompt]:
-        return [await self.chat(served)]
+        return [await served.run(self.chat, served.runner)]
 
     def shaped_settings(self) -> Json:
         if self.top_logprobs and not self.logprobs:

@@ -62,7 +62,8 @@ class ChoicesRequest(GenerationRequest):
             ]
             if not self.stream:
                 finished = await replies.finished()
-                yield head | {"choices": await served.run(_whole, choices, finished), "usage": self._usage(finished)}
+                whole = await served.run(_whole, choices, finished)
+                yield head | {"choices": whole, "usage": self._usage(finished), **self.dropped_fields(finished[0])}
                 return
 
             yield {}
@@ -71,8 +72,9 @@ class ChoicesRequest(GenerationRequest):
                     yield head | {"choices": [_indexed(index, piece)]}
             ended: dict[int, Reply] = {}
             async for index, chunk in replies:
+                dropped = self.dropped_fields(chunk.reply) if chunk.reply else {}
                 for piece in choices[index].pieces(chunk):
-                    yield head | {"choices": [_indexed(index, piece)]}
+                    yield head | {"choices": [_indexed(index, piece)], **dropped}
                 if chunk.reply:
                     ended[index] = chunk.reply
         if self.stream_options.include_usage:

@@ -2,7 +2,7 @@
 
 import itertools
 import time
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -62,8 +62,9 @@ _EVENT_STEMS = {
 class ResponseWriter:
     """The writer of one reply as a response's events. After the last of them, `response` is the whole answer."""
 
-    def __init__(self, described: Json, toolbox: Toolbox) -> None:
+    def __init__(self, described: Json, toolbox: Toolbox, dropped_fields: Callable[[Reply], Json]) -> None:
         self._toolbox = toolbox
+        self._dropped_fields = dropped_fields
         empty = {"error": None, "incomplete_details": None, "usage": None}
         self.response: Json = described | empty | {"status": "in_progress", "output": []}
         self._numbers = itertools.count()
@@ -155,6 +156,7 @@ class ResponseWriter:
                 "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
                 "total_tokens": usage.prompt_tokens + usage.completion_tokens,
             },
+            **self._dropped_fields(reply),
         }
         yield self._event(status, response=self.response)
 

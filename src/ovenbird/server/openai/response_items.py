@@ -1,15 +1,15 @@
 """The input items of /v1/responses, as chat messages."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal
 
 from pydantic import Field
 
 from ovenbird.server import limits
-from ovenbird.server.conversation import call_entry, content_of
+from ovenbird.server.conversation import Placed, call_entry, content_of
 from ovenbird.server.openai.content import Content, TextPart, neutral_content, parts_of
 from ovenbird.server.openai.response_tools import Tool, custom_arguments, joined_name
-from ovenbird.server.request import Json, List, Shape, skip
+from ovenbird.server.request import List, Shape, filled, skip
 
 
 class MessageItem(Shape):
@@ -71,34 +71,43 @@ class HostedCallItem(Shape):
 Item = MessageItem | CallItem | CustomCallItem | CallOutputItem | ReasoningItem | ToolsItem | HostedCallItem
 
 
-def messages_of(items: Sequence[Item]) -> list[Json]:
+def messages_of(items: Sequence[Item]) -> Iterator[Placed]:
     """A reply's reasoning, text and calls are separate items here, and one assistant message in a template."""
-    messages: list[Json] = []
-
-    def reply() -> Json:
-        if not messages or messages[-1]["role"] != "assistant":
-            messages.append({"role": "assistant", "content": []})
-        return messages[-1]
-
-    for item in items:
+    reply: dict[int, Item] = {}  # its items so far, by their places
+    for place, item in enumerate(items):
         match item:
-            case ReasoningItem():
-                reasoning = item.content or ""
-                text = reasoning if isinstance(reasoning, str) else "".join(part.text for part in reasoning)
-                reply()["reasoning_content"] = reply().get("reasoning_content", "") + text
-            case CallItem() | CustomCallItem():
-                arguments = item.arguments if isinstance(item, CallItem) else custom_arguments(item.input)
-                call = call_entry(item.call_id, joined_name(item.namespace, item.name), arguments)
-                reply().setdefault("tool_calls", []).append(call)
+            case ReasoningItem() | CallItem() | CustomCallItem() | MessageItem(role="assistant"):
+                reply[place] = item
             case CallOutputItem():
-                messages.append({"role": "tool", "tool_call_id": item.call_id, "content": neutral_content(item.output)})
-            case MessageItem(role="assistant"):
-                reply()["content"] += parts_of(item.content)
+                yield from _joined(reply)
+                content = neutral_content(item.output)
+                yield Placed({"role": "tool", "tool_call_id": item.call_id, "content": content}, [place])
+                reply = {}
             case MessageItem():
-                messages.append({"role": item.role, "content": neutral_content(item.content)})
+                yield from _joined(reply)
+                yield Placed({"role": item.role, "content": neutral_content(item.content)}, [place])
+                reply = {}
             case HostedCallItem():
                 skip("input item", item.type)
-    for message in messages:
-        if message["role"] == "assistant":
-            message["content"] = content_of(message["content"])
-    return messages
+    yield from _joined(reply)
+
+
+def _joined(reply: Mapping[int, Item]) -> Iterator[Placed]:
+    """The one message that a reply's items make, unless there are none."""
+    reasoning = []
+    parts = []
+    calls = []
+    for item in reply.values():
+        match item:
+            case ReasoningItem(content=str(text)):
+                reasoning.append(text)
+            case ReasoningItem(content=list(pieces)):
+                reasoning += [piece.text for piece in pieces]
+            case MessageItem():
+                parts += parts_of(item.content)
+            case CallItem() | CustomCallItem():
+                arguments = item.arguments if isinstance(item, CallItem) else custom_arguments(item.input)
+                calls.append(call_entry(item.call_id, joined_name(item.namespace, item.name), arguments))
+    if reply:
+        extras = filled(reasoning_content="".join(reasoning), tool_calls=calls)
+        yield Placed({"role": "assistant", "content": content_of(parts), **extras}, list(reply))

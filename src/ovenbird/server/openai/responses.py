@@ -8,7 +8,7 @@ from pydantic import Field
 
 from ovenbird import Engine
 from ovenbird.server import limits
-from ovenbird.server.conversation import ConversationRequest, Schema, ToolMode, TopLogprobs
+from ovenbird.server.conversation import ConversationRequest, Placed, Schema, ToolMode, TopLogprobs, system_prompt
 from ovenbird.server.generate import generate
 from ovenbird.server.openai.content import FormatType, Verbosity, format_settings
 from ovenbird.server.openai.response_events import ResponseWriter
@@ -16,6 +16,8 @@ from ovenbird.server.openai.response_items import Item, ToolsItem, messages_of
 from ovenbird.server.openai.response_tools import Tool, Toolbox
 from ovenbird.server.request import Answer, Json, List, Shape, new_id
 from ovenbird.server.served import Served
+
+_OVERFLOWS: dict[str | None, str] = {"auto": "drop_oldest", "disabled": "error"}
 
 
 class NamedTool(Shape):
@@ -73,13 +75,15 @@ class ResponseRequest(ConversationRequest):
     top_logprobs: TopLogprobs | None = None
     tools: List[Tool] = Field([], max_length=limits.TOOLS)
     tool_choice: ToolMode | NamedTool | AllowedTools = "auto"
-    truncation: Literal["auto", "disabled"] = "disabled"
+    truncation: Literal["auto", "disabled"] | None = None
 
     _writer: ResponseWriter | None = None
 
     async def respond(self, served: Served[Engine]) -> Answer:
-        async with generate(served, [await self.chat(served)], self.settings(served.settings)) as replies:
-            self._writer = writer = ResponseWriter(self._described(served.name), self._toolbox)
+        settings = self.settings(served.settings)
+        writer = ResponseWriter(self._described(served.name, settings), self._toolbox, self.dropped_fields)
+        async with generate(served, [await served.run(self.chat, served.runner)], settings) as replies:
+            self._writer = writer
             try:
                 async for event in writer.events(chunk async for _, chunk in replies):
                     if self.stream:
@@ -95,17 +99,17 @@ class ResponseRequest(ConversationRequest):
         """Codex gives up on a stream that has no event for five minutes, and does not count comments."""
         return self._writer.still_in_progress() if self._writer else None
 
-    def chat_messages(self) -> list[Json]:
-        system = [{"role": "system", "content": self.instructions}] if self.instructions else []
+    def placed_messages(self) -> list[Placed]:
+        system = system_prompt(self.instructions)
         if isinstance(self.input, str):
-            return [*system, {"role": "user", "content": self.input}]
+            return [*system, Placed({"role": "user", "content": self.input})]
         return [*system, *messages_of(self.input)]
 
     def shaped_settings(self) -> Json:
         wants_logprobs = "message.output_text.logprobs" in self.include or self.top_logprobs
         return {
             "logprobs": self.top_logprobs or 0 if wants_logprobs else None,
-            "overflow": "drop_oldest" if self.truncation == "auto" else None,
+            "overflow": _OVERFLOWS.get(self.truncation),
             **format_settings(self.text.format.type, self.text.format.value),
             **self.reasoning_settings(),
             **self._tool_settings(),
@@ -127,16 +131,17 @@ class ResponseRequest(ConversationRequest):
             case mode:
                 return self.tool_settings(toolbox.functions, mode)
 
-    def _described(self, model: str) -> Json:
+    def _described(self, model: str, settings: Json) -> Json:
         """A response repeats the request that it answers."""
         repeated = {"instructions", "max_output_tokens", "temperature", "top_p"}
-        nested = {"metadata", "parallel_tool_calls", "reasoning", "text", "tool_choice", "tools", "truncation"}
+        nested = {"metadata", "parallel_tool_calls", "reasoning", "text", "tool_choice", "tools"}
         return {
             "id": new_id("resp_"),
             "object": "response",
             "created_at": int(time.time()),
             "model": model,
             "store": False,
+            "truncation": "auto" if settings.get("overflow") == "drop_oldest" else "disabled",
             **self.model_dump(include=repeated),
             **self.model_dump(include=nested, by_alias=True, exclude_none=True),
         }

@@ -5,7 +5,7 @@ import { isTouchScreen } from "./dom.js";
 import { reportFailure } from "./failure.js";
 import * as models from "./models.js";
 import { clearProblem, showProblem } from "./problem.js";
-import { skipMore, writeReply } from "./reply.js";
+import { writeReply } from "./reply.js";
 import * as sidebar from "./sidebar.js";
 import { Transcript } from "./transcript.js";
 
@@ -78,9 +78,11 @@ function saveEdit(turn, content) {
   settle();
 }
 
-/** With `mayDrop`, the oldest turns are left out until the rest fits the model's context. */
-async function answer(conversation, history, { skipped = skippedBefore(conversation, history), mayDrop } = {}) {
+/** With `agreed`, the user lets the oldest turns go if the context is full. That holds for as long as some are gone. */
+async function answer(conversation, history, { agreed = false } = {}) {
   if (conversation.writing) return;
+  const skipped = skippedBefore(conversation, history);
+  const mayDrop = agreed || skipped > 0;
   const question = history.at(-1);
   const model = conversation === shown ? models.chosen() : conversation.summary.model;
   conversation.summary.model = model;
@@ -89,7 +91,7 @@ async function answer(conversation, history, { skipped = skippedBefore(conversat
     cancelAnimationFrame(frame);
     frame = requestAnimationFrame(() => conversation === shown && transcript.drawGrowing(reply));
   };
-  const written = writeReply(conversation, history, { model, skipped, onProgress });
+  const written = writeReply(conversation, history, { model, mayDrop, skipped, onProgress });
   if (conversation === shown) {
     settle();
     transcript.scrollToEnd();
@@ -98,27 +100,25 @@ async function answer(conversation, history, { skipped = skippedBefore(conversat
   cancelAnimationFrame(frame);
 
   const isFull = error?.code === "context_length_exceeded";
-  const fewer = isFull ? skipMore(history, skipped) : undefined;
-  if (mayDrop && fewer) return answer(conversation, history, { skipped: fewer, mayDrop });
   const refused = isFull || [400, 413].includes(error?.status);
   if (refused !== Boolean(question.refused)) conversation.update({}, [Object.assign(question, { refused })]);
   sidebar.refresh();
   if (!model && !error) models.load(); // The list could not be had when the page opened.
   if (conversation !== shown) return;
   draw();
-  if (fewer) {
-    const run = () => answer(conversation, history, { skipped: fewer, mayDrop: true });
+  if (isFull && !mayDrop && history.some((turn) => turn.role === "assistant")) {
+    const run = () => answer(conversation, history, { agreed: true });
     const offer = { label: "Go on without the oldest turns", run };
     showProblem("This conversation is longer than the model can read.", offer);
   } else if (isFull) {
     showProblem("This message is longer than the model can read. Shorten it, or choose another model.");
   } else if (error) {
-    reportFailure(error, () => answer(conversation, history));
+    reportFailure(error, () => answer(conversation, history, { agreed }));
   }
 }
 
-/** Turns that were left out of the latest reply stay out, for as long as the model is the same. */
+/** How many turns the latest reply went without. */
 function skippedBefore(conversation, history) {
   const latest = conversation.path.slice(0, history.length + 1).findLast((turn) => turn.role === "assistant");
-  return latest?.model === models.chosen() ? latest.skipped : 0;
+  return latest?.skipped ?? 0;
 }

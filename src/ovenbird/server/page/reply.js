@@ -5,11 +5,15 @@ import * as settings from "./settings.js";
 import * as store from "./store.js";
 
 /**
- * Adds a reply to `history`, whose first `skipped` turns the model does not get, and calls `onProgress(reply)` as it
- * grows. A reply that ends with nothing in it is taken back, so the branch that was shown before returns.
+ * Adds a reply to `history`, and calls `onProgress(reply)` as it grows. A reply that ends with nothing in it is taken
+ * back, so the branch that was shown before returns.
+ *
+ * With `mayDrop`, the server leaves out the oldest turns if the context is full. The reply's `skipped` counts them. The
+ * server says so only at the end, so until then it is the given guess.
  */
-export async function writeReply(conversation, history, { model, skipped, onProgress }) {
-  const request = { model, messages: messagesOf(history.slice(skipped)), ...settings.sampling() };
+export async function writeReply(conversation, history, { model, mayDrop, skipped, onProgress }) {
+  const { messages, firstTurns } = messagesOf(history);
+  const request = { model, messages, ...settings.sampling(), ...(mayDrop && { overflow: "drop_oldest" }) };
   const shownBefore = conversation.summary.leaf;
   const fields = { role: "assistant", content: "", reasoning: "", tokens: 0, seconds: 0, model, skipped };
   const reply = conversation.add(history.at(-1), fields);
@@ -19,7 +23,7 @@ export async function writeReply(conversation, history, { model, skipped, onProg
   let start;
   onProgress(reply);
   try {
-    for await (const { choices, usage } of streamChat(request, settings.apiKey(), signal)) {
+    for await (const { choices, usage, dropped_indices: dropped } of streamChat(request, settings.apiKey(), signal)) {
       const { content, reasoning_content: reasoning } = choices[0]?.delta ?? {};
       if (content || reasoning) {
         reply.content += content ?? "";
@@ -30,6 +34,7 @@ export async function writeReply(conversation, history, { model, skipped, onProg
         start ??= performance.now();
         reply.seconds = (performance.now() - start) / 1000;
       }
+      if (choices[0]?.finish_reason) reply.skipped = dropped ? firstTurns[dropped.at(-1) + 1] : 0;
       reply.ending ??= choices[0]?.finish_reason;
       reply.tokens = usage?.completion_tokens ?? reply.tokens;
       onProgress(reply);
@@ -45,23 +50,23 @@ export async function writeReply(conversation, history, { model, skipped, onProg
   }
 }
 
-/** A `skipped` that leaves out the older half of the questions still sent; undefined if only the last is left. */
-export function skipMore(history, skipped) {
-  const questions = [...history.keys()].filter((index) => index >= skipped && history[index].role === "user");
-  return questions.length > 1 ? questions[Math.floor(questions.length / 2)] : undefined;
-}
-
-/** Many chat templates insist that roles alternate, so empty replies are left out and neighbours are joined. */
+/**
+ * Many chat templates insist that roles alternate, so empty replies are left out and neighbours are joined.
+ * `firstTurns` has the index of the turn with which each message begins.
+ */
 function messagesOf(turns) {
-  const joined = [];
-  for (const { role, content, images = [] } of turns) {
+  const system = settings.systemPrompt();
+  const joined = system ? [{ role: "system", texts: [system], images: [], first: 0 }] : [];
+  for (const [index, { role, content, images = [] }] of turns.entries()) {
     if (!content.trim() && !images.length) continue;
-    if (joined.at(-1)?.role !== role) joined.push({ role, texts: [], images: [] });
+    if (joined.at(-1)?.role !== role) joined.push({ role, texts: [], images: [], first: index });
     if (content) joined.at(-1).texts.push(content);
     joined.at(-1).images.push(...images);
   }
-  const system = settings.systemPrompt() ? [{ role: "system", content: settings.systemPrompt() }] : [];
-  return [...system, ...joined.map(({ role, texts, images }) => ({ role, content: contentOf(texts, images) }))];
+  return {
+    messages: joined.map(({ role, texts, images }) => ({ role, content: contentOf(texts, images) })),
+    firstTurns: joined.map(({ first }) => first),
+  };
 }
 
 function contentOf(texts, images) {
