@@ -4,7 +4,7 @@ import sys
 import psutil
 import pytest
 
-from ovenbird.base import host, topology
+from ovenbird.base import cgroups, host, topology
 
 
 @pytest.fixture
@@ -25,7 +25,7 @@ def machine(monkeypatch, tmp_path):
         monkeypatch.setattr(psutil.Process, "cpu_affinity", lambda self: list(allowed or cpus), raising=False)
 
     monkeypatch.setattr(sys, "platform", "linux")
-    monkeypatch.setattr(host, "_CGROUP", tmp_path)
+    monkeypatch.setattr(cgroups, "_PROCESS", tmp_path)
     monkeypatch.setattr(topology, "_DEVICES", tmp_path)
     return describe
 
@@ -34,13 +34,6 @@ SMT = [(core, core + 16) for core in range(16)]
 I7_12700H = [(2 * core, 2 * core + 1) for core in range(6)] + [(cpu,) for cpu in range(12, 20)]
 HYBRID = {"cpu_core/cpus": "0-11"}
 RK3588 = {f"system/cpu/cpu{cpu}/cpu_capacity": 414 if cpu < 4 else 1024 for cpu in range(8)}
-
-
-@pytest.fixture
-def sixteen_cores(machine, tmp_path):
-    machine(SMT)
-    (tmp_path / "cpu").mkdir()
-    return tmp_path
 
 
 @pytest.mark.parametrize(
@@ -69,24 +62,66 @@ def test_windows_cores_of_the_highest_efficiency_class_are_fast():
     assert cores == [(set(cpus), len(cpus) == 2) for cpus in I7_12700H]
 
 
+# The process's place, then the part of the tree that is mounted, and how.
+CONTAINER = ("0::/", "/", "cgroup2 cgroup2 rw")
+SYSTEMD = ("0::/system.slice/a.service", "/", "cgroup2 cgroup2 rw")
+SLURM = ("4:cpu,memory:/slurm/job/step\n0::/", "/", "cgroup cgroup rw,cpu,memory")
+INSIDE_DOCKER = ("4:cpu,memory:/docker/id/job", "/docker/id", "cgroup cgroup rw,cpu,memory")
+MOVED_OUT = ("0::/../other", "/", "cgroup2 cgroup2 rw")
+
+
+@pytest.fixture
+def limited(machine, tmp_path):
+    def describe(layout, files):
+        place, root, system = layout
+        top = str(tmp_path / "c group").replace("\\", "\\134").replace(" ", "\\040")
+        mounts = f"1 0 0:1 / / rw - ext4 /dev/a rw\n2 1 0:2 {root} {top} rw shared:9 - {system}"
+        groups = {f"c group/{name}": content for name, content in files.items()}
+        machine(SMT, files={"cgroup": place, "mountinfo": mounts} | groups)
+
+    return describe
+
+
 @pytest.mark.parametrize(
-    ("files", "cores"),
+    ("layout", "files", "cores"),
     [
-        ({}, 16),
-        ({"cpu.max": "max 100000"}, 16),
-        ({"cpu.max": "250000 100000"}, 3),
-        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 16),
-        ({"cpu/cpu.cfs_quota_us": "50000", "cpu/cpu.cfs_period_us": "100000"}, 1),
+        (CONTAINER, {}, 16),
+        (CONTAINER, {"cpu.max": "max 100000"}, 16),
+        (CONTAINER, {"cpu.max": "250000 100000"}, 3),
+        (MOVED_OUT, {"cpu.max": "250000 100000"}, 3),
+        (SYSTEMD, {"system.slice/a.service/cpu.max": "200000 100000", "system.slice/cpu.max": "400000 100000"}, 2),
+        (SYSTEMD, {"system.slice/a.service/cpu.max": "max 100000", "system.slice/cpu.max": "400000 100000"}, 4),
+        (SYSTEMD, {"system.slice/b.service/cpu.max": "100000 100000"}, 16),
+        (SLURM, {"cpu.cfs_quota_us": -1, "cpu.cfs_period_us": 100000}, 16),
+        (SLURM, {"slurm/job/cpu.cfs_quota_us": 50000, "slurm/job/cpu.cfs_period_us": 100000}, 1),
+        (INSIDE_DOCKER, {"job/cpu.cfs_quota_us": 500000, "job/cpu.cfs_period_us": 100000}, 5),
     ],
 )
-def test_threads_follow_the_containers_quota(sixteen_cores, files, cores):
-    for name, content in files.items():
-        (sixteen_cores / name).write_text(content)
+def test_threads_follow_the_tightest_quota(limited, layout, files, cores):
+    limited(layout, files)
     assert host.usable_cores() == cores
 
 
-def test_memory_follows_the_containers_limit(sixteen_cores):
-    (sixteen_cores / "memory.max").write_text(f"{(limit := psutil.Process().memory_info().rss + 1_000_000)}\n")
+TERABYTE = 1 << 40
+
+
+@pytest.mark.parametrize(
+    ("layout", "limit", "statistics", "held"),
+    [
+        (CONTAINER, "memory.max", "memory.stat", "anon"),
+        (SYSTEMD, "system.slice/a.service/memory.high", "system.slice/a.service/memory.stat", "anon"),
+        (SYSTEMD, "system.slice/memory.max", "system.slice/memory.stat", "anon"),
+        (SLURM, "slurm/job/memory.limit_in_bytes", "slurm/job/memory.stat", "total_rss"),
+    ],
+)
+def test_memory_is_what_the_other_processes_of_a_group_leave(limited, layout, limit, statistics, held):
+    limited(layout, {limit: TERABYTE + 1000, statistics: f"file 7\n{held} {TERABYTE}\n{held}_thp 5"})
+    assert host.free_memory() == 1000
+
+
+def test_a_group_without_statistics_counts_this_process(limited):
+    limit = psutil.Process().memory_info().rss + 1_000_000
+    limited(CONTAINER, {"memory.max": limit})
     assert 0 < host.free_memory() < limit
 
 

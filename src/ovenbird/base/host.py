@@ -1,21 +1,19 @@
 """What the machine offers this process: cores and memory."""
 
-import math
 import mmap
 from contextlib import suppress
-from pathlib import Path
 
 import numpy as np
 
+from ovenbird.base import cgroups
 from ovenbird.base.errors import DeviceError
 from ovenbird.base.topology import physical_cores
 
-_CGROUP = Path("/sys/fs/cgroup")
 _HUGE_PAGE = 2 << 20
 
 
 def usable_cores() -> int:
-    """The performance cores that this process may use, after its affinity mask and its container's quota."""
+    """The performance cores that this process may use, after its affinity mask and its cgroups' quotas."""
     import psutil
 
     process = psutil.Process()
@@ -24,21 +22,18 @@ def usable_cores() -> int:
     usable = [core for core in physical_cores() if core.cpus & allowed]
     cores = sum(core.fast for core in usable) or len(usable)
     cores = cores or min(len(allowed), psutil.cpu_count(logical=False) or len(allowed))
-    match _cgroup_numbers("cpu.max") or _cgroup_numbers("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"):
-        case [quota, period] if quota > 0:
-            return min(cores, math.ceil(quota / period))
-    return cores
+    return min(cores, cgroups.cpu_quota() or cores)
 
 
 def free_memory() -> int:
-    """Bytes that can be taken without swapping, within the container's limit and that of `ulimit -v`."""
+    """Bytes that can be taken without swapping, within the limits of its cgroups and that of `ulimit -v`."""
     import psutil
 
     process = psutil.Process()
-    taken = process.memory_info()
     free = psutil.virtual_memory().available
-    for limit in _cgroup_numbers("memory.max") or _cgroup_numbers("memory/memory.limit_in_bytes"):
-        free = min(free, limit - (taken.rss - getattr(taken, "shared", 0)))  # pages of files can be dropped
+    taken = process.memory_info()
+    if (left := cgroups.memory_left(taken.rss - getattr(taken, "shared", 0))) is not None:
+        free = min(free, left)
     if hasattr(process, "rlimit") and (limit := process.rlimit(psutil.RLIMIT_AS)[0]) != psutil.RLIM_INFINITY:
         free = min(free, limit - taken.vms)
     return max(0, free)
@@ -57,11 +52,3 @@ def reserve(size: int, *, huge_pages: bool = False) -> np.ndarray:
     with suppress(OSError):  # a kernel built without huge pages
         region.madvise(mmap.MADV_HUGEPAGE)
     return memory[-memory.ctypes.data % _HUGE_PAGE :][:size]
-
-
-def _cgroup_numbers(*names: str) -> list[int]:
-    """The numbers in these control files; none if a file is absent or says "max"."""
-    try:
-        return [int(word) for name in names for word in (_CGROUP / name).read_text().split()]
-    except (OSError, ValueError):
-        return []
