@@ -6,11 +6,14 @@ import os
 import subprocess
 import sys
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+from typer.testing import CliRunner
 
 from ovenbird import ModelError
+from ovenbird.cli.app import build_app
 from ovenbird.loading.hub_files import Reference, pick_files
 from tests.support import fixture_path, write_gguf
 
@@ -88,7 +91,11 @@ def test_a_pasted_address(address, pick):
 class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
         body = self.do_HEAD()
-        self.wfile.write(body[: len(body) // 2] if self.path.endswith(self.server.cut) else body)
+        if self.path.endswith(self.server.stalled):
+            self.wfile.write(body[: len(body) // 2])
+            self.rfile.read()  # until the client is gone
+        else:
+            self.wfile.write(body[: len(body) // 2] if self.path.endswith(self.server.cut) else body)
 
     def do_HEAD(self):
         path = self.path.partition("?")[0]
@@ -116,11 +123,16 @@ def hub(tmp_path):
     def folder(name):
         return {path.name: path.read_bytes() for path in fixture_path(name).iterdir()}
 
-    def python(*arguments, **variables):
+    def environment(**variables):
         variables |= {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path / "home")}
         variables |= {"HF_HUB_CACHE": str(tmp_path / "hub"), "OVENBIRD_CACHE_DIR": str(tmp_path), "HF_TOKEN": ""}
         variables["OLLAMA_MODELS"] = str(tmp_path / "ollama")
-        return subprocess.run([sys.executable, *arguments], env=os.environ | variables, capture_output=True, text=True)
+        return os.environ | variables
+
+    def python(*arguments, **variables):
+        return subprocess.run(
+            [sys.executable, *arguments], env=environment(**variables), capture_output=True, text=True
+        )
 
     server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
     checkpoint, shards = folder("models/llama/checkpoint"), folder("split")
@@ -135,7 +147,10 @@ def hub(tmp_path):
         "gated/model": checkpoint,
     }
     server.repositories["owner/gguf"]["llama-Q8_0.gguf"] = b"unwanted"
-    server.requests, server.cut, server.python = [], (), python
+    server.requests = []
+    server.cut = server.stalled = ()
+    server.environment = environment
+    server.python = python
     threading.Thread(target=server.serve_forever, args=(0.01,)).start()
     yield server
     server.shutdown()
@@ -177,6 +192,70 @@ def test_a_connection_that_is_cut_leaves_no_half_file_in_use(hub, tmp_path):
     assert hub.python("-m", "ovenbird", "inspect", "owner/checkpoint").returncode == 0
     (weights,) = tmp_path.glob("hub/*/snapshots/*/model.safetensors")
     assert weights.read_bytes() == hub.repositories["owner/checkpoint"]["model.safetensors"]
+
+
+@pytest.fixture
+def ovenbird(hub, monkeypatch):
+    """A function that runs a command in this process, on the stand-in's folders. It must not need the hub."""
+    for name, value in hub.environment().items():
+        monkeypatch.setenv(name, value)
+
+    def run(*arguments):
+        result = CliRunner().invoke(build_app(), arguments, catch_exceptions=False)
+        assert result.exit_code == 0, result.output
+        return result.stdout
+
+    return run
+
+
+def unfinished(ovenbird):
+    kinds = json.loads(ovenbird("cache", "list", "--json"))["kinds"]
+    return {kind: counts["entries"] for kind, counts in kinds.items() if kind.startswith("unfinished")}
+
+
+def test_what_a_killed_download_leaves_is_listed_and_removed(hub, ovenbird, tmp_path):
+    hub.stalled = ("X-F16.gguf",)
+    command = [sys.executable, "-m", "ovenbird", "pull", "owner/seeing:F16"]
+    with subprocess.Popen(command, env=hub.environment(), stderr=subprocess.DEVNULL) as pull:
+        while sum(request.endswith(hub.stalled) for request in hub.requests) < 2 and pull.poll() is None:
+            time.sleep(0.01)
+        assert unfinished(ovenbird) == {}, "it is still going on"
+        pull.kill()
+    (left,) = tmp_path.glob("hub/*/blobs/*.incomplete")
+    assert unfinished(ovenbird) == {"unfinished downloads": 1}
+    ovenbird("cache", "clear")
+    assert not left.exists()
+
+    left.write_bytes(b"half")
+    ovenbird("rm", "owner/seeing:F16")
+    assert not list(tmp_path.glob("hub/*/blobs/*")), "the projector goes too"
+
+
+def test_the_next_pull_sweeps_up_and_another_tools_download_is_left(hub, ovenbird, tmp_path):
+    names = ["owner--seeing/blobs/a.1234abcd", "owner--seeing/blobs/resumable", "other--tools/blobs/a.1234abcd"]
+    paths = [tmp_path / f"hub/models--{name}.incomplete" for name in names]
+    for path in paths:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(b"half")
+        os.utime(path, (1, 1))
+    assert hub.python("-m", "ovenbird", "pull", "owner/seeing:F16").returncode == 0
+    assert [path.exists() for path in paths] == [False, True, True]
+    ovenbird("cache", "clear")
+    assert [path.exists() for path in paths] == [False, False, True]
+
+
+def test_what_a_killed_conversion_leaves_is_listed_and_removed(hub, ovenbird, tmp_path):
+    checkpoint = str(fixture_path("models/llama/checkpoint"))
+    killed = "import os; os.fsync = lambda _: os._exit(9); import ovenbird.cli; ovenbird.cli.main()"
+    assert hub.python("-c", killed, "pull", checkpoint).returncode == 9
+    assert unfinished(ovenbird) == {"unfinished models": 1}
+    (left,) = tmp_path.glob("models/.*.partial")
+    ovenbird("rm", checkpoint)
+    assert not left.exists()
+
+    left.write_bytes(b"half")
+    ovenbird("pull", checkpoint)
+    assert not left.exists()
 
 
 @pytest.mark.parametrize(

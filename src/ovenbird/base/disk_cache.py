@@ -57,6 +57,8 @@ def owned_by(model: Path) -> Iterator[None]:
 
 @dataclass(frozen=True)
 class Entry:
+    """One file in the cache."""
+
     kind: str
     path: Path
     size: int
@@ -66,7 +68,7 @@ class Entry:
     def owner(self) -> Path | None:
         """The model that this entry was made from, if it is a copy of one."""
         with suppress(OSError):
-            return Path(os.fsdecode(self.path.with_suffix(".owner").read_bytes()))
+            return Path(os.fsdecode(_note_of(self.path).read_bytes()))
         return None
 
     def remove(self) -> bool:
@@ -74,15 +76,17 @@ class Entry:
             self.path.unlink(missing_ok=True)
         except PermissionError:  # Windows keeps a file for as long as a process maps it
             return False
-        self.path.with_suffix(".owner").unlink(missing_ok=True)
+        note = _note_of(self.path)
+        if not note.with_suffix(".entry").exists():  # an unfinished file may lie beside the whole one
+            note.unlink(missing_ok=True)
         return True
 
 
 class DiskCache:
-    """Entries are `<folder>/<kind>/<key>.entry`: the content, then its CRC-32.
+    """A folder of files that can be made again, of which the least recently used are evicted.
 
-    A damaged entry is a miss. A folder that is full or read-only costs one warning, and what could not be kept is
-    made again for this process alone.
+    Entries are `<folder>/<kind>/<key>.entry`: the content, then its CRC-32. A damaged entry is a miss. A folder that
+    is full or read-only costs one warning, and what could not be kept is made again for this process alone.
     """
 
     def __init__(self, folder: Path, limit: int = SIZE_LIMIT) -> None:
@@ -193,6 +197,7 @@ class DiskCache:
         """The result of `add`, which writes the entry `path`. If the disk refuses, None and a warning."""
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
+            self.mark_used(path, touch=False)  # so that `rm` finds what a killed writer leaves
             result = add()
         except OSError as error:
             if not self._warned:
@@ -210,7 +215,7 @@ class DiskCache:
         with suppress(OSError):
             if touch:
                 os.utime(path)
-            note = path.with_suffix(".owner")
+            note = _note_of(path)
             if (owner := _owner.get()) and not (note.exists() and note.read_bytes() == bytes(owner)):
                 note.write_bytes(bytes(owner))
 
@@ -218,16 +223,20 @@ class DiskCache:
         """Every entry, least recently used first. Other files in the folder are not ours to touch."""
         return self._find("*/*.entry")
 
-    def clear(self) -> None:
-        for entry in self.entries() + self._find(f"*/.*{PARTIAL_SUFFIX}"):
-            entry.remove()
+    def unfinished(self) -> list[Entry]:
+        """The files that are being written, or whose writers were killed."""
+        return self._find(f"*/.*{PARTIAL_SUFFIX}")
+
+    def clear(self) -> int:
+        """Returns the bytes freed."""
+        return sum(entry.size for entry in self.entries() + self.unfinished() if entry.remove())
 
     def trim(self, keep: Path) -> None:
         """Evict past the size limit, and sweep up after writers that were killed.
 
         The model that is being opened keeps its newest entry of each kind, even if they are larger than the limit.
         """
-        for entry in self._find(f"*/.*{PARTIAL_SUFFIX}"):
+        for entry in self.unfinished():
             if time.time() - entry.last_used > _ABANDONED_AFTER_SECONDS:
                 entry.remove()
         entries = self.entries()
@@ -245,8 +254,11 @@ class DiskCache:
         with FileLock(path.with_suffix(".lock")):
             if (found := self._reuse(path, read)) is not None:  # another process held the lock first
                 return found
+            for entry in self.unfinished():
+                if _note_of(entry.path) == _note_of(path):  # with the lock held, its writer must be dead
+                    entry.remove()
+            self.mark_used(path, touch=False)
             write(path)
-            self.mark_used(path)
             return read(path)
 
     def _reuse(self, path: Path, read: Callable[[Path], _T]) -> _T | None:
@@ -269,6 +281,12 @@ class DiskCache:
                 status = path.stat()
                 found.append(Entry(path.parent.name, path, status.st_size, status.st_mtime))
         return sorted(found, key=lambda entry: entry.last_used)
+
+
+def _note_of(path: Path) -> Path:
+    """The file that names the owner of an entry, whole or unfinished."""
+    key = path.name.removeprefix(".").partition(".")[0]
+    return path.with_name(f"{key}.owner")
 
 
 def _read(path: Path) -> np.ndarray | None:

@@ -100,11 +100,15 @@ def _check_target(target: Path) -> None:
 
 @with_flags(options=only(ENGINE, "cache_dir"))
 def list_cache(as_json: JsonFlag = False, *, options: dict[str, Any]) -> None:
-    """Show what the cache holds, by kind."""
+    """Show what the cache holds, by kind, and what killed pulls have left."""
+    from ovenbird.loading.hub_cache import all_abandoned
+
     cache = _open_cache(options)
     sizes = defaultdict(list)
     for entry in cache.entries():
         sizes[entry.kind].append(entry.size)
+    for entry in cache.unfinished() + all_abandoned():
+        sizes[f"unfinished {entry.kind}"].append(entry.size)
     kinds = {kind: {"entries": len(found), "bytes": sum(found)} for kind, found in sorted(sizes.items())}
     if as_json:
         show_json({"folder": str(cache.folder), "kinds": kinds})
@@ -117,11 +121,13 @@ def list_cache(as_json: JsonFlag = False, *, options: dict[str, Any]) -> None:
 
 @with_flags(options=only(ENGINE, "cache_dir"))
 def clear_cache(*, options: dict[str, Any]) -> None:
-    """Empty the cache. Downloaded models are not in it, and stay."""
+    """Empty the cache, and delete what killed pulls have left. Downloaded models stay."""
+    from ovenbird.loading.hub_cache import all_abandoned
+
     cache = _open_cache(options)
-    size = sum(entry.size for entry in cache.entries())
-    cache.clear()
-    show(f"removed {readable_size(size)} from {cache.folder}")
+    show(f"removed {readable_size(cache.clear())} from {cache.folder}")
+    if downloads := [entry.size for entry in all_abandoned() if entry.remove()]:
+        show(f"removed {readable_size(sum(downloads))} of unfinished downloads")
 
 
 def _model_row(model: "LocalModel") -> tuple[str, ...]:

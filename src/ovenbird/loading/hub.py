@@ -2,6 +2,7 @@
 
 import io
 import logging
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
@@ -18,6 +19,7 @@ from ovenbird.loading.hub_files import Reference, is_checkpoint, pick_files, ran
 log = logging.getLogger(__name__)
 
 _VOCABULARIES = {"tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt"}
+_STALLED_AFTER_SECONDS = 60
 
 _offline = ContextVar("offline", default=False)
 
@@ -41,8 +43,21 @@ def fetch(reference: Reference, *, refresh: bool = False) -> Path:
                     return found
     if _offline.get():
         raise ModelError(f"{reference} is not on this machine; fetch it with `ovenbird pull`")
+    _sweep(reference.repository)
     with _explained(reference):
-        return _download(reference)
+        path = _download(reference)
+    _sweep(reference.repository)
+    return path
+
+
+def _sweep(repository: str) -> None:
+    """Delete what killed downloads left, unless the client can resume it: then its name is only the hash.
+
+    A file that has just grown is spared, since locks do not work on every shared disk.
+    """
+    for entry in hub_cache.abandoned(repository):
+        if len(entry.path.suffixes) > 1 and time.time() - entry.last_used > _STALLED_AFTER_SECONDS:
+            entry.remove()
 
 
 def find_complete(reference: Reference, snapshot: Path) -> Path | None:
@@ -99,6 +114,7 @@ def _download_file(reference: Reference, file: str) -> Path:
             options.pop("name", None)  # some releases of the client pass it, and tqdm refuses it
             super().__init__(*arguments, **options | {"file": io.StringIO(), "disable": False})
             bars.append(self)
+            hub_cache.note_start(reference.repository)
 
         def display(self, *_: Any, **__: Any) -> None:
             if self.total:  # a file may have two bars, for the bytes received and the bytes written

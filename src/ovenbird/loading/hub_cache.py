@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from ovenbird.base.disk_cache import Entry
+
 _RECEIPT = "downloaded-by-ovenbird.txt"
 
 
@@ -48,6 +50,32 @@ def all_files(repository: str) -> set[Path]:
 def note_download(repository: str, path: Path) -> None:
     with suppress(OSError), (_folder(repository) / _RECEIPT).open("a", encoding="utf-8") as receipt:
         receipt.write(_receipt_line(repository, path) + "\n")
+
+
+def note_start(repository: str) -> None:
+    """An empty receipt is enough to show where to look for what a killed download left."""
+    with suppress(OSError):
+        (_folder(repository) / _RECEIPT).touch()
+
+
+def all_abandoned() -> list[Entry]:
+    """What killed downloads left in any repository that Ovenbird has downloaded from."""
+    ours = (repository for repository in repositories() if (_folder(repository) / _RECEIPT).exists())
+    return [entry for repository in ours for entry in abandoned(repository)]
+
+
+def abandoned(repository: str) -> list[Entry]:
+    """The files of downloads that were killed. A live one holds the lock of its content's hash."""
+    from filelock import FileLock
+
+    folder = _folder(repository)
+    found = []
+    for path in folder.glob("blobs/*.incomplete"):
+        lock = cache_folder() / ".locks" / folder.name / f"{path.name.partition('.')[0]}.lock"
+        with suppress(OSError), FileLock(lock, timeout=0):  # its Timeout is an OSError
+            status = path.stat()
+            found.append(Entry("downloads", path, status.st_size, status.st_mtime))
+    return found
 
 
 def downloaded_by_us(repository: str, paths: Iterable[Path]) -> set[Path]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
-from ovenbird.base.disk_cache import DiskCache
+from ovenbird.base.disk_cache import DiskCache, Entry
 from ovenbird.base.errors import ModelError
 from ovenbird.formats.checkpoint import weight_files
 from ovenbird.formats.gguf import SHARD_NAME
@@ -23,7 +23,10 @@ Store = Literal["hub", "ollama", "path"]
 
 @dataclass(frozen=True)
 class LocalModel:
-    """`name` opens the model offline, and `label` is what its engine is called. `cached` is the size of our copies."""
+    """A model on this machine.
+
+    `name` opens it offline, and `label` is what its engine is called. `cached` is the size of our copies.
+    """
 
     name: str
     label: str
@@ -73,7 +76,7 @@ def remove(name: str, cache_folder: Path) -> Removal:
         manifest = ollama.find(name)
         _remove_copies({manifest.weights.resolve()}, cache, removal)
         removal.left.append(f"{manifest.weights} is Ollama's; `ollama rm {manifest.name}` deletes it")
-    elif (reference := Reference.parse(name)) and hub_cache.all_files(reference.repository):
+    elif (reference := Reference.parse(name)) and _has_files(reference.repository):
         _remove_download(reference, cache, removal)
     elif not (name and _remove_copies({path.resolve()}, cache, removal)):  # a copy can outlast its original
         raise ModelError(f"{name} is not on this machine; `ovenbird list` shows what is")
@@ -123,18 +126,28 @@ def _files_of(path: Path) -> list[Path]:
 
 
 def _remove_copies(owners: set[Path], cache: DiskCache, removal: Removal) -> bool:
-    entries = [entry for entry in cache.entries() if entry.owner in owners]
+    entries = [entry for entry in cache.entries() + cache.unfinished() if entry.owner in owners]
+    _remove_entries(entries, removal)
+    return bool(entries)
+
+
+def _remove_entries(entries: list[Entry], removal: Removal) -> None:
     for entry in entries:
         if entry.remove():
             removal.freed += entry.size
         else:
             removal.left.append(f"{entry.path} is in use or read-only")
-    return bool(entries)
+
+
+def _has_files(repository: str) -> bool:
+    return bool(hub_cache.all_files(repository) or hub_cache.abandoned(repository))
 
 
 def _remove_download(reference: Reference, cache: DiskCache, removal: Removal) -> None:
     repository = reference.repository
-    files = _files_meant(reference)
+    abandoned = hub_cache.abandoned(repository)
+    files = _files_meant(reference, interrupted=bool(abandoned))
+    _remove_entries(abandoned, removal)
     owners = {file.resolve() for file in files}
     if not reference.pick:
         owners.update(snapshot.resolve() for snapshot in hub_cache.snapshots(repository))
@@ -148,14 +161,19 @@ def _remove_download(reference: Reference, cache: DiskCache, removal: Removal) -
         )
 
 
-def _files_meant(reference: Reference) -> set[Path]:
+def _files_meant(reference: Reference, interrupted: bool) -> set[Path]:
     """In every revision. A repository's last model takes the files that go with it, such as its projector."""
     everything = hub_cache.all_files(reference.repository)
     if not reference.pick:
         return everything
     listings = {snapshot: hub_cache.listing(snapshot) for snapshot in hub_cache.snapshots(reference.repository)}
     names = set[str]().union(*listings.values())
-    picked = hub_files.pick_files(reference, names)
+    try:
+        picked = hub_files.pick_files(reference, names)
+    except ModelError:
+        if not interrupted:
+            raise
+        picked = []  # its file never arrived
     if not hub_files.model_files(names.difference(picked)) and "config.json" not in names:
         return everything
     return {snapshot / name for snapshot in listings for name in picked} & everything
