@@ -118,6 +118,8 @@ class Settings:
         json_value("a mapping from names to values", Mapping),
         "Variables for the chat template, such as enable_thinking.",
     )
+    parse_special: bool = declare(False, BOOLEAN, "Spellings of control tokens in messages become those tokens.")
+    skip_special_tokens: bool = declare(False, BOOLEAN, "Leave every control token out of the reply's text.")
     lora: str | None = declare(None, PATH, "A LoRA adapter for the whole session: a GGUF file or a PEFT folder.")
     lora_scale: float = declare(1.0, _SIGNED, "The adapter's strength.")
     cache_salt: str | None = declare(

@@ -166,3 +166,11 @@ def test_a_message_to_continue_stays_open():
         session.add_messages([*talk, TASK, say("assistant", "First", prefix=True)])
         session.predict(max_tokens=0)
         assert engine.tokenizer.decode(session.tokens).endswith("<assistant>First")
+
+
+def test_the_caller_gets_what_was_dropped():
+    messages = [say("system", "Be brief."), TASK, *(message for number in range(12) for message in step(number, 10))]
+    with tiny_engine() as engine:
+        reply = engine.chat(messages, overflow="drop_oldest", max_tokens=100)
+    assert reply.dropped_indices == list(range(2, 2 + reply.dropped_messages)) and reply.dropped_messages > 10
+    assert reply.dropped[1::2] == messages[3 : 2 + reply.dropped_messages : 2]

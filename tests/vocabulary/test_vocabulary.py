@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from gguf import TokenType
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -76,6 +77,25 @@ def test_sentencepiece_adds_its_space_at_the_start_only():
 def test_end_tokens_come_from_every_source():
     vocabulary = toy_vocabulary(eos_token_id=1, eot_token_id=2, eos_token_ids=np.array([3, 10**6], np.int32))
     assert vocabulary.end_ids == {1, 2, 3, TOY.find("<|im_end|>")}
+
+
+@pytest.mark.parametrize(
+    ("kind", "neighbour", "template", "ends"),
+    [
+        (TokenType.USER_DEFINED, "<b>", "", False),
+        (TokenType.NORMAL, "<b>", "", False),
+        (TokenType.CONTROL, "<start_of_turn>", "", False),
+        (TokenType.CONTROL, "<b>", "", True),
+        (TokenType.NORMAL, "<b>", "{{ text }}</s>", True),
+    ],
+)
+def test_an_html_tag_ends_a_reply_only_where_it_is_meant_to(kind, neighbour, template, ends):
+    metadata = toy_metadata() | {"tokenizer.chat_template": template}
+    metadata["tokenizer.ggml.tokens"][-2:] = [neighbour, "</s>"]
+    metadata["tokenizer.ggml.token_type"][-1] = kind
+    vocabulary = Vocabulary.from_metadata(metadata, "toy.gguf")
+    assert (vocabulary.find("</s>") in vocabulary.end_ids) == ends
+    assert vocabulary.is_control(vocabulary.find("</s>")) == (ends or kind == TokenType.CONTROL)
 
 
 def test_an_embedding_model_gets_its_frame_once():

@@ -11,7 +11,7 @@ from ovenbird.chat.tools import Toolset
 from ovenbird.formats.picture import Picture
 from ovenbird.results import Reply
 
-RENDERING = ("tools", "tool_choice", "parallel_tool_calls", "template_options")
+RENDERING = ("tools", "tool_choice", "parallel_tool_calls", "template_options", "parse_special", "skip_special_tokens")
 CONSTRAINING = ("json_schema", "regex", "grammar", "tools", "tool_choice", "parallel_tool_calls")
 
 

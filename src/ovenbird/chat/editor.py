@@ -11,7 +11,7 @@ from ovenbird.base.errors import ContextOverflowError, InputError, OptionError, 
 from ovenbird.base.tokens import common_prefix
 from ovenbird.chat.conversation import CONSTRAINING, RENDERING, Conversation, toolset_of
 from ovenbird.chat.estimates import QUESTION, SizeEstimator
-from ovenbird.chat.formats.reply_format import PLAIN, ReplyFormat
+from ovenbird.chat.formats.reply_format import ReplyFormat
 from ovenbird.chat.messages import Message, parse_messages
 from ovenbird.chat.overflow import REPLY_SHARE, Cut, History
 from ovenbird.chat.reply.reader import ReplyReader
@@ -61,7 +61,7 @@ class ConversationEditor:
         else:
             self._check_not_huge(checked)
             new = self._with(old, messages, settings)
-        self._check_and_report(old, new)
+        self.check_length(len(new.tokens))
         pictures = {picture for message in checked for picture in message.pictures}
         for picture in pictures.intersection(new.pictures) if pictures else ():
             picture.verify()
@@ -83,6 +83,8 @@ class ConversationEditor:
         new = self._fit(self._prompted(old, settings), settings, settings.max_tokens)
         if not new.tokens:
             raise InputError("there is nothing to reply to: the messages, or the session, are empty")
+        if count := len(new.dropped):
+            log.warning("the context of %d tokens is full; the oldest %d messages were dropped", self._context, count)
         constraints = settings.changed(CONSTRAINING)
         resumed = constraints == new.constraints
         return replace(new, constraints=constraints, reply_start=new.reply_start if resumed else len(new.tokens))
@@ -103,16 +105,18 @@ class ConversationEditor:
             if count > most:
                 raise self._overflow(f"{what} needs about", count * len(text) // stop)
 
-    def reply_format(self, conversation: Conversation, start: int) -> ReplyFormat:
+    def reply_format(self, conversation: Conversation, start: int, skip_special_tokens: bool) -> ReplyFormat:
         """How to read an assistant's turn that begins at `start`. Raw text is never parsed."""
-        if not conversation.messages:
-            return PLAIN
-        options = conversation.rendering.get("template_options")
-        return self._template.reply_format(conversation.tokens[:start], conversation.toolset, options)
+        if conversation.messages:
+            options = conversation.rendering.get("template_options")
+            format = self._template.reply_format(conversation.tokens[:start], conversation.toolset, options)
+        else:
+            format = self._template.raw_format
+        return format.without_control_tokens() if skip_special_tokens else format
 
     def read(self, conversation: Conversation, start: int, earlier: list[int], tokens: list[int]) -> ReplyReader:
         """A reader that has read `tokens`, which follow `earlier` in the assistant's turn that begins at `start`."""
-        format = self.reply_format(conversation, start)
+        format = self.reply_format(conversation, start, conversation.rendering.get("skip_special_tokens", False))
         reader = ReplyReader(self.vocabulary, format, prompt=conversation.tokens[:start], earlier=earlier)
         is_complete = not self.vocabulary.end_ids.isdisjoint(tokens[-1:])
         for token in tokens:
@@ -177,6 +181,7 @@ class ConversationEditor:
             add_generation_prompt=like.prompted,
             continue_final_message=is_open,
             follows_text=bool(preamble),
+            parse_special=like.rendering.get("parse_special", False),
         )
         return preamble + tokens
 
@@ -188,7 +193,7 @@ class ConversationEditor:
         if settings.overflow == "drop_oldest" and is_full and _turn_starts(old.messages):
             turn = old.tokens[old.turn_start :]
             new = self._without_oldest(old, turn, max_tokens, rendered=old.tokens[: old.turn_start])
-        self._check_and_report(old, new)
+        self.check_length(len(new.tokens))
         return new
 
     def _without_oldest(
@@ -244,11 +249,6 @@ class ConversationEditor:
     def _check_not_huge(self, messages: Sequence[Message]) -> None:
         # A template may leave out an assistant's reasoning.
         self.check_not_huge("".join(message.text for message in messages if message.role != "assistant"))
-
-    def _check_and_report(self, old: Conversation, new: Conversation) -> None:
-        self.check_length(len(new.tokens))
-        if count := len(new.dropped) - len(old.dropped):
-            log.warning("the context of %d tokens is full; the oldest %d messages were dropped", self._context, count)
 
 
 def _awaiting(old: Conversation, messages: tuple[Message, ...], settings: Settings) -> Conversation:

@@ -48,7 +48,7 @@ class Generator:
         vocabulary = self._model.vocabulary
         before = conversation.tokens[: conversation.reply_start]
         earlier = conversation.tokens[conversation.reply_start :]
-        layout = self._editor.reply_format(conversation, conversation.reply_start)
+        layout = self._editor.reply_format(conversation, conversation.reply_start, settings.skip_special_tokens)
 
         constraint: Constraint | ReasoningBudget | None
         constraint = self._constraint(layout, settings) if conversation.constraints else None

@@ -9,12 +9,14 @@ from ovenbird.vocabulary.vocabulary import Vocabulary
 class Detokenizer:
     """An incremental decoder from tokens to text.
 
-    The bytes of an unfinished character wait for the rest of it. Control tokens give no text unless `shown`.
+    The bytes of an unfinished character wait for the rest of it. A control token gives text only if its spelling is
+    among `shown`, or its id among `shown_ids`.
     """
 
-    def __init__(self, vocabulary: Vocabulary, shown: Collection[str] = ()) -> None:
+    def __init__(self, vocabulary: Vocabulary, shown: Collection[str] = (), shown_ids: Collection[int] = ()) -> None:
         self._vocabulary = vocabulary
         self._shown = shown
+        self._shown_ids = shown_ids
         self._unfinished = b""
 
     @property
@@ -30,7 +32,8 @@ class Detokenizer:
 
     def _bytes_of(self, token: int) -> bytes:
         vocabulary = self._vocabulary
-        if token in vocabulary.control_ids and vocabulary.spellings[token] not in self._shown:
+        may_be_hidden = token in vocabulary.control_ids and token not in self._shown_ids
+        if may_be_hidden and vocabulary.spellings[token] not in self._shown:
             return b""
         return vocabulary.token_bytes(token)
 

@@ -7,14 +7,17 @@ from collections.abc import Callable, Iterator, Mapping
 # Files often name only one end token, or give one the wrong type, so these are known by their spelling.
 ENDINGS = (
     *("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|ifm|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|eot|>"),
-    *("<|end|>", "</s>", "<eos>", "<end_of_turn>", "<end_of_utterance>", "<turn|>", "<|tool_response>"),
-    *("<EOT>", "_<EOT>", "[EOT]", "[EOS]", "[e~[", "<\uff5cend\u2581of\u2581sentence\uff5c>"),
-    *("<|return|>", "<|call|>", "<|calls|>", "<|flush|>"),
-    *("<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<PAD>", "[PAD]", "<|file_sep|>"),
-    *("<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<REPO>", "<reponame>"),
+    *("<|end|>", "<end_of_turn>", "<end_of_utterance>", "<turn|>", "<|tool_response>"),
+    *("[e~[", "<\uff5cend\u2581of\u2581sentence\uff5c>", "<|return|>", "<|call|>", "<|calls|>", "<|flush|>"),
+    *("<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<|file_sep|>", "<|fim_repo|>", "<|repo_name|>", "<fim-repo>"),
 )
-# With the first in the vocabulary, the second is no ending: for Gemma 4, </s> is an HTML tag.
-FALSE_ENDINGS = (("<|tool_response>", "</s>"), ("<|call|>", "<|end|>"), ("<|calls|>", "<|end|>"))
+# Ordinary text has these too. They count only as control tokens, or if the chat template writes them.
+WORDLIKE_ENDINGS = ("</s>", "<eos>", "<EOT>", "_<EOT>", "[EOT]", "[EOS]", "<PAD>", "[PAD]", "<REPO>", "<reponame>")
+# With the first in the vocabulary, the second is no ending: for every Gemma, </s> is an HTML tag.
+FALSE_ENDINGS = (
+    *(("<start_of_turn>", "</s>"), ("<|tool_response>", "</s>")),
+    *(("<|call|>", "<|end|>"), ("<|calls|>", "<|end|>")),
+)
 
 
 def _infill_spellings(part: str, short: str, deepseek: str) -> tuple[str, ...]:

@@ -3,7 +3,7 @@
 import logging
 import operator
 import unicodedata
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -15,7 +15,7 @@ from ovenbird.formats.fields import Fields
 from ovenbird.formats.gguf_header import Strings
 from ovenbird.vocabulary import encoders
 from ovenbird.vocabulary.pretokenizers import PRE_TOKENIZERS, PreTokenizer
-from ovenbird.vocabulary.special_tokens import ENDINGS, FALSE_ENDINGS, INFILL_MARKERS, TokenFinder
+from ovenbird.vocabulary.special_tokens import ENDINGS, FALSE_ENDINGS, INFILL_MARKERS, WORDLIKE_ENDINGS, TokenFinder
 from ovenbird.vocabulary.spelling import BYTE_TOKEN, SPACE_MARK, read_bytes
 from ovenbird.vocabulary.string_index import StringIndex
 from ovenbird.vocabulary.unigram import Unigram, unigram_encoder
@@ -93,18 +93,24 @@ class Vocabulary:
         ids = self.encode_where(text, lambda token, _: parse_special or token not in self.control_ids, continues)
         return self.with_bos(ids) if add_bos else ids
 
-    def encode_where(self, text: str, accept: Callable[[int, int], bool], continues: bool = False) -> list[int]:
-        """Encode with a say in each control or added token: `accept(id, offset)` is false where it is mere text."""
+    def encode_where(
+        self, text: str, accept: Callable[[int, int], bool], continues: bool = False, verbatim: Container[int] = ()
+    ) -> list[int]:
+        """Encode with a say in each control or added token: `accept(id, offset)` is false where it is mere text.
+
+        After a token in `verbatim`, no space is added or taken away.
+        """
         check_text(text)
         ids: list[int] = []
         position = 0
         previous = None
         for start, end, token in [*self._finder.find(text, accept), (len(text), len(text), None)]:
             plain = text[position:start]
-            if previous in self._space_eaters:
+            is_verbatim = continues if previous is None else previous in verbatim
+            if previous in self._space_eaters and not is_verbatim:
                 plain = plain.lstrip(_ASCII_SPACES)
             if plain:
-                spaced = self._is_spaced_after(previous) and not (continues and previous is None)
+                spaced = self._is_spaced_after(previous) and not is_verbatim
                 if spaced and not (self._space_rule == "first" and plain.startswith(" ")):
                     plain = " " + plain
                 ids += self._encoder(unicodedata.normalize("NFC", plain) if self._composes else plain)
@@ -113,6 +119,10 @@ class Vocabulary:
             position = end
             previous = token
         return ids
+
+    def find_special(self, text: str) -> Iterator[tuple[int, int, int]]:
+        """The start, end and id of each control or added token that the text spells."""
+        return self._finder.find(text, lambda token, start: True)
 
     def with_bos(self, ids: list[int]) -> list[int]:
         """The ids with a BOS before them, if the model wants one and they have none."""
@@ -231,10 +241,16 @@ class Vocabulary:
         def spelled(spellings: Iterable[str]) -> set[int]:
             return {token for token in map(self.find, spellings) if token is not None}
 
-        endings = spelled(ENDINGS) - spelled(ending for sign, ending in FALSE_ENDINGS if spelled([sign]))
+        typed_as_control = of_type(*_CONTROL_TYPES)
+        template = str(self._fields.values.get("tokenizer.chat_template", ""))
+        in_template = spelled(ending for ending in WORDLIKE_ENDINGS if ending in template)
+        endings = spelled(ENDINGS) | (spelled(WORDLIKE_ENDINGS) & (typed_as_control | in_template))
+        endings -= spelled(ending for sign, ending in FALSE_ENDINGS if spelled([sign]))
         named = (self.named_id(name) for name in ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep"))
         self.end_ids = frozenset(endings.union(self._id_list("eos_token_ids"), (t for t in named if t is not None)))
-        self.control_ids = frozenset(of_type(*_CONTROL_TYPES) | endings | spelled(INFILL_MARKERS))
+        self.control_ids = frozenset(
+            typed_as_control | (spelled(WORDLIKE_ENDINGS) & self.end_ids) | endings | spelled(INFILL_MARKERS)
+        )
         self.added_ids = frozenset(of_type(TokenType.USER_DEFINED) - self.control_ids)
         self._unused_ids = of_type(TokenType.UNUSED) - self.control_ids
         self._space_eaters: frozenset[int] = frozenset()

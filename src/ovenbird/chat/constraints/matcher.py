@@ -77,7 +77,7 @@ class ConstraintCompiler:
         self._vocabulary = vocabulary
         self._size = size
         self._lock = threading.Lock()
-        self._tokenizers: dict[frozenset[str], LLTokenizer] = {}
+        self._tokenizers: dict[tuple[frozenset[str], frozenset[int]], LLTokenizer] = {}
         self._compiled: dict[tuple[LLTokenizer, str], LLMatcher] = {}  # the one used last comes last
 
     def compile(
@@ -92,7 +92,8 @@ class ConstraintCompiler:
             return None
         schema = None if json_schema is None else Schema.of(json_schema, Origin("json_schema"))
         needs_call = bool(format.toolset and format.toolset.required)
-        tokenizer = self._get_tokenizer(format.markup)
+        # A Lark grammar may name a control token, which it can only if that is no text.
+        tokenizer = self._get_tokenizer(format.markup, format.own_tokens if grammar is None else frozenset())
         key = (tokenizer, rules.serialize(start))
         with self._lock:
             matcher = self._compiled.pop(key, None)
@@ -109,24 +110,24 @@ class ConstraintCompiler:
                 del self._compiled[next(iter(self._compiled))]
         return constraint
 
-    def _get_tokenizer(self, markup: frozenset[str]) -> "LLTokenizer":
+    def _get_tokenizer(self, markup: frozenset[str], own_tokens: frozenset[int]) -> "LLTokenizer":
         from llguidance import LLTokenizer, TokenizerWrapper
 
         with self._lock:
-            if markup not in self._tokenizers:
-                tokens = _Tokens(self._vocabulary, self._size, markup)
-                self._tokenizers[markup] = LLTokenizer(TokenizerWrapper(tokens), eos_token=tokens.end_ids)
-            return self._tokenizers[markup]
+            if (markup, own_tokens) not in self._tokenizers:
+                tokens = _Tokens(self._vocabulary, self._size, markup, own_tokens)
+                self._tokenizers[markup, own_tokens] = LLTokenizer(TokenizerWrapper(tokens), eos_token=tokens.end_ids)
+            return self._tokenizers[markup, own_tokens]
 
 
 class _Tokens:
-    """A vocabulary as llguidance wants it. Markup is text to the grammar, however the vocabulary spells it."""
+    """A vocabulary as llguidance wants it. Markup and the model's own tokens are text to the grammar."""
 
     bos_token_id = None
 
-    def __init__(self, vocabulary: Vocabulary, size: int, markup: frozenset[str]) -> None:
+    def __init__(self, vocabulary: Vocabulary, size: int, markup: frozenset[str], own_tokens: frozenset[int]) -> None:
         self._vocabulary = vocabulary
-        self._special = vocabulary.control_ids.difference(map(vocabulary.find, markup)) | vocabulary.end_ids
+        self._special = vocabulary.control_ids.difference(map(vocabulary.find, markup), own_tokens) | vocabulary.end_ids
         self.tokens = [vocabulary.spell_out(token) for token in range(size)]
         self.tokens.append(_SPECIAL + b"<end>")  # out of the model's reach: for one that has no end token
         self.end_ids = sorted(token for token in vocabulary.end_ids if token < size) or [size]

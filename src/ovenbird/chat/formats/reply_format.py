@@ -1,6 +1,6 @@
 """The structure that one reply may have. The parser reads it, and a constraint enforces it."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from ovenbird.chat.formats.format import Format
@@ -18,6 +18,8 @@ class ReplyFormat(Format):
     """A model's format, and what the prompt and the settings have made of it."""
 
     markup: frozenset[str] = MARKUP  # the control tokens that parsers and grammars treat as text
+    own_tokens: frozenset[int] = frozenset()  # the control tokens that are part of what the model says
+    hides_markup: bool = False  # control tokens that the parser leaves in the text are taken out
     leading_space: bool = False  # the tokenizer starts the reply with a space that means nothing
     reasoning_expected: bool = False  # the model knows of reasoning, and the prompt has not switched it off
     reasoning_open: bool = False  # the prompt ends with the opener
@@ -26,6 +28,9 @@ class ReplyFormat(Format):
     @classmethod
     def of(cls, format: Format, **state: Any) -> "ReplyFormat":
         return cls(**{field.name: getattr(format, field.name) for field in fields(Format)}, **state)
+
+    def without_control_tokens(self) -> "ReplyFormat":
+        return replace(self, own_tokens=frozenset(), hides_markup=True)
 
 
 PLAIN = ReplyFormat()

@@ -1,7 +1,7 @@
 """From the text of a reply, in pieces of any size, to its reasoning, content and tool calls."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from ovenbird.chat.formats.format import Tags
@@ -25,12 +25,14 @@ class Delta(NamedTuple):
 class ReplyParser:
     """An incremental parser of one reply: text in, deltas out.
 
-    Markup that turns out to be no call stays in the text. Call ids derive from `salt()`.
+    Markup that turns out to be no call stays in the text, except for the `hidden` spellings.
+    Call ids derive from `salt()`.
     """
 
-    def __init__(self, format: ReplyFormat, salt: Callable[[], bytes] = bytes) -> None:
+    def __init__(self, format: ReplyFormat, salt: Callable[[], bytes] = bytes, hidden: Sequence[str] = ()) -> None:
         self.is_reasoning = format.reasoning_open
         self._format = format
+        self._hidden = hidden
         self._scanner = Scanner()
         self._calls = CallReader(self._scanner, format.calls, format.toolset, salt) if format.toolset else None
         self._triggers = self._calls.triggers if self._calls else ()
@@ -50,10 +52,7 @@ class ReplyParser:
         self._scanner.feed(text)
         next(self._reading, None)
         calls = self._calls.drain() if self._calls else ()
-        delta = Delta("".join(self._text), "".join(self._reasoning), calls)
-        self._text.clear()
-        self._reasoning.clear()
-        return delta
+        return Delta(self._release(self._text), self._release(self._reasoning), calls)
 
     def finish(self, text: str = "", *, complete: bool = True) -> Delta:
         """In a reply that was cut short, and so is not `complete`, unfinished markup and calls stay as they are."""
@@ -62,6 +61,13 @@ class ReplyParser:
         is_in_call = self._calls is not None and self._calls.is_open
         self._scanner.ended = complete or not (is_in_call or TAG.search(self._scanner.undecided))
         return self.push("")
+
+    def _release(self, pieces: list[str]) -> str:
+        text = "".join(pieces)
+        pieces.clear()
+        for spelling in self._hidden:
+            text = text.replace(spelling, "")
+        return text
 
     def _read(self) -> Reading[None]:
         scanner = self._scanner

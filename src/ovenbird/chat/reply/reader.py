@@ -23,7 +23,7 @@ class Parsed(NamedTuple):
 
 
 class ReplyReader:
-    """The detokenizer, the stop filter and the parser in a row.
+    """A reader of one reply: the detokenizer, the stop filter and the parser in a row.
 
     `earlier` are tokens of the same reply that another reader has read, and `before` is what that one made of them.
     `text` and `reasoning` leave out what it gave; `tool_calls` and `whole` cover the whole reply.
@@ -42,16 +42,21 @@ class ReplyReader:
         salt = cache(lambda: repr(list(prompt)).encode())
         self.reasoning_tokens = 0
         self.before = Parsed()
-        self._parser = ReplyParser(format, salt)
+        hidden = (
+            [name for name in format.markup if vocabulary.find(name) in vocabulary.control_ids]
+            if format.hides_markup
+            else []
+        )
+        self._parser = ReplyParser(format, salt, hidden)
         # A stop string may name a control token, which otherwise leaves no trace in the text.
-        self._detokenizer = Detokenizer(vocabulary, format.markup.union(stop))
+        self._detokenizer = Detokenizer(vocabulary, format.markup.union(stop), format.own_tokens)
         known = self._detokenizer.push_all(earlier)
         self._filter = StopFilter(stop, known)
         self._parsed = [self._parser.push(known)]
         self._delivered: list[Delta] = []
         self._repeated = Delta()  # what the other reader released as it finished, and this one still holds back
         if known:
-            other = ReplyParser(format, salt)
+            other = ReplyParser(format, salt, hidden)
             given = other.finish(known, complete=not vocabulary.end_ids.isdisjoint(earlier[-1:]))
             self.before = Parsed(given.text, given.reasoning, other.tool_calls)
             settled = self._parsed[0]

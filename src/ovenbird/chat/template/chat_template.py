@@ -12,6 +12,7 @@ from ovenbird.chat.formats.reply_format import MARKUP, ReplyFormat
 from ovenbird.chat.messages import MAX_MESSAGES, Message
 from ovenbird.chat.template.discovery import Discovery, discover
 from ovenbird.chat.template.fitting import Fitter
+from ovenbird.chat.template.framing import own_tokens
 from ovenbird.chat.template.pictures import PictureFormat, Pictures
 from ovenbird.chat.template.probe import Probe, Turn
 from ovenbird.chat.template.quoting import Guard, Quoter
@@ -67,6 +68,7 @@ class ChatTemplate:
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         follows_text: bool = False,
+        parse_special: bool = False,
     ) -> list[int]:
         """With `continue_final_message`, the tokens end inside the last message, just after its text.
 
@@ -81,7 +83,7 @@ class ChatTemplate:
             )
         parsed = self._after_preamble([Message.parse(message) for message in messages], follows_text)
         tools = [tool.definition for tool in toolset.tools] if toolset else None
-        renderer = self._renderer(toolset, options)
+        renderer = self._renderer(toolset, options, parse_special)
         try:
             if continue_final_message:
                 ids = renderer.render_open(parsed, tools)
@@ -104,6 +106,11 @@ class ChatTemplate:
             len(self._vocabulary.encode(piece, parse_special=True)) if isinstance(piece, str) else piece.length
             for piece in pieces
         )
+
+    @cached_property
+    def raw_format(self) -> ReplyFormat:
+        """What to expect after raw text. The template is not run for this."""
+        return ReplyFormat(own_tokens=own_tokens(self._vocabulary, "".join(self._sources.values())))
 
     def reply_format(
         self, prompt: Sequence[int], toolset: Toolset | None = None, options: Mapping[str, Any] | None = None
@@ -128,14 +135,16 @@ class ChatTemplate:
         given = [message for message in self._preamble if not (own if message.role == "system" else follows_text)]
         return [*own, *given, *messages[len(own) :]]
 
-    def _renderer(self, toolset: Toolset | None, options: Mapping[str, Any] | None) -> "_Renderer":
+    def _renderer(
+        self, toolset: Toolset | None, options: Mapping[str, Any] | None, parse_special: bool = False
+    ) -> "_Renderer":
         source = (toolset and self._sources.get("tool_use")) or self._sources.get("default")
         if source is None:
             raise TemplateError(
                 f"{self._name} has no chat template, so it is probably a base model; give it raw text "
                 "(--raw, or add_query_chunk), or a template as chat_template"
             )
-        return self._renderers(source, json.dumps(dict(options or {})))
+        return self._renderers(source, json.dumps(dict(options or {})), parse_special)
 
 
 def _ends_with_reasoning(tail: str, format: ReplyFormat) -> bool:
@@ -148,7 +157,10 @@ def _ends_with_reasoning(tail: str, format: ReplyFormat) -> bool:
 class _Renderer:
     """One template with one set of options, which can change its format."""
 
-    def __init__(self, source: str, options: str, vocabulary: Vocabulary, pictures: PictureFormat | None) -> None:
+    def __init__(
+        self, source: str, options: str, parse_special: bool, vocabulary: Vocabulary, pictures: PictureFormat | None
+    ) -> None:
+        self._parse_special = parse_special
         self._source = source
         self._picture_format = pictures
         self._options = json.loads(options)
@@ -165,6 +177,7 @@ class _Renderer:
         return ReplyFormat.of(
             format,
             markup=MARKUP.union(name for name in controls if name and name in format.markers),
+            own_tokens=self._own_tokens,
             leading_space=vocabulary.adds_space,
             reasoning_expected=self._discovery.reasons,
         )
@@ -185,7 +198,11 @@ class _Renderer:
 
     @cached_property
     def _guard(self) -> Guard:
-        return Guard(self._vocabulary, self._source)
+        return Guard(self._vocabulary, self._source, self._own_tokens)
+
+    @cached_property
+    def _own_tokens(self) -> frozenset[int]:
+        return own_tokens(self._vocabulary, self._source + self._probe.samples + self._discovery.format.markers)
 
     def render(self, messages: list[Message], tools: list[Any] | None, prompts: bool) -> list[int]:
         text, quoter, pictures = self._run(messages, tools, prompts)
@@ -213,7 +230,8 @@ class _Renderer:
         assert self.reply_format.reasoning
         opener = self.reply_format.reasoning.opener
         opened = text if text.rstrip().endswith(opener) else text + opener
-        return pictures.encode(opened + quoter.quote(reasoning), quoter)
+        quoted = quoter.quote_message({"role": "assistant", "content": "", "reasoning": reasoning})
+        return pictures.encode(opened + quoted["reasoning"], quoter)
 
     def _run(
         self, messages: list[Message], tools: list[Any] | None, prompts: bool, more: str = ""
@@ -224,7 +242,7 @@ class _Renderer:
         template = compile_template(self._source)
         pictures = Pictures(self._picture_format, self._probe)
         turns = [self._fitter.decode_arguments(_as_turn(message, pictures)) for message in messages]
-        quoter = Quoter(self._guard, [self._source, turns, tools, self._options, more])
+        quoter = Quoter(self._guard, [self._source, turns, tools, self._options, more], self._parse_special)
         turns, tools = self._fitter.fit([quoter.quote_message(turn) for turn in turns], quoter.quote(tools))
         variables = {
             "documents": None,

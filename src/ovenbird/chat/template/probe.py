@@ -99,6 +99,14 @@ class Probe:
                 return text
         return ""
 
+    @cached_property
+    def samples(self) -> str:
+        """What it writes for a few conversations, which between them have every role."""
+        plain = self._conversation("user assistant user")[0]
+        system = self._conversation("system user")[0]
+        agent = self._conversation("user thought+call result")[0]
+        return "".join(filter(None, [self.render(plain), self.render(system), self.render(agent, self.tools)]))
+
     @property
     def tools(self) -> list[Any] | None:
         return TOOLS if self.lists_tools else None

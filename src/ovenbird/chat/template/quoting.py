@@ -7,27 +7,31 @@ or trims the strings that it is given.
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from ovenbird.base.errors import InputError
 from ovenbird.chat.formats.reply_format import MARKUP
+from ovenbird.chat.template.framing import PICTURE_TAG
 from ovenbird.vocabulary.special_tokens import looks_like_control
 from ovenbird.vocabulary.vocabulary import Vocabulary
 
 _BRACKETS = "<["
-_PICTURE_TAG = re.compile(r"<[|\w]*(image|vision_|img_|global-img|row_\d)[|\w]*>")
 _STAND_INS = range(0x20000, 0x2A6D7)  # rare ideographs: they have no case, and `repr` does not escape them
 
 
 class Guard:
-    """The tokens that only a template may write: control tokens, and the added tags that its source mentions."""
+    """The tokens that a user's text never becomes: control tokens, and the added tags that the template mentions.
 
-    def __init__(self, vocabulary: Vocabulary, template: str) -> None:
+    An assistant's message may have the model's `own_tokens`.
+    """
+
+    def __init__(self, vocabulary: Vocabulary, template: str, own_tokens: frozenset[int]) -> None:
+        self.own_tokens = own_tokens
         self.vocabulary = vocabulary
         added = ((token, vocabulary.spellings[token]) for token in vocabulary.added_ids)
         tags = {token: tag for token, tag in added if tag.startswith(tuple(_BRACKETS)) and tag in template}
-        of_pictures = {token for token in vocabulary.added_ids if _PICTURE_TAG.fullmatch(vocabulary.spellings[token])}
+        of_pictures = {token for token in vocabulary.added_ids if PICTURE_TAG.fullmatch(vocabulary.spellings[token])}
         self.tokens = vocabulary.control_ids.union(tags, of_pictures)
         controls = (vocabulary.spellings[token] for token in vocabulary.control_ids)
         self.unbracketed = [name for name in controls if name and not any(bracket in name for bracket in _BRACKETS)]
@@ -41,10 +45,11 @@ class Guard:
 class Quoter:
     """An escaper of the caller's strings, for one rendering.
 
-    `inputs` is everything that the rendered text may be made of.
+    `inputs` is everything that the rendered text may be made of. With `parse_special`, messages are left alone.
     """
 
-    def __init__(self, guard: Guard, inputs: Any) -> None:
+    def __init__(self, guard: Guard, inputs: Any, parse_special: bool = False) -> None:
+        self._parse_special = parse_special
         self._guard = guard
         used = set(json.dumps(inputs, ensure_ascii=False))
         hidden = {*_BRACKETS, *(name[0] for name in guard.unbracketed)}
@@ -55,24 +60,36 @@ class Quoter:
 
     def quote(self, value: Any) -> Any:
         """A copy of a JSON value, with stand-ins in its strings."""
-        if isinstance(value, Mapping):
-            return {self.quote(key): self.quote(item) for key, item in value.items()}
-        if isinstance(value, list | tuple):
-            return [self.quote(item) for item in value]
-        if isinstance(value, str):
-            for bracket in _BRACKETS:
-                value = value.replace(bracket, self._stand_in[bracket])
-            for name in self._guard.unbracketed:
-                value = value.replace(name, self._stand_in[name[0]] + name[1:])
-        return value
+        return _with_strings(value, self._quote_text)
 
-    def quote_message(self, message: dict[str, Any]) -> dict[str, Any]:
-        quoted: dict[str, Any] = self.quote(message)
-        if message["role"] == "assistant" and isinstance(message["content"], str):
-            parts = self._guard.assistant_markup.split(message["content"])
-            parts[::2] = self.quote(parts[::2])
-            quoted["content"] = "".join(parts)
-        return quoted
+    def quote_message(self, message: dict[str, Any]) -> Any:
+        if self._parse_special:
+            return message
+        if message["role"] != "assistant":
+            return self.quote(message)
+        content = _with_strings(message["content"], self._quote_answer)
+        return _with_strings(message, self._quote_around_own_tokens) | {"content": content}
+
+    def _quote_text(self, text: str) -> str:
+        for bracket in _BRACKETS:
+            text = text.replace(bracket, self._stand_in[bracket])
+        for name in self._guard.unbracketed:
+            text = text.replace(name, self._stand_in[name[0]] + name[1:])
+        return text
+
+    def _quote_around_own_tokens(self, text: str) -> str:
+        pieces = []
+        position = 0
+        for start, end, token in self._guard.vocabulary.find_special(text):
+            if token in self._guard.own_tokens:
+                pieces += [self._quote_text(text[position:start]), text[start:end]]
+                position = end
+        return "".join(pieces) + self._quote_text(text[position:])
+
+    def _quote_answer(self, text: str) -> str:
+        parts = self._guard.assistant_markup.split(text)
+        parts[::2] = map(self._quote_around_own_tokens, parts[::2])
+        return "".join(parts)
 
     def restore(self, text: str) -> str:
         for character, stand_in in self._stand_in.items():
@@ -86,4 +103,13 @@ class Quoter:
         def is_meant(token: int, start: int) -> bool:
             return token not in guarded or rendered.startswith(vocabulary.spellings[token], start)
 
-        return vocabulary.encode_where(self.restore(rendered), is_meant, continues)
+        verbatim = frozenset() if self._parse_special else self._guard.own_tokens
+        return vocabulary.encode_where(self.restore(rendered), is_meant, continues, verbatim)
+
+
+def _with_strings(value: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(value, Mapping):
+        return {_with_strings(key, change): _with_strings(item, change) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_with_strings(item, change) for item in value]
+    return change(value) if isinstance(value, str) else value
