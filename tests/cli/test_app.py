@@ -94,7 +94,7 @@ def test_without_openvino_its_device_names_the_extra_and_the_others_are_listed()
         for arguments in (["devices"], ["run", model, "Hi", "--raw", "--device", "openvino"])
     )
     assert (listed.returncode, "reference" in listed.stdout, "openvino" in listed.stdout) == (0, True, False)
-    assert (refused.returncode, "[openvino]" in refused.stderr) == (1, True)
+    assert (refused.returncode, "[openvino]" in refused.stderr, "[openvino]" in listed.stderr) == (1, True, True)
 
 
 @pytest.mark.skipif(os.name != "posix", reason="a socket as standard input")

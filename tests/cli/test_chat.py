@@ -111,3 +111,11 @@ def test_ctrl_c_stops_only_the_reply():
         process.send_signal(signal.SIGINT)
         _, err = process.communicate(b"/history\n")
     assert process.returncode == 0 and b"[stopped]" in err and b"assistant: a" in err
+
+
+@pytest.mark.parametrize("flag", ["--cache-salt=other", "--overflow=error", "--lora-scale=2"])
+def test_a_setting_that_lasts_for_a_session_cannot_change_on_resuming(converse, tmp_path, flag):
+    resuming = ["--session", tmp_path / "talk", "--regex=Yes", "--cache-salt=mine"]
+    converse("One", flags=resuming)
+    assert converse("Two", flags=resuming).stdout == "Yes\n"
+    assert "lasts for a whole session" in converse("Three", flags=[*resuming, flag], status=1).stderr

@@ -190,3 +190,11 @@ def test_a_steps_cost_counts_only_the_chosen_experts():
 
 def test_devices_lists_what_device_takes():
     assert {"cpu", "reference", "openvino:CPU"} <= json.loads(invoke("devices", "--json").stdout).keys()
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs file modes")
+def test_the_vectors_of_a_private_file_are_private(tmp_path):
+    (notes := tmp_path / "notes.txt").touch(0o600)
+    notes.write_text("Mud\n")
+    invoke("embed", MODEL, notes, "-o", vectors := tmp_path / "notes.npy", "--device=reference")
+    assert vectors.stat().st_mode == notes.stat().st_mode

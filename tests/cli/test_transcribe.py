@@ -1,4 +1,5 @@
 import json
+import os
 
 import pytest
 from typer.testing import CliRunner
@@ -30,10 +31,12 @@ def test_json_from_standard_input():
 
 def test_the_suffix_chooses_the_format_and_progress_stays_out_of_it(toy, tmp_path):
     recording, target = tmp_path / "room.wav", tmp_path / "room.vtt"
+    recording.touch(0o600)
     recording.write_bytes(encoded(noise(40, 0.001), "wav"))
     result = invoke("transcribe", toy, recording, "-o", target, "--device", "reference")
     assert (result.exit_code, result.stdout, target.read_text("utf-8")) == (0, "", "WEBVTT\n\n")
     assert all(part in result.stderr for part in ("20 of 40 s", "40 of 40 s", "no speech"))
+    assert os.name != "posix" or target.stat().st_mode == recording.stat().st_mode
 
 
 def test_failures_are_one_message(toy, tmp_path):

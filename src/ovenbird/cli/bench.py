@@ -40,7 +40,7 @@ def bench(
 
     checked = Options(**options)
     lengths = (prompt_tokens, max_tokens)
-    with ovenbird.Engine(model, **options) as engine:
+    with ovenbird.Engine(model, draft="off", **options) as engine:  # A random prompt's reply repeats itself.
         if (needed := prompt_tokens + max_tokens + 1) > engine.context_length:
             context = f"the context has {engine.context_length:,}"
             raise OptionError(f"--prompt-tokens and --max-tokens need {needed:,} tokens, and {context}; lower them")

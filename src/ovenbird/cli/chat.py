@@ -17,6 +17,7 @@ from ovenbird.base.errors import InputError, OptionError
 from ovenbird.cli.flags import ENGINE, SETTINGS, ModelArgument, parse_setting, with_flags
 from ovenbird.cli.run import image_part, show_reply, timing_summary, user_content
 from ovenbird.cli.terminal import drawing_stream, note
+from ovenbird.settings import PER_SESSION
 
 if TYPE_CHECKING:
     from ovenbird import Engine, Session
@@ -32,7 +33,6 @@ _HELP = """\
 /exit             leave, as Ctrl-D does
 Ctrl-C stops a reply. Alt-Enter starts a new line. Up and Down recall your messages."""
 _SHOWN_ON_RESUMING = 2
-_SESSION_SIGNATURE = b"OVENBIRD SESSION"
 
 
 @with_flags(settings=SETTINGS, options=ENGINE)
@@ -45,8 +45,6 @@ def chat(
     options: dict[str, Any],
 ) -> None:
     """Talk with a model."""
-    from ovenbird.settings import PER_SESSION
-
     logging.getLogger("ovenbird.chat.editor").setLevel(logging.ERROR)  # dropped turns get a notice of our own
     with ovenbird.Engine(model, **options) as engine:
         if session and session.exists():
@@ -63,8 +61,9 @@ def chat(
 def _check_resumed(session: "Session", file: Path, system: str | None, settings: dict[str, Any]) -> None:
     if system is not None and session.messages[:1] != [{"role": "system", "content": system}]:
         raise OptionError(f"{file} holds a conversation with another system message; leave out --system")
-    for name in ("lora_scale", "overflow"):
-        if name in settings and settings[name] != (saved := getattr(session.settings, name)):
+    for name in settings.keys() & PER_SESSION:
+        saved = getattr(session.settings, name)
+        if settings[name] != saved and name != "lora":  # The adapter may have moved, and loading has checked it.
             raise OptionError(f"{file} was saved with {name}={saved!r}, which lasts for a whole session; leave it out")
 
 
@@ -233,10 +232,12 @@ def _typed_path(typed: str) -> Path:
 
 
 def _is_saved_session(path: Path) -> bool:
+    from ovenbird.sessions.file.records import SIGNATURE
+
     if not path.is_file():
         return False
     with path.open("rb") as file:
-        return file.read(len(_SESSION_SIGNATURE)) == _SESSION_SIGNATURE
+        return file.read(len(SIGNATURE)) == SIGNATURE
 
 
 def _text_of(message: dict[str, Any], image: str = "") -> str:

@@ -15,7 +15,7 @@ from ovenbird.base.errors import ContextOverflowError, InputError, OptionError
 from ovenbird.base.files import atomic_path
 from ovenbird.base.progress import reporter
 from ovenbird.cli.flags import ENGINE, ModelArgument, with_flags, without
-from ovenbird.cli.terminal import note
+from ovenbird.cli.terminal import mode_for_result_of, note
 
 if TYPE_CHECKING:
     import numpy as np
@@ -61,7 +61,7 @@ def embed(
         if output is None:
             _write_json_lines(sys.stdout.buffer, batches)
             return
-        with atomic_path(output) as partial, partial.open("wb") as target:
+        with atomic_path(output, mode_for_result_of(file)) as partial, partial.open("wb") as target:
             is_array = output.suffix.lower() == ".npy"
             count = _write_array(target, batches, width) if is_array else _write_json_lines(target, batches)
     note(f"{output}: {count:,} vectors of {width} values")

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 import typer
 
-from ovenbird.base.declaration import Declaration, declarations
+from ovenbird.base.declaration import PATH, Declaration, Domain, declarations
 from ovenbird.base.errors import OptionError
 from ovenbird.base.options import OPTIONS
 from ovenbird.base.sizes import parse_size
@@ -128,26 +128,28 @@ LOGGING = {"log_level": Flag(Literal["debug", "info", "warning", "error"], "How 
 # Most flags follow from their declaration. These need another type on the command line, or a better placeholder.
 _FORMS: dict[str, dict[str, Any]] = {
     "cache_memory": {"type": str, "metavar": "SIZE", "parse": parse_size},
-    "disk_cache": {"type": str, "metavar": "SIZE", "parse": parse_size},
+    "disk_cache": {"type": str, "metavar": "SIZE", "parse": lambda typed: 0 if typed == "0" else parse_size(typed)},
     "cache_dir": {"metavar": "FOLDER"},
     "device_properties": {"type": list[str], "metavar": "NAME=VALUE", "parse": pairs},
     "logit_bias": {"type": list[str], "metavar": "ID=BIAS", "parse": _biases},
-    "stop": {"type": list[str], "metavar": "TEXT"},
-    "json_schema": {"type": str, "metavar": "FILE|JSON", "parse": _json},
+    "stop": {"type": list[str], "metavar": "TEXT", "parse": None},
     "regex": {"metavar": "PATTERN"},
     "grammar": {"metavar": "FILE|TEXT", "parse": _text},
-    "tools": {"type": str, "metavar": "FILE|JSON", "parse": _json},
     "tool_choice": {"parse": _tool_choice},
-    "template_options": {"type": str, "metavar": "FILE|JSON", "parse": _json},
-    "mmproj": {"metavar": "FILE"},
-    "lora": {"metavar": "PATH"},
 }
 _METAVARS = {int: "N", float: "X", str: "NAME"}
 
 
+def _usual_flag(domain: Domain, summary: str) -> Flag:
+    if domain.type in (Mapping, list):
+        return Flag(str, summary, "FILE|JSON", _json)
+    if domain is PATH:
+        return Flag(str, summary, "PATH")
+    return Flag(domain.type, summary, "|".join(domain.choices) or _METAVARS.get(domain.type))
+
+
 def _flag(declared: Declaration) -> Flag:
-    kind = declared.domain.type
-    flag = Flag(kind, declared.help, _METAVARS.get(kind))._replace(**_FORMS.get(declared.name, {}))
+    flag = _usual_flag(declared.domain, declared.help)._replace(**_FORMS.get(declared.name, {}))
     if flag.type == list[str]:
         return flag._replace(help=f"{flag.help} May be repeated.")
     if default := declared.unset or declared.default:
@@ -157,6 +159,8 @@ def _flag(declared: Declaration) -> Flag:
 
 ENGINE = {name: _flag(declared) for name, declared in OPTIONS.items()} | {
     "chat_template": Flag(str, "A Jinja template to use in place of the model's.", "FILE|TEXT", _text),
-    "draft": Flag(str, "Speculative decoding: a smaller model, or 'lookup'.", "MODEL"),
+    "draft": Flag(
+        str, "Speculative decoding: auto, off, lookup, or a drafter or smaller model. Default: auto.", "MODEL"
+    ),
 }
 SETTINGS = {name: _flag(declared) for name, declared in declarations(Settings).items()}

@@ -4,12 +4,11 @@ import json
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from typing import Any
 
 from ovenbird.base.errors import DeviceError
 from ovenbird.cli.flags import ENGINE, JsonFlag, ModelArgument, only, with_flags
-from ovenbird.cli.terminal import readable_size, show, show_json, show_table
+from ovenbird.cli.terminal import note, readable_size, show, show_json, show_table
 
 _MAX_LIST_LENGTH = 128  # enough for a value per layer
 _SAMPLE = 8
@@ -101,11 +100,16 @@ def devices(as_json: JsonFlag = False) -> None:
         "cpu": f"kernels compiled for {host()[1]}, {usable_cores()} threads (the default)",
         "reference": "plain NumPy: slow, for checking the others",
     }
-    with suppress(DeviceError):  # OpenVINO is not installed
+    missing = None
+    try:
         from ovenbird.backends.openvino.devices import list_devices
 
         found |= list_devices()
+    except DeviceError as error:  # OpenVINO is not installed, and the error says how to get it.
+        missing = str(error)
     if as_json:
         show_json(found)
     else:
         show_table(("device", "description"), found.items())
+        if missing:
+            note(missing)

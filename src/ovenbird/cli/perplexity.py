@@ -40,7 +40,7 @@ def perplexity(
 ) -> None:
     """Measure how well a model predicts a text. Lower is better."""
     text = read_text(file).removesuffix("\n")
-    with ovenbird.Engine(model, context_length=context_length, **options) as engine:
+    with ovenbird.Engine(model, context_length=context_length, draft="off", **options) as engine:
         pieces = cut_into_chunks(engine.tokenizer, text, context_length)[:chunks]
         if not pieces:
             raise InputError(

@@ -3,6 +3,7 @@
 import io
 import json
 import re
+import stat
 import sys
 import threading
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TextIO
 
 from ovenbird.base.errors import InputError
+from ovenbird.base.files import PRIVATE
 from ovenbird.base.progress import listening
 from ovenbird.formats.document import document_text, plain_text
 
@@ -103,6 +105,12 @@ def read_document(path: str | Path) -> str:
 
 def input_name(path: str | Path) -> str:
     return "standard input" if str(path) == "-" else str(path)
+
+
+def mode_for_result_of(source: str | Path) -> int | None:
+    """The mode of a new file that is made from `source`: private, unless everyone may read that."""
+    is_private = Path(source).is_file() and not Path(source).stat().st_mode & stat.S_IROTH
+    return PRIVATE if is_private else None
 
 
 def _read_bytes(path: str | Path) -> bytes:

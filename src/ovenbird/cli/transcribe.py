@@ -13,7 +13,7 @@ import ovenbird
 from ovenbird.base.errors import InputError, OptionError
 from ovenbird.base.files import atomic_path
 from ovenbird.cli.flags import ENGINE, only, with_flags
-from ovenbird.cli.terminal import new_progress, note, show
+from ovenbird.cli.terminal import mode_for_result_of, new_progress, note, show
 
 Format = Literal["txt", "srt", "vtt", "json"]
 
@@ -66,7 +66,7 @@ def transcribe(
                 failed = True
                 continue
             heading = f"==> {name} <==\n" if len(targets) > 1 and not target and chosen != "json" else ""
-            _write(heading + transcript.format(chosen, width=width), target)
+            _write(heading + transcript.format(chosen, width=width), target, name)
             if not transcript.segments:
                 note(f"no speech was found in {name}")
     if failed:
@@ -93,9 +93,9 @@ def _targets(audio: list[str], output: Path | None, kind: str) -> dict[str, Path
     return {**targets}
 
 
-def _write(content: str, target: Path | None) -> None:
+def _write(content: str, target: Path | None, recording: str) -> None:
     if target:
-        with atomic_path(target) as partial:
+        with atomic_path(target, mode_for_result_of(recording)) as partial:
             partial.write_text(content, "utf-8")
     else:
         show(content, end="")

@@ -13,7 +13,7 @@ from typing import Any, Self
 import filelock
 
 from ovenbird.base.errors import InputError
-from ovenbird.base.files import atomic_path
+from ovenbird.base.files import PRIVATE, atomic_path
 from ovenbird.server.batch.work import Work
 from ovenbird.server.request import Json
 
@@ -31,7 +31,7 @@ class BatchOutput:
 
     def __init__(self, path: Path, source: Path, input_ids: Set[str], work: Work) -> None:
         self._work = work
-        self._new_mode = source.stat().st_mode & 0o666 | 0o600  # Answers to private requests are private.
+        self._new_mode = 0o666 if source.stat().st_mode & stat.S_IROTH else PRIVATE  # as the requests are
         self.ids: set[str] = set()
         self.errors: list[str] = []
         self._path = path = path.resolve()
@@ -110,7 +110,7 @@ class BatchOutput:
 
 def _set_aside(lines: Iterable[bytes], path: Path, source_mode: int) -> None:
     """Append to a file that only its owner can read: its group may not be that of the file which the lines leave."""
-    mode = source_mode & (stat.S_IRUSR | stat.S_IWUSR)
+    mode = source_mode & PRIVATE
     with open(path, "ab", opener=partial(os.open, mode=mode)) as file:
         if os.name == "posix" and path.stat().st_mode & ~source_mode & 0o777:  # An earlier run made it.
             path.chmod(mode)

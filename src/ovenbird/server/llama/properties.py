@@ -6,9 +6,12 @@ from ovenbird.server.catalog import Catalog
 from ovenbird.server.generate import render
 from ovenbird.server.openai.chat import ChatRequest
 from ovenbird.server.request import Answer, Json
+from ovenbird.server.sampling import SETTING_OF
 from ovenbird.server.served import Served
+from ovenbird.settings import SETTINGS
 
-_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repeat_penalty", "presence_penalty", "frequency_penalty")
+# The settings that a request may give and that always have a number.
+_SAMPLING = [name for name, one in SETTINGS.items() if name in SETTING_OF and type(one.default) in (int, float)]
 
 
 async def properties(catalog: Catalog, name: str) -> Json:

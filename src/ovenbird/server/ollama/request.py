@@ -52,9 +52,8 @@ class OllamaRequest(ConversationRequest):
         options = body.get("options") if isinstance(body, dict) else None
         if not isinstance(options, dict):
             return super().parse(body)
-        settings = {
-            name: value for name, value in cls.declared_fields(options, "options.").items() if name in SETTING_OF
-        }
+        given = cls.declared_fields(options, "options.")
+        settings = {name: value for name, value in given.items() if name in SETTING_OF or name == "cache_salt"}
         if settings.get("seed") == -1:  # Ollama's word for a random one
             del settings["seed"]
         if settings.get("num_predict") == 0:  # and for no limit
