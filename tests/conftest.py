@@ -1,4 +1,7 @@
 import os
+import shutil
+from contextlib import suppress
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -17,3 +20,20 @@ settings.load_profile("seeded")
 def engine():
     with tiny_engine() as opened:
         yield opened
+
+
+@pytest.fixture(scope="session")
+def own_cache(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("cache")
+    compiled = Path(os.environ["OVENBIRD_CACHE_DIR"]) / "kernels"
+    compiled.mkdir(parents=True, exist_ok=True)
+    with suppress(OSError):  # Windows may not allow links, and then compiles again
+        (folder / "kernels").symlink_to(compiled)
+    return folder
+
+
+@pytest.fixture
+def cache_dir(own_cache):
+    """A cache folder with no stored prompts."""
+    shutil.rmtree(own_cache / "prefixes", ignore_errors=True)
+    return own_cache

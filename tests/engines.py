@@ -59,3 +59,8 @@ def memory_for(kind, tokens):
     with tiny_engine(kind) as engine:
         groups = engine._runner.driver.program.cache.layout.groups
     return sum(group.page_bytes * (4 if group.recurrent else tokens // 32 + 1) for group in groups)
+
+
+def stored_pages(cache_dir):
+    """The files of the prefix cache on disk, the most recently used first. In one prompt, that is in their order."""
+    return sorted(cache_dir.glob("prefixes/*/[!.]*"), key=lambda file: -file.stat().st_mtime_ns)

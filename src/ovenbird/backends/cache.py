@@ -57,6 +57,18 @@ class Group:
         values = sum(math.prod(shape) for shape in self.arrays.values())
         return values * self.dtype.itemsize * (1 if self.recurrent else PAGE_TOKENS)
 
+    def pack(self, arrays: Mapping[str, np.ndarray]) -> bytes:
+        """The arrays one after another, little-endian and in C order."""
+        stored = self.dtype.newbyteorder("<")
+        return b"".join(np.ascontiguousarray(arrays[name], stored).data for name in self.arrays)
+
+    def unpack(self, content: bytes, rows: int) -> dict[str, np.ndarray]:
+        """What `pack` made `content` of, for so many positions."""
+        shapes = {name: shape if self.recurrent else (rows, *shape) for name, shape in self.arrays.items()}
+        ends = np.cumsum([math.prod(shape) for shape in shapes.values()])
+        parts = np.split(np.frombuffer(content, self.dtype.newbyteorder("<")), ends[:-1])
+        return {name: part.reshape(shape) for (name, shape), part in zip(shapes.items(), parts, strict=True)}
+
     def pages_needed(self, length: int, chunk: int) -> int:
         """The most pages that a sequence holds on its way to `length` tokens, `chunk` at a time."""
         if self.recurrent:

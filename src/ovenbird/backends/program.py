@@ -51,5 +51,6 @@ class Backend:
 
     compile: Callable[[Graph, Options, CacheLayout, Limits], Program]
     passes: Callable[[Options], tuple[Pass, ...]] = lambda _: ()
+    machine: Callable[[Options], object] = lambda _: None  # what decides its bits, besides our code and the options
     cache_types: tuple[str, ...] = ("f16",)
     has_devices: bool = False  # its name may be followed by a colon and one of them

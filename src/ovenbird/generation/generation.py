@@ -52,6 +52,8 @@ class Generation(Job):
     Its output gets a chunk for each step if it is streaming, and in any case the last, which has the `reply`.
     """
 
+    persistent = True
+
     def __init__(
         self, sequence: Sequence, prompt: Prompt, sampler: Sampler, output: Output, speculation: Speculation | None
     ) -> None:

@@ -50,7 +50,7 @@ def load_model(model: str | os.PathLike[str], options: Options) -> Model:
         raise OptionError(f"{source.path} is {source.format.noun}, which takes no mmproj", field="mmproj")
     if projector and projector != source.path:
         stamps += (FileStamp(projector),)
-    return replace(loaded, compile=compile_model, projector=projector, stamps=stamps)
+    return replace(loaded, compile=compile_model, projector=projector, stamps=stamps, path=source.path.resolve())
 
 
 def load_vocabulary(model: str | os.PathLike[str]) -> Vocabulary:

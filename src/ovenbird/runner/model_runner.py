@@ -4,20 +4,24 @@ import logging
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 from ovenbird.backends import compile_graph, resident_bytes
 from ovenbird.backends.program import Arrays, Program
+from ovenbird.base.disk_cache import DiskCache
 from ovenbird.base.memory import BUDGET, Account
 from ovenbird.base.options import Options
 from ovenbird.graph import Graph
 from ovenbird.graph.passes.lora import AdapterWeights
+from ovenbird.runner import transfer
+from ovenbird.runner.fingerprint import Fingerprint
 from ovenbird.runner.forward import ForwardPass, LoraHandle
 from ovenbird.runner.network import Network
+from ovenbird.runner.transfer import Block
 from ovenbird.runtime.driver import Driver
 from ovenbird.runtime.pages import Pages
 from ovenbird.runtime.prefix_cache import PrefixCache
-from ovenbird.runtime.scheduler import Scheduler
+from ovenbird.runtime.scheduler import PrefixStore, Scheduler
 from ovenbird.runtime.sequence import Sequence
 
 log = logging.getLogger(__name__)
@@ -26,14 +30,6 @@ Closable = TypeVar("Closable", Account, Program, "ModelRunner")
 
 _RESERVED_TOKENS = 4096  # of cache, which other models cannot take
 _MAX_LOGITS_BYTES = 32 << 20  # in one step, for prompts that are scored
-_IMPORTED_AT_ONCE = 32 << 20  # bytes. Each borrowing of the program waits for a step to end
-
-
-class Block(NamedTuple):
-    """Some positions of one cache group: the unit in which a cache is exported and imported."""
-
-    group: int
-    positions: range
 
 
 class ModelRunner:
@@ -60,6 +56,9 @@ class ModelRunner:
         scheduler = Scheduler(cache, program.limits, _MAX_LOGITS_BYTES // (4 * network.vocabulary_size))
         self.driver = Driver(program, self._forward, scheduler, self._resources.close)
         self.context_length, self.limited_by = self._context(network, options)
+        self._fingerprint = Fingerprint(network, options, self.groups)
+        if options.disk_cache and network.causal:
+            scheduler.store = self._open_disk_cache(network, options)
 
     def files_changed(self) -> bool:
         return any(network.files_changed() for network in self._networks)
@@ -88,6 +87,7 @@ class ModelRunner:
 
     def compile_encoder(self, graph: Graph, options: Options, tokens: int) -> Program:
         """A second program, with no cache, for a medium's encoder. The model's jobs go on while it compiles."""
+        self._fingerprint.encoders.append(graph)
         self.adopt(BUDGET.open(resident_bytes(graph)))
         return self.adopt(compile_graph(graph, options, tokens, chunk=tokens))
 
@@ -104,22 +104,19 @@ class ModelRunner:
 
     def export_cache(self, pages: Pages, blocks: Iterable[Block]) -> Iterator[Arrays]:
         """Each block of pinned pages, in the canonical layout. Steps go on between two blocks."""
-        for group, positions in blocks:
-            described = self.groups[group]
-            with self.driver.exclusive() as program:
-                arrays = program.cache.read(group, pages.tables[group], positions.start, positions.stop)
-            yield {name: arrays[name].astype(described.dtype, copy=False) for name in described.arrays}
+        return transfer.export_cache(self.driver, pages, blocks)
 
     def import_cache(self, sequence: Sequence, stop: int, blocks: Iterable[tuple[Block, Arrays]]) -> bool:
         """Extend a sequence's cache to `stop`, and pin it. Returns False, with no block read, if there is no room."""
-        if not self.driver.allocate(sequence, stop):
-            return False
-        for batch in _in_batches(blocks):
-            with self.driver.exclusive() as program:
-                for (group, positions), arrays in batch:
-                    program.cache.write(group, sequence.pages.tables[group], positions.start, arrays)
-        sequence.advance(stop)
-        return True
+        return transfer.import_cache(self.driver, sequence, stop, blocks)
+
+    def _open_disk_cache(self, network: Network, options: Options) -> PrefixStore:
+        from ovenbird.runner.disk_prefixes import DiskPrefixes
+        from ovenbird.runner.prefix_files import PrefixFiles
+
+        assert network.path
+        files = PrefixFiles(DiskCache(options.cache_folder), network.path, options.disk_cache)
+        return DiskPrefixes(files, self.driver, self._fingerprint)
 
     def _context(self, network: Network, options: Options) -> tuple[int, str]:
         limits = self.driver.limits
@@ -130,19 +127,6 @@ class ModelRunner:
             log.log(level, "the cache's memory holds %d tokens, so a session can be no longer", limits.context)
             return limits.context, "cache_memory"
         return limits.context, "context_length"
-
-
-def _in_batches(blocks: Iterable[tuple[Block, Arrays]]) -> Iterator[list[tuple[Block, Arrays]]]:
-    batch = []
-    size = 0
-    for block, arrays in blocks:
-        batch.append((block, arrays))
-        size += sum(array.nbytes for array in arrays.values())
-        if size >= _IMPORTED_AT_ONCE:
-            yield batch
-            batch.clear()
-            size = 0
-    yield batch
 
 
 def _reserve_cache(account: Account, program: Program) -> None:

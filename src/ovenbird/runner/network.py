@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 from ovenbird.backends import DEFAULT_CHUNK, resident_bytes
 from ovenbird.backends.program import Program
@@ -19,6 +20,7 @@ class Network:
     graph: Graph | None = None
     files: tuple[OpenFile, ...] = ()  # the user's files that weights are still read from
     stamps: tuple[FileStamp, ...] = ()  # of all the files that it was made from
+    path: Path | None = None  # of what the user opened, with links resolved
     vocabulary_size: int
     width: int
     causal: bool = True
@@ -28,6 +30,12 @@ class Network:
     def resident_bytes(self) -> int:
         """The memory that the weights take once compiled, if there is room for them all."""
         return resident_bytes(self.graph) if self.graph else sum(file.size for file in self.files)
+
+    def digests(self) -> list[str]:
+        """Hashes that cover every weight and op. The first call may have to read all of the model's files."""
+        if self.graph is None:
+            return [file.digest for file in self.files]
+        return [self.graph.digest, *([self.long_rope.graph.digest] if self.long_rope else [])]
 
     def working_bytes(self, options: Options) -> int:
         """About what a step's activations and the tokenizer's tables take."""

@@ -10,6 +10,7 @@ engine itself, and it always finds the engine between two steps.
 
 import atexit
 import threading
+import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Collection, Iterator
@@ -21,7 +22,7 @@ from ovenbird.backends.program import Program
 from ovenbird.base.errors import StateError
 from ovenbird.base.fork import Hooks, Rank, around_fork
 from ovenbird.base.signals import DeferredSignals
-from ovenbird.runtime.job import Job
+from ovenbird.runtime.job import Errand, Job
 from ovenbird.runtime.scheduler import Scheduler
 from ovenbird.runtime.sequence import Sequence
 from ovenbird.runtime.step import Forward, step
@@ -114,6 +115,12 @@ class Driver:
             if pin:
                 self._cache.pinned.add(child)
 
+    def reuse_prefix(self, sequence: Sequence, most: int) -> None:
+        """Pin a sequence, on the pages of the longest prefix that another has computed."""
+        with DeferredSignals(), self._lock:
+            self._cache.pinned.add(sequence)
+            self._cache.reuse_prefix(sequence, most)
+
     def allocate(self, sequence: Sequence, stop: int) -> bool:
         """Pin pages, taken from no job, for a cache that is to be imported up to `stop`."""
         with self.exclusive(), self._lock:
@@ -152,9 +159,7 @@ class Driver:
             try:
                 yield
             finally:
-                with self._lock:
-                    self._on_errands.remove(threading.current_thread())
-                    self._changed.notify_all()
+                self._end_errand()
 
     def stats(self) -> dict[str, int]:
         with DeferredSignals(), self._lock:
@@ -192,8 +197,14 @@ class Driver:
         if self._tidy():
             return True
         before = len(self._scheduler.jobs)
+        started = time.perf_counter()
         work = step(self._scheduler, self._forward, self._unlocked)
         self._start_errands()
+        store = self._scheduler.store
+        if store and (writing := store.keep(work, time.perf_counter() - started)):
+            thread = threading.Thread(target=self._write_behind, args=[writing], name="ovenbird-errand", daemon=True)
+            thread.start()
+            self._on_errands.add(thread)
         news = [job for job, span in work if job.done or (job.streaming and span.outputs)]
         for job in news:
             if job.listener:
@@ -222,6 +233,17 @@ class Driver:
                 job.error = failure
                 job.cancel()
             self._on_errands.remove(job)
+            self._changed.notify_all()
+
+    def _write_behind(self, writing: Errand) -> None:
+        try:
+            writing()
+        finally:
+            self._end_errand()
+
+    def _end_errand(self) -> None:
+        with self._lock:
+            self._on_errands.remove(threading.current_thread())
             self._changed.notify_all()
 
     def _unlocked(self, function: Callable[..., Any], *arguments: object) -> Any:

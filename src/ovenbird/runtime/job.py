@@ -24,6 +24,7 @@ class Job:
     chunkable = True  # an encoder must see its whole text in one step
     speculates = False  # `draft` is worth calling
     drafts_in_cache = False  # and needs the pages of the positions that it drafts
+    persistent = False  # its pages are worth keeping on disk
     streaming = False  # its caller wants to hear of every step
 
     def __init__(self, sequence: Sequence, first_output: int) -> None:

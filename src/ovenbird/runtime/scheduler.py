@@ -12,6 +12,7 @@ and compute them again later.
 """
 
 from collections.abc import Iterable
+from typing import Protocol
 
 from ovenbird.backends.batch import Span
 from ovenbird.backends.cache import PAGE_TOKENS
@@ -19,6 +20,7 @@ from ovenbird.backends.program import Limits
 from ovenbird.base.tokens import common_prefix
 from ovenbird.runtime.costs import StepCosts
 from ovenbird.runtime.job import Job
+from ovenbird.runtime.job import Errand, Job
 from ovenbird.runtime.pages import PagePool
 from ovenbird.runtime.prefix_cache import PrefixCache
 
@@ -28,6 +30,19 @@ PREFILL_BESIDE_DECODE = 128  # tokens a step: the longest that a prompt keeps a 
 MAX_SPECULATING = 4  # a larger batch is bound by arithmetic, which wrong drafts would only add to
 TURN_TOKENS = 64  # how long jobs keep their place when the program cannot take them all at once
 MAX_TAKING_TURNS = 64
+
+
+class PrefixStore(Protocol):
+    """A slower and larger tier below the prefix cache. It is called between steps, and returns errands for the rest."""
+
+    def fetch(self, job: Job) -> Errand | None:
+        """What brings the job's prefix into the prefix cache, unless that was tried already."""
+
+    def next_stop(self, job: Job, stop: int) -> int:
+        """Where a span that could run to `stop` must end, so that its state can be stored."""
+
+    def keep(self, work: Work, seconds: float) -> Errand | None:
+        """What stores the pages that a step has completed."""
 
 
 class Scheduler:
@@ -42,6 +57,7 @@ class Scheduler:
         self.limits = _fitted(limits, cache.pools)
         self._max_outputs = max_outputs
         self.costs = StepCosts()
+        self.store: PrefixStore | None = None
         self.jobs: list[Job] = []  # in order of arrival
         self._oldest_goes_first = False
         self._turn = 0
@@ -90,6 +106,9 @@ class Scheduler:
             self.cache.classify(job.sequence)
             if job.chunkable and job.sequence.computed < job.first_output:
                 self.cache.reuse_prefix(job.sequence, job.first_output)
+            job.errand = self.store.fetch(job) if self.store else None
+        if any(job.errand for job in jobs):  # most find nothing within a moment, and can then join this step
+            return []
 
         room = self.limits.tokens
         budget = room
@@ -129,7 +148,7 @@ class Scheduler:
             stop = min(stop, max(start, job.first_output) + max(outputs_left, job.least_span))
         if self.cache.short_length and not sequence.namespace.is_long:
             stop = min(stop, self.cache.short_length)  # a draft does not make a text long
-        return sequence.next_stop(stop)
+        return sequence.next_stop(self.store.next_stop(job, stop) if self.store else stop)
 
     def _by_priority(self, jobs: list[Job]) -> list[Job]:
         """Decoding first, then prompts from the shortest up, but on every other step the oldest prompt leads them."""

@@ -22,8 +22,9 @@ from ovenbird.base.options import Options
 from ovenbird.base.tokens import MediaSpan
 from ovenbird.formats.open_file import FileStamp, OpenFile
 from ovenbird.models.whisper import Whisper
-from ovenbird.runner.model_runner import Block, ModelRunner
+from ovenbird.runner.model_runner import ModelRunner
 from ovenbird.runner.network import Network
+from ovenbird.runner.transfer import Block
 from ovenbird.runtime.driver import Driver
 from ovenbird.runtime.job import Readout
 from ovenbird.runtime.sequence import Sequence as CachedSequence

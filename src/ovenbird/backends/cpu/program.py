@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import get_args
 
+import llvmlite
 import numpy as np
 
 from ovenbird.backends.batch import Batch
@@ -13,7 +14,7 @@ from ovenbird.backends.cache import Cache, CacheLayout
 from ovenbird.backends.cpu.buffers import Buffer, fixed_lengths
 from ovenbird.backends.cpu.cache import CpuCache
 from ovenbird.backends.cpu.compiler import Compiler
-from ovenbird.backends.cpu.isa.choice import candidates
+from ovenbird.backends.cpu.isa.choice import candidates, host
 from ovenbird.backends.cpu.kernels.batch_words import encode_batch
 from ovenbird.backends.cpu.lowering import lower
 from ovenbird.backends.cpu.lowering.context import Lowering, constant_matrix
@@ -35,6 +36,10 @@ from ovenbird.graph.rewrite import Pass, rewrite
 def passes(options: Options) -> tuple[Pass, ...]:
     """Other fusions need no pass: the lowering finds them."""
     return (CONVOLUTION,)
+
+
+def machine(options: Options) -> object:
+    return host(), candidates(options.precision)[0].name, llvmlite.__version__
 
 
 def compile_graph(graph: Graph, options: Options, layout: CacheLayout, limits: Limits) -> "CpuProgram":
@@ -158,4 +163,4 @@ class CpuProgram:
         return reserve(4 * shape[0] * node.row_size).view(node.dtype).reshape(shape)
 
 
-BACKEND = Backend(compile_graph, passes, cache_types=("f16", "q8_0"))
+BACKEND = Backend(compile_graph, passes, machine, cache_types=("f16", "q8_0"))

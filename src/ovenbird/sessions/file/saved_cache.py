@@ -1,17 +1,17 @@
 """A sequence's cache as records, in the canonical layout that every backend reads and writes."""
 
 import logging
-import math
 from collections.abc import Iterator, Mapping
 from itertools import pairwise, takewhile
 from typing import Any
 
 import numpy as np
 
-from ovenbird.backends.cache import Group
+from ovenbird.backends.cache import PAGE_TOKENS
 from ovenbird.backends.program import Arrays
 from ovenbird.base.tokens import Placeholder
-from ovenbird.runner.model_runner import Block, ModelRunner
+from ovenbird.runner.model_runner import ModelRunner
+from ovenbird.runner.transfer import Block
 from ovenbird.runtime.job import Job
 from ovenbird.runtime.sequence import Sequence
 from ovenbird.sessions.file.records import RecordReader, RecordWriter
@@ -44,9 +44,9 @@ class SavedCache:
     def write(self, sequence: Sequence, stops: list[int], writer: RecordWriter) -> None:
         held = {pages.length: pages for pages in (*sequence.snapshots, sequence.pages)}
         for start, stop in pairwise([0, *stops]):
-            for arrays in self._runner.export_cache(held[stop], self._blocks(start, stop)):
-                stored = [np.ascontiguousarray(array, array.dtype.newbyteorder("<")) for array in arrays.values()]
-                writer.write(*(array.data.cast("B") for array in stored))
+            blocks = list(self._blocks(start, stop))
+            for block, arrays in zip(blocks, self._runner.export_cache(held[stop], blocks), strict=True):
+                writer.write(self._groups[block.group].pack(arrays))
 
     def read(self, sequence: Sequence, described: Mapping[str, Any], reader: RecordReader) -> bool:
         """Reads to the file's end, into pinned pages. Returns False if the cache has to be computed again."""
@@ -81,7 +81,15 @@ class SavedCache:
                 yield Block(index, range(row, min(stop, row + _BLOCK_ROWS)))
 
     def _read_block(self, reader: RecordReader, block: Block) -> tuple[Block, Arrays]:
-        return block, _read_arrays(reader, self._groups[block.group], len(block.positions))
+        group = self._groups[block.group]
+        rows = len(block.positions)
+        size = group.page_bytes if group.recurrent else group.page_bytes // PAGE_TOKENS * rows
+        if len(content := reader.read(size)) != size:
+            raise reader.damaged("a block of the cache has the wrong size")
+        # A page outlives its session, and even a masked NaN can spread.
+        if not _all_finite(np.frombuffer(content, group.dtype.newbyteorder("<"))):
+            raise reader.damaged("the cache holds values that are not finite")
+        return block, group.unpack(content, rows)
 
     def _layout(self) -> dict[str, Any]:
         groups = [
@@ -94,19 +102,6 @@ class SavedCache:
             for group in self._groups
         ]
         return {"graph": self._graph and self._graph.digest, "groups": groups}
-
-
-def _read_arrays(reader: RecordReader, group: Group, rows: int) -> dict[str, np.ndarray]:
-    shapes = {name: shape if group.recurrent else (rows, *shape) for name, shape in group.arrays.items()}
-    counts = [math.prod(shape) for shape in shapes.values()]
-    size = sum(counts) * group.dtype.itemsize
-    if len(content := reader.read(size)) != size:
-        raise reader.damaged("a block of the cache has the wrong size")
-    values = np.frombuffer(content, group.dtype.newbyteorder("<"))
-    if not _all_finite(values):  # a page outlives its session, and even a masked NaN can spread
-        raise reader.damaged("the cache holds values that are not finite")
-    parts = np.split(values, np.cumsum(counts)[:-1])
-    return {name: part.reshape(shape) for (name, shape), part in zip(shapes.items(), parts, strict=True)}
 
 
 def _all_finite(values: np.ndarray) -> bool:

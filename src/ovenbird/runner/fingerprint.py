@@ -1,0 +1,42 @@
+"""What decides the bits of a cache, besides its tokens."""
+
+from functools import cached_property
+
+from ovenbird.backends import find_backend
+from ovenbird.backends.cache import Group
+from ovenbird.base.code import code_digest
+from ovenbird.base.disk_cache import cache_key
+from ovenbird.base.options import OPTIONS, Options
+from ovenbird.graph import Graph
+from ovenbird.runner.network import Network
+
+# What these change is in a graph's digest. So a cache outlasts a longer context, or a projector that has moved.
+_IN_THE_GRAPHS = ("context_length", "mmproj")
+
+
+class Fingerprint:
+    """Digests of the code, the processor, the options and the weights. The first use may read all the weights."""
+
+    def __init__(self, network: Network, options: Options, groups: tuple[Group, ...]) -> None:
+        self.encoders: list[Graph] = []
+        self._network = network
+        self._options = options
+        self._groups = groups
+
+    @cached_property
+    def of_text(self) -> str:
+        options = self._options
+        deciding = [name for name, declared in OPTIONS.items() if not declared.neutral and name not in _IN_THE_GRAPHS]
+        return cache_key(
+            code_digest("ovenbird"),
+            find_backend(options).machine(options),
+            [getattr(options, name) for name in deciding],
+            self._network.digests(),
+            self._groups,
+        )
+
+    @property
+    def of_media(self) -> str:
+        from PIL import __version__ as pillow_version
+
+        return cache_key(pillow_version, [graph.digest for graph in self.encoders])
