@@ -19,7 +19,6 @@ from ovenbird.backends.cache import PAGE_TOKENS
 from ovenbird.backends.program import Limits
 from ovenbird.base.tokens import common_prefix
 from ovenbird.runtime.costs import StepCosts
-from ovenbird.runtime.job import Job
 from ovenbird.runtime.job import Errand, Job
 from ovenbird.runtime.pages import PagePool
 from ovenbird.runtime.prefix_cache import PrefixCache
@@ -59,6 +58,7 @@ class Scheduler:
         self.costs = StepCosts()
         self.store: PrefixStore | None = None
         self.jobs: list[Job] = []  # in order of arrival
+        self._newcomers: set[Job] = set()  # not yet looked up in the prefix cache
         self._oldest_goes_first = False
         self._turn = 0
         self._turn_tokens = 0
@@ -66,9 +66,11 @@ class Scheduler:
     def add(self, job: Job) -> None:
         job.begin()
         self.jobs.append(job)
+        self._newcomers.add(job)
 
     def finish(self, job: Job, error: BaseException | None = None) -> None:
         self.jobs.remove(job)
+        self._newcomers.discard(job)
         job.error = error
         try:
             job.conclude()
@@ -102,20 +104,14 @@ class Scheduler:
         admitted = self.admitted()
         running = {job.sequence for job in admitted}
         jobs = self._whose_turn([job for job in admitted if not job.errand])
-        for job in jobs:  # before any page is made writable, since this shares them
-            self.cache.classify(job.sequence)
-            if job.chunkable and job.sequence.computed < job.first_output:
-                self.cache.reuse_prefix(job.sequence, job.first_output)
-            job.errand = self.store.fetch(job) if self.store else None
-        if any(job.errand for job in jobs):  # most find nothing within a moment, and can then join this step
-            return []
-
         room = self.limits.tokens
         budget = room
-        if len(jobs) > 1:
-            jobs = self._by_priority(jobs)
-            if jobs[0].decoding:
-                budget = min(room, len(jobs) + PREFILL_BESIDE_DECODE)
+        if len(jobs) > 1 and any(job.decoding for job in jobs):
+            budget = min(room, len(jobs) + PREFILL_BESIDE_DECODE)
+
+        jobs = self._next_in_line(jobs)
+        if any(job.errand for job in jobs):  # most look-ups on disk end within a moment, in time for this step
+            return []
 
         work: Work = []
         outputs_left = self._max_outputs
@@ -134,6 +130,33 @@ class Scheduler:
                 budget -= stop - start
                 self._turn_tokens += stop - start
         return work
+
+    def _next_in_line(self, jobs: list[Job]) -> list[Job]:
+        """Enough jobs to fill a step, each with the longest prefix that it can share.
+
+        Sharing must come before any page is made writable. It is not tried for all at every step, since with many
+        prompts that would take longer than the step.
+        """
+        for job in jobs if self._newcomers else ():
+            if job in self._newcomers:  # a long prompt may turn out to be a short one
+                self._find_prefix(job)
+        chosen = []
+        room = self.limits.tokens
+        for job in self._by_priority(jobs) if len(jobs) > 1 else jobs:
+            if room <= 0:
+                break
+            self._find_prefix(job)
+            chosen.append(job)
+            room -= job.sequence.pending if job.chunkable else 0
+        return chosen
+
+    def _find_prefix(self, job: Job) -> None:
+        self._newcomers.discard(job)
+        self.cache.classify(job.sequence)
+        if job.chunkable and job.sequence.computed < job.first_output:
+            self.cache.reuse_prefix(job.sequence, job.first_output)
+        if self.store and not job.errand:
+            job.errand = self.store.fetch(job)
 
     def _stop(self, job: Job, budget: int, outputs_left: int, work: Work) -> int:
         """The end of the job's span in this step, which is its start if it has to sit the step out."""
