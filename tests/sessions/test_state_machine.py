@@ -1,7 +1,9 @@
 """Sessions in any order, in a pool too small for them all, against a bare program that has no runtime."""
 
 import io
+from contextlib import closing, suppress
 from dataclasses import dataclass
+from functools import partial
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -135,6 +137,62 @@ class Sessions(RuleBasedStateMachine):
         assert self.engine.stats().used_pages == 0
 
 
+class Restarts(Sessions):
+    """The same, over a cache on disk that is too small too, and that suffers damage."""
+
+    def __init__(self, open_engine, program, cache_dir, hits):
+        super().__init__(open_engine(), program, 0.0)
+        self.open_engine, self.cache_dir, self.hits = open_engine, cache_dir, hits
+
+    @rule(index=indices)
+    def restart(self, index):
+        remembered = [(tracked.session.settings, tracked.tokens) for tracked in self.open]
+        self.engine.close()
+        self.engine = self.open_engine()
+        self.open = [Tracked(self.engine.session(**vars(chosen)), tokens) for chosen, tokens in remembered]
+        for tracked in self.open:
+            tracked.session.add_query_chunk(tracked.tokens)
+        tracked = self.idle(index)
+        reply = tracked.session.predict(max_tokens=2)
+        self.hits.append(reply.usage.cached_tokens)
+        self.check(tracked, reply)
+
+    @rule(index=st.integers(0, 20), size=st.sampled_from([None, 0, 100]))
+    def damage(self, index, size):
+        for file in list(self.cache_dir.glob("prefixes/*/[!.]*"))[index % 4 :: 4]:
+            with suppress(OSError):  # it has just been dropped
+                content = file.read_bytes()
+                file.write_bytes(content[::-1] if size is None else content[:size])
+
+    def teardown(self):
+        super().teardown()
+        self.engine.close()
+
+
+def bare_program(kind):
+    bare = Options(device=DEVICE, threads=1, context_length=CONTEXT)
+    return closing(load_model(fixture_path(f"models/{kind}/model.gguf"), bare).compile(bare))
+
+
+def too_small(kind):
+    return {"context_length": CONTEXT, "chunk_size": 48, "cache_memory": memory_for(kind, 300)}
+
+
+def run(machine, examples):
+    chosen = settings(max_examples=examples, stateful_step_count=40, suppress_health_check=[HealthCheck.too_slow])
+    run_state_machine_as_test(machine, settings=chosen)
+
+
+@pytest.mark.parametrize("examples", [5, pytest.param(40, marks=pytest.mark.peers)])
+@pytest.mark.parametrize("kind", KINDS)
+def test_restarts_evictions_and_damage_change_no_result(kind, examples, cache_dir):
+    options = too_small(kind) | {"cache_dir": cache_dir, "disk_cache": memory_for(kind, 400), "draft": "lookup"}
+    hits = []
+    with bare_program(kind) as program:
+        run(lambda: Restarts(partial(tiny_engine, kind, **options), program, cache_dir, hits), examples)
+    assert any(hits)
+
+
 @pytest.mark.parametrize(
     ("kind", "options", "examples"),
     [
@@ -151,11 +209,6 @@ class Sessions(RuleBasedStateMachine):
     ids=lambda value: "-".join(value) if isinstance(value, dict) else None,
 )
 def test_every_result_equals_a_lone_run(kind, options, examples):
-    bare = Options(device=DEVICE, threads=1, context_length=CONTEXT)
-    program = load_model(fixture_path(f"models/{kind}/model.gguf"), bare).compile(bare)
-    small = {"context_length": CONTEXT, "chunk_size": 48, "cache_memory": memory_for(kind, 300)}
-    with tiny_engine(kind, **small, **options) as engine:
+    with bare_program(kind) as program, tiny_engine(kind, **too_small(kind), **options) as engine:
         tolerance = 0.0 if options.get("device", DEVICE) == "cpu" else 0.05
-        chosen = settings(max_examples=examples, stateful_step_count=40, suppress_health_check=[HealthCheck.too_slow])
-        run_state_machine_as_test(lambda: Sessions(engine, program, tolerance), settings=chosen)
-    program.close()
+        run(lambda: Sessions(engine, program, tolerance), examples)
