@@ -21,8 +21,9 @@ from ovenbird.speech.runner import Runner
 from tests.engines import *
 from tests.media.cases import asking, noise, seeing_engine
 
-model = build_whisper(open_whisper(locate(sys.argv[1]), Options()))
-whisper = Runner(model, (), Options(threads=2))
+file = open_whisper(locate(sys.argv[1]), Options())
+model = build_whisper(file)
+whisper = Runner(model, file, Options(threads=2))
 drafting = tiny_engine(threads=2, draft=fixture_path("models/llama/model.gguf"))
 seeing = seeing_engine()
 

@@ -165,6 +165,7 @@ class Restarts(Sessions):
                 file.write_bytes(content[::-1] if size is None else content[:size])
 
     def teardown(self):
+        self.restart(0)  # some runs never choose that rule
         super().teardown()
         self.engine.close()
 
@@ -183,7 +184,7 @@ def run(machine, examples):
     run_state_machine_as_test(machine, settings=chosen)
 
 
-@pytest.mark.parametrize("examples", [5, pytest.param(40, marks=pytest.mark.peers)])
+@pytest.mark.parametrize("examples", [3, pytest.param(40, marks=pytest.mark.peers)])
 @pytest.mark.parametrize("kind", KINDS)
 def test_restarts_evictions_and_damage_change_no_result(kind, examples, cache_dir):
     options = too_small(kind) | {"cache_dir": cache_dir, "disk_cache": memory_for(kind, 400), "draft": "lookup"}

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import BinaryIO, TypeVar
 
@@ -24,6 +25,7 @@ from ovenbird.base.files import PARTIAL_SUFFIX, atomic_path
 log = logging.getLogger(__name__)
 
 SIZE_LIMIT = 32 << 30
+FOLDER_SUFFIX = ".folder"  # of an entry that is many files, and keeps to a limit of its own
 _ABANDONED_AFTER_SECONDS = 3600
 _MARK_USE_AFTER_SECONDS = 24 * 3600
 _TRIM_AFTER_BYTES = 16 << 20
@@ -73,7 +75,10 @@ class Entry:
 
     def remove(self) -> bool:
         try:
-            self.path.unlink(missing_ok=True)
+            if self.path.suffix == FOLDER_SUFFIX:
+                shutil.rmtree(self.path, ignore_errors=True)  # another process may be adding to it
+            else:
+                self.path.unlink(missing_ok=True)
         except PermissionError:  # Windows keeps a file for as long as a process maps it
             return False
         note = _note_of(self.path)
@@ -221,7 +226,7 @@ class DiskCache:
 
     def entries(self) -> list[Entry]:
         """Every entry, least recently used first. Other files in the folder are not ours to touch."""
-        return self._find("*/*.entry")
+        return self._find("*/*.entry", f"*/*{FOLDER_SUFFIX}")
 
     def unfinished(self) -> list[Entry]:
         """The files that are being written, or whose writers were killed."""
@@ -239,7 +244,7 @@ class DiskCache:
         for entry in self.unfinished():
             if time.time() - entry.last_used > _ABANDONED_AFTER_SECONDS:
                 entry.remove()
-        entries = self.entries()
+        entries = self._find("*/*.entry")
         owner = _owner.get()
         newest = {entry.kind: entry.path for entry in entries if owner and entry.owner == owner}
         excess = sum(entry.size for entry in entries) - self._limit
@@ -274,12 +279,13 @@ class DiskCache:
                 path.unlink()
             return None
 
-    def _find(self, pattern: str) -> list[Entry]:
+    def _find(self, *patterns: str) -> list[Entry]:
         found = []
-        for path in self.folder.glob(pattern):
+        for path in chain.from_iterable(map(self.folder.glob, patterns)):
             with suppress(OSError):  # another process evicted it
                 status = path.stat()
-                found.append(Entry(path.parent.name, path, status.st_size, status.st_mtime))
+                size = sum(file.st_size for _, file in files_in(path)) if path.is_dir() else status.st_size
+                found.append(Entry(path.parent.name, path, size, status.st_mtime))
         return sorted(found, key=lambda entry: entry.last_used)
 
 
@@ -287,6 +293,14 @@ def _note_of(path: Path) -> Path:
     """The file that names the owner of an entry, whole or unfinished."""
     key = path.name.removeprefix(".").partition(".")[0]
     return path.with_name(f"{key}.owner")
+
+
+def files_in(folder: Path) -> Iterator[tuple[str, os.stat_result]]:
+    """The path and status of each file, in a folder that other processes may be changing."""
+    with suppress(OSError), os.scandir(folder) as listing:
+        for file in listing:
+            with suppress(OSError):
+                yield file.path, file.stat()
 
 
 def _read(path: Path) -> np.ndarray | None:

@@ -17,8 +17,9 @@ _IN_THE_GRAPHS = ("context_length", "mmproj")
 class Fingerprint:
     """Digests of the code, the processor, the options and the weights. The first use may read all the weights."""
 
-    def __init__(self, network: Network, options: Options, groups: tuple[Group, ...]) -> None:
-        self.encoders: list[Graph] = []
+    def __init__(self, network: Network, encoders: list[Graph], options: Options, groups: tuple[Group, ...]) -> None:
+        self._code = code_digest("ovenbird")  # now, since an upgrade may replace the files while this runs
+        self._encoders = encoders  # which the runner adds to
         self._network = network
         self._options = options
         self._groups = groups
@@ -28,7 +29,7 @@ class Fingerprint:
         options = self._options
         deciding = [name for name, declared in OPTIONS.items() if not declared.neutral and name not in _IN_THE_GRAPHS]
         return cache_key(
-            code_digest("ovenbird"),
+            self._code,
             find_backend(options).machine(options),
             [getattr(options, name) for name in deciding],
             self._network.digests(),
@@ -39,4 +40,4 @@ class Fingerprint:
     def of_media(self) -> str:
         from PIL import __version__ as pillow_version
 
-        return cache_key(pillow_version, [graph.digest for graph in self.encoders])
+        return cache_key(pillow_version, [graph.digest for graph in self._encoders])

@@ -8,7 +8,6 @@ from typing import TypeVar
 
 from ovenbird.backends import compile_graph, resident_bytes
 from ovenbird.backends.program import Arrays, Program
-from ovenbird.base.disk_cache import DiskCache
 from ovenbird.base.memory import BUDGET, Account
 from ovenbird.base.options import Options
 from ovenbird.graph import Graph
@@ -56,7 +55,7 @@ class ModelRunner:
         scheduler = Scheduler(cache, program.limits, _MAX_LOGITS_BYTES // (4 * network.vocabulary_size))
         self.driver = Driver(program, self._forward, scheduler, self._resources.close)
         self.context_length, self.limited_by = self._context(network, options)
-        self._fingerprint = Fingerprint(network, options, self.groups)
+        self._encoders: list[Graph] = []
         if options.disk_cache and network.causal:
             scheduler.store = self._open_disk_cache(network, options)
 
@@ -87,7 +86,7 @@ class ModelRunner:
 
     def compile_encoder(self, graph: Graph, options: Options, tokens: int) -> Program:
         """A second program, with no cache, for a medium's encoder. The model's jobs go on while it compiles."""
-        self._fingerprint.encoders.append(graph)
+        self._encoders.append(graph)
         self.adopt(BUDGET.open(resident_bytes(graph)))
         return self.adopt(compile_graph(graph, options, tokens, chunk=tokens))
 
@@ -115,8 +114,8 @@ class ModelRunner:
         from ovenbird.runner.prefix_files import PrefixFiles
 
         assert network.path
-        files = PrefixFiles(DiskCache(options.cache_folder), network.path, options.disk_cache)
-        return DiskPrefixes(files, self.driver, self._fingerprint)
+        files = PrefixFiles(options.cache_folder, network.path, options.disk_cache)
+        return DiskPrefixes(files, self.driver, Fingerprint(network, self._encoders, options, self.groups))
 
     def _context(self, network: Network, options: Options) -> tuple[int, str]:
         limits = self.driver.limits

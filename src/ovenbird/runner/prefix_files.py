@@ -16,11 +16,10 @@ from typing import NamedTuple
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
-from ovenbird.base.disk_cache import DiskCache, cache_key
+from ovenbird.base.disk_cache import FOLDER_SUFFIX, cache_key, files_in
 
 log = logging.getLogger(__name__)
 
-KIND = "prefixes"
 _NONCE_BYTES = 12
 _OVERHEAD = _NONCE_BYTES + 16  # with the authentication tag
 _MAX_LEFT_FREE = 4 << 30  # a tenth of the disk is left free, or this much of a large one
@@ -39,8 +38,8 @@ class PrefixFiles:
     Any thread may read, and one at a time writes. A file that cannot be read or written is just not there.
     """
 
-    def __init__(self, cache: DiskCache, model: Path, limit: int) -> None:
-        self._folder = cache.path(KIND, cache_key(os.fsencode(model)))
+    def __init__(self, cache_folder: Path, model: Path, limit: int) -> None:
+        self._folder = cache_folder / "prefixes" / (cache_key(os.fsencode(model)) + FOLDER_SUFFIX)
         self._model = model
         self._limit = limit
         self._oldest_last: list[_File] = []
@@ -127,12 +126,8 @@ class PrefixFiles:
 
     def _survey(self) -> None:
         files = []
-        for folder in self._folder.parent.glob("*.entry"):
-            with suppress(OSError), os.scandir(folder) as listing:
-                for entry in listing:
-                    with suppress(OSError):
-                        status = entry.stat()
-                        files.append(_File(status.st_mtime_ns, status.st_size, entry.path))
+        for folder in self._folder.parent.glob(f"*{FOLDER_SUFFIX}"):
+            files += [_File(status.st_mtime_ns, status.st_size, path) for path, status in files_in(folder)]
         disk = shutil.disk_usage(self._folder)
         spare = disk.free - min(disk.total // 10, _MAX_LEFT_FREE)
         used = sum(file.size for file in files)

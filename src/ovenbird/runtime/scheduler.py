@@ -26,7 +26,6 @@ from ovenbird.runtime.prefix_cache import PrefixCache
 Work = list[tuple[Job, Span]]
 
 PREFILL_BESIDE_DECODE = 128  # tokens a step: the longest that a prompt keeps a stream waiting
-MAX_SPECULATING = 4  # a larger batch is bound by arithmetic, which wrong drafts would only add to
 TURN_TOKENS = 64  # how long jobs keep their place when the program cannot take them all at once
 MAX_TAKING_TURNS = 64
 
@@ -80,11 +79,6 @@ class Scheduler:
         if job.listener:
             job.listener()
             job.listener = None
-
-    def speculating(self) -> list[Job]:
-        if len(self.jobs) > MAX_SPECULATING:
-            return []
-        return [job for job in self.jobs if job.speculates and job.sequence.pending == 1 and not job.paused]
 
     def admitted(self) -> list[Job]:
         """The earliest jobs that fit in the pools together. The first always does."""
