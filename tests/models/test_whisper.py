@@ -37,7 +37,7 @@ def toy_results(toy, **options):
     """The encoder's output, and the logits after a prefix and each later token, in a window that is not the first."""
     model = built(toy)
     hidden = run_graph(model.encoder, {"mel": MEL[None]}, threads=1, **options)["hidden"]
-    with closing(Runner(model, (), Options(threads=1, **options))) as runner:
+    with closing(Runner(model, (), (), Options(threads=1, **options))) as runner:
         with runner.hear(-MEL) as window:
             window.read_out("logits", TOKENS[::-1], 1)
         with runner.hear(MEL) as window:

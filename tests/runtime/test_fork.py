@@ -23,7 +23,7 @@ from tests.media.cases import asking, noise, seeing_engine
 
 file = open_whisper(locate(sys.argv[1]), Options())
 model = build_whisper(file)
-whisper = Runner(model, file, Options(threads=2))
+whisper = Runner(model, file.files, (), Options(threads=2))
 drafting = tiny_engine(threads=2, draft=fixture_path("models/llama/model.gguf"))
 seeing = seeing_engine()
 
