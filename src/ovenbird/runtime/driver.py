@@ -117,7 +117,7 @@ class Driver:
 
     def reuse_prefix(self, sequence: Sequence, most: int) -> None:
         """Pin a sequence, on the pages of the longest prefix that another has computed."""
-        with DeferredSignals(), self._lock:
+        with self.exclusive(), self._lock:  # a step writes a recurrent state in place
             self._cache.pinned.add(sequence)
             self._cache.reuse_prefix(sequence, most)
 
