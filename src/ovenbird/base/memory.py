@@ -15,7 +15,9 @@ _SHARE_OF_FREE = 0.9  # the rest is for activations, Python and other programs
 
 
 class Budget:
-    """`limit` is the user's, in bytes. Without one, OVENBIRD_MEMORY or else the machine's free memory decides.
+    """The memory that all the process's models may take together.
+
+    `limit` is the user's, in bytes. Without one, OVENBIRD_MEMORY or else the machine's free memory decides.
 
     Each of `reclaimers` closes one model that nobody is using, and returns False if it has none.
     """

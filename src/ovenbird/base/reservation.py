@@ -17,7 +17,10 @@ _STEP = 2 << 20  # committed at a time
 
 
 class _WindowsMemory:
-    _COMMIT, _RESERVE, _RELEASE, _READ_WRITE = 0x1000, 0x2000, 0x8000, 0x04
+    _COMMIT = 0x1000
+    _RESERVE = 0x2000
+    _RELEASE = 0x8000
+    _READ_WRITE = 0x04
 
     def __init__(self) -> None:
         kernel = ctypes.WinDLL("kernel32")  # type: ignore[attr-defined]
@@ -39,7 +42,10 @@ _SYSTEM = _WindowsMemory() if sys.platform == "win32" else None
 
 
 class Reservation:
-    """`memory` is `size` zero bytes. Touch only as many from its start as were given to `commit`."""
+    """A range of addresses that takes memory only as it is committed.
+
+    `memory` is `size` zero bytes. Touch only as many from its start as were given to `commit`.
+    """
 
     def __init__(self, size: int) -> None:
         self._system = _SYSTEM if size else None

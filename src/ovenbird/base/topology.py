@@ -14,7 +14,7 @@ _MIN_CAPACITY = 0.6  # of the fastest Arm core's. Its "big" cores are above that
 
 
 class Core(NamedTuple):
-    """`cpus` are the system's numbers for the core's hardware threads."""
+    """A physical core. `cpus` are the system's numbers for the core's hardware threads."""
 
     cpus: frozenset[int]
     fast: bool

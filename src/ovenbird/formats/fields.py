@@ -13,7 +13,10 @@ _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
 class Fields:
-    """Each getter raises a `ModelError` that names the file and the field. A field without a default is required."""
+    """A file's settings, with a getter for each type.
+
+    Each getter raises a `ModelError` that names the file and the field. A field without a default is required.
+    """
 
     def __init__(self, source: object, values: Mapping[str, Any], prefix: str = "") -> None:
         self.source = source

@@ -26,7 +26,8 @@ MAX_STRING_BYTES = 64 << 20
 _VERSIONS = (2, 3)
 _MAX_AXES = 4
 _WINDOW_BYTES = 256 << 10
-_U32, _U64 = struct.Struct("<I"), struct.Struct("<Q")
+_U32 = struct.Struct("<I")
+_U64 = struct.Struct("<Q")
 _NUMBERS = {
     GGUFValueType[name]: struct.Struct(f"<{code}")
     for name, code in {
@@ -39,7 +40,7 @@ _CUT_SHORT = "the file is damaged or only partly downloaded; fetch it again"
 
 
 class Placement(NamedTuple):
-    """Where a tensor's bytes are, counted from the start of the file. `shape` is in NumPy's order."""
+    """A tensor's entry in the header. `start` counts from the start of the file, and `shape` is in NumPy's order."""
 
     name: str
     type: TensorType

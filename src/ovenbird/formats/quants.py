@@ -18,7 +18,10 @@ from ovenbird.formats.tensor import BLOCK_SIZES, Tensor, TensorType
 
 
 class Parts(NamedTuple):
-    """`integers` is int8 [rows, groups, group size]. `scales` and `minimums` are float32 [rows, groups]."""
+    """A quantised matrix, taken apart.
+
+    `integers` is int8 [rows, groups, group size]. `scales` and `minimums` are float32 [rows, groups].
+    """
 
     integers: ndarray
     scales: ndarray
@@ -27,7 +30,7 @@ class Parts(NamedTuple):
 
 @dataclass(frozen=True)
 class BlockFormat:
-    """`group` values share a scale, and their integers run from `low` to `high`."""
+    """A block-quantised type. `group` values share a scale, and their integers run from `low` to `high`."""
 
     group: int
     low: int
@@ -48,7 +51,8 @@ def split_blocks(tensor: Tensor, group: int | None = None) -> Parts:
     It needs a few bytes for each weight, so give it a large tensor in pieces (`Tensor.slice_rows`).
     """
     block_format = FORMATS[tensor.type]
-    blocks, group = tensor.data.view(block_format.layout), group or block_format.group
+    blocks = tensor.data.view(block_format.layout)
+    group = group or block_format.group
     fields = (blocks[name] for name in block_format.layout.names or ())
     integers, scales, minimums = block_format.unpack(
         *(f.astype(np.float32) if f.dtype.kind == "f" else f for f in fields)
@@ -236,7 +240,8 @@ def _(low: ndarray, high: ndarray, words: ndarray) -> Parts:
 
 @_block("IQ2_XXS", "f2 16u4", 32, -43, 43)
 def _(d: ndarray, words: ndarray) -> Parts:
-    entries, tails = _bits(words[:, ::2], 8), words[:, 1::2]
+    entries = _bits(words[:, ::2], 8)
+    tails = words[:, 1::2]
     signs = _with_parity(_bits(tails, 7))
     return Parts(_signed("IQ2_XXS", entries, signs), _times(d / 8, 2 * (tails >> 28) + 1))
 

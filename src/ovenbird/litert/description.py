@@ -50,7 +50,8 @@ def _of_graphs(graphs: Graphs) -> dict[str, Any]:
 
 
 def _of_weights(model: GemmaWeights) -> dict[str, Any]:
-    metadata, sizes = model.metadata, model.parameters.transformer
+    metadata = model.metadata
+    sizes = model.parameters.transformer
     context = metadata[f"{metadata['general.architecture']}.context_length"]
     per_token = sizes.layers * (sizes.kv_heads or sizes.heads) * sizes.head_size * _KEY_AND_VALUE_BYTES
     tensors = [

@@ -62,7 +62,8 @@ def _read(path: Path, cache: DiskCache | None = None) -> "Bundle":
 def _with_own_graph(name: str, bundle: "Bundle", graphs: "Graphs", vocabulary: Vocabulary, options: Options) -> Model:
     from ovenbird.litert.backend.decoder import Decoder
 
-    path, decoder = bundle.file.path, Decoder.of(graphs)
+    path = bundle.file.path
+    decoder = Decoder.of(graphs)
     stated = bundle.text.context if 0 < bundle.text.context < decoder.capacity else decoder.capacity
     context = options.context_length or stated
     if context > decoder.capacity:

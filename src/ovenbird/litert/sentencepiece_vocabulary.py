@@ -21,10 +21,14 @@ from ovenbird.vocabulary.vocabulary import KEY_PREFIX, Vocabulary
 
 
 class SentencePieceModel:
-    """With `byte_mapped`, its pieces spell each byte by the character that GPT-2 gives it."""
+    """A parsed SentencePiece model.
+
+    With `byte_mapped`, its pieces spell each byte by the character that GPT-2 gives it.
+    """
 
     def __init__(self, data: bytes, source: object, byte_mapped: bool) -> None:
-        self.source, self.byte_mapped = source, byte_mapped
+        self.source = source
+        self.byte_mapped = byte_mapped
         try:
             self.proto = ModelProto.FromString(data)
             self.spellings = [piece.piece + "" for piece in self.proto.pieces]  # one that is not UTF-8 comes as bytes
@@ -57,6 +61,8 @@ class SentencePieceModel:
 
 
 class SentencePieceVocabulary(Vocabulary):
+    """A vocabulary that encodes and spells out as a bundle's SentencePiece model does."""
+
     def __init__(self, model: SentencePieceModel, metadata: dict[str, Any]) -> None:
         super().__init__(Fields(model.source, metadata, KEY_PREFIX), strips_spaces=False)
         self._model = model

@@ -23,13 +23,16 @@ _MAX_STOPS = 256
 
 @dataclass(frozen=True)
 class BundleText:
+    """A bundle's vocabulary, stop strings and chat template."""
+
     vocabulary: Vocabulary
     stop: tuple[str, ...]
     template: str
 
 
 def read_text(bundle: Bundle) -> BundleText:
-    path, settings = bundle.file.path, bundle.text
+    path = bundle.file.path
+    settings = bundle.text
     metadata, build = _tokenizer(bundle)
     # The markers are spelled in the vocabulary, and then become part of it.
     plain = build(metadata)
@@ -76,7 +79,8 @@ def _endings(vocabulary: Vocabulary, stops: Iterable[Marker]) -> tuple[list[int]
 
     A control token adds no text to a reply, so a stop such as ".<|im_end|>\\n" ends it at that token instead.
     """
-    ends, texts = [], []
+    ends = []
+    texts = []
     for marker in filter(None, stops):
         ids = _ids(vocabulary, marker)
         text = (

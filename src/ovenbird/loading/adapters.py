@@ -31,7 +31,8 @@ MAX_RANK = 1024
 
 _COMPARED_ROWS = 256
 _ADVICE = "merge the adapter into its model"
-_PEFT_CONFIG, _PEFT_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+_PEFT_CONFIG = "adapter_config.json"
+_PEFT_WEIGHTS = "adapter_model.safetensors"
 _PEFT_VARIANTS = (
     "use_dora", "use_qalora", "use_bdlora", "lora_bias", "alora_invocation_tokens", "arrow_config", "kasa_config",
     "layer_replication", "trainable_token_indices",
@@ -47,7 +48,10 @@ _GGUF_HALF = re.compile(r"(?P<matrix>.+)\.lora_(?P<half>[ab])")
 
 @dataclass(frozen=True, eq=False)
 class Adapter:
-    """`weights` has the change to each matrix, with alpha folded in. `digest` hashes them, whatever the format."""
+    """A LoRA adapter that fits its model.
+
+    `weights` has the change to each matrix, with alpha folded in. `digest` hashes them, whatever the format.
+    """
 
     path: Path
     digest: str
@@ -102,7 +106,8 @@ def load_adapter(path: str | os.PathLike[str], model: Model) -> Adapter:
 
 def _read_gguf(path: Path, base: ModelFile) -> Iterator[_Change]:
     file = read_gguf(path)
-    fields, architecture = Fields(path, file.metadata), base.metadata["general.architecture"]
+    fields = Fields(path, file.metadata)
+    architecture = base.metadata["general.architecture"]
     if "adapter.type" not in fields:
         raise ModelError(f"{path} is not an adapter: it has no adapter.type")
     fields.choice("adapter.type", ["lora"])
@@ -159,7 +164,8 @@ def _pairs(
     """Each changed matrix's name, with its two factors."""
     halves: dict[str, dict[str, Tensor]] = defaultdict(dict)
     for name, tensor in tensors.items():
-        half, readable = pattern.fullmatch(name), tensor.type in FLOAT_TYPES or tensor.type in FORMATS
+        half = pattern.fullmatch(name)
+        readable = tensor.type in FLOAT_TYPES or tensor.type in FORMATS
         if not half or len(tensor.shape) != 2 or not readable or "token_embd" in name:
             raise fields.unsupported(f"an adapter with the {tensor.type.name} tensor {name}", _ADVICE)
         halves[half["matrix"]][half["half"].lower()] = tensor

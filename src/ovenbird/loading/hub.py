@@ -108,7 +108,7 @@ def _download_file(reference: Reference, file: str) -> Path:
     bars = []
 
     class Unseen(tqdm):
-        """Passes huggingface_hub's progress on, and draws nothing."""
+        """A progress bar that passes huggingface_hub's progress on, and draws nothing."""
 
         def __init__(self, *arguments: Any, **options: Any) -> None:
             options.pop("name", None)  # some releases of the client pass it, and tqdm refuses it

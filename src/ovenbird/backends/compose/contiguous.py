@@ -44,6 +44,8 @@ class ContiguousModel(Protocol):
 
 
 class ContiguousProgram:
+    """A program over a model that holds one sequence at a time. Its rows go to pages when another takes a turn."""
+
     def __init__(self, model: ContiguousModel, layout: CacheLayout) -> None:
         self.limits = model.limits
         self._model = model
@@ -76,7 +78,9 @@ class _Resident:
     """What the model holds of one K/V group: `length` rows that belong in `pages`, the first `saved` already there."""
 
     def __init__(self, model: ContiguousModel, host: HostCache, group: int) -> None:
-        self._model, self._host, self._group = model, host, group
+        self._model = model
+        self._host = host
+        self._group = group
         self.pages: list[int] = []
         self.length = self.saved = 0
 
@@ -135,7 +139,8 @@ class _ResidentState(_Resident):
             self.pages = table
 
     def advance(self, span: Span) -> None:
-        self.saved, self.length = span.start, span.stop
+        self.saved = span.start
+        self.length = span.stop
 
     def _unsaved_pages(self) -> Sequence[int]:
         return self.pages
@@ -153,7 +158,9 @@ class _WriteBackCache:
     def evict(self) -> None:
         for resident in self.residents:
             resident.flush()
-            resident.pages, resident.length, resident.saved = [], 0, 0
+            resident.pages = []
+            resident.length = 0
+            resident.saved = 0
 
     def copy(self, group: int, source: int, target: int) -> None:
         self.residents[group].settle([source])

@@ -20,7 +20,9 @@ Backend = tuple[str, Callable[[Graph, CacheLayout], Program]]  # a name for the 
 
 @dataclass(frozen=True)
 class Placement:
-    """The device takes the nodes that it `supports` in the last `layers` layers; the host takes the rest.
+    """The rule for which nodes run on the device.
+
+    The device takes the nodes that it `supports` in the last `layers` layers; the host takes the rest.
 
     What is in no layer, the embeddings and the head, goes to the device only when every layer does.
     """
@@ -76,12 +78,15 @@ class _Fragment:
 
 
 class SplitProgram:
+    """A program whose graph is cut into fragments, which run in turn on the host and on a device."""
+
     def __init__(
         self, graph: Graph, placement: Placement, backends: Sequence[Backend], layout: CacheLayout, limits: Limits
     ) -> None:
         """`backends` are the host's and the device's."""
         self.limits = limits
-        self._placement, self._backends = placement, backends
+        self._placement = placement
+        self._backends = backends
         self._fragments: list[_Fragment] = []
         self.cache: Cache = _SplitCache(layout, self._fragments)
         self.recompile(graph)
@@ -103,7 +108,8 @@ class SplitProgram:
             if not any(fragment.program is kept.program for kept in fragments):
                 fragment.program.close()
         self._fragments[:] = fragments
-        self._graph, self._guard = graph, Guard(graph, self.cache.layout, self.limits)
+        self._guard = Guard(graph, self.cache.layout, self.limits)
+        self._graph = graph
 
     def run(self, batch: Batch, inputs: Arrays | None = None, outputs: Sequence[str] | None = None) -> Arrays:
         known = dict(self._guard.check(batch, inputs))  # before any fragment has moved its cache on
@@ -127,7 +133,8 @@ class _SplitCache:
     """A slot that layers on both sides share is kept by both."""
 
     def __init__(self, layout: CacheLayout, fragments: Sequence[_Fragment]) -> None:
-        self.layout, self._fragments = layout, fragments
+        self.layout = layout
+        self._fragments = fragments
 
     def copy(self, group: int, source: int, target: int) -> None:
         for cache, own in self._holders(group):

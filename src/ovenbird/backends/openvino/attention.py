@@ -161,7 +161,8 @@ def _fused(node: Node, op: ops.Attention, q: Value, keys: Value, values: Value, 
         return reshape(opset.broadcast(unsqueeze(x, 2), repeats, broadcast_spec="BIDIRECTIONAL"), 1, heads, -1, size)
 
     if heads != key.dim(1):
-        keys, values = repeated(keys, key.dim(2)), repeated(values, value.dim(2))
+        keys = repeated(keys, key.dim(2))
+        values = repeated(values, value.dim(2))
     out = opset.scaled_dot_product_attention(_heads_first(q), keys, values, mask, floats(op.scale))
     return reshape(transpose(out, 0, 2, 1, 3), -1, heads, node.dim(2))
 

@@ -69,7 +69,8 @@ def _compile(compiled: Compiled, graph: Graph, form: Form, device: Device, disk:
     weights = Weights(graph, disk, keep=keep_weights, repacked=repacked, shifts=device.shifts)
     with device_errors(f"compile the model for {device.name}"):
         model = core().compile_model(translate(graph, form, device, weights), device.name, dict(device.properties))
-    compiled.model, compiled.release_source = model, weights.release
+    compiled.model = model
+    compiled.release_source = weights.release
 
 
 def _repacked_types(graph: Graph, form: Form, device: Device) -> Collection[TensorType]:

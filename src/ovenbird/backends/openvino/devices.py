@@ -21,6 +21,8 @@ from ovenbird.graph.rewrite import Pass
 
 @dataclass(frozen=True)
 class Device:
+    """An OpenVINO plugin: what it can do, and the properties and passes that it needs."""
+
     name: str
     mode: str = "dynamic"
     modes: tuple[str, ...] = MODES

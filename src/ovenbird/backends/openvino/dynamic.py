@@ -19,7 +19,10 @@ _PAGES_STEP = 4  # a plugin prepares its kernels again for each new length, so f
 
 
 class DynamicProgram(ContiguousMode):
-    """Sequences share a step, unless the model is recurrent or has attention that the paged kernel cannot do."""
+    """The dynamic mode: one compiled model for any batch, over the engine's own pages.
+
+    Sequences share a step, unless the model is recurrent or has attention that the paged kernel cannot do.
+    """
 
     _pools: HostPools | DevicePools | None = None
 
@@ -49,7 +52,8 @@ class DynamicProgram(ContiguousMode):
         return super()._step_tokens() if self._new_arrays else None
 
     def _step(self, batch: Batch, inputs: Arrays) -> list[np.ndarray]:
-        request, feeds = self._requests[self._form], self._feeds(batch, inputs, self._form)
+        request = self._requests[self._form]
+        feeds = self._feeds(batch, inputs, self._form)
         if self._pools and batch.spans:
             request.bind(self._pools.tensors_for(batch))
             feeds |= paged.tables(batch, self._layout, self._device)
@@ -64,7 +68,9 @@ class DynamicProgram(ContiguousMode):
 
     def _past(self, index: int, span: Span, feeds: Arrays) -> Arrays:
         """A group's state, or the pages that the span can see with their masks."""
-        group, table, memory = self._layout.groups[index], span.tables[index], self._memory
+        group = self._layout.groups[index]
+        table = span.tables[index]
+        memory = self._memory
         if group.recurrent:
             states = {name: memory.pages[name][table[0]] for name in group.arrays}
             return {ports.past_port(name): s if span.start else np.zeros_like(s) for name, s in states.items()}

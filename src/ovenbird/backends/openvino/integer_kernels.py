@@ -14,7 +14,8 @@ from ovenbird.graph import Graph, ops
 _GROUP_PROPERTY = "DYNAMIC_QUANTIZATION_GROUP_SIZE"
 _GROUP = 32  # the plugin's default
 _BREAK_EVEN = 2 / 3  # on Zen 5
-_ROWS, _GROUPS = 32, 8
+_ROWS = 32
+_GROUPS = 8
 
 
 def fit_activation_groups(device: Device, graph: Graph) -> Device:

@@ -82,7 +82,8 @@ def rms_norm(t: Translation, node: Node, op: ops.RmsNorm, x: Value) -> Value:
     if t.device.half and not t.device.fuses_norms:
         # The square of 256 overflows, so first shrink a row that has values above 1.
         shrink = floats(1) / opset.maximum(opset.reduce_max(opset.absolute(x), integers([-1]), True), floats(1))
-        x, epsilon = x * shrink, epsilon * shrink * shrink
+        x = x * shrink
+        epsilon = epsilon * shrink * shrink
     mean_square = opset.reduce_mean(opset.power(x, floats(2)), integers([-1]), True)
     return x * opset.power(opset.sqrt(mean_square + epsilon), floats(-1))
 
@@ -115,7 +116,8 @@ def mul_mat(t: Translation, node: Node, op: ops.MulMat, matrix: Value | Shifted,
 
 def mul_mat_id(t: Translation, node: Node, op: ops.MulMatId, experts: Value, x: Value, ids: Value) -> Value:
     """The rows are sorted by expert for one grouped product, which reads only the experts that have rows."""
-    count, chosen = node.inputs[0].dim(0), node.dim(1)
+    count = node.inputs[0].dim(0)
+    chosen = node.dim(1)
 
     def sort(keys: Value) -> Value:
         return opset.topk(keys, reshape(length(keys)), 0, "min", "value", "i32").output(1)
@@ -133,7 +135,8 @@ def mul_mat_id(t: Translation, node: Node, op: ops.MulMatId, experts: Value, x: 
 
 
 def im2col(t: Translation, node: Node, op: ops.Im2col, x: Value) -> Value:
-    sweep, rank = op.sweep, len(op.sweep.kernel)
+    sweep = op.sweep
+    rank = len(op.sweep.kernel)
     padding = integers([0, 0, *sweep.padding])
     x = opset.pad(x, padding, padding, "constant")
     for axis in reversed(range(rank)):  # each axis becomes two: the position, and the place in the kernel
@@ -144,7 +147,8 @@ def im2col(t: Translation, node: Node, op: ops.Im2col, x: Value) -> Value:
 
 
 def conv(t: Translation, node: Node, op: ops.Conv, matrix: Value, x: Value, *bias: Value) -> Value:
-    sweep, rank = op.sweep, len(op.sweep.kernel)
+    sweep = op.sweep
+    rank = len(op.sweep.kernel)
     kernels = reshape(matrix, 0, -1, *sweep.kernel)
     out = opset.convolution(x, kernels, *map(list, (sweep.stride, sweep.padding, sweep.padding, sweep.dilation)))
     if bias:
@@ -179,7 +183,8 @@ def rope(t: Translation, node: Node, op: ops.Rope, x: Value, positions: Value) -
     else:
         by_value = gather(reshape(positions, 0, 1, -1), integers(rotation.axes), 2)
         angles = opset.convert(by_value, "f32") * floats(rotation.frequencies)
-        cos, sin = opset.cos(angles) * floats(rotation.cos_gain), opset.sin(angles) * floats(rotation.sin_gain)
+        cos = opset.cos(angles) * floats(rotation.cos_gain)
+        sin = opset.sin(angles) * floats(rotation.sin_gain)
     return x * cos + gather(x, integers(rotation.partners), 2) * sin
 
 

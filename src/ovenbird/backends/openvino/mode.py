@@ -21,11 +21,13 @@ from ovenbird.graph import Axis, Graph
 
 
 class ContiguousMode(ABC):
-    """A mode says which forms of the model it needs, and runs one step on one of them."""
+    """A way to run a graph on OpenVINO. It says which forms of the model it needs, and runs a step on one of them."""
 
     def __init__(self, graph: Graph, device: Device, disk: DiskCache, layout: CacheLayout, limits: Limits) -> None:
         self.limits = limits
-        self._device, self._disk, self._layout = device, disk, layout
+        self._device = device
+        self._disk = disk
+        self._layout = layout
         self._recurrent = any(group.recurrent for group in layout.groups)
         self._inputs: dict[str, np.ndarray] = {}
         self._profiling = False
@@ -47,7 +49,8 @@ class ContiguousMode(ABC):
     def recompile(self, graph: Graph) -> None:
         guard = Guard(graph, self._layout, self.limits)
         self._requests = {form: self._new_request(graph, form) for form in self.forms(graph, self.limits, self._device)}
-        self._graph, self._guard = graph, guard
+        self._graph = graph
+        self._guard = guard
         self._rotations = set(ports.rotations(graph).values())
         attentions = ports.cached_attentions(graph)
         self._mask_kinds = {op.causal for op in attentions}
@@ -90,7 +93,8 @@ class ContiguousMode(ABC):
 
     def _steps(self, batch: Batch) -> Iterator[tuple[Batch, dict[Axis, slice]]]:
         """Each step, with its rows of the whole batch on either dynamic axis."""
-        most, steps = self._step_tokens(), [batch]
+        most = self._step_tokens()
+        steps = [batch]
         if most and (len(batch.spans) > 1 or len(batch.tokens) > most):
             steps = [Batch([piece]) for span in batch.spans for piece in _cut(span, most)]
         tokens = outputs = slice(0, 0)

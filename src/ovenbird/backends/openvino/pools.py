@@ -39,7 +39,7 @@ class HostPools(HostCache):
 
 
 class Bfloat16Pools(HostPools):
-    """For a plugin that computes in bfloat16. The K/V `pages` hold that type's bits, and are float16 from outside."""
+    """K/V pages for a plugin that computes in bfloat16. They hold that type's bits, and are float16 from outside."""
 
     element = ov.Type.bf16
 
@@ -104,7 +104,8 @@ class DevicePools(HostCache):
         return rows.reshape(self._per_page, -1, *rows.shape[1:]).transpose(self._axes(name))
 
     def _region(self, pool: Any, first: int, stop: int) -> Any:
-        begin, end = [first * self._per_page, 0, 0, 0], [stop * self._per_page, *list(pool.get_shape())[1:]]
+        begin = [first * self._per_page, 0, 0, 0]
+        end = [stop * self._per_page, *list(pool.get_shape())[1:]]
         return type(pool)(pool, ov.Coordinate(begin), ov.Coordinate(end))
 
     def _grow(self, group: int, page: int) -> None:
@@ -119,7 +120,8 @@ class DevicePools(HostCache):
                 self._tensors[port].copy_to(self._region(grown[port], 0, old_size))
             fresh = self._region(grown[port], old_size, size)  # the kernel multiplies rows that it masks: no NaN
             fresh.copy_from(ov.Tensor(np.zeros(list(fresh.get_shape()), np.float16), shared_memory=True))
-        self._tensors, self._sizes[group] = self._tensors | grown, size
+        self._tensors = self._tensors | grown
+        self._sizes[group] = size
 
     def _move(self, group: int, pages: Sequence[int], *, to_host: bool) -> None:
         if self.layout.groups[group].recurrent or not pages or not self._sizes:
@@ -127,10 +129,8 @@ class DevicePools(HostCache):
         self._grow(group, max(pages))
         for name in self.layout.groups[group].arrays:
             for page in pages:
-                region, blocks = (
-                    self._region(self._tensors[ports.pool_port(name)], page, page + 1),
-                    self._blocks(name, page),
-                )
+                region = self._region(self._tensors[ports.pool_port(name)], page, page + 1)
+                blocks = self._blocks(name, page)
                 staged = ov.Tensor(np.ascontiguousarray(blocks))
                 if to_host:
                     region.copy_to(staged)

@@ -76,7 +76,8 @@ def masks(kinds: Iterable[bool], window: int | None, queries: np.ndarray, keys: 
     """What to add to the scores [queries, keys], for each of `kinds`: causal or not. Both arrays hold positions."""
     age = queries[:, None] - keys
     near = (keys != UNUSED) & (age < window if window else True)
-    seen, hidden = np.float32(0), np.float32(-np.inf)
+    seen = np.float32(0)
+    hidden = np.float32(-np.inf)
     return {mask_port(window, causal): np.where(near & ((age >= 0) | (not causal)), seen, hidden) for causal in kinds}
 
 
@@ -116,12 +117,16 @@ class Rotation:
         pairs = len(op.frequencies)
         first = np.arange(pairs) * (2 if op.interleaved else 1)
         second = first + (1 if op.interleaved else pairs)
-        self.partners, self.frequencies = np.arange(size), np.zeros(size)
-        self.cos_gain, self.sin_gain = np.ones(size), np.zeros(size)
+        self.partners = np.arange(size)
+        self.frequencies = np.zeros(size)
+        self.cos_gain = np.ones(size)
+        self.sin_gain = np.zeros(size)
         for own, other, sign in (first, second, -1), (second, first, 1):
-            self.partners[own], self.frequencies[own] = other, op.frequencies
+            self.partners[own] = other
+            self.frequencies[own] = op.frequencies
             self.axes[own] = op.axes or 0
-            self.cos_gain[own], self.sin_gain[own] = op.magnitude, sign * op.magnitude
+            self.cos_gain[own] = op.magnitude
+            self.sin_gain[own] = sign * op.magnitude
         self.ports = (f"cos.{number}", f"sin.{number}")
 
     def tables(self, positions: np.ndarray) -> dict[str, np.ndarray]:

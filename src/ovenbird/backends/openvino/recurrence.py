@@ -64,7 +64,8 @@ def ssm_conv(t: Translation, node: Node, op: ops.SsmConv, x: Value, kernel: Valu
 
 
 def ssm_scan(t: Translation, node: Node, op: ops.SsmScan, x: Value, step: Value, a: Value, b: Value, c: Value) -> Value:
-    heads, groups = node.dim(1), node.inputs[3].dim(1)
+    heads = node.dim(1)
+    groups = node.inputs[3].dim(1)
     b, c = (gather(grouped, integers(np.arange(heads) // (heads // groups)), 1) for grouped in (b, c))
     step = _real_only(t, step)
     return _scan(t, op.slot, lambda block, state, keys, added: added, step * unsqueeze(a, 1), c, b, x * step)
@@ -104,7 +105,8 @@ def _scan(t: Translation, slot: ops.StateSlot, additions: Callable[..., Value], 
 
     `per_token` has the logs, queries and keys, and then what else `additions` needs, each as [tokens, heads, size].
     """
-    state, tokens = t.recall(slot.key, slot.shape), t.form.tokens
+    state = t.recall(slot.key, slot.shape)
+    tokens = t.form.tokens
     by_head = [transpose(value, 1, 0, 2) for value in per_token]
     outs = []
     for start in range(0, tokens or 1, BLOCK):

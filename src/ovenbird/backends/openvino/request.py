@@ -13,6 +13,8 @@ from ovenbird.backends.program import Arrays
 
 
 class InferRequest:
+    """One engine's request on a shared compiled model, with the inputs that it has been fed."""
+
     def __init__(self, compiled: Compiled) -> None:
         self.compiled = compiled
         self._request = compiled.model.create_infer_request()
@@ -58,5 +60,6 @@ class InferRequest:
         for entry in self._request.profiling_info if self._runs else ():
             kind, ours, _ = entry.node_name.partition("#")
             total[kind if ours else entry.node_type] += entry.real_time.total_seconds() * self._runs  # it is a mean
-        news, self._reported = total - self._reported, total
+        news = total - self._reported
+        self._reported = total
         return news

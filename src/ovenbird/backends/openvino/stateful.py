@@ -15,7 +15,10 @@ _FORM = Form(Keeping.VARIABLES)
 
 
 class StatefulMode(ContiguousMode):
-    """A K/V variable is float32 [1, heads, rows, size] from outside, and can only be read or replaced whole."""
+    """The stateful mode: OpenVINO keeps the cache of one sequence in its variables.
+
+    A K/V variable is float32 [1, heads, rows, size] from outside, and can only be read or replaced whole.
+    """
 
     @classmethod
     def forms(cls, graph: Graph, limits: Limits, device: Device) -> list[Form]:
@@ -30,7 +33,8 @@ class StatefulMode(ContiguousMode):
         described = self._layout.groups[group]
         self._lengths[group] = None
         for name in described.arrays:
-            variable, whole = self._variables[name], arrays[name]
+            variable = self._variables[name]
+            whole = arrays[name]
             if not described.recurrent:
                 kept = [variable.state.data[:, :, :start]] if start else []
                 whole = np.concatenate([*kept, whole.swapaxes(0, 1)[None]], axis=2)

@@ -14,7 +14,9 @@ from ovenbird.graph import Axis, Graph
 
 
 class StaticMode(ContiguousMode):
-    """Prefill takes a padded chunk and gives one row of output, and decode takes one token.
+    """The static mode: models of fixed shapes, as an NPU needs.
+
+    Prefill takes a padded chunk and gives one row of output, and decode takes one token.
 
     A third model, for the outputs of a whole chunk, is compiled if a step ever asks for more than one.
     """
@@ -22,7 +24,8 @@ class StaticMode(ContiguousMode):
     def __init__(self, graph: Graph, device: Device, disk: DiskCache, layout: CacheLayout, limits: Limits) -> None:
         super().__init__(graph, device, disk, layout, limits)
         self._new_arrays = ports.new_arrays(graph, Keeping.FED)
-        self._tensors, self._arrays = {}, {}
+        self._tensors = {}
+        self._arrays = {}
         for group in layout.groups:
             for name, shape in group.arrays.items():
                 whole = shape if group.recurrent else (limits.context, *shape)

@@ -13,8 +13,12 @@ from ovenbird.graph import Axis, Graph
 
 
 class Translation:
+    """The state of one graph's translation to an OpenVINO model."""
+
     def __init__(self, graph: Graph, form: Form, device: Device) -> None:
-        self.graph, self.form, self.device = graph, form, device
+        self.graph = graph
+        self.form = form
+        self.device = device
         self.rotations = ports.rotations(graph)
         self.parameters: dict[str, Value] = {}
         self.new_arrays: dict[str, Value] = {}
@@ -43,7 +47,8 @@ class Translation:
             past = self.parameter(ports.past_port(array), shape, kind)
             return past if kind == "f32" else opset.convert(past, "f32")
         info = ov.op.util.VariableInfo()
-        info.variable_id, info.data_type = array, ov.Type.f32
+        info.variable_id = array
+        info.data_type = ov.Type.f32
         info.data_shape = ov.PartialShape([-1 if n is None else n for n in shape])
         self._variables[array] = ov.op.util.Variable(info)
         if None not in shape:  # it starts as zeros; given them as a constant, the CPU plugin takes it for a weight

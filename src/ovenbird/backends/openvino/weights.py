@@ -67,7 +67,8 @@ class _Packing:
 
     @property
     def section_bytes(self) -> list[int]:
-        rows, columns = self.tensor.rows + self.spare_rows, self.tensor.shape[-1]
+        rows = self.tensor.rows + self.spare_rows
+        columns = self.tensor.shape[-1]
         if self.tensor.type not in FORMATS:
             return [rows * self.tensor.row_bytes]
         return [rows * columns * self.bits // 8] + [rows * columns // self.group * 4] * (1 if self.signed else 2)
@@ -176,7 +177,8 @@ def _tensor(node: Node) -> Tensor:
 
 def _plain_matrices(graph: Graph) -> set[Tensor]:
     """Those that only products and look-ups read. No other op knows of spare rows or shifts."""
-    products, others = set(), set()
+    products = set()
+    others = set()
     for node in graph.weights:
         for reader in graph.readers[node]:
             if not isinstance(reader.op, ops.MulMat | ops.GetRows) or node in reader.inputs[1:]:

@@ -14,13 +14,18 @@ from ovenbird.litert.formats.bundle import Graphs
 from ovenbird.litert.formats.tflite import FlatModel, Port, Signature
 
 # Exporters have changed these names over time.
-TOKENS, POSITIONS, MASK = ("tokens", "token_ids"), ("input_pos", "positions"), ("mask", "attn_mask")
+TOKENS = ("tokens", "token_ids")
+POSITIONS = ("input_pos", "positions")
+MASK = ("mask", "attn_mask")
 _CACHE = re.compile(r"(?:kv_cache_([kv])|([kv])_cache)_(\d{1,4})")
 _FLOATS = ("float32", "float16")
 
 
 class CacheTensor(NamedTuple):
-    """`array` is its name in the canonical layout, and `row` the [heads, size] that it holds for one position."""
+    """The keys or the values of one layer, as LiteRT holds them.
+
+    `array` is its name in the canonical layout, and `row` the [heads, size] that it holds for one position.
+    """
 
     array: str
     time_axis: int
@@ -38,7 +43,10 @@ class Step(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Decoder:
-    """`prefills` are in order of length. `capacity` is the number of positions in the cache."""
+    """A bundle's transformer graph, checked to be one that can be run.
+
+    `prefills` are in order of length. `capacity` is the number of positions in the cache.
+    """
 
     graphs: Graphs
     decode: Step
@@ -98,7 +106,8 @@ def _caches(graphs: Graphs, decode: Signature) -> dict[str, CacheTensor]:
 
 def _step(graphs: Graphs, key: str, capacity: int) -> Step:
     model = graphs.decoder
-    signature, decode = model.signatures[key], model.signatures["decode"]
+    signature = model.signatures[key]
+    decode = model.signatures["decode"]
     _check_ports(model, key)
     length = next((math.prod(signature.inputs[name].shape) for name in POSITIONS if name in signature.inputs), 0)
     embedders = {

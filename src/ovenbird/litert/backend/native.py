@@ -21,7 +21,10 @@ class Call(NamedTuple):
 
 
 class NativeGraph:
-    """LiteRT maps the packed weights from `packed`, and writes that file first if it is not there."""
+    """A graph that LiteRT has compiled.
+
+    LiteRT maps the packed weights from `packed`, and writes that file first if it is not there.
+    """
 
     def __init__(self, graph: Path | bytes, packed: Path | None, threads: int) -> None:
         options = Options(cpu_options=CpuOptions(num_threads=threads, xnnpack_weight_cache_path=str(packed or "")))
@@ -53,7 +56,8 @@ def _views(buffers: Mapping[str, TensorBuffer]) -> dict[str, np.ndarray]:
     """The Python API can only copy a buffer whole, and a cache is large. The C API tells where it lies."""
     views = {}
     for name, buffer in buffers.items():
-        details, address = buffer.get_tensor_details(), ctypes.c_void_p()
+        details = buffer.get_tensor_details()
+        address = ctypes.c_void_p()
         handle = _capsule_pointer(buffer.capsule, b"LiteRtTensorBuffer")
         if _library().LiteRtGetTensorBufferHostMemory(ctypes.c_void_p(handle), ctypes.byref(address)):
             raise RuntimeError(f"the buffer of {name} is not in host memory")

@@ -68,7 +68,8 @@ class _StagedDecoder:
         self._seconds: dict[str, float] = defaultdict(float)
 
     def check(self, batch: Batch, inputs: Arrays | None) -> Arrays:
-        limits, size = self.limits, self._decoder.vocabulary_size
+        limits = self.limits
+        size = self._decoder.vocabulary_size
         if inputs or len(batch.spans) != 1 or len(batch.tokens) > limits.tokens:
             raise InputError(f"a batch must be one span within {limits}, with no other inputs")
         [span] = batch.spans
@@ -83,7 +84,8 @@ class _StagedDecoder:
         if set(outputs or ()) - {"logits"}:
             raise self._sealed("gives only logits, so it cannot make embeddings")
         [(tokens, position, _, wanted)] = batch.spans
-        silent, done = len(tokens) - wanted, 0
+        silent = len(tokens) - wanted
+        done = 0
         for length in plan(silent, self._decoder.capacity - position, sorted(self._stages)):
             self._advance(self._stages[length], tokens[done : min(done + length, silent)], position + done)
             done += length

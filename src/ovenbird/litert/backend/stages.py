@@ -36,7 +36,9 @@ class Stage:
     """One signature of the decoder, with the embedders that fill its inputs."""
 
     def __init__(self, step: Step, call: Call, embedders: Mapping[str, Call]) -> None:
-        self.key, self.length, self.call = step.key, step.length, call
+        self.key = step.key
+        self.length = step.length
+        self.call = call
         self._embedders = [(embedder, call.inputs[name]) for name, embedder in embedders.items()]
         self._tokens, self._positions, self._masks = (
             [call.inputs[name] for name in names if name in call.inputs] for names in (TOKENS, POSITIONS, MASK)
@@ -53,14 +55,16 @@ class Stage:
         for mask in self._masks:
             seen, unseen = _MASK_VALUES[mask.dtype.type]
             for row, last in enumerate(positions):
-                mask[0, 0, row, : last + 1], mask[0, 0, row, last + 1 :] = seen, unseen
+                mask[0, 0, row, : last + 1] = seen
+                mask[0, 0, row, last + 1 :] = unseen
         for embedder, target in self._embedders:
             _embed(embedder, np.array(padded), target)
         self.call.run()
 
 
 def _embed(embedder: Call, tokens: np.ndarray, target: np.ndarray) -> None:
-    [ids], [result] = embedder.inputs.values(), embedder.outputs.values()
+    [ids] = embedder.inputs.values()
+    [result] = embedder.outputs.values()
     for some, rows in zip(tokens.reshape(-1, ids.size), target.reshape(-1, result.size), strict=True):
         ids.flat[:] = some
         embedder.run()

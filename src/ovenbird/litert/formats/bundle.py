@@ -24,7 +24,10 @@ _LENGTH = struct.Struct("<Q")
 
 @dataclass(frozen=True, eq=False)
 class Graphs:
-    """`time_axes` has the axis of positions for those cache tensors of which the file says it."""
+    """The TFLite models of a bundle.
+
+    `time_axes` has the axis of positions for those cache tensors of which the file says it.
+    """
 
     decoder: FlatModel
     embedders: Mapping[str, FlatModel]
@@ -33,7 +36,10 @@ class Graphs:
 
 @dataclass(frozen=True, eq=False)
 class Bundle:
-    """`tokenizer` is a SentencePiece model, or the text of a tokenizer.json."""
+    """A LiteRT model file with its tokenizer and text settings.
+
+    `tokenizer` is a SentencePiece model, or the text of a tokenizer.json.
+    """
 
     file: OpenFile
     format: str

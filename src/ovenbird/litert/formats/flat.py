@@ -30,7 +30,7 @@ def reading(source: object, part: str) -> Iterator[None]:
 
 
 class Record:
-    """One table. A slot that is absent reads as zero or as empty.
+    """One table of a flatbuffer. A slot that is absent reads as zero or as empty.
 
     A table begins with the distance back to its vtable: two sizes, then the place of each slot within the table.
     """

@@ -37,10 +37,12 @@ _FAMILIES = {
 }
 _OTHER_MODELS = {5: "Falcon-RW-1B", 8: "StableLM 3B", 11: "Phi-2"}
 _GELU = _CAUSAL = 1
-_BY_HEAD_SIZE, _BY_WIDTH_PER_HEAD = 2, 3
+_BY_HEAD_SIZE = 2
+_BY_WIDTH_PER_HEAD = 3
 
 _LAYER = "params.lm.transformer.x_layers_"
-_EMBEDDING, _HEAD = "params.lm.token_embedding.w", "params.lm.softmax.logits_ffn.w"
+_EMBEDDING = "params.lm.token_embedding.w"
+_HEAD = "params.lm.softmax.logits_ffn.w"
 _LAYER_PARTS = {
     "pre_layer_norm.scale": "attn_norm",
     "self_attention.q.w": "attn_q",
@@ -64,6 +66,8 @@ _BLOCKS_VERSION = 1
 
 @dataclass(frozen=True, eq=False)
 class GemmaWeights:
+    """The weights and sizes of a Gemma in MediaPipe's `.bin` format."""
+
     file: OpenFile
     model_type: int
     parameters: Any
@@ -77,7 +81,8 @@ class GemmaWeights:
     @property
     def metadata(self) -> dict[str, Any]:
         """Sizes are checked against the tensors when the graph is built."""
-        family, model = _FAMILIES[self.model_type], self.parameters.transformer
+        family = _FAMILIES[self.model_type]
+        model = self.parameters.transformer
         attention = model.attention
         if model.feed_forward.activation > _GELU or attention.mask > _CAUSAL:
             raise self._unsupported("a Gemma with another activation or attention mask")
@@ -109,7 +114,8 @@ class GemmaWeights:
 
     def model_file(self, cache: DiskCache) -> ModelFile:
         """Float matrices stay in the file. Integer ones are regrouped into blocks once, and mapped from the cache."""
-        metadata, names = self.metadata, dict(self._gguf_names())
+        metadata = self.metadata
+        names = dict(self._gguf_names())
         if sum(len(self.weights[name].data) for name in names.values()) > 2 * self.file.size:
             raise damaged(self.file.path, "its tensors overlap")
         stored = {key: self._stored(key, name) for key, name in names.items()}

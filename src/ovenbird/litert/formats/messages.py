@@ -60,7 +60,8 @@ def _pool() -> Any:
             label = kinds.LABEL_REPEATED if kind.startswith("*") else kinds.LABEL_OPTIONAL
             field = described.field.add(number=int(number), name=key, label=label)
             if (kind := kind.lstrip("*")) in _MESSAGES:
-                field.type, field.type_name = kinds.TYPE_MESSAGE, kind
+                field.type = kinds.TYPE_MESSAGE
+                field.type_name = kind
             else:
                 field.type = kinds.Type.Value(f"TYPE_{kind.upper()}")
     pool = descriptor_pool.DescriptorPool()

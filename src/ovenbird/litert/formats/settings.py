@@ -10,18 +10,23 @@ from ovenbird.litert.formats import messages
 
 Marker = str | tuple[int, ...]  # a start or stop, spelled out or as token ids
 
-_GREEDY, _TOP_K = 3, 1
+_GREEDY = 3
+_TOP_K = 1
 _GPT2_BYTES = 1
 
 
 class Affixes(NamedTuple):
+    """The text before and after a role's message."""
+
     prefix: str = ""
     suffix: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)
 class TextSettings:
-    """`roles` and `preamble` describe the chat format where there is no Jinja `template`.
+    """What a bundle says of its markers, chat format and sampling.
+
+    `roles` and `preamble` describe the chat format where there is no Jinja `template`.
 
     With `byte_mapped`, the SentencePiece model knows each byte by the character that GPT-2 gives it.
     """
@@ -91,5 +96,6 @@ def _roles_of_one_prompt(prompt: Any) -> dict[str, Affixes]:
     if not (prompt.prefix or prompt.suffix):
         return {}
     cut = prompt.suffix.find("\n") + 1
-    closing, opening = prompt.suffix[:cut], prompt.suffix[cut:]
+    closing = prompt.suffix[:cut]
+    opening = prompt.suffix[cut:]
     return {"user": Affixes(prompt.prefix, closing), "assistant": Affixes(opening, closing)}

@@ -20,18 +20,22 @@ _MAX_ENTRIES = 256
 
 
 class Port(NamedTuple):
-    """An input or output. An axis whose length the caller chooses is -1."""
+    """An input or output of a signature. An axis whose length the caller chooses is -1."""
 
     dtype: str
     shape: tuple[int, ...]
 
 
 class Signature(NamedTuple):
+    """An entry point of a TFLite model."""
+
     inputs: Mapping[str, Port]
     outputs: Mapping[str, Port]
 
 
 class Weight(NamedTuple):
+    """A named tensor of a TFLite model, not yet read."""
+
     dtype: str
     shape: tuple[int, ...]
     data: FileRange
@@ -39,7 +43,7 @@ class Weight(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class FlatModel:
-    """A file of weights alone has no signatures."""
+    """A TFLite model inside a bundle. A file of weights alone has no signatures."""
 
     section: Section
     signatures: Mapping[str, Signature]

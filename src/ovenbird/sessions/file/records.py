@@ -14,6 +14,8 @@ _PIECE = 16 << 20  # a length in the file is only a claim: memory is taken as th
 
 
 class RecordWriter:
+    """A writer of a session file's checksummed records."""
+
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
         self._checksum = 0
@@ -36,8 +38,11 @@ class RecordWriter:
 
 
 class RecordReader:
+    """A reader of a session file's checksummed records."""
+
     def __init__(self, file: BinaryIO, name: str) -> None:
-        self._file, self.name = file, name
+        self._file = file
+        self.name = name
         self._checksum = 0
         signature = self._receive(len(SIGNATURE))
         if signature != SIGNATURE:
@@ -56,7 +61,8 @@ class RecordReader:
         (length,) = _LENGTH.unpack(self._take(_LENGTH.size))
         if length > most:
             raise self.damaged(f"a record claims {length:,} bytes, where there can be at most {most:,}")
-        content, expected = self._take(length), self._checksum
+        content = self._take(length)
+        expected = self._checksum
         if self._take(_WORD.size) != _WORD.pack(expected):
             raise self.damaged("a checksum is wrong")
         self._checksum = expected  # a CRC that took in its own value would forget all that came before

@@ -40,7 +40,7 @@ _CONVERSATION = ("messages", "turn", "rendering", "prompted", "constraints", *_P
 
 
 class SessionFiles:
-    """Saves and loads the sessions of one engine."""
+    """The writer and reader of one engine's saved sessions."""
 
     def __init__(
         self,

@@ -106,7 +106,8 @@ class SavedCache:
 
 def _all_finite(values: np.ndarray) -> bool:
     """Compared as integers, since NumPy's float16 arithmetic is slow."""
-    signed, unsigned = f"<i{values.itemsize}", f"<u{values.itemsize}"
+    signed = f"<i{values.itemsize}"
+    unsigned = f"<u{values.itemsize}"
     limits = np.array([np.inf, -np.inf], values.dtype)
     return values.view(signed).max() < limits.view(signed)[0] and values.view(unsigned).max() < limits.view(unsigned)[1]
 

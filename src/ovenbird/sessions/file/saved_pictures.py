@@ -13,6 +13,8 @@ from ovenbird.sessions.file.records import RecordReader
 
 
 class SavedPictures:
+    """The pictures of a saved session, numbered so that its messages and spans can name them."""
+
     def __init__(self, pictures: list[Picture]) -> None:
         self.pictures = pictures
         self._numbers = {picture.digest: number for number, picture in enumerate(pictures)}
