@@ -86,6 +86,7 @@ PLUGINS = {
     ),
     # NPUW compiles a repeated layer once. Its bank of weights has no name, so models do not share it: a bank knows a
     # weight by its address, and gives a later model the old values where freed memory has been used again.
+    # The price is that prefill and decode each hold a copy.
     "NPU": Device(
         "NPU",
         mode="static",

@@ -1,9 +1,10 @@
 """Weights as OpenVINO constants that stay compressed and keep their exact values.
 
 A block type becomes (integers - zero point) * scale, a pattern that the plugins fold into their matrix kernels.
-The CPU's integer kernels refuse a zero point with a fraction, which K types have, so there they become `Shifted`.
+The CPU's integer kernels refuse a zero point with a fraction, which K types have, so there they become `Shifted`:
+the minimums are applied by a second, small product, which costs about a tenth of a prompt's time.
 
-Unpacking to it is the slow part of a translation, so the result is an entry of the disk cache, mapped from there.
+Unpacking is the slow part of a translation, so the result is an entry of the disk cache, mapped from there.
 A plugin may read a constant at every step, so all that lies in a user's file is copied to that entry too.
 """
 

@@ -1,4 +1,7 @@
-"""MediaPipe's weights-only `.bin`, under the keys and tensor names that a Gemma GGUF has."""
+"""MediaPipe's weights-only `.bin`, under the keys and tensor names that a Gemma GGUF has.
+
+It follows the converter in MediaPipe's v0.10.32 wheel, and the C++ loader as of its support for Gemma 3.
+"""
 
 import logging
 import math
