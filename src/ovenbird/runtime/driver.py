@@ -4,6 +4,8 @@ There is no scheduler thread. Whoever waits for a result runs the next step for 
 already doing so. A lone caller therefore never hands a token to another thread, and an idle engine does nothing. Only a
 job's errand gets a thread, so that it holds up no step.
 
+A job belongs to the cancellation scope of the thread that submits it. A step is for everybody, so it runs in no scope.
+
 Signal handlers are held back for as long as a thread has the lock or the program. So a handler may raise, or call the
 engine itself, and it always finds the engine between two steps.
 """
@@ -19,6 +21,7 @@ from itertools import count
 from typing import Any
 
 from ovenbird.backends.program import Program
+from ovenbird.base.cancellation import Scope, current_scope, standing_aside
 from ovenbird.base.errors import StateError
 from ovenbird.base.fork import Hooks, Rank, around_fork
 from ovenbird.base.signals import DeferredSignals
@@ -62,6 +65,8 @@ class Driver:
         """A job with a listener is run by a background thread, and the others by `wait`."""
         with DeferredSignals(), self._lock:
             self.check_open()
+            if scope := current_scope():
+                scope.add(*jobs)
             for job in jobs:
                 self._scheduler.add(job)
                 self._attend_to(job)
@@ -75,7 +80,7 @@ class Driver:
     def wait(self, ready: Callable[[], object]) -> None:
         """Run steps, or sleep while others do, until `ready()`."""
         while True:
-            with DeferredSignals() as signals, self._lock:
+            with DeferredSignals() as signals, standing_aside(), self._lock:
                 try:
                     while not signals.pending:
                         if ready():
@@ -91,6 +96,8 @@ class Driver:
         """Run jobs to their end, and raise the first error among them."""
         self.submit(*jobs)
         self.wait(lambda: all(job.done for job in jobs))
+        if scope := current_scope():
+            scope.check()
         if error := next((job.error for job in jobs if job.error), None):
             raise error
 
@@ -224,7 +231,8 @@ class Driver:
         assert job.errand
         failure = None
         try:
-            job.errand()
+            with Scope(abandoned=lambda: job.cancelled):
+                job.errand()
         except BaseException as error:
             failure = error
         with self._lock:

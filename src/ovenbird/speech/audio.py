@@ -11,6 +11,7 @@ from typing import BinaryIO
 
 import numpy as np
 
+from ovenbird.base.cancellation import checkpoint
 from ovenbird.base.errors import InputError, needing_extra
 from ovenbird.speech.mel import SAMPLE_RATE
 
@@ -31,7 +32,9 @@ class Recording:
 
     def peek(self, count: int) -> np.ndarray:
         """The next `count` samples, or all that are left."""
-        parts, held = [self._ahead], len(self._ahead)
+        checkpoint()
+        parts = [self._ahead]
+        held = len(self._ahead)
         while held < count and (block := next(self._blocks, None)) is not None:
             parts.append(block)
             held += len(block)
@@ -76,7 +79,8 @@ def _from_samples(samples: np.ndarray) -> Recording:
         raise InputError(f"the audio array has the shape {samples.shape}; give one channel of samples at 16 kHz")
     if samples.dtype.kind != "f" and samples.dtype != np.int16:
         raise InputError(f"the audio array holds {samples.dtype}; give floats from -1 to 1, or int16")
-    samples, full_scale = samples.reshape(-1), 1 if samples.dtype.kind == "f" else 1 << 15
+    samples = samples.reshape(-1)
+    full_scale = 1 if samples.dtype.kind == "f" else 1 << 15
     blocks = (samples[start : start + SAMPLE_RATE] / full_scale for start in range(0, len(samples), SAMPLE_RATE))
     return Recording("the audio array", blocks, len(samples) / SAMPLE_RATE)
 

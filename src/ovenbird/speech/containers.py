@@ -13,8 +13,11 @@ import av
 import numpy as np
 from av.container import InputContainer
 
+from ovenbird.base.cancellation import checkpoint
 from ovenbird.base.errors import InputError
 from ovenbird.speech.mel import SAMPLE_RATE
+
+log = logging.getLogger(__name__)
 
 _UNKNOWN_RIFF_SIZE = 0x7FFF0000  # a program that writes to a pipe claims about 2 or 4 GB
 _RIFF_SLACK = 64  # some writers count the header twice
@@ -22,8 +25,6 @@ _TRAILER = re.compile(rb"\0?(?:ID3|TAG|APETAGEX|[A-Za-z_][\w ]{3}(....))", re.DO
 _LEAST_UNREAD = 2048
 _OGG_HEADER = 27
 _MAX_OGG_PAGE_BYTES = _OGG_HEADER + 255 + 255 * 255
-log = logging.getLogger(__name__)
-
 MAX_GAP_SECONDS = 12 * 3600  # of all the gaps in one file
 # No playlists or scripts, which would have FFmpeg open the files and addresses that they name.
 _OPTIONS = {
@@ -150,7 +151,9 @@ def mono(channels: np.ndarray) -> np.ndarray:
 def _packets(container: InputContainer, stream: av.AudioStream) -> Iterator[av.Packet]:
     """Damage that stops the demuxer ends the track."""
     with suppress(av.InvalidDataError):
-        yield from container.demux(stream)
+        for packet in container.demux(stream):
+            checkpoint()
+            yield packet
 
 
 def _decoded(container: InputContainer, stream: av.AudioStream) -> Iterator[tuple[av.AudioFrame, bool]]:

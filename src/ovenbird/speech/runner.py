@@ -7,7 +7,6 @@ shares them through the prefix cache, so the decoding of several recordings shar
 """
 
 import hashlib
-import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -18,6 +17,7 @@ import numpy as np
 from ovenbird.backends import compile_graph
 from ovenbird.backends.batch import Batch, Span
 from ovenbird.backends.cache import PAGE_TOKENS, group_slots
+from ovenbird.base.cancellation import Turns
 from ovenbird.base.options import Options
 from ovenbird.base.tokens import MediaSpan
 from ovenbird.formats.open_file import FileStamp, OpenFile
@@ -30,7 +30,7 @@ from ovenbird.runtime.job import Readout
 from ovenbird.runtime.sequence import Sequence as CachedSequence
 
 MAX_BEAMS = 16
-MAX_WINDOWS = 8  # that are decoded at once; further recordings wait for their turn
+MAX_WINDOWS = 8  # that are decoded at once; more recordings take turns, a window each
 _CHUNK = 128
 
 
@@ -78,8 +78,8 @@ class Runner:
         with self._runner.closed_on_error():
             self._encoder = self._runner.compile_encoder(model.encoder, options, 1)
         self._arrays = list(group.arrays)
-        self._windows = _Turns(self._runner.driver, MAX_WINDOWS)
-        self._encoding = _Turns(self._runner.driver, 1)
+        self._windows = Turns(MAX_WINDOWS)
+        self._encoding = Turns(1)
 
     @contextmanager
     def hear(self, mel: np.ndarray) -> Iterator[Window]:
@@ -106,27 +106,3 @@ class Runner:
                 crossed = self._encoder.run(Batch([Span([0], 0, [])]), {"mel": mel[None]}, self._arrays)
             self._runner.import_cache(sequence, sequence.pending, [(Block(0, range(sequence.pending)), crossed)])
             return [crossed[name][:, head].copy() for name, head in self.model.aligning_keys]
-
-
-class _Turns:
-    """A semaphore whose waiters run the driver's steps. After a fork, the threads that had a turn are gone."""
-
-    def __init__(self, driver: Driver, most: int) -> None:
-        self._driver = driver
-        self._most = most
-        self._holders: set[threading.Thread] = set()
-
-    @contextmanager
-    def taken(self) -> Iterator[None]:
-        try:
-            self._driver.wait(self._try_to_take)
-            yield
-        finally:
-            self._holders.discard(threading.current_thread())
-
-    def _try_to_take(self) -> bool:
-        """Called under the driver's lock."""
-        self._holders -= {thread for thread in self._holders.copy() if not thread.is_alive()}
-        if len(self._holders) < self._most:
-            self._holders.add(threading.current_thread())
-        return threading.current_thread() in self._holders
