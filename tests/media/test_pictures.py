@@ -1,15 +1,20 @@
 """Picture files as people have them."""
 
+import io
 import struct
+import subprocess
+import sys
 import zlib
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageFile, ImageOps
 
 from ovenbird import InputError
+from ovenbird.base.memory import BUDGET
 from ovenbird.formats import picture as limits
-from ovenbird.formats.picture import Picture
+from ovenbird.formats import pixels
+from ovenbird.formats.picture import Picture, Size
 from tests.media.cases import COMMITTED, GREEDY, asking, data_url, noise, saved, seeing_engine
 
 RAMP = np.linspace(0, 255, 64).astype(np.uint8)
@@ -47,6 +52,86 @@ def test_a_photo_is_turned_upright():
     data = saved(COLOURS.rotate(90, expand=True), "JPEG", exif=exif, quality=95)
     assert Picture.of(data).size == COLOURS.size
     assert distance(data, COLOURS) < 2
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+@pytest.mark.parametrize("mode", ["1", "L", "P", "LA", "RGB", "RGBA"])
+def test_strips_give_the_pixels_that_pillow_gives_for_the_whole(mode, orientation, monkeypatch):
+    monkeypatch.setattr(pixels, "_STRIP_PIXELS", 500)
+    image = Image.merge("RGBA", [*Image.blend(COLOURS, noise(0, COLOURS.size), 0.1).split(), COLOURS.getchannel(0)])
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    data = saved(image.convert(mode), exif=exif)
+    upright = ImageOps.exif_transpose(Image.open(io.BytesIO(data))).convert("RGBA")
+    whole = Image.alpha_composite(Image.new("RGBA", upright.size, "white"), upright).convert("RGB")
+    picture = Picture.of(data)
+    assert picture.decode().tobytes() == whole.tobytes()
+    assert picture.decode(Size(40, 9)).tobytes() == whole.resize((40, 9)).tobytes()
+    monkeypatch.setattr(pixels, "_LARGE_PIXELS", 0)
+    assert picture.decode(Size(21, 40)).tobytes() == whole.resize((21, 40)).tobytes()
+
+
+def chunk(kind, content):
+    return struct.pack(">I", len(content)) + kind + content + struct.pack(">I", zlib.crc32(kind + content))
+
+
+def test_a_pngs_orientation_is_found_after_its_pixels_and_without_decoding_them(monkeypatch):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    data = saved(COLOURS)
+    data = data[:-12] + chunk(b"eXIf", exif.tobytes().removeprefix(b"Exif\0\0")) + data[-12:]
+    assert distance(data, COLOURS.rotate(-90, expand=True)) == 0
+    monkeypatch.setattr(ImageFile.ImageFile, "load", None)
+    assert Picture.of(data).size == (48, 64)
+
+
+MEASURE = """
+import sys, threading, psutil
+from ovenbird.formats import picture, pixels
+
+samples = [psutil.Process().memory_info().rss]
+def decode():
+    huge = picture.Picture.of(sys.argv[1])
+    huge.verify()
+    print(huge.decode(picture.Size(512, 512)).getpixel((9, 9)))
+(thread := threading.Thread(target=decode)).start()
+while thread.is_alive():
+    samples.append(psutil.Process().memory_info().rss)
+    thread.join(0.005)
+print((max(samples) - samples[0]) >> 20)
+"""
+
+
+def test_a_huge_png_is_never_in_memory_whole(tmp_path):
+    side = 6000  # 137 MiB of pixels
+    deflater = zlib.compressobj(1)
+    rows = b"".join(deflater.compress(bytes(1 + 4 * side)) for _ in range(side)) + deflater.flush()
+    header = chunk(b"IHDR", struct.pack(">IIBBBBB", side, side, 8, 6, 0, 0, 0))
+    (path := tmp_path / "huge.png").write_bytes(
+        saved(COLOURS)[:8] + header + chunk(b"IDAT", rows) + chunk(b"IEND", b"")
+    )
+    colour, mebibytes = subprocess.check_output([sys.executable, "-c", MEASURE, path], text=True).splitlines()
+    assert colour == "(255, 255, 255)"
+    assert int(mebibytes) < 50
+
+
+def test_a_picture_that_must_be_decoded_whole_has_to_fit_in_the_budget(monkeypatch):
+    picture = Picture.of(saved(noise(), "WEBP"))
+    monkeypatch.setattr(pixels, "SPARE_BYTES", 1000)
+    assert picture.decode().size == picture.size
+    monkeypatch.setattr(BUDGET, "limit", 50_000)
+    for decode in (picture.verify, picture.decode):
+        with pytest.raises(InputError, match="memory budget"):
+            decode()
+
+
+def test_a_huge_jpeg_is_decoded_at_half_its_size(monkeypatch):
+    photo = COLOURS.resize((640, 480))
+    picture = Picture.of(saved(photo, "JPEG", quality=95))
+    monkeypatch.setattr(pixels, "_HUGE_PIXELS", 1000)
+    monkeypatch.setattr(pixels, "SPARE_BYTES", 640 * 480 * 2)
+    monkeypatch.setattr(BUDGET, "limit", 1000)
+    assert np.abs(np.asarray(picture.decode(Size(64, 48)), float) - COLOURS).mean() < 2
 
 
 def test_a_path_bytes_an_image_and_a_url_show_the_same(tmp_path):

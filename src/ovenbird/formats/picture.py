@@ -11,27 +11,31 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from ovenbird.base.errors import InputError
+from ovenbird.base.errors import InputError, OvenbirdError
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
+    from ovenbird.formats.pixels import Pixels
+
 MAX_BYTES = 128 << 20
 MAX_PIXELS = 80_000_000
+MAX_SIDE = 250_000
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
 
-_ORIENTATION = 0x0112  # an EXIF tag, whose values 5 to 8 turn the picture on its side
 _ADVICE = f"shrink it to {MAX_PIXELS // 1_000_000} megapixels or fewer"
 
 
 class Size(NamedTuple):
+    """The size of a picture, in pixels."""
+
     width: int
     height: int
 
 
 @dataclass(frozen=True)
 class Picture:
-    """A file's bytes. `size` is that of the upright picture. The pixels are decoded only when they are needed."""
+    """A picture file. `size` is that of the upright picture. The pixels are decoded only when they are needed."""
 
     data: bytes = field(repr=False, compare=False)
     digest: str
@@ -41,11 +45,9 @@ class Picture:
     @classmethod
     def from_bytes(cls, data: bytes) -> "Picture":
         _check_bytes(len(data))
-        with _opened(data) as image:
-            width, height = image.size
-            on_its_side = image.getexif().get(_ORIENTATION) in (5, 6, 7, 8)
-            media_type = "image/jpeg" if image.format == "MPO" else f"image/{image.format}".lower()
-        size = Size(height, width) if on_its_side else Size(width, height)
+        with _opened(data) as pixels:
+            size = Size(*pixels.size)
+            media_type = pixels.media_type
         return cls(data, hashlib.sha256(data).hexdigest(), media_type, size)
 
     @classmethod
@@ -65,7 +67,9 @@ class Picture:
     @classmethod
     def of(cls, source: object) -> "Picture":
         """From a path, a file's bytes or a PIL image."""
-        from PIL.Image import Image
+        from PIL.Image import Image, Resampling
+
+        from ovenbird.formats.pixels import Pixels
 
         if isinstance(source, str) and source.startswith("data:"):
             return cls.from_url(source)
@@ -77,7 +81,8 @@ class Picture:
             raise InputError(f"an image must be a path, bytes or a PIL image, not {type(source).__name__}")
         with _explained():
             _check_pixels(source)
-            _upright_rgb(source).save(file := io.BytesIO(), "PNG", compress_level=1)
+            pixels = Pixels(source)
+            pixels.resized(pixels.size, Resampling.NEAREST).save(file := io.BytesIO(), "PNG", compress_level=1)
         return cls.from_bytes(file.getvalue())
 
     @classmethod
@@ -97,23 +102,26 @@ class Picture:
 
     def verify(self) -> None:
         """Raise now if the pixels are damaged, and not in a step that others share."""
-        with _opened(self.data) as image:
-            image.draft(None, (1, 1))  # a JPEG is then read whole, but decoded at an eighth of its size
-            image.load()
+        with _opened(self.data) as pixels:
+            pixels.verify()
 
-    def decode(self) -> "Image":
-        """Of an animation, the first frame."""
-        with _opened(self.data) as image:
-            return _upright_rgb(image)
+    def decode(self, size: Size | None = None, filter: str = "bicubic") -> "Image":
+        """Upright RGB, resized to `size` with Pillow's filter of that name. Of an animation, the first frame."""
+        from PIL.Image import Resampling
+
+        with _opened(self.data) as pixels:
+            return pixels.resized(size or self.size, Resampling[filter.upper()])
 
 
 @contextmanager
-def _opened(data: bytes) -> Iterator["Image"]:
+def _opened(data: bytes) -> Iterator["Pixels"]:
     from PIL import Image
+
+    from ovenbird.formats.pixels import Pixels
 
     with _explained(), Image.open(io.BytesIO(data), formats=FORMATS) as image:
         _check_pixels(image)
-        yield image
+        yield Pixels(image, data)
 
 
 @contextmanager
@@ -122,7 +130,7 @@ def _explained() -> Iterator[None]:
 
     try:
         yield
-    except InputError:
+    except OvenbirdError:
         raise
     except Image.UnidentifiedImageError:
         raise InputError(f"a picture must be a file of one of these kinds: {', '.join(FORMATS)}") from None
@@ -130,18 +138,6 @@ def _explained() -> Iterator[None]:
         raise InputError(f"a picture has too many pixels; {_ADVICE}") from None
     except Exception as error:  # Pillow's decoders raise errors of many kinds
         raise InputError(f"a picture is damaged ({error})") from error
-
-
-def _upright_rgb(image: "Image") -> "Image":
-    """What is transparent is seen against white, as on a page."""
-    from PIL import Image, ImageOps
-
-    image = ImageOps.exif_transpose(image)
-    if image.mode.startswith("I"):  # 16-bit grey, which Pillow would clip and not scale
-        image = image.convert("I").point(lambda value: value / 257 + 0.5).convert("L")
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
 
 
 def _check_bytes(size: int) -> None:
@@ -152,3 +148,5 @@ def _check_bytes(size: int) -> None:
 def _check_pixels(image: "Image") -> None:
     if image.width * image.height > MAX_PIXELS:
         raise InputError(f"a picture of {image.width:,} by {image.height:,} has too many pixels; {_ADVICE}")
+    if max(image.size) > MAX_SIDE:
+        raise InputError(f"a picture of {image.width:,} by {image.height:,} has a side of over {MAX_SIDE:,}; crop it")

@@ -1,7 +1,6 @@
 """Pictures as input. Nothing is read or compiled before the first one."""
 
 import logging
-import threading
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import cached_property
@@ -11,6 +10,7 @@ import numpy as np
 
 from ovenbird.backends.batch import Batch, Span
 from ovenbird.backends.program import Program
+from ovenbird.base.cancellation import Turns
 from ovenbird.base.errors import InputError, ModelError, OptionError
 from ovenbird.base.options import Options
 from ovenbird.base.signals import DeferredSignals
@@ -34,8 +34,12 @@ log = logging.getLogger(__name__)
 
 MAX_KEPT_BYTES = 128 << 20
 
+Salt = str | None
+
 
 class _Parts(NamedTuple):
+    """What is read and built at the first picture."""
+
     file: ModelFile
     tower: "Tower"
     graph: Graph  # the language model's, with inputs for media
@@ -44,17 +48,19 @@ class _Parts(NamedTuple):
 class VisionEncoder:
     """A model's vision tower and projector: they lay a picture out as tiles, and compute each tile's features.
 
-    The latest features are kept, for a picture that comes again after other text, or whose pages were evicted.
+    The latest features are kept, for a picture that comes again after other text, or whose pages were evicted. They
+    are kept apart by salt, as pages are, or a quick answer would tell one client what another has shown.
     """
 
     def __init__(self, model: Model, options: Options) -> None:
         self._model = model
         self._options = options
-        self._compiling = threading.Lock()
-        self._encoding = threading.Lock()
+        self._compiling = Turns(1)
+        self._encoding = Turns(1)
         self._program: Program | None = None
-        self._kept: dict[MediaSpan, np.ndarray] = {}  # in order of last use
+        self._kept: dict[tuple[Salt, MediaSpan], np.ndarray] = {}  # in order of last use
         self._canvas: tuple[str, tuple[Size, ...], Image] | None = None  # a picture's next tile is cut from it too
+        self._canvas_salt: Salt = None
         if options.mmproj:  # a projector that the user named is refused at once if it is another model's
             self._parts  # noqa: B018
 
@@ -82,12 +88,14 @@ class VisionEncoder:
             tiles += 1
         return pieces
 
-    def inputs(self, runner: ModelRunner, tokens: list[int], pictures: Iterable[Picture]) -> MediaInputs:
+    def inputs(
+        self, runner: ModelRunner, tokens: list[int], pictures: Iterable[Picture], salt: Salt = None
+    ) -> MediaInputs:
         """The first call compiles the tower, and gives the language model its inputs for media."""
         if self._program is None:
             self._compile(runner)
         by_digest = {picture.digest: picture for picture in pictures}
-        inputs = MediaInputs(tokens, lambda span: self._features(by_digest[span.digest], span))
+        inputs = MediaInputs(tokens, lambda span: self._features(by_digest[span.digest], span, salt))
         if (length := inputs.longest_two_way) > (most := runner.driver.limits.tokens):
             problem = f"a picture's {length} tokens must be computed in one step, which holds {most}"
             raise OptionError(f"{problem}; raise chunk_size or cache_memory", field="chunk_size")
@@ -95,17 +103,22 @@ class VisionEncoder:
 
     def _compile(self, runner: ModelRunner) -> None:
         file, tower, graph = self._parts
-        with DeferredSignals(), self._compiling:
+        with DeferredSignals(), self._compiling.taken():
             if self._program is None:
                 file.check_unchanged()
                 runner.switch_graph(graph)
                 self._program = runner.compile_encoder(tower.graph, _for_any_size(self._options), tower.max_patches)
 
-    def _features(self, picture: Picture, span: MediaSpan) -> np.ndarray:
-        with self._encoding:
+    def _features(self, picture: Picture, span: MediaSpan, salt: Salt) -> np.ndarray:
+        with self._encoding.taken():
             tiles = [piece for piece in self._parts.tower.layout(picture.size) if not isinstance(piece, str)]
-            features = self._kept.pop(span) if span in self._kept else self._encode(picture, tiles[span.part])
-            self._kept[span] = features
+            features = self._kept.pop((salt, span), None)
+            if features is None:
+                if salt != self._canvas_salt:
+                    self._canvas = None
+                    self._canvas_salt = salt
+                features = self._encode(picture, tiles[span.part])
+            self._kept[salt, span] = features
             while sum(kept.nbytes for kept in self._kept.values()) > MAX_KEPT_BYTES:
                 del self._kept[next(iter(self._kept))]
             return features
@@ -125,11 +138,12 @@ class VisionEncoder:
         from PIL.Image import Resampling
 
         digest, done, image = self._canvas or ("", (), None)
+        filter = self._parts.tower.filter
         if image is None or digest != picture.digest or resizes[: len(done)] != done:
-            done = ()
-            image = picture.decode()
+            done = resizes[:1]
+            image = picture.decode(resizes[0], filter)
         for size in resizes[len(done) :]:
-            image = image.resize(size, Resampling[self._parts.tower.filter.upper()])
+            image = image.resize(size, Resampling[filter.upper()])
         self._canvas = (picture.digest, resizes, image)
         return image
 
