@@ -8,13 +8,15 @@ import numpy as np
 
 from ovenbird.base.errors import InputError, ModelError, OptionError
 from ovenbird.retrieval.inputs import Encoded, InputEncoder
-from ovenbird.retrieval.pooling import JOBS_AT_ONCE, Pooled, check_truncate, in_groups
+from ovenbird.retrieval.pooling import JOBS_AT_ONCE, Pooled, check_truncate, in_groups, private_namespace
 from ovenbird.runtime.driver import Driver
 
 Text = str | Iterable[int]
 
 
 class Embedder:
+    """An engine's maker of embeddings. `width` is the length of a whole vector."""
+
     def __init__(self, encoder: InputEncoder, driver: Driver) -> None:
         self._model = encoder.model
         self._encoder = encoder
@@ -48,8 +50,9 @@ class Embedder:
 
     def _vectors(self, texts: Iterable[Encoded], width: int) -> Iterator[np.ndarray]:
         head = self._model.head
+        namespace = private_namespace()
         for group in in_groups(texts):
-            jobs = [Pooled(self._model, self._driver, text) for text in group]
+            jobs = [Pooled(self._model, self._driver, namespace, text) for text in group]
             self._driver.complete(jobs)
             for job in jobs:
                 if not head.normalized:

@@ -4,6 +4,7 @@ Texts need no padding. The scheduler packs whole texts, of any lengths, onto the
 """
 
 import itertools
+import secrets
 from collections.abc import Iterable, Iterator
 
 import numpy as np
@@ -16,18 +17,19 @@ from ovenbird.models.head import TOKEN_TYPES
 from ovenbird.retrieval.inputs import Encoded
 from ovenbird.runtime.driver import Driver
 from ovenbird.runtime.job import Readout
+from ovenbird.runtime.sequence import Namespace
 
 JOBS_AT_ONCE = 256  # enough to fill the steps, while memory does not grow with the number of texts
 
 
 class Pooled(Readout):
-    """Sums the hidden states that the model pools: all of them, the first or the last."""
+    """The job that sums the hidden states that the model pools: all of them, the first or the last."""
 
-    def __init__(self, model: Model, driver: Driver, text: Encoded) -> None:
+    def __init__(self, model: Model, driver: Driver, namespace: Namespace, text: Encoded) -> None:
         positions = range(len(text.ids))[text.pooled_from :]
         pooling = model.head.pooling or ("last" if model.causal else "mean")
         rows = {"mean": positions, "cls": positions[:1], "last": positions[-1:]}[pooling]
-        super().__init__(driver.new_sequence(tokens=text.ids), "hidden", model.width, rows, summed=True)
+        super().__init__(driver.new_sequence(namespace, text.ids), "hidden", model.width, rows, summed=True)
         self.chunkable = model.causal
         self._document_from = text.document_from
 
@@ -38,6 +40,11 @@ class Pooled(Readout):
     def fill_inputs(self, span: Span, inputs: Arrays) -> None:
         if TOKEN_TYPES in inputs:
             inputs[TOKEN_TYPES][:] = np.arange(span.start, span.stop) >= self._document_from
+
+
+def private_namespace() -> Namespace:
+    """For the texts of one call. If calls shared prefixes, a client could tell another's query from its own speed."""
+    return Namespace(salt=secrets.token_hex(16))
 
 
 def in_groups(texts: Iterable[Encoded]) -> Iterator[list[Encoded]]:

@@ -12,11 +12,13 @@ import numpy as np
 from ovenbird.backends.batch import Span
 from ovenbird.backends.program import Arrays
 from ovenbird.base.errors import InputError, ModelError
+from ovenbird.base.tokens import common_prefix
 from ovenbird.loading.model import Model
 from ovenbird.retrieval.inputs import Encoded, InputEncoder
-from ovenbird.retrieval.pooling import Pooled, check_truncate, in_groups
+from ovenbird.retrieval.pooling import Pooled, check_truncate, in_groups, private_namespace
 from ovenbird.runtime.driver import Driver
 from ovenbird.runtime.job import Readout
+from ovenbird.runtime.sequence import Namespace
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +26,7 @@ _ANSWERS = ("yes", "no")
 
 
 class Reranker:
-    """Scores documents against a query. `declared` is whether the model says that it reranks."""
+    """An engine's scorer of documents against a query. `declared` is whether the model says that it reranks."""
 
     def __init__(self, encoder: InputEncoder, driver: Driver) -> None:
         self._model = model = encoder.model
@@ -54,21 +56,34 @@ class Reranker:
 
     def _scores(self, pairs: Iterable[Encoded]) -> Iterator[float]:
         for group in in_groups(pairs):
-            jobs = [self._job(pair) for pair in group]
-            waiting = jobs
-            if self._model.causal:  # The first pair stays in the prefix cache, where the others find the query.
-                first, *waiting = jobs
-                first.cached = True
-                self._driver.complete([first])
-            self._driver.complete(waiting)
+            namespace = private_namespace()
+            jobs = [self._job(namespace, pair) for pair in group]
+            if self._model.causal:
+                self._complete_after_first(*jobs)
+            else:
+                self._driver.complete(jobs)
             for job in jobs:
                 logits = self._model.head.apply(job.mean) if isinstance(job, Pooled) else job.result[0]
                 yield logits[0] - logits[1] if len(logits) == len(_ANSWERS) else logits[0]
 
-    def _job(self, pair: Encoded) -> Readout:
+    def _complete_after_first(self, first: Readout, *others: Readout) -> None:
+        """The first pair's pages stay for as long as the others can find the query in them."""
+        sequence = first.sequence
+        sequence.prompt_ends = {common_prefix(sequence.tokens, job.sequence.tokens) for job in others}
+        first.cached = True
+        try:
+            self._driver.run([first])
+            self._driver.complete(others)
+        finally:
+            first.cached = False
+            if first.done:
+                self._driver.unpin(sequence, keep=False)
+            self._driver.retire(sequence)
+
+    def _job(self, namespace: Namespace, pair: Encoded) -> Readout:
         if self._model.head.reranks:
-            return Pooled(self._model, self._driver, pair)
-        return _Answer(self._driver, pair.ids, self._answer_ids)
+            return Pooled(self._model, self._driver, namespace, pair)
+        return _Answer(self._driver, namespace, pair.ids, self._answer_ids)
 
     def _check_model(self) -> None:
         name = self._model.name
@@ -80,10 +95,10 @@ class Reranker:
 
 
 class _Answer(Readout):
-    """Keeps the last position's logits of a few tokens."""
+    """The job that keeps the last position's logits of a few tokens."""
 
-    def __init__(self, driver: Driver, ids: list[int], answer_ids: list[int]) -> None:
-        super().__init__(driver.new_sequence(tokens=ids), "logits", len(answer_ids), range(len(ids))[-1:])
+    def __init__(self, driver: Driver, namespace: Namespace, ids: list[int], answer_ids: list[int]) -> None:
+        super().__init__(driver.new_sequence(namespace, ids), "logits", len(answer_ids), range(len(ids))[-1:])
         self._answer_ids = answer_ids
 
     def receive(self, span: Span, rows: Arrays, seconds: float) -> bool:
