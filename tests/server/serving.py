@@ -25,7 +25,7 @@ from tests.support import fixture_path, write_gguf
 
 TINY = str(fixture_path("models/llama/model.gguf"))
 TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
-TINY_OPTIONS = {"chat_template": TEMPLATE, "threads": 1, "context_length": 2048}
+TINY_OPTIONS = {"chat_template": TEMPLATE, "threads": 1, "context_length": 2048, "draft": "off"}
 TINY_ARGUMENTS = [TINY, *(f"--{name.replace('_', '-')}={value}" for name, value in TINY_OPTIONS.items())]
 WEATHER = {
     "name": "weather",
@@ -87,13 +87,23 @@ class Server:
     def is_idle(self):
         return not self.sequences() and not self.metric("ovenbird_cache_pages_used")
 
-    def send(self, path, body, *, withhold=0):
+    def send(self, path, body, *, files=None, withhold=0):
         """A socket that has sent a request, but for its last `withhold` bytes. Closing it is hanging up."""
-        data = json.dumps(body).encode()
-        head = f"POST {path} HTTP/1.1\r\nHost: 127.0.0.1\r\nConnection: close\r\nContent-Length: {len(data)}\r\n\r\n"
-        connection = socket.create_connection(("127.0.0.1", self.port), PATIENCE)
-        connection.sendall(head.encode() + data[: len(data) - withhold])
+        request = httpx.Request("POST", path, **({"data": body, "files": files} if files else {"json": body}))
+        data = request.read()
+        headers = {**request.headers, "Host": "127.0.0.1", "Connection": "close"}
+        head = f"POST {path} HTTP/1.1\r\n" + "".join(f"{name}: {value}\r\n" for name, value in headers.items())
+        connection = socket.socket()
+        connection.settimeout(PATIENCE)
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 14)  # so that an unread stream soon stalls
+        connection.connect(("127.0.0.1", self.port))
+        connection.sendall(f"{head}\r\n".encode() + data[: len(data) - withhold])
         return connection
+
+    def stall(self, **fields):
+        """A socket that has asked for a stream of megabytes, and reads none of it."""
+        body = {"messages": HELLO, "stream": True, "ignore_eos": True, "logprobs": True, "top_logprobs": 20, "n": 4}
+        return self.send("/v1/chat/completions", body | fields)
 
     def close(self):
         self.http.close()

@@ -8,6 +8,8 @@ import pytest
 from typer.testing import CliRunner
 
 from ovenbird.cli.app import build_app
+from ovenbird.server.catalog import Catalog
+from ovenbird.server.http import standalone
 from tests.server.serving import TINY_ARGUMENTS, in_process
 
 
@@ -26,6 +28,26 @@ def test_it_listens_on_loopback_and_sigterm_drains():
         server.process.terminate()
         assert list(stream)[-1].usage.completion_tokens == 300
         assert server.process.wait() == 0
+
+
+@pytest.mark.parametrize(
+    ("arguments", "disk_cache", "defaults"),
+    [
+        ([], 10 << 30, {}),
+        (["--disk-cache=0"], 0, {}),
+        (["--disk-cache=2G", "--overflow=drop_oldest"], 2 << 30, {"overflow": "drop_oldest"}),
+    ],
+)
+def test_the_disk_cache_is_on_unless_it_is_turned_off(arguments, disk_cache, defaults, monkeypatch):
+    def serve(models, access, on_ready):
+        with Catalog(models) as catalog:
+            served = catalog.served["model"]
+            opened.append((served.runner._options.disk_cache, served.settings))
+
+    opened = []
+    monkeypatch.setattr(standalone, "serve", serve)
+    assert CliRunner().invoke(build_app(), ["serve", *TINY_ARGUMENTS, *arguments]).exit_code == 0
+    assert opened == [(disk_cache, defaults)]
 
 
 @pytest.mark.parametrize(

@@ -33,6 +33,24 @@ def test_other_sites_are_refused_and_get_no_cors(server, origin):
         assert "access-control-allow-origin" not in response.headers
 
 
+@pytest.mark.parametrize(
+    ("path", "site", "mode", "destination", "status"),
+    [
+        ("/props", "cross-site", "no-cors", "image", 403),
+        ("/props", "same-site", "no-cors", "script", 403),
+        ("/props", "cross-site", "navigate", "document", 403),
+        ("/", "cross-site", "navigate", "iframe", 403),
+        ("/", "cross-site", "navigate", "document", 200),  # a link to the chat page
+        ("/props", "none", "navigate", "document", 200),  # typed into the address bar
+        ("/props", "same-origin", "cors", "empty", 200),
+        ("/props", "cross-site", "cors", "empty", 200),  # Electron, which leaves out the Origin
+    ],
+)
+def test_a_browser_says_whose_request_it_is_even_with_no_origin(server, path, site, mode, destination, status):
+    headers = {"Sec-Fetch-Site": site, "Sec-Fetch-Mode": mode, "Sec-Fetch-Dest": destination}
+    assert server.http.get(path, headers=headers).status_code == status
+
+
 def test_the_servers_own_page_is_let_in(server):
     assert server.http.post(CHAT, json=BODY, headers={"Origin": server.url}).status_code == 200
 
@@ -73,6 +91,17 @@ def test_size_limits(server, monkeypatch, path, limit, chunked):
     headers = {"Content-Type": "multipart/form-data; boundary=b"}
     response = server.http.post(path, content=iter([body]) if chunked else body, headers=headers)
     assert (response.status_code, response.json()["error"]["message"]) == (413, "the body is over the limit of 1 MiB")
+
+
+def test_the_bodies_in_progress_share_a_limit(server, gate, monkeypatch):
+    body = BODY | {"prompt_cache_key": "x" * 6000}
+    monkeypatch.setattr(limits, "ALL_BODIES_BYTES", 10_000)
+    with server.send(CHAT, body) as first:
+        wait_until(server.sequences)
+        assert server.http.post(CHAT, json=body).status_code == 429
+        gate.open()
+        assert first.recv(12) == b"HTTP/1.1 200"
+    assert server.http.post(CHAT, json=body).status_code == 200
 
 
 def test_a_body_that_never_ends_is_given_up(server, monkeypatch):

@@ -46,6 +46,32 @@ def test_leaving_the_queue_does_not_disturb_the_running(server, engine, gate, st
     assert text == engine.chat(HELLO, max_tokens=8, temperature=0).text
 
 
+def test_embedding_ends_with_the_step_in_progress(server, gate):
+    texts = [f"{number} " + "z" * 400 for number in range(100)]
+    connections = [server.send("/v1/embeddings", {"input": texts}) for _ in range(4)]
+    gate.hold_at(1)
+    for connection in connections:
+        hang_up(server, connection)
+    gate.open()
+    wait_until(server.is_idle)
+    assert gate.steps == 1
+
+
+def test_chat_takes_turns_with_many_long_embedding_requests(server, gate):
+    texts = [f"{number} " + "z" * 400 for number in range(200)]
+    connections = [server.send("/v1/embeddings", {"input": texts}) for _ in range(6)]
+    wait_until(lambda: server.sequences() >= 6 * 5)
+    queued = server.sequences()
+    with server.send(CHAT, {"messages": HELLO, "max_tokens": 1}) as chat:
+        wait_until(lambda: server.sequences() > queued)
+        gate.allow(30)  # of about a thousand
+        assert chat.recv(12) == b"HTTP/1.1 200"
+    for connection in connections:
+        hang_up(server, connection)
+    gate.open()
+    wait_until(server.is_idle)
+
+
 def test_leaving_in_the_middle_of_the_body_is_no_error(server, caplog):
     hang_up(server, server.send(CHAT, ENDLESS, withhold=5))
     assert not caplog.records

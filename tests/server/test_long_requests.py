@@ -7,10 +7,13 @@ import struct
 import threading
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from ovenbird import Session
-from ovenbird.server import limits
-from ovenbird.server.http import wire
+from ovenbird.server import limits, request
+from ovenbird.server.errors import ApiError
+from ovenbird.server.http import app, wire
 from tests.server.serving import HELLO, PATIENCE, wait_until
 
 CHAT = "/v1/chat/completions"
@@ -116,6 +119,53 @@ def test_an_unread_stream_stops_generating(server, gate):
         assert gate.steps < 1500
         assert server.chat().usage.completion_tokens
     wait_until(server.is_idle)
+
+
+def test_a_client_that_stops_reading_is_dropped(server, monkeypatch):
+    monkeypatch.setattr(limits, "READER_IDLE_SECONDS", 0.05)
+    hang_ups = server.metric("ovenbird_requests_total", status="499")
+    with server.stall():
+        wait_until(lambda: server.metric("ovenbird_requests_total", status="499") > hang_ups)
+        wait_until(server.is_idle)
+
+
+def test_too_many_parts_are_refused_before_the_body_is_parsed(server, monkeypatch):
+    monkeypatch.setattr(request.pydantic_core, "from_json", None)
+    parts = ",".join(['{"type":"text","text":"a"}'] * 700_000)
+    response = server.http.post(CHAT, content=f'{{"messages":[{{"role":"user","content":[{parts}]}}]}}')
+    assert response.status_code == 400
+    assert "limit of 100,000 objects and arrays" in response.json()["error"]["message"]
+
+
+@given(st.lists(st.text('"\\{[,:a')), st.integers(1, 9))
+def test_marks_inside_strings_do_not_count_towards_the_limits(texts, piece):
+    data = json.dumps(texts).encode()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(request, "_SCANNED_BYTES", piece)
+        patch.setattr(limits, "JSON_CONTAINERS", 1)
+        patch.setattr(limits, "JSON_VALUES", max(0, len(texts) - 1))
+        assert request.parse_json(data) == texts
+        with pytest.raises(ApiError, match="objects and arrays"):
+            request.parse_json(data + b"[")
+        with pytest.raises(ApiError, match="keys and values"):
+            request.parse_json(data + b",")
+
+
+def test_the_server_answers_while_a_body_is_parsed(server, monkeypatch):
+    may_go_on = threading.Event()
+    parsing = threading.Event()
+
+    def parse_json(data):
+        parsing.set()
+        assert may_go_on.wait(PATIENCE)
+        return json.loads(data)
+
+    monkeypatch.setattr(app, "parse_json", parse_json)
+    with server.send(CHAT, {"messages": HELLO, "max_tokens": 1}) as connection:
+        assert parsing.wait(PATIENCE)
+        assert server.http.get("/health").status_code == 200
+        may_go_on.set()
+        assert connection.recv(12) == b"HTTP/1.1 200"
 
 
 def test_hang_ups_leave_the_log_quiet(server, caplog):

@@ -140,6 +140,51 @@ def test_a_request_that_leaves_while_it_waits_for_room_holds_up_nobody(two_of_th
     assert loaded(server) == {"a", "b"}
 
 
+def test_requests_go_on_beside_an_old_one_that_a_load_waits_for(two_of_three, monkeypatch):
+    server = two_of_three
+    holders = [Holder(server, name, monkeypatch) for name in "ab"]
+    with server.send("/api/generate", {"model": "c"}):
+        wait_until(lambda: BUDGET.left < 0)
+        assert server.http.post("/tokenize", json={"model": "a", "content": "z"}).status_code == 200
+        for holder in holders:
+            holder.let_go.set()
+
+
+def test_a_stalled_reader_holds_up_nobody_and_yields_its_memory(two_of_three, monkeypatch):
+    server = two_of_three
+    monkeypatch.setattr(limits, "READER_IDLE_SECONDS", PATIENCE)
+    a, b = (Holder(server, name, monkeypatch) for name in "ab")
+    slot = server.catalog.served["a"].slot
+    with ThreadPoolExecutor(1) as pool:
+        c = pool.submit(server.chat, model="c")
+        wait_until(lambda: BUDGET.left < 0)
+        with server.stall(model="a"):
+            wait_until(lambda: slot.users == 4)  # two requests, each with a call on a thread
+            a.let_go.set()
+            a.answer.result()
+            wait_until(lambda: any(use.is_stalled for use in slot.uses.copy()))
+            assert server.chat(model="a").model == "a"
+            assert not c.done()
+        assert c.result().model == "c"
+    b.let_go.set()
+
+
+def test_newer_requests_cannot_keep_a_load_waiting_for_ever(two_of_three, monkeypatch):
+    server = two_of_three
+    a, b = (Holder(server, name, monkeypatch) for name in "ab")
+    served = server.catalog.served["a"]
+    with server.send("/api/generate", {"model": "c"}) as c:
+        wait_until(lambda: BUDGET.left < 0)
+        newer = served.residency.acquire(served.slot, served.opener).result(0)
+        a.let_go.set()
+        wait_until(lambda: served.slot.uses == {newer})
+        newest = served.residency.acquire(served.slot, served.opener)
+        assert newest.cancel()
+        served.residency.release(newer)
+        assert c.recv(12) == b"HTTP/1.1 200"
+    b.let_go.set()
+
+
 def test_mixed_requests_with_hang_ups_equal_their_solo_runs(two_of_three, files):
     """tests/server/test_soak.py does this at length, and watches the process's memory."""
     solo = solo_replies(dict(zip(NAMES, files, strict=True)), OPTIONS)

@@ -6,9 +6,9 @@ import typer
 
 from ovenbird.base.errors import OptionError, needing_extra
 from ovenbird.base.sizes import parse_size
-from ovenbird.cli.flags import ENGINE, SETTINGS, Flag, only, pairs, with_flags
+from ovenbird.cli.flags import ENGINE, SETTINGS, Flag, pairs, with_flags, without
 from ovenbird.cli.terminal import note
-from ovenbird.server.config import Access, Models, is_loopback, parse_duration
+from ovenbird.server.config import DISK_CACHE_BYTES, Access, Models, is_loopback, parse_duration
 
 MODELS = {
     "alias": Flag(str, "The name that clients call MODEL by.", "NAME"),
@@ -16,16 +16,22 @@ MODELS = {
     "adapter": Flag(list[str], "Serve a LoRA adapter of MODEL under a name; may be repeated.", "NAME=PATH", pairs),
     "truncate": Flag(bool, "Cut texts that are too long to embed or rerank, instead of refusing them."),
 }
-# Defaults for what a request leaves out.
-DEFAULTS = only(
+# Defaults for what a request leaves out: every setting, but for those that only a request can decide.
+DEFAULTS = without(
     SETTINGS,
-    *("max_tokens", "temperature", "top_k", "top_p", "min_p", "seed", "template_options", "lora", "lora_scale"),
-    *("repeat_penalty", "presence_penalty", "frequency_penalty"),
+    *("logprobs", "prompt_logprobs", "tools", "tool_choice", "parallel_tool_calls", "continue_final_message"),
+    "cache_salt",
 )
 _SERVING = {
     "speech_model": Flag(str, "Also serve this Whisper model, for /v1/audio.", "MODEL"),
     "speech_quantize": Flag(str, "Quantise the speech model; q8_0 is the fastest.", "TYPE"),
     "memory": Flag(str, "The most for all models together, such as 12G. Default: what is free.", "SIZE", parse_size),
+    "disk_cache": Flag(
+        str,
+        f"The most computed prefixes to keep on disk, encrypted; 0 is off. Default: {DISK_CACHE_BYTES >> 30}G.",
+        "SIZE",
+        lambda typed: 0 if typed == "0" else parse_size(typed),
+    ),
     "keep_alive": Flag(
         str,
         "How long an idle model stays loaded; -1 is for ever. Default: 5m, and for ever for a single MODEL.",
@@ -40,7 +46,7 @@ def _option(summary: str, metavar: str, **rules: Any) -> Any:
     return typer.Option(help=summary, metavar=metavar, **rules)
 
 
-@with_flags(others=MODELS | _SERVING, options=ENGINE, defaults=DEFAULTS)
+@with_flags(others=MODELS | _SERVING, options=without(ENGINE, "disk_cache"), defaults=DEFAULTS)
 def serve(
     models: Annotated[list[str] | None, typer.Argument(metavar="[MODEL]...", help=_MODELS_HELP)] = None,
     host: Annotated[str, _option("The address to listen on.", "ADDRESS")] = Access.host,
@@ -60,6 +66,7 @@ def serve(
     """Serve OpenAI's, Anthropic's and Ollama's APIs, and a chat page."""
     if api_key is not None and (not api_key or api_key != api_key.strip()):
         raise OptionError("--api-key is empty, or begins or ends with a space, so no client could send it")
+    others.setdefault("disk_cache", DISK_CACHE_BYTES)
     first = models[0] if models else None
     served = Models(model=first, more_models=tuple(models or ())[1:], options=options, defaults=defaults, **others)
     access = Access(

@@ -1,17 +1,15 @@
 """The models that a server offers, and which of them a request means."""
 
-import asyncio
 import math
 import re
 import threading
 import time
-from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import Any, Self
 
-from ovenbird import Engine, ModelError, OptionError, Reply, Transcriber
+from ovenbird import ModelError, OptionError, Reply
 from ovenbird.base.memory import BUDGET
 from ovenbird.base.options import Options
 from ovenbird.loading import hub
@@ -20,8 +18,11 @@ from ovenbird.loading.sources import Source, locate
 from ovenbird.server.card import EMBEDDING_JOBS, LANGUAGE_JOBS, SPEECH_JOBS, Card, read_card
 from ovenbird.server.config import KEEP_ALIVE_SECONDS, Models
 from ovenbird.server.errors import ApiError
+from ovenbird.server.names import Claims, distinct_names, plain
+from ovenbird.server.opener import Opener
 from ovenbird.server.residency import Residency, Slot
 from ovenbird.server.served import Served
+from ovenbird.server.workers import WORKERS
 from ovenbird.settings import Settings
 
 # The other options describe a language model.
@@ -32,7 +33,7 @@ _MAX_NAMES_OFFERED = 20
 
 
 class Catalog:
-    """A request only chooses among the names here, so it can neither open a file nor start a download.
+    """The models on offer. A request only chooses among them, so it can neither open a file nor start a download.
 
     One model that was named alone is loaded at the start, and stays. Of several, each is loaded when it is wanted.
     """
@@ -41,8 +42,11 @@ class Catalog:
         self.created = int(time.time())
         self.served: dict[str, Served[Any]] = {}
         self.reply_listeners: list[Callable[[str, Reply], None]] = []
+        self.single_client = models.single_client
         self._models = models
+        self._slots: dict[Hashable, Slot] = {}
         self._local: dict[tuple[str, float], Served[Any]] = {}
+        self._claims = Claims()
         self._looking = threading.Lock()
         with ExitStack() as self._resources:
             if models.memory:
@@ -56,7 +60,8 @@ class Catalog:
                 self._add_several([models.model, *models.more_models] if models.model else [])
             self._add_companions()
             self._named = self.served
-            self._look_for_local_models()
+            self._claims.add({name: (name, *served.spellings) for name, served in self._named.items()})
+            self._look_again()
             self._resources = self._resources.pop_all()
 
     def __enter__(self) -> Self:
@@ -67,8 +72,7 @@ class Catalog:
 
     async def listing(self) -> list[Served[Any]]:
         """Every model, with any that have come to this machine since the start."""
-        if not self._models.model:
-            await asyncio.to_thread(self._look_for_local_models)
+        await WORKERS.run(self._look_again)
         return list(self.served.values())
 
     async def named(self, name: str) -> Served[Any]:
@@ -96,18 +100,18 @@ class Catalog:
         raise ApiError(f"{name!r:.100} is not served; {offer}", status=404, field="model", code="model_not_found")
 
     async def _look_up(self, name: str) -> Served[Any] | None:
-        if not self._match(name):
+        served = self._match(name)
+        if served.opener.is_superseded if served else not self._models.model:
             await self.listing()
         return self._match(name)
 
     def _match(self, name: str) -> Served[Any] | None:
-        """As in Ollama, case does not matter, and `:latest` may be added or left out."""
         served = self.served
         if name in served:
             return served[name]
-        wanted = _plain(name)
-        by_name = (one for one in served.values() if _plain(one.name) == wanted)
-        by_spelling = [one for one in served.values() if wanted in map(_plain, one.spellings)]
+        wanted = plain(name)
+        by_name = (one for one in served.values() if plain(one.name) == wanted)
+        by_spelling = [one for one in served.values() if wanted in map(plain, one.spellings)]
         return next(by_name, by_spelling[0] if len(by_spelling) == 1 else None)
 
     def _add_single(self, typed: str) -> None:
@@ -132,7 +136,7 @@ class Catalog:
             "adapter": models.adapter,
             "mmproj": models.options.get("mmproj"),
             "lora": models.defaults.get("lora"),
-            "draft": models.options.get("draft", "lookup") != "lookup",
+            "draft": models.options.get("draft") not in (None, "auto", "lookup", "off"),
         }
         for flag, value in particular.items():
             if value:
@@ -142,7 +146,7 @@ class Catalog:
         Settings().updated(models.defaults)
 
         sources = {typed: locate(typed) for typed in typed_names}
-        for typed, name in _distinct_names(sources).items():
+        for typed, name in distinct_names(sources).items():
             self._add(self._on_demand(typed, sources[typed], name))
 
     def _add_companions(self) -> None:
@@ -157,25 +161,46 @@ class Catalog:
             served = self._serve(typed, source, card, _pick(models.options, _SHARED_OPTIONS), pinned=True)
             self._add(replace(served, settings={}, only_jobs=jobs if card.jobs == LANGUAGE_JOBS else ()))
 
-    def _look_for_local_models(self) -> None:
-        if self._models.model:
-            return
+    def _look_again(self) -> None:
         with self._looking, hub.offline():
-            served = dict(self._named)
-            for local in local_models(Options(cache_dir=self._models.options.get("cache_dir")).cache_folder):
+            for opener in {served.opener for served in self._named.values() if served.opener.is_superseded}:
                 with suppress(ModelError):  # It has just been removed.
-                    one = self._local_model(local, local.name if local.label in served else local.label)
-                    served.setdefault(one.name, one)
-            self.served = served
+                    self._renew(opener)
+            self.served = self._named if self._models.model else self._named | self._local_models()
 
-    def _local_model(self, local: LocalModel, name: str) -> Served[Any]:
+    def _renew(self, old: Opener) -> None:
+        """Follow a name in Ollama's store to the model that has it now."""
+        source = locate(old.typed)
+        opener = Opener(old.typed, source, read_card(source), old.options)
+        for name, served in self._named.items():
+            if served.opener is old:
+                slot = self._slot_for(opener, served.slot.pinned)
+                if slot is not served.slot:
+                    self._residency.retire(served.slot, served.slot.runner)
+                self._named[name] = replace(served, opener=opener, slot=slot)
+
+    def _local_models(self) -> dict[str, Served[Any]]:
+        """Each goes by its short name if it has the claim to that, and otherwise by its full one."""
+        folder = Options(cache_dir=self._models.options.get("cache_dir")).cache_folder
+        found = {}
+        for local in local_models(folder):
+            with suppress(ModelError):  # It has just been removed.
+                found[local.name] = self._local_model(local)
+        self._claims.add({name: served.spellings for name, served in found.items()})
+        offered = {}
+        for full_name, served in found.items():
+            own = tuple(spelling for spelling in served.spellings if self._claims.means(spelling, full_name))
+            name = served.name if served.name in own else full_name
+            if name not in self._named:
+                offered[name] = replace(served, name=name, spellings=own)
+        return offered
+
+    def _local_model(self, local: LocalModel) -> Served[Any]:
         """A model that is pulled again is a new one, and the old one is unloaded as any idle model is."""
         key = (local.name, local.modified)
-        if key not in self._local:
-            self._local[key] = self._on_demand(local.name, locate(local.name), name)
+        if key not in self._local or self._local[key].opener.is_superseded:
+            self._local[key] = self._on_demand(local.name, locate(local.name), local.label)
             self._local[key].card.size = local.size
-            self._resources.callback(self._local[key].close)
-        self._local[key].name = name
         return self._local[key]
 
     def _on_demand(self, typed: str, source: Source, name: str) -> Served[Any]:
@@ -199,58 +224,40 @@ class Catalog:
         pinned: bool = False,
     ) -> Served[Any]:
         models = self._models
-        name = name or source.name
-        card.context_length = options.get("context_length") or card.context_length
-        if "chat_template" in options:
-            card.set_template(options["chat_template"])
-
-        def open_model() -> Engine | Transcriber:
-            if card.jobs == SPEECH_JOBS:
-                return Transcriber(typed, **{**options, "quantize": models.speech_quantize or options.get("quantize")})
-            engine = Engine(typed, **options)
-            card.learn_from(engine)
-            return engine
-
-        usual_keep_alive = math.inf if pinned else KEEP_ALIVE_SECONDS
-        slot = Slot(name, open_model, usual_keep_alive if models.keep_alive is None else models.keep_alive, pinned)
+        if card.jobs == SPEECH_JOBS:
+            options = {**options, "quantize": models.speech_quantize or options.get("quantize")}
+        elif "chat" in card.jobs:
+            options = {"disk_cache": models.disk_cache, **options}
+        opener = Opener(typed, source, card, options)
         return Served(
-            name=name,
+            name=name or source.name,
             spellings=(typed, source.name, source.path.name),
-            card=card,
-            slot=slot,
+            opener=opener,
+            slot=self._slot_for(opener, pinned),
             residency=self._residency,
             settings=models.defaults,
             truncate=models.truncate,
             on_reply=self._announce,
         )
 
+    def _slot_for(self, opener: Opener, pinned: bool) -> Slot:
+        keep_alive = self._models.keep_alive
+        if keep_alive is None:
+            keep_alive = math.inf if pinned else KEEP_ALIVE_SECONDS
+        return self._slots.setdefault((opener.weights, pinned), Slot(opener, keep_alive, pinned))
+
     def _add(self, served: Served[Any]) -> None:
-        self._resources.callback(served.close)
         if served.name in self.served:
             raise OptionError(f"two models are named {served.name!r}; rename one with --alias or --adapter")
         self.served[served.name] = served
         if served.slot.pinned:
-            with self._residency.loaded_now(served.slot):
+            with self._residency.loaded_now(served.slot, served.opener):
                 if served.settings:  # A bad default or adapter should stop the server now, not fail every request.
                     served.runner.session(**served.settings).close()
 
     def _announce(self, name: str, reply: Reply) -> None:
         for listener in self.reply_listeners:
             listener(name, reply)
-
-
-def _distinct_names(sources: Mapping[str, Source]) -> dict[str, str]:
-    """Models of one name, such as two files model.gguf, are called by their folders too, or else as they were typed."""
-    names = {typed: source.name for typed, source in sources.items()}
-    longer = {typed: f"{source.path.absolute().parent.name}/{source.name}" for typed, source in sources.items()}
-    for fallback in (longer, {typed: typed for typed in sources}):
-        counts = Counter(names.values())
-        names = {typed: name if counts[name] == 1 else fallback[typed] for typed, name in names.items()}
-    return names
-
-
-def _plain(name: str) -> str:
-    return name.lower().removesuffix(":latest")
 
 
 def _pick(options: Mapping[str, Any], names: tuple[str, ...]) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 KEEP_ALIVE_SECONDS = 300.0
+DISK_CACHE_BYTES = 10 << 30
 
 _UNIT_SECONDS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
 _CENTURY = 3e9
@@ -18,10 +19,11 @@ _DURATION = re.compile(rf"[-+]?(?:{_TERM.pattern}){{1,6}}")
 
 @dataclass(frozen=True, kw_only=True)
 class Models:
-    """With no `model`, every local one is served. `options` go to `Engine`, and `defaults` fill in requests.
+    """What a server serves. With no `model`, that is every local one.
 
-    `adapter` maps names to paths. `keep_alive` is the seconds that an idle model stays loaded, and `memory` the bytes
-    that all of them may take together.
+    `options` go to `Engine`, and `defaults` fill in requests. `adapter` maps names to paths. `keep_alive` is the
+    seconds that an idle model stays loaded, `memory` the bytes that all of them may take together, and `disk_cache`
+    that option for those that write text. With `single_client`, no request's prompt is kept secret from the others.
     """
 
     model: str | None = None
@@ -36,10 +38,14 @@ class Models:
     truncate: bool = False
     keep_alive: float | None = None
     memory: int | None = None
+    disk_cache: int = 0
+    single_client: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
 class Access:
+    """Where a server listens, and whom it lets in."""
+
     host: str = "127.0.0.1"
     port: int = 8080
     api_key: str | None = field(default=None, repr=False)

@@ -8,14 +8,17 @@ from typing import TypeVar
 import numpy as np
 
 from ovenbird import ContextOverflowError, Engine, InputError
+from ovenbird.base.cancellation import checkpoint
 from ovenbird.server import limits
+from ovenbird.server.names import plain
 from ovenbird.server.served import Served
 
 log = logging.getLogger(__name__)
 
 _T = TypeVar("_T")
 
-_TEXTS_PER_CALL = 16
+_TEXTS_PER_TURN = 16
+_TOKENS_PER_TURN = 2048
 _HOW_TO_TRUNCATE = 'send "truncate": true, or start the server with --truncate'
 
 
@@ -31,25 +34,36 @@ async def embed(
     engine = served.runner
     check_count(texts)
     embed_some = partial(engine.embed, truncate=truncate, dimensions=dimensions, prompt=prompt)
-    await served.run(embed_some, [])  # which checks the model and the settings
-    tokens = await served.run(_count_tokens, engine, texts, truncate, prompt)
-    vectors: list[np.ndarray] = []
-    for some in in_calls(texts):
-        vectors.extend(await served.run(embed_some, some))
-    return vectors, tokens
+
+    def embed_all() -> tuple[list[np.ndarray], int]:
+        embed_some([])  # which checks the model and the settings
+        lengths = _count_tokens(engine, texts, truncate, prompt)
+        return [vector for some in in_turns(texts, lengths) for vector in embed_some(some)], sum(lengths)
+
+    return await served.run(embed_all)
 
 
 def reply_name(asked_for: str, served: Served[Engine]) -> str:
     """The model's real name. Vectors of two models cannot be mixed, so a stand-in is worth a warning."""
-    own_names = {name.lower().removesuffix(":latest") for name in ("", served.name, *served.spellings)}
-    if asked_for.lower().removesuffix(":latest") not in own_names:
+    if plain(asked_for) not in map(plain, ("", served.name, *served.spellings)):
         _warn_of_stand_in(asked_for[:100], served.name, "chat" in served.jobs and not served.card.is_embedder)
     return served.name
 
 
-def in_calls(texts: Sequence[_T]) -> Iterator[Sequence[_T]]:
-    """A few texts at a time. Between calls, the work of a client that has left can be dropped."""
-    return (texts[start : start + _TEXTS_PER_CALL] for start in range(0, len(texts), _TEXTS_PER_CALL))
+def in_turns(texts: Sequence[_T], lengths: Sequence[int]) -> Iterator[list[_T]]:
+    """A few texts at a time. Jobs run in order of arrival, so a later request would otherwise wait for them all."""
+    some: list[_T] = []
+    tokens = 0
+    for text, length in zip(texts, lengths, strict=True):
+        some.append(text)
+        tokens += length
+        if len(some) == _TEXTS_PER_TURN or tokens >= _TOKENS_PER_TURN:
+            yield some
+            checkpoint()
+            some = []
+            tokens = 0
+    if some:
+        yield some
 
 
 def check_count(texts: Sequence[object]) -> None:
@@ -63,15 +77,17 @@ def check_may_fit(text: str, engine: Engine, what: str) -> None:
         raise overflow(f"{what} has {len(text):,} characters", engine)
 
 
-def overflow(problem: str, engine: Engine) -> ContextOverflowError:
+def overflow(problem: str, engine: Engine, tokens: int | None = None) -> ContextOverflowError:
     holds = f"the context holds {engine.context_length:,} tokens"
-    return ContextOverflowError(f"{problem}, and {holds}; split it, {_HOW_TO_TRUNCATE}")
+    message = f"{problem}, and {holds}; split it, {_HOW_TO_TRUNCATE}"
+    return ContextOverflowError(message, tokens=tokens, context_length=engine.context_length)
 
 
-def _count_tokens(engine: Engine, texts: Sequence[str | list[int]], truncate: bool, prompt: str | None) -> int:
+def _count_tokens(engine: Engine, texts: Sequence[str | list[int]], truncate: bool, prompt: str | None) -> list[int]:
     """Checks them all first, so that one bad text costs no work and is named by its place in the request."""
-    total = 0
+    lengths = []
     for index, text in enumerate(texts):
+        checkpoint()
         what = f"text {index}"
         if text == "" and not truncate:
             raise InputError(f"{what} is empty; leave it out, {_HOW_TO_TRUNCATE}")
@@ -81,9 +97,9 @@ def _count_tokens(engine: Engine, texts: Sequence[str | list[int]], truncate: bo
         if not length:
             raise InputError(f"{what} is empty, and {engine.name} has no vector for that")
         if length > engine.context_length:
-            raise overflow(f"{what} has {length:,} tokens", engine)
-        total += length
-    return total
+            raise overflow(f"{what} has {length:,} tokens", engine, length)
+        lengths.append(length)
+    return lengths
 
 
 @lru_cache(256)  # once for each name

@@ -2,7 +2,7 @@
 
 import logging
 
-from ovenbird.base.errors import OvenbirdError
+from ovenbird.base.errors import ContextOverflowError, OvenbirdError
 
 log = logging.getLogger(__name__)
 
@@ -28,3 +28,12 @@ class ApiError(OvenbirdError):
             return error
         log.error("a request failed", exc_info=error)
         return cls("the server failed; its log has the cause", status=500)
+
+
+class Overflow(ApiError):
+    """A request whose input does not fit in the context. Each dialect says so in words that its clients look for."""
+
+    def __init__(self, error: ContextOverflowError, field: str) -> None:
+        super().__init__(str(error), field=field, code=CONTEXT_OVERFLOW)
+        self.tokens = error.tokens
+        self.context_length = error.context_length

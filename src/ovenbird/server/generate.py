@@ -1,7 +1,6 @@
 """The one way to text, whatever the dialect: prompts and settings in, chunks out."""
 
 import asyncio
-import threading
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass
@@ -9,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from ovenbird import Chunk, Engine, InputError, Reply, Session
+from ovenbird.base.cancellation import checkpoint
 from ovenbird.server import limits
 from ovenbird.server.errors import ApiError
 from ovenbird.server.request import Json, check_may_fit
@@ -45,13 +45,13 @@ async def generate(
     """Start `n` replies to each prompt. Entering raises for a bad request, and leaving by any way ends the work."""
     replies = Replies(served, settings)
     # Rendering, tokenising and compiling a grammar are too slow for the event loop.
-    starting = served.submit(replies.start, prompts, n)
-    try:
-        await asyncio.wrap_future(starting)
-        yield replies
-    finally:
-        replies.abandon()
-        starting.add_done_callback(lambda _: replies.close())  # at once, unless its thread is still running
+    with served.running(replies.start, prompts, n) as starting:
+        try:
+            await asyncio.wrap_future(starting)
+            yield replies
+        finally:
+            replies.stop_reading()
+            starting.add_done_callback(lambda _: replies.close())  # at once, unless its thread is still running
 
 
 class Replies:
@@ -63,11 +63,10 @@ class Replies:
     def __init__(self, served: Served[Engine], settings: Mapping[str, Any]) -> None:
         self.prompt_tokens: list[list[int]] = []  # of each prompt
         self._served = served
-        self._settings = settings
+        self._settings = {**settings, "cache_salt": served.cache_salt}
         self._sessions = ExitStack()
         self._streams: list[AsyncIterator[Chunk]] = []
         self._pumps: list[asyncio.Task[None]] = []
-        self._abandoned = threading.Event()
         self._logprob_tokens = 0
 
     def start(self, prompts: Sequence[Prompt], n: int) -> None:
@@ -76,8 +75,7 @@ class Replies:
             self._check_logprobs(len(prompts) * n * (self._settings.get("max_tokens") or 0))
         sessions: list[tuple[Session, int]] = []
         for prompt in prompts:
-            if self._abandoned.is_set():
-                return
+            checkpoint()
             first = self._sessions.enter_context(self._served.runner.session(**self._settings))
             _add(prompt, first, self._served.runner)
             self.prompt_tokens.append(first.tokens)
@@ -88,12 +86,10 @@ class Replies:
             self._logprob_tokens = n * sum(map(len, self.prompt_tokens))
             self._check_logprobs(self._logprob_tokens)
         for session, seed in sessions:
-            if self._abandoned.is_set():
-                return
+            checkpoint()
             self._streams.append(session.astream(seed=seed))
 
-    def abandon(self) -> None:
-        self._abandoned.set()
+    def stop_reading(self) -> None:
         for pump in self._pumps:
             pump.cancel()
 

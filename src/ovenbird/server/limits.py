@@ -2,7 +2,12 @@
 
 BODY_BYTES = 64 << 20
 UPLOAD_BYTES = 100 << 20
+ALL_BODIES_BYTES = 512 << 20  # of the requests in progress together; uploads go to the disk
+JSON_CONTAINERS = 100_000
+JSON_VALUES = 2_000_000
 BODY_IDLE_SECONDS = 60
+READER_IDLE_SECONDS = 30  # for a client to take some of what is waiting for it
+COPY_WAIT_SECONDS = 60  # for a model's file to be written to its end
 ROOM_WAIT_SECONDS = 600  # for a busy model to finish, so that another can take its memory
 SCHEMA_BYTES = 256 << 10
 MESSAGES = 10_000

@@ -4,16 +4,20 @@ import logging
 import secrets
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
+from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 import pydantic_core
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr, ValidationError
 
 from ovenbird import ContextOverflowError, Engine, InputError, ModelError, OptionError, TemplateError
+from ovenbird.base.cancellation import checkpoint
+from ovenbird.base.errors import ModelChangedError
 from ovenbird.server import limits
 from ovenbird.server.catalog import Catalog
 from ovenbird.server.config import parse_duration
-from ovenbird.server.errors import CONTEXT_OVERFLOW, ApiError
+from ovenbird.server.errors import ApiError, Overflow
+from ovenbird.server.salt import salt_of
 from ovenbird.server.served import Served
 
 log = logging.getLogger(__name__)
@@ -29,6 +33,8 @@ Texts = str | Annotated[TokenIds | List[str] | List[TokenIds], Field(min_length=
 Duration = Annotated[Any, BeforeValidator(parse_duration, float | str)]
 
 _MAX_WARNINGS = 256
+_TRIES = 3  # at a request whose model keeps changing
+_SCANNED_BYTES = 1 << 20
 _skipped: set[tuple[str, str]] = set()
 
 
@@ -36,6 +42,9 @@ class Shape(BaseModel):
     """An object inside a request. Clients send our own replies back with additions, so other keys are passed over."""
 
     model_config = ConfigDict(strict=True, allow_inf_nan=False, extra="ignore")
+
+    def model_post_init(self, context: Any) -> None:
+        checkpoint()  # Without a call to Python, pydantic would hold the interpreter's lock until all is checked.
 
 
 class Request(Shape):
@@ -45,13 +54,20 @@ class Request(Shape):
     `NEUTRAL` would change the answer, so they are refused unless they hold the value that turns them off.
     """
 
-    HARMLESS: ClassVar[frozenset[str]] = frozenset({"user"})
+    HARMLESS: ClassVar[frozenset[str]] = frozenset()
     NEUTRAL: ClassVar[Mapping[str, Any]] = {}
     JOB: ClassVar[str]  # what the model has to be able to do
     INPUT: ClassVar[str]  # the field that holds the input
 
     model: str = ""
     keep_alive: Duration = None
+    # These say whose request it is.
+    cache_salt: str | None = None
+    user: Any = None
+    safety_identifier: Any = None
+    metadata: Any = None
+
+    _salt: str = PrivateAttr(salt_of())
 
     @classmethod
     def parse(cls, body: Any) -> Self:
@@ -59,9 +75,11 @@ class Request(Shape):
             raise ApiError("the body must be a JSON object")
         fields = cls.declared_fields(body)
         try:
-            return cls.model_validate(fields)
+            request = cls.model_validate(fields)
         except ValidationError as error:
             raise _explain(error, fields) from None
+        request._salt = salt_of(request.cache_salt, request.user, request.safety_identifier, request.metadata)
+        return request
 
     @classmethod
     def declared_fields(cls, body: Json, prefix: str = "") -> Json:
@@ -82,6 +100,11 @@ class Request(Shape):
         return fields
 
     @property
+    def client_salt(self) -> str:
+        """What keeps this client's prompts from the others."""
+        return self._salt
+
+    @property
     def job(self) -> str | None:
         return self.JOB
 
@@ -97,15 +120,26 @@ class Request(Shape):
     async def answer(self, catalog: Catalog) -> Answer:
         """The events of a streamed answer, or else the one body. A bad request raises before the first.
 
-        An empty event says that the request is accepted, where the dialect has nothing to send yet.
+        An empty event says that the request is accepted, where the dialect has nothing to send yet. If the model's file
+        changes before the first event, the request starts again on the new one.
         """
-        served = await catalog.find(self.model, self.job)
-        try:
-            async with served.in_use(self.keep_alive), aclosing(self.respond(served)) as events:
-                async for event in events:
-                    yield event
-        except (ContextOverflowError, InputError, ModelError, OptionError, TemplateError) as error:
-            raise self.blame(error) from None
+        found = await catalog.find(self.model, self.job)
+        salted = replace(found, cache_salt=None if catalog.single_client else self.client_salt)
+        has_begun = False
+        for tries_left in reversed(range(_TRIES)):
+            try:
+                async with salted.in_use(self.keep_alive) as served, aclosing(self.respond(served)) as events:
+                    async for event in events:
+                        has_begun = True
+                        with served.sending():
+                            yield event
+                return
+            except ModelChangedError:
+                if has_begun or not tries_left:
+                    message = f"the file of {found.name} changed during the request; send it again"
+                    raise ApiError(message, status=503, code="model_changed") from None
+            except (ContextOverflowError, InputError, ModelError, OptionError, TemplateError) as error:
+                raise self.blame(error) from None
 
     def respond(self, served: Served[Any]) -> Answer:
         """`answer`, once the model is loaded. It stays loaded until this ends."""
@@ -123,7 +157,7 @@ class Request(Shape):
         """An error of the engine's, in terms of this request's fields."""
         match error:
             case ContextOverflowError():
-                return ApiError(str(error), field=self.INPUT, code=CONTEXT_OVERFLOW)
+                return Overflow(error, self.INPUT)
             case OptionError():
                 return ApiError(str(error), field=self.field_for(error.field or ""))
             case InputError() | TemplateError():
@@ -133,12 +167,34 @@ class Request(Shape):
         return ApiError.of(error)
 
 
-def parse_json(data: bytes | str) -> Any:
-    """Unlike `json.loads`, this refuses NaN, half a surrogate pair and nesting beyond 200 levels."""
+def parse_json(data: bytes) -> Any:
+    """Unlike `json.loads`, this refuses NaN, half a surrogate pair, nesting beyond 200 levels and too many values."""
+    _check_size(data)
     try:
         return pydantic_core.from_json(data, allow_inf_nan=False)
     except ValueError as error:
         raise ApiError(f"not valid JSON: {error}".replace("at line 1 column", "at column")) from None
+
+
+def _check_size(data: bytes) -> None:
+    """Count the marks outside strings. A value takes many times its text's memory, and parsing cannot be paused."""
+    containers = 0
+    separators = 0
+    in_string = 0
+    escape = b""
+    for start in range(0, len(data), _SCANNED_BYTES):
+        checkpoint()
+        piece = (escape + data[start : start + _SCANNED_BYTES]).replace(b"\\\\", b"").replace(b'\\"', b"")
+        escape = b"\\" if piece.endswith(b"\\") else b""
+        between_quotes = piece.split(b'"')
+        marks = b"".join(between_quotes[in_string::2])
+        in_string ^= (len(between_quotes) - 1) % 2
+        containers += marks.count(b"{") + marks.count(b"[")
+        separators += marks.count(b",") + marks.count(b":")
+        if containers > limits.JSON_CONTAINERS:
+            raise ApiError(f"the JSON is over the limit of {limits.JSON_CONTAINERS:,} objects and arrays")
+        if separators > limits.JSON_VALUES:
+            raise ApiError(f"the JSON is over the limit of {limits.JSON_VALUES:,} keys and values")
 
 
 def listed(texts: Any) -> list[str | list[int]]:
@@ -150,7 +206,7 @@ def check_may_fit(characters: int, engine: Engine, what: str) -> None:
     """Refuse a hopeless text at once: tokenising megabytes, only to count them, takes seconds and gigabytes."""
     if characters > engine.context_length * limits.CHARACTERS_PER_TOKEN:
         sizes = f"has {characters:,} characters, and the context holds {engine.context_length:,} tokens"
-        raise ContextOverflowError(f"{what} {sizes}; shorten it")
+        raise ContextOverflowError(f"{what} {sizes}; shorten it", context_length=engine.context_length)
 
 
 def other_than(*kinds: str) -> AfterValidator:

@@ -1,23 +1,27 @@
 """/v1/rerank, as Cohere, Jina and llama-server have it."""
 
 from collections.abc import Sequence
-from functools import partial
 
 import numpy as np
 from pydantic import Field
 
 from ovenbird import Engine
+from ovenbird.base.cancellation import checkpoint
 from ovenbird.models.head import sigmoid
-from ovenbird.server.embed import check_count, check_may_fit, in_calls, overflow
+from ovenbird.server.embed import check_count, check_may_fit, in_turns, overflow
 from ovenbird.server.request import Answer, Json, List, Request, Shape, new_id
 from ovenbird.server.served import Served
 
 
 class Document(Shape):
+    """A text to rank, given as an object."""
+
     text: str
 
 
 class RerankRequest(Request):
+    """A request to put documents in the order of their relevance to a query."""
+
     JOB = "rerank"
     INPUT = "documents"
 
@@ -33,10 +37,7 @@ class RerankRequest(Request):
         check_count(self.documents)
         texts = [document if isinstance(document, str) else document.text for document in self.documents]
         truncate = served.truncate if self.truncate is None else self.truncate
-        tokens = await served.run(self._count_tokens, engine, texts, truncate)
-        scores: list[float] = []
-        for some in in_calls(texts):
-            scores.extend(await served.run(partial(engine.rerank, self.query, some, truncate=truncate)))
+        scores, tokens = await served.run(self._score, engine, texts, truncate)
         yield {
             "id": new_id("rerank-"),
             "object": "list",
@@ -45,18 +46,26 @@ class RerankRequest(Request):
             "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
         }
 
-    def _count_tokens(self, engine: Engine, texts: Sequence[str], truncate: bool) -> int:
+    def _score(self, engine: Engine, texts: Sequence[str], truncate: bool) -> tuple[list[float], int]:
+        lengths = self._count_tokens(engine, texts, truncate)
+        scores: list[float] = []
+        for some in in_turns(texts, lengths):
+            scores.extend(engine.rerank(self.query, some, truncate=truncate))
+        return scores, sum(lengths)
+
+    def _count_tokens(self, engine: Engine, texts: Sequence[str], truncate: bool) -> list[int]:
         """Checks them all first, so that one bad document costs no work and is named by its place in the request."""
-        total = 0
+        lengths = []
         for index, text in enumerate(texts):
+            checkpoint()
             what = f"document {index} with the query"
             if not truncate:
                 check_may_fit(self.query + text, engine, what)
             length = len(engine.reranking_tokens(self.query, text, truncate=truncate))
             if length > engine.context_length:
-                raise overflow(f"{what} has {length:,} tokens", engine)
-            total += length
-        return total
+                raise overflow(f"{what} has {length:,} tokens", engine, length)
+            lengths.append(length)
+        return lengths
 
     def _results(self, texts: Sequence[str], scores: np.ndarray) -> list[Json]:
         """The best first. Clients compare `relevance_score` with thresholds between 0 and 1."""

@@ -1,9 +1,9 @@
 """Which models are in memory: loading on demand, use counts, and unloading the idle and the least recently used.
 
-A request holds its model by a use count, and a model is unloaded only at a count of zero. One thread does all the
-loading and unloading, in the order of the requests. When a load overdraws the process's memory budget, the budget calls
-`_reclaim`, which closes the least recently used idle model. If all are busy, it waits for one, and meanwhile new
-requests queue behind it: otherwise a steady trickle could keep every model busy for ever.
+A request holds a `Use` of its model, and a model is unloaded only when it has none. One thread does all the loading
+and unloading, in the order of the requests. When a load overdraws the process's memory budget, the budget calls
+`_reclaim`, which closes the least recently used idle model. If all are busy, it waits for one. A steady trickle could
+keep every model busy for ever, so new requests may then have to queue behind the load: `_admits` says when.
 """
 
 import gc
@@ -11,36 +11,50 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ovenbird.base.errors import OvenbirdError
+from ovenbird.base.errors import ModelChangedError, OvenbirdError
 from ovenbird.base.memory import BUDGET
 from ovenbird.loading import hub
 from ovenbird.server import limits
 from ovenbird.server.errors import ApiError
+from ovenbird.server.opener import Opener
+from ovenbird.server.workers import Workers
 
 log = logging.getLogger(__name__)
+
+_STALL_SECONDS = 0.5  # A client that takes longer to accept an event has stopped reading.
 
 
 @dataclass(eq=False)
 class Slot:
-    """One model's place in memory. If it is `pinned`, it never yields that to another model.
+    """The place in memory of one model's weights. If it is `pinned`, it never yields that to another model.
 
-    `runner` is an Engine or a Transcriber, or None while the model is not loaded.
+    `runner` is the Engine or Transcriber that `opener` gave, or None while the model is not loaded. `runners` has it
+    too, with those that other names have opened beside it.
     """
 
-    name: str
-    open: Callable[[], Any]
+    opener: Opener
     usual_keep_alive: float
     pinned: bool = False
     runner: Any = None
-    users: int = 0
+    runners: dict[Opener, Any] = field(default_factory=dict)
+    uses: set["Use"] = field(default_factory=set)
+    workers: Workers = field(default_factory=Workers)
     asked_keep_alive: float | None = None  # by a request, until the model is unloaded
     last_used: float = 0.0
+
+    @property
+    def name(self) -> str:
+        return self.opener.source.name
+
+    @property
+    def users(self) -> int:
+        return len(self.uses)
 
     @property
     def keep_alive(self) -> float:
@@ -53,53 +67,91 @@ class Slot:
         return (time.monotonic() if self.users else self.last_used) + self.keep_alive
 
 
+@dataclass(eq=False)
+class Use:
+    """One request's hold on a loaded model."""
+
+    slot: Slot
+    began: float = field(default_factory=time.monotonic)
+    sending_since: float | None = None
+
+    @property
+    def is_stalled(self) -> bool:
+        since = self.sending_since
+        return since is not None and time.monotonic() - since > _STALL_SECONDS
+
+
 class Residency:
+    """The models that are in memory, and the thread that loads and unloads them."""
+
     def __init__(self) -> None:
         self._changed = threading.Condition()
         self._loaded: list[Slot] = []
-        self._waiting: dict[Slot, list[Future[None]]] = {}
-        self._short_of_room = False
+        self._waiting: dict[Slot, list[Future[Use]]] = {}
+        self._short_since: float | None = None  # while a load waits for the memory of a busy model
         self._closed = False
         self._loader = threading.Thread(target=self._work, name="ovenbird-loader", daemon=True)
         self._loader.start()
         BUDGET.reclaimers.append(self._reclaim)
 
     @contextmanager
-    def loaded_now(self, slot: Slot) -> Iterator[None]:
+    def loaded_now(self, slot: Slot, opener: Opener) -> Iterator[None]:
         """For the server's start: load on the caller's thread, with downloads allowed and errors as they are."""
-        self.retain(slot)
+        use = self.retain(Use(slot))
         try:
             if slot.runner is None:
-                self._install(slot, slot.open())
+                self._install(slot, opener, opener.open())
+            elif opener not in slot.runners:
+                slot.runners[opener] = opener.open_beside(slot.runner)
             yield
         finally:
-            self.release(slot)
+            self.release(use)
 
-    def acquire(self, slot: Slot) -> Future[None]:
-        """When the future succeeds, the model is loaded, and the caller has a use of it to `release`."""
-        admission: Future[None] = Future()
+    def acquire(self, slot: Slot, opener: Opener) -> Future[Use]:
+        """When the future succeeds, the weights are loaded, and the caller has a use of them to `release`."""
+        admission: Future[Use] = Future()
         with self._changed:
             if self._closed:
                 admission.set_exception(_stopping())
-            elif slot.runner is not None and (slot.pinned or not self._short_of_room):
+            elif self._admits(slot):
                 _admit(slot, [admission])
             else:
+                if slot.runner is None and slot not in self._waiting:
+                    slot.opener = opener
                 self._waiting.setdefault(slot, []).append(admission)
                 admission.add_done_callback(self._notify)  # of a hang-up
                 self._changed.notify_all()
         return admission
 
-    def retain(self, slot: Slot) -> None:
+    def retain(self, use: Use) -> Use:
         """One more use, for a caller that has one."""
         with self._changed:
-            slot.users += 1
+            another = Use(use.slot, use.began)
+            use.slot.uses.add(another)
+            return another
 
-    def release(self, slot: Slot) -> None:
+    def release(self, use: Use) -> None:
         with self._changed:
-            slot.users -= 1
+            slot = use.slot
+            slot.uses.remove(use)
             slot.last_used = time.monotonic()
-            if not slot.users and (self._short_of_room or slot.keep_alive < math.inf):
+            if not slot.users and (self._short_since is not None or slot.keep_alive < math.inf):
                 self._changed.notify_all()
+
+    def retire(self, slot: Slot, runner: Any) -> None:
+        """Empty the slot if it still has this runner, which finishes its requests in another and is then unloaded."""
+        with self._changed:
+            if runner is None or slot.runner is not runner:
+                return
+            log.info("%s has changed, and is opened again", slot.name)
+            leaving = replace(slot, pinned=False, asked_keep_alive=0)
+            for use in leaving.uses:
+                use.slot = leaving
+            self._loaded[self._loaded.index(slot)] = leaving
+            slot.runner = None
+            slot.runners = {}
+            slot.uses = set()
+            self._changed.notify_all()
 
     def set_keep_alive(self, slot: Slot, seconds: float) -> None:
         with self._changed:
@@ -149,40 +201,56 @@ class Residency:
             self._load(wanted)
 
     def _load(self, slot: Slot) -> None:
+        opener = slot.opener
         try:
             with hub.offline():
-                runner = slot.open()
+                runner = opener.open()
         except ApiError as error:
             self._refuse(slot, error)
+        except ModelChangedError as error:  # Its requests try again.
+            self._refuse(slot, ModelChangedError(str(error)))
         except (OvenbirdError, OSError, MemoryError) as error:
             log.warning("%s cannot be loaded: %s", slot.name, str(error))  # its traceback keeps the file open
             self._refuse(slot, ApiError(f"{slot.name} cannot be loaded: {error}", status=500, code="model_not_loaded"))
         except Exception as error:
             self._refuse(slot, ApiError.of(error))
         else:
-            self._install(slot, runner)
+            self._install(slot, opener, runner)
 
-    def _install(self, slot: Slot, runner: Any) -> None:
+    def _install(self, slot: Slot, opener: Opener, runner: Any) -> None:
         with self._changed:
             slot.runner = runner
+            slot.runners = {opener: runner}
             slot.last_used = time.monotonic()
             self._loaded.append(slot)
-            self._short_of_room = False
+            self._short_since = None
             self._admit_to_loaded()
             self._changed.notify_all()
 
-    def _refuse(self, slot: Slot, error: ApiError) -> None:
+    def _refuse(self, slot: Slot, error: OvenbirdError) -> None:
         with self._changed:
-            self._short_of_room = False
+            self._short_since = None
             admissions = self._waiting.pop(slot)
         for admission in admissions:
             if admission.set_running_or_notify_cancel():
                 admission.set_exception(error)
 
+    def _admits(self, slot: Slot) -> bool:
+        """Whether a new request may use the slot now.
+
+        While a load waits for room, holding requests back lets a model fall idle. It gains nothing as long as the model
+        has one that is older than the wait, which may be very long, or one whose client has stopped reading.
+        """
+        if slot.runner is None:
+            return False
+        if slot.pinned or self._short_since is None:
+            return True
+        return any(use.began <= self._short_since or use.is_stalled for use in slot.uses)
+
     def _admit_to_loaded(self) -> None:
         """Also forgets the models whose requests have all hung up."""
         for slot, admissions in list(self._waiting.items()):
-            if slot.runner is not None or all(admission.cancelled() for admission in admissions):
+            if self._admits(slot) or all(admission.cancelled() for admission in admissions):
                 _admit(slot, self._waiting.pop(slot))
 
     def _reclaim(self) -> bool:
@@ -209,10 +277,14 @@ class Residency:
 
         if has_idle():
             return
-        self._short_of_room = True
-        self._changed.wait_for(lambda: has_idle() or is_pointless(), limits.ROOM_WAIT_SECONDS)
-        if not has_idle():
-            raise ApiError("other models are busy, and have the memory that this one needs; try again", status=503)
+        self._short_since = self._short_since or time.monotonic()
+        deadline = self._short_since + limits.ROOM_WAIT_SECONDS
+        while not has_idle():
+            if is_pointless() or time.monotonic() > deadline:
+                raise ApiError("other models are busy, and have the memory that this one needs; try again", status=503)
+            for slot in list(filter(self._admits, self._waiting)):
+                _admit(slot, self._waiting.pop(slot))
+            self._changed.wait(_STALL_SECONDS / 2)
 
     def _idle(self) -> list[Slot]:
         return [slot for slot in self._loaded if not slot.users]
@@ -222,16 +294,18 @@ class Residency:
         log.info("unloading %s", slot.name)
         runner = slot.runner
         slot.runner = None
+        slot.runners = {}
         slot.asked_keep_alive = None
         self._loaded.remove(slot)
         return runner
 
 
-def _admit(slot: Slot, admissions: list[Future[None]]) -> None:
+def _admit(slot: Slot, admissions: list[Future[Use]]) -> None:
     for admission in admissions:
         if admission.set_running_or_notify_cancel():
-            slot.users += 1
-            admission.set_result(None)
+            use = Use(slot)
+            slot.uses.add(use)
+            admission.set_result(use)
 
 
 def _free(runners: list[Any]) -> None:

@@ -23,6 +23,7 @@ from ovenbird.server.http.app import create_app
 from ovenbird.server.http.guards import guard
 from ovenbird.server.http.metrics import Metrics
 from ovenbird.server.http.wire import dialect_for, ends_response, error_response, framed
+from ovenbird.server.workers import WORKERS
 
 _ROUTER = "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter"
 _RELAYED = ("type", "http_version", "method", "scheme", "path", "query_string", "headers")
@@ -52,7 +53,7 @@ def build_application(models: Models, access: Access, replicas: int) -> Any:
 
 
 class Replica:
-    """Runs the routes, and sends their ASGI messages back as a stream."""
+    """One copy of the server. It runs the routes, and sends their ASGI messages back as a stream."""
 
     def __init__(self, models: Models) -> None:
         _listen_on_the_nodes_address_only()
@@ -78,7 +79,7 @@ class Replica:
 
 
 class Gateway:
-    """Ray's own proxy picks a replica before it has read the body, so it cannot route by prefix."""
+    """The router in front of the replicas. Ray's own picks one before it has read the body, so not by prefix."""
 
     def __init__(self, replicas: Any, access: Access) -> None:
         _listen_on_the_nodes_address_only()
@@ -93,7 +94,7 @@ class Gateway:
             body = await Request(scope, receive).body()
         except ApiError as error:
             return await error_response(error, scope)(scope, receive, send)
-        replicas = self._replicas.options(stream=True, session_id=prefix_key(body))
+        replicas = self._replicas.options(stream=True, session_id=await WORKERS.run(prefix_key, body))
         messages = replicas.remote({name: scope[name] for name in _RELAYED}, body)
         # The status line is held back until there is a body, so that a failure can always be reported.
         start = None

@@ -19,6 +19,7 @@ from ovenbird.server.errors import ApiError
 from ovenbird.server.http.metrics import Metrics
 from ovenbird.server.http.wire import dialect_for, error_response, json_response, respond
 from ovenbird.server.request import Json, Request, parse_json
+from ovenbird.server.workers import WORKERS
 
 _TYPES = {
     ".html": "text/html",
@@ -83,10 +84,14 @@ def _add_request(
 ) -> None:
     content = {media_type: {"schema": {"$ref": _SCHEMA_PATH.format(model=kind.__name__)}}}
 
+    def parse(body: bytes | Json) -> Request:
+        return kind.parse(parse_json(body) if isinstance(body, bytes) else body)
+
     @app.post(path, name=kind.__name__, openapi_extra={"requestBody": {"required": True, "content": content}})
     async def endpoint(http: fastapi.Request, body: Annotated[Any, fastapi.Depends(read)]) -> Response:
         try:
-            return await respond(kind.parse(body), catalog, dialect_for(http.scope))
+            request = await WORKERS.run(parse, body)
+            return await respond(request, catalog, dialect_for(http.scope))
         except Exception as error:
             return error_response(ApiError.of(error), http.scope)
 
@@ -103,9 +108,9 @@ def _add_query(app: fastapi.FastAPI, catalog: Catalog, path: str) -> None:
             return error_response(ApiError.of(error), http.scope)
 
 
-async def _read_json(request: fastapi.Request) -> Any:
+async def _read_json(request: fastapi.Request) -> bytes:
     """Whatever the Content-Type says: `curl -d` calls everything a form."""
-    return parse_json(await request.body())
+    return await request.body()
 
 
 async def _read_form(request: fastapi.Request) -> AsyncIterator[Json]:

@@ -14,6 +14,8 @@ from ovenbird.server.dialects import FORM_ROUTES
 from ovenbird.server.errors import ApiError
 from ovenbird.server.http.wire import ends_response, error_response
 
+_RATE_LIMITED = "rate_limit_exceeded"
+
 
 def guard(app: ASGIApp, access: Access) -> ASGIApp:
     """Wrap `app`, innermost first. CORS comes outside the refusals, so that an allowed page can read them."""
@@ -24,7 +26,7 @@ def guard(app: ASGIApp, access: Access) -> ASGIApp:
 
 
 class _Admission:
-    """Refuses strangers, and work beyond `max_requests`, before a byte of the body is read."""
+    """The guard that refuses strangers, and work beyond `max_requests`, before a byte of the body is read."""
 
     def __init__(self, app: ASGIApp, access: Access) -> None:
         self._app = app
@@ -37,11 +39,12 @@ class _Admission:
         headers = Headers(scope=scope)
         is_work = scope["method"] == "POST"
         try:
-            self._check_site(headers.get("host", ""), headers.get("origin"))
+            self._check_host(headers.get("host", ""))
+            self._check_site(headers, scope["path"])
             if is_work or not _is_public(scope["path"]):
                 self._check_key(headers)
             if is_work and len(self._tickets) >= self._access.max_requests:
-                raise ApiError("the queue is full; try again shortly", status=429, code="rate_limit_exceeded")
+                raise ApiError("the queue is full; try again shortly", status=429, code=_RATE_LIMITED)
         except ApiError as error:
             return await error_response(error, scope)(scope, receive, send)
         ticket = object()
@@ -58,15 +61,20 @@ class _Admission:
         finally:
             self._tickets.discard(ticket)
 
-    def _check_site(self, host: str, origin: str | None) -> None:
+    def _check_host(self, host: str) -> None:
         """Any web page can send to a loopback port, by its address or through a DNS name that points there."""
         access = self._access
         name = _host_name(host)
         checks_host = is_loopback(access.host) or access.allowed_hosts
         if checks_host and not is_loopback(name) and name not in access.allowed_hosts:
             raise ApiError("this Host header is not the server's name; --allow-host adds one", status=403)
-        origins = (f"http://{host}", f"https://{host}", *access.allowed_origins)
-        if origin is not None and origin not in origins and "*" not in origins:
+
+    def _check_site(self, headers: Headers, path: str) -> None:
+        host = headers.get("host", "")
+        origins = (f"http://{host}", f"https://{host}", *self._access.allowed_origins)
+        origin = headers.get("origin")
+        is_welcome = not _is_from_another_site(headers, path) if origin is None else origin in origins
+        if not is_welcome and "*" not in origins:
             raise ApiError("pages of this Origin may not use the server; --allow-origin lets one in", status=403)
 
     def _check_key(self, headers: Headers) -> None:
@@ -80,13 +88,14 @@ class _Admission:
 
 
 class _Connection:
-    """Bounds the body as the app reads it, and then cancels the app if the client hangs up."""
+    """The guard that bounds the body as the app reads it, and then cancels the app if the client hangs up."""
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
+        self._bodies: set[_Body] = set()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        body = _Body(scope, receive)
+        body = _Body(scope, receive, self._bodies)
         answered = False
 
         async def noting_the_end(message: Message) -> None:
@@ -98,6 +107,7 @@ class _Connection:
             try:
                 await self._app(scope, body.receive, noting_the_end)
             finally:
+                self._bodies.discard(body)
                 watching.cancel()
 
         async def watch() -> None:
@@ -112,10 +122,14 @@ class _Connection:
 
 
 class _Body:
-    def __init__(self, scope: Scope, receive: Receive) -> None:
+    """A request's body as it arrives. One that is kept in memory joins the others `in_memory`, which share a limit."""
+
+    def __init__(self, scope: Scope, receive: Receive, in_memory: set["_Body"]) -> None:
         self.read = asyncio.Event()
         self._receive = receive
-        self._limit = limits.UPLOAD_BYTES if scope["path"] in FORM_ROUTES else limits.BODY_BYTES
+        self._in_memory = in_memory
+        self._is_upload = scope["path"] in FORM_ROUTES
+        self._limit = limits.UPLOAD_BYTES if self._is_upload else limits.BODY_BYTES
         self._announced = int(Headers(scope=scope).get("content-length", 0))
         self._received = 0
 
@@ -130,6 +144,10 @@ class _Body:
             raise asyncio.CancelledError
         self._received += len(message.get("body", b""))
         self._check(self._received)
+        if not self._is_upload:
+            self._in_memory.add(self)
+            if sum(body._received for body in self._in_memory) > limits.ALL_BODIES_BYTES:
+                raise ApiError("other large requests are waiting; try again shortly", status=429, code=_RATE_LIMITED)
         if not message.get("more_body"):
             self.read.set()
         return message
@@ -137,6 +155,14 @@ class _Body:
     def _check(self, size: int) -> None:
         if size > self._limit:
             raise ApiError(f"the body is over the limit of {self._limit >> 20} MiB", status=413)
+
+
+def _is_from_another_site(headers: Headers, path: str) -> bool:
+    """For a request with no Origin, which is how a browser fetches an `img`, a `script`, a frame or a link."""
+    if headers.get("sec-fetch-mode") == "cors":  # A page's would have an Origin, so this is a desktop application's.
+        return False
+    is_link_to_page = path == "/" and headers.get("sec-fetch-dest") == "document"
+    return headers.get("sec-fetch-site", "none") not in ("none", "same-origin") and not is_link_to_page
 
 
 def _is_public(path: str) -> bool:

@@ -29,7 +29,7 @@ _GAUGES = {
 
 
 class Metrics(Collector):
-    """Labels are route paths, statuses and model names, so no client can make their number grow."""
+    """The server's counters and gauges. Labels are routes, statuses and model names, so no client can add one."""
 
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
@@ -60,7 +60,8 @@ class Metrics(Collector):
         for model, runner in runners.items():
             loaded.add_metric([model], runner is not None)
         yield loaded
-        stats = {model: runner.stats() for model, runner in runners.items() if isinstance(runner, Engine)}
+        engines = {served.slot: served.name for served in reversed(models) if served.is_loaded}  # each counted once
+        stats = {model: runner.stats() for model in engines.values() if isinstance(runner := runners[model], Engine)}
         for field, (name, summary) in _GAUGES.items():
             gauge = GaugeMetricFamily(f"ovenbird_{name}", summary, labels=["model"])
             for model, figures in stats.items():

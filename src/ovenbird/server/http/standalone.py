@@ -14,6 +14,7 @@ from ovenbird.base.errors import OptionError
 from ovenbird.server.catalog import Catalog
 from ovenbird.server.config import Access, Models
 from ovenbird.server.http.app import create_app
+from ovenbird.server.http.connection import UNWINDING_SECONDS, Connection
 from ovenbird.server.http.guards import guard
 from ovenbird.server.http.metrics import Metrics
 
@@ -51,11 +52,12 @@ def build_server(catalog: Catalog, access: Access) -> uvicorn.Server:
     config = uvicorn.Config(
         app,
         interface="asgi3",
+        http=Connection,
         ws="none",
         lifespan="off",
         log_config=None,
         access_log=False,
         timeout_keep_alive=75,  # Longer than clients keep a connection, so that it never closes under a request.
-        timeout_graceful_shutdown=access.drain_seconds,
+        timeout_graceful_shutdown=access.drain_seconds + UNWINDING_SECONDS,
     )
     return uvicorn.Server(config)

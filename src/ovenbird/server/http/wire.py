@@ -11,11 +11,13 @@ from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
+from ovenbird.base.cancellation import checkpoint
 from ovenbird.server.catalog import Catalog
 from ovenbird.server.dialect import Dialect
 from ovenbird.server.dialects import dialect_of
 from ovenbird.server.errors import ApiError
 from ovenbird.server.request import Json, Request
+from ovenbird.server.workers import WORKERS
 
 KEEP_ALIVE_SECONDS = 5.0  # the longest silence in a stream
 STATUS_WAIT_SECONDS = 15.0  # the longest that a stream's status line waits, such as for the model to load
@@ -47,7 +49,7 @@ async def respond(request: Request, catalog: Catalog, dialect: Dialect) -> Respo
         body = await anext(answer)
     if request.plain_type:
         return Response(body["text"], media_type=request.plain_type)
-    return Response(await asyncio.to_thread(_encode_in_pieces, body), media_type="application/json")
+    return Response(await WORKERS.run(_encode_in_pieces, body), media_type="application/json")
 
 
 def ends_response(message: Message) -> bool:
@@ -62,7 +64,7 @@ def framed(event: Json, dialect: Dialect) -> bytes:
 
 
 class _Stream(Response):
-    """The status line waits for the first event, so that a bad streamed request still gets its 400."""
+    """A streamed answer. The status line waits for the first event, so that a bad request still gets its 400."""
 
     def __init__(self, request: Request, catalog: Catalog, dialect: Dialect) -> None:
         super().__init__()
@@ -128,6 +130,7 @@ def _pieces(value: Any, depth: int) -> Iterator[str]:
     elif depth and value and isinstance(value, list):
         step = max(1, len(value) // 256)
         for start in range(0, len(value), step):
+            checkpoint()
             yield ("," if start else "[") + _dumps(value[start : start + step])[1:-1]
         yield "]"
     else:

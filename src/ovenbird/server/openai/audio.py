@@ -2,7 +2,6 @@
 
 import asyncio
 import math
-import threading
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import ConfigDict, Field, WithJsonSchema
@@ -19,7 +18,10 @@ _PLAIN_TYPES = {"text": "text/plain", "srt": "text/plain", "vtt": "text/vtt"}
 
 
 class TranscriptionRequest(Request):
-    """The fields of a form, so numbers and flags come as strings. `file` is an open binary file."""
+    """A recording to transcribe. It comes as a form, so numbers and flags come as strings.
+
+    `file` is an open binary file.
+    """
 
     model_config = ConfigDict(strict=False)
     JOB = "transcription"
@@ -53,11 +55,6 @@ class TranscriptionRequest(Request):
             raise ApiError(f"{self.response_format} cannot be streamed; use json or text", field="response_format")
         loop = asyncio.get_running_loop()
         segments: asyncio.Queue[Segment | None] = asyncio.Queue()
-        abandoned = threading.Event()
-
-        def stop_if_abandoned(*seconds: object) -> None:
-            if abandoned.is_set():
-                raise ApiError("the client has left")
 
         def transcribe() -> Transcript:
             return served.runner.transcribe(
@@ -69,7 +66,6 @@ class TranscriptionRequest(Request):
                 word_timestamps="word" in self.timestamp_granularities,
                 beam_size=self.beam_size,
                 vad_filter=self.vad_filter,
-                progress=stop_if_abandoned,
                 on_segment=lambda segment: loop.call_soon_threadsafe(segments.put_nowait, segment),
             )
 
@@ -82,9 +78,11 @@ class TranscriptionRequest(Request):
                 started = True
             transcript = await working
         finally:
-            abandoned.set()
             working.cancel()
-        yield {"type": "transcript.text.done", "text": transcript.text} if self.stream else self._whole(transcript)
+        if self.stream:
+            yield {"type": "transcript.text.done", "text": transcript.text}
+        else:
+            yield await served.run(self._whole, transcript)
 
     def _whole(self, transcript: Transcript) -> Json:
         usage = {"type": "duration", "seconds": math.ceil(transcript.duration)}
@@ -105,4 +103,6 @@ class TranscriptionRequest(Request):
 
 
 class TranslationRequest(TranscriptionRequest):
+    """A recording to translate into English."""
+
     TASK: ClassVar = "translate"

@@ -17,6 +17,8 @@ _SEND_STRINGS = "send strings instead; in LangChain, set check_embedding_ctx_len
 
 
 class EmbeddingRequest(Request):
+    """A request for a vector for each text, or list of token ids."""
+
     JOB = "embeddings"
     INPUT = "input"
 

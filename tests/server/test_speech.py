@@ -1,0 +1,32 @@
+"""Recordings take turns, and end with their requests."""
+
+import numpy as np
+import pytest
+
+from ovenbird.speech import runner
+from tests.server.serving import serving, wait_until
+from tests.speech.sounds import encoded, tone
+from tests.speech.toy import write_toy
+
+PATH = "/v1/audio/transcriptions"
+BEEP = np.pad(tone(0.3), (4000, 0))
+
+
+@pytest.mark.parametrize("windows", [2, 8])
+def test_a_clip_does_not_wait_for_long_recordings_which_end_when_their_clients_leave(windows, tmp_path, monkeypatch):
+    monkeypatch.setattr(runner, "MAX_WINDOWS", windows)
+    clip = {"file": encoded(BEEP, "wav")}
+    long = {"file": encoded(np.tile(BEEP, 2000)[::4].copy(), "wav", rate=4000)}
+    with serving(write_toy(tmp_path / "toy"), options={"threads": 1}) as server:
+        served = server.catalog.served["toy"]
+        alone = server.http.post(PATH, files=clip).json()
+        heard = []
+        hear = served.runner._runner.hear
+        monkeypatch.setattr(served.runner._runner, "hear", lambda mel: heard.append(1) or hear(mel))
+        connections = [server.send(PATH, {}, files=long) for _ in range(5)]
+        wait_until(lambda: served.slot.users == 10 and len(heard) >= 5)  # each request has a call on a thread
+        assert server.http.post(PATH, files=clip).json() == alone
+        for connection in connections:
+            connection.close()
+        wait_until(lambda: not served.slot.users)
+    assert len(heard) < 200  # One recording has over 500 windows.
