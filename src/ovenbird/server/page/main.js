@@ -1,4 +1,7 @@
 // Starts the page, and follows the address: #ID is a stored conversation, and none is a new one.
+//
+// Start reading at conversation.js, the tree of turns, then chat.js, which says what each action does to it.
+// store.js alone knows IndexedDB, and api.js alone knows the server.
 
 import * as chat from "./chat.js";
 import * as composer from "./composer.js";

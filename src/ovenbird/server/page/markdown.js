@@ -1,4 +1,6 @@
 // Markdown as DOM nodes. markdown-it parses; its tokens become elements here, so no text is ever read as HTML.
+// The content security policy forbids that. To update the library, copy dist/browser/markdown-it.esm.min.mjs from its
+// npm package to vendor/markdown-it.js, and bring vendor/LICENSES.txt up to date.
 
 import { fromTemplate } from "./dom.js";
 import MarkdownIt from "./vendor/markdown-it.js";
