@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -36,6 +37,23 @@ def test_each_of_many_threads_gets_its_solo_result(engine):
         replies = list(pool.map(lambda n: ways[n % 5](started(engine, prompt(10 + 7 * n, n % 3))), range(20)))
     assert [reply.tokens for reply in replies] == [alone(prompt(10 + 7 * n, n % 3)).tokens for n in range(20)]
     assert engine.stats().used_pages == 0
+
+
+def test_a_waiting_thread_is_woken_only_for_its_own_reply_or_to_take_over(engine, monkeypatch):
+    driver = engine._runner.driver
+    sleeps = []
+    sleep = driver._sleep
+    monkeypatch.setattr(driver, "_sleep", lambda *arguments: sleeps.append(1) or sleep(*arguments))
+    all_have_come = threading.Event()
+    record_steps(engine, lambda: all_have_come.wait(PATIENCE))
+    sessions = [started(engine, prompt(5, number), max_tokens=1 + number) for number in range(40)]
+    with ThreadPoolExecutor(len(sessions)) as pool:
+        replies = [pool.submit(session.predict) for session in sessions]
+        while len(sleeps) < len(sessions) - 1:
+            time.sleep(0.001)
+        all_have_come.set()
+    assert [len(reply.result().tokens) for reply in replies] == list(range(1, 41))
+    assert len(sleeps) <= 2 * len(sessions)
 
 
 def test_a_lone_caller_computes_on_its_own_thread(engine):

@@ -40,6 +40,7 @@ class Driver:
     """
 
     _background: threading.Thread | None  # runs steps for the jobs that have listeners
+    _stepper: int | None  # the waiting thread that runs the steps
 
     def __init__(self, program: Program, forward: Forward, scheduler: Scheduler, release: Callable[[], None]) -> None:
         """`release` frees the program, and whatever else its jobs use, when the driver closes."""
@@ -78,19 +79,25 @@ class Driver:
             self._changed.notify_all()
 
     def wait(self, ready: Callable[[], object]) -> None:
-        """Run steps, or sleep while others do, until `ready()`."""
+        """Run steps, or sleep while another thread does, until `ready()`. That thread calls `ready` too."""
+        this_thread = threading.get_ident()
         while True:
             with DeferredSignals() as signals, standing_aside(), self._lock:
                 try:
                     while not signals.pending:
                         if ready():
                             return
-                        if self._program_in_use or self._borrowers:
-                            self._changed.wait(_POLL_SECONDS if signals.active else None)
+                        longest_sleep = _POLL_SECONDS if signals.active else None
+                        self._stepper = self._stepper or this_thread
+                        if self._stepper != this_thread:
+                            self._sleep(ready, longest_sleep)
+                        elif self._program_in_use or self._borrowers:
+                            self._changed.wait(longest_sleep)
                         elif not self._step():
                             self._changed.wait(_POLL_SECONDS)
                 finally:
-                    self._changed.notify_all()  # someone else must take over
+                    if self._stepper in (None, this_thread):
+                        self._hand_over()
 
     def run(self, jobs: Collection[Job]) -> None:
         """Run jobs to their end, and raise the first error among them."""
@@ -199,6 +206,23 @@ class Driver:
         if background:
             background.join()
 
+    def _sleep(self, ready: Callable[[], object], seconds: float | None) -> None:
+        alarm = threading.Condition(self._lock)
+        self._sleepers[alarm] = ready
+        alarm.wait(seconds)
+        del self._sleepers[alarm]
+
+    def _wake_the_ready(self) -> None:
+        """Waking them all to look for themselves would cost a thread switch for every caller at every step."""
+        for alarm, ready in self._sleepers.items():
+            if ready():
+                alarm.notify()
+
+    def _hand_over(self) -> None:
+        self._stepper = None
+        if self._sleepers:
+            next(iter(self._sleepers)).notify()
+
     def _step(self) -> bool:
         """Returns False if nothing could be done."""
         if self._tidy():
@@ -218,7 +242,7 @@ class Driver:
                 job.listener()
         ended = len(self._scheduler.jobs) != before or any(job.done for job in news)
         if news or ended:
-            self._changed.notify_all()
+            self._wake_the_ready()
         return bool(work) or ended
 
     def _start_errands(self) -> None:
@@ -275,18 +299,25 @@ class Driver:
         for sequence in retired:
             self._cache.close(sequence)
         if ended:
+            self._wake_the_ready()
             self._changed.notify_all()
         return bool(ended)
 
     def _attend_to(self, job: Job) -> None:
         if job.listener and not self._background:
-            self._background = threading.Thread(target=self.wait, args=[self._unneeded], name="ovenbird", daemon=True)
+            self._background = threading.Thread(target=self._serve_listeners, name="ovenbird", daemon=True)
             self._background.start()
 
-    def _unneeded(self) -> bool:
-        if not any(job.listener and not job.paused for job in self._scheduler.jobs):
-            self._background = None
-        return self._background is None
+    def _serve_listeners(self) -> None:
+        def is_unneeded() -> bool:
+            return not any(job.listener and not job.paused for job in self._scheduler.jobs)
+
+        while True:
+            self.wait(is_unneeded)
+            with self._lock:
+                if is_unneeded():
+                    self._background = None
+                    return
 
     @contextmanager
     def _borrowed(self, *, after_errands: bool = False) -> Iterator[None]:
@@ -313,6 +344,8 @@ class Driver:
     def _reset_threading(self) -> None:
         self._lock = threading.Lock()
         self._changed = threading.Condition(self._lock)
+        self._stepper = None
+        self._sleepers: dict[threading.Condition, Callable[[], object]] = {}  # with what each waits for
         self._program_in_use = False
         self._borrowers = 0  # callers waiting to have the program to themselves, who go before the next step
         self._background = None
