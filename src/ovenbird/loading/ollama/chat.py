@@ -1,4 +1,4 @@
-"""A Jinja chat template for a model of Ollama's whose file has none.
+"""The Jinja chat template for a model of Ollama's.
 
 Its manifest has a Go template, which is translated, or names a renderer that is built into Ollama. For those, the
 files in `templates/` write the same turns.
@@ -13,6 +13,7 @@ from typing import Any
 from ovenbird.base.errors import TemplateError
 from ovenbird.loading.ollama.go_template import translate
 from ovenbird.loading.ollama.store import Manifest
+from ovenbird.loading.ollama.template_choice import prefers_jinja
 
 # Each renderer's template, as the files that are joined to make it, and the switches that are on in them.
 _QWEN35 = ("calls_xml thought_qwen chatml", "")
@@ -38,17 +39,22 @@ _RENDERERS = {
 _NO_TEMPLATE = re.compile(r"\s*(\{\{-?\s*\.Prompt\s*-?\}\})?\s*")
 
 
-def template_of(manifest: Manifest, metadata: Mapping[str, Any]) -> str | None:
-    """None for a base model. A template that cannot be used fails when it is rendered, so raw text still works."""
-    renderer = str(manifest.json("config").get("renderer") or "")
-    if renderer == "gemma4":
-        renderer = _gemma4_size(metadata)
-    if renderer in _RENDERERS:
-        return built_in(renderer)
-    if renderer:
-        return _failing(f"Ollama writes its prompts with the renderer {renderer!r:.40}, which is not supported")
+def template_of(
+    manifest: Manifest, metadata: Mapping[str, Any], own: str | dict[str, str] | None = None
+) -> str | dict[str, str] | None:
+    """The manifest's template or the file's `own`, whichever Ollama would use. None for a base model.
+
+    A template that cannot be used fails when it is rendered, so raw text still works.
+    """
+    config = manifest.json("config")
+    if renderer := str(config.get("renderer") or ""):
+        return own or _renderer_template(renderer, metadata)  # a renderer is a rewrite of the model's own template
     source = manifest.text("template")
-    if _NO_TEMPLATE.fullmatch(source):
+    is_harmony = "<|start|>" in source and "<|end|>" in source
+    jinja = own["default"] if isinstance(own, dict) else own
+    if jinja and (not source or (not (config.get("parser") or is_harmony) and prefers_jinja(jinja, source))):
+        return own
+    if not own and _NO_TEMPLATE.fullmatch(source):
         return None
     try:
         return from_go(source)
@@ -87,12 +93,22 @@ def from_go(source: str) -> str:
     if ".ThinkLevel" in source:
         settings.append('"think_level": reasoning_effort or ""')
     parts = [_read("go_functions"), f"{{%- set settings = {{{', '.join(settings)}}} -%}}"]
+    if ".ToolName" in source:
+        parts.append(_read("go_tool_names"))
     if ".Messages" in source:
         return "\n".join([*parts, _macro("body", translate(source)), _read("go_messages")])
     if ".Response" not in source:
         source += "{{ .Response }}"
     bodies = [_macro("body", translate(source)), _macro("last_body", translate(source, until_response=True))]
     return "\n".join([*parts, *bodies, _read("go_exchanges")])
+
+
+def _renderer_template(renderer: str, metadata: Mapping[str, Any]) -> str:
+    if renderer == "gemma4":
+        renderer = _gemma4_size(metadata)
+    if renderer in _RENDERERS:
+        return built_in(renderer)
+    return _failing(f"Ollama writes its prompts with the renderer {renderer!r:.40}, which is not supported")
 
 
 def _gemma4_size(metadata: Mapping[str, Any]) -> str:
