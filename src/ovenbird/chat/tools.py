@@ -3,13 +3,22 @@
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 from ovenbird.base.errors import OptionError
 
 MAX_TOOLS = 1024
 TOOL_NAME = re.compile(r"[\w.:/-]{1,128}")
+
+_ONE_STRING = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
+
+
+class InputFormat(NamedTuple):
+    """The grammar that a custom tool's input must follow. `syntax` is "lark" or "regex"."""
+
+    syntax: str
+    definition: str
 
 
 @dataclass(frozen=True)
@@ -20,6 +29,7 @@ class Tool:
     parameters: dict[str, Any]
     strict: bool
     definition: dict[str, Any]
+    input_format: InputFormat | None = None  # of its one parameter, `input`
 
 
 @dataclass(frozen=True)
@@ -65,11 +75,32 @@ class Toolset:
 
 
 def _function_of(entry: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Clients send a function either bare or wrapped in {"type": "function", "function": ...}."""
-    return entry["function"] if isinstance(entry.get("function"), Mapping) else entry
+    """A function may be bare or wrapped in {"type": "function", "function": ...}, and a custom tool alike."""
+    wrapped = entry.get("function") or entry.get("custom")
+    return wrapped if isinstance(wrapped, Mapping) else entry
+
+
+def _parse_custom_tool(custom: Mapping[str, Any], where: str) -> Tool:
+    """A custom tool takes free text. Models know only functions, so it becomes one with a single string."""
+    description = str(custom.get("description") or "")
+    match custom.get("format"):
+        case None | {"type": "text"}:
+            format = None
+        case {"syntax": "lark" | "regex" as syntax, "definition": str(text)} | {
+            "grammar": {"syntax": "lark" | "regex" as syntax, "definition": str(text)}
+        }:
+            format = InputFormat(syntax, text)
+            description += f"\n\nThe input must match this {syntax} grammar:\n{text}"
+        case _:
+            example = '{"type": "grammar", "syntax": "lark" or "regex", "definition": ...}'
+            raise OptionError(f'{where}: format must be {{"type": "text"}} or {example}', field="tools")
+    function = {"name": custom.get("name"), "description": description.strip() or None, "parameters": _ONE_STRING}
+    return replace(_parse_tool(function, where), strict=True, input_format=format)
 
 
 def _parse_tool(definition: Any, where: str) -> Tool:
+    if isinstance(definition, Mapping) and definition.get("type") == "custom":
+        return _parse_custom_tool(_function_of(definition), where)
     if not isinstance(definition, Mapping) or definition.get("type", "function") != "function":
         raise OptionError(
             f'{where} must be a function: {{"type": "function", "function": {{"name": ...}}}}', field="tools"

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from ovenbird.chat.formats.markers import plainest
 from ovenbird.chat.formats.reply_format import ReplyFormat
 from ovenbird.chat.reply.reader import ReplyReader
 from ovenbird.results import ToolCall
@@ -75,5 +76,5 @@ class ReasoningBudget:
         assert format.reasoning
         text = format.reasoning.closer + format.joint
         if format.joint and format.content and (self._has_closed or not format.toolset):
-            text += format.content[0].opener
+            text += plainest(format.content[0].opener)
         return self._vocabulary.encode(text, parse_special=True, continues=True)

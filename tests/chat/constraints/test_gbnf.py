@@ -203,6 +203,7 @@ def test_a_mistake_is_named(source, cause):
 
 
 def test_what_is_safe_stays_with_the_fast_lexer():
-    lark = lexemes.as_lark(gbnf.parse('root ::= "(" root ")" | "<" [a-z]+ ">"', {}.get))
+    rules = gbnf.parse('root ::= "(" root ")" | "<" [a-z]+ ">"', {}.get)
+    lark = lexemes.as_lark(rules, rules["root"])
     assert re.search(r"^T\d+: T\d+\{1,\}$", lark, re.MULTILINE)
     assert not re.search(r"^r\d+: .*\{", lark, re.MULTILINE)

@@ -256,8 +256,8 @@ def test_many_optional_properties(count):
 
 def test_a_schema_is_compiled_once_and_each_reply_has_its_own_state(monkeypatch):
     compiled = []
-    compile = matcher._new_matcher
-    monkeypatch.setattr(matcher, "_new_matcher", lambda *given: compiled.append(given) or compile(*given))
+    compile = matcher.new_matcher
+    monkeypatch.setattr(matcher, "new_matcher", lambda *given: compiled.append(given) or compile(*given))
     schema = record(**{f"field{index}": STRING for index in range(450)})
     constraints = [COMPILER.compile(PLAIN, json_schema=schema) for _ in range(64)]
     assert len(compiled) == 1

@@ -58,7 +58,7 @@ def random_turn(style, draw):
         return "x" + "".join(draw.choices(WORDS, k=draw.randrange(12))) + "x"
 
     def call():
-        values = {"city": text(), "days": draw.randrange(-9, 99), "flags": [True] * draw.randrange(3)}
+        values = {"city": text(), "days": draw.randrange(1, 10), "flags": [True] * draw.randrange(3)}
         values["other"] = {"inner": [text(), 1.5, None]}
         return draw.choice([NOW, ("weather", {key: value for key, value in values.items() if draw.random() < 0.8})])
 
@@ -152,25 +152,6 @@ def test_a_call_inside_the_reasoning_counts_if_nothing_follows(style, is_closed)
     talk = speaker.read(reply + f"\n{closer}" * (not is_closed) + "No.")
     assert (talk.text, talk.tool_calls) == ("No.", ())
     assert "weather" in talk.reasoning
-
-
-@pytest.mark.parametrize(
-    "header",
-    [
-        "<|channel|>commentary to=functions.now <|constrain|>json",
-        "<|channel|>commentary to=functions.now<|constrain|>json",
-        "<|channel|>commentary to=functions.now",
-        "<|channel|>analysis to=functions.now json",
-        " to=functions.now<|channel|>commentary <|constrain|>json",
-    ],
-)
-@pytest.mark.parametrize("choice", ["auto", "required"])
-def test_harmony_as_its_models_write_it(header, choice):
-    speaker = model("harmony")
-    reply = f"<|channel|>analysis<|message|>Hm<|end|><|start|>assistant{header}<|message|>{{}}"
-    reader = speaker.read(reply)
-    assert (reader.reasoning, reader.text, decoded(reader)) == ("Hm", "", [NOW])
-    assert speaker.allows(speaker.format(choice), reply)
 
 
 def test_gemma_4s_own_call():

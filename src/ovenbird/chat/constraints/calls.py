@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+from ovenbird.chat.constraints.arguments import origin_of
 from ovenbird.chat.constraints.grammar import ANY_TEXT, Grammar
 from ovenbird.chat.constraints.lark import literal
 from ovenbird.chat.constraints.markers import sequence
@@ -17,6 +18,7 @@ from ovenbird.chat.formats.parameters import Parameter, properties_of
 from ovenbird.chat.tools import Tool, Toolset
 
 _ANY_CALL = Origin("tools", "a call")
+_INDENT = "/[ \\n]{1,12}/?"
 _ANY_OBJECT = {"type": "object"}
 _OTHER_TYPES = ["null", "boolean", "number", "array", "object"]
 _PYTHON_WORDS = {"boolean": '"True" | "False"', "null": '"None"'}
@@ -106,7 +108,25 @@ class CallGrammar:
                 return self._grammar.schema(_ANY_OBJECT, _ANY_CALL, one_line=True, notation=_gemma(quote))
         return self._grammar.schema(_ANY_OBJECT, _ANY_CALL, one_line=self._is_one_line)
 
+    def _custom_input(self, tool: Tool) -> str:
+        def string(notation: Notation) -> str:
+            assert tool.input_format
+            return self._grammar.string(tool.input_format, origin_of(tool), notation)
+
+        match self.format.arguments:
+            case TaggedArguments() as style:
+                opener = self._value_opener(style, is_padded=True)
+                return f"{sequence(style.key_opener + 'input')} {opener} {string(_until_closer(style))}"
+            case PythonArguments():
+                return f"{sequence('(input=')} {string(PYTHON)} {literal(')')}"
+            case GemmaArguments(quote):
+                return f"{sequence('{input:')} {string(_gemma(quote))} {literal('}')}"
+        key = sequence('"input": ')
+        return f"{literal('{')} {_INDENT} {key} {string(JSON)} {_INDENT} {literal('}')}"
+
     def _enforced_arguments(self, tool: Tool) -> str:
+        if tool.input_format:
+            return self._custom_input(tool)
         match self.format.arguments:
             case TaggedArguments() as style:
                 members = (
@@ -120,8 +140,8 @@ class CallGrammar:
                 # Gemma's template sorts the keys, and so has the model learnt to.
                 ordered = tool.parameters | {"properties": dict(sorted(properties_of(tool.parameters).items()))}
                 schema = _ANY_OBJECT | (ordered if "properties" in tool.parameters else tool.parameters)
-                return self._grammar.schema(schema, _origin(tool), one_line=True, notation=_gemma(quote))
-        return self._grammar.schema(_ANY_OBJECT | tool.parameters, _origin(tool), one_line=self._is_one_line)
+                return self._grammar.schema(schema, origin_of(tool), one_line=True, notation=_gemma(quote))
+        return self._grammar.schema(_ANY_OBJECT | tool.parameters, origin_of(tool), one_line=self._is_one_line)
 
     def _python_arguments(self, tool: Tool) -> str:
         """Built from the end: `first` is the rest when nothing is written yet, and `later` when a comma is due."""
@@ -141,13 +161,14 @@ class CallGrammar:
             return f"{self._value_opener(style, is_padded=False)} {self._any_value}"
         choices = []
         if "string" in parameter.types:
-            raw = Notation(quote=style.value_closer, escapes=False, opens=False)
-            choices.append(self._value(tool, name, raw, None if parameter.is_text else "string"))
+            choices.append(self._value(tool, name, _until_closer(style), None if parameter.is_text else "string"))
         if not parameter.is_text:
             others = [self._value(tool, name, JSON, _OTHER_TYPES if choices else None)]
             if not parameter.is_listed:
                 others += [words for kind, words in _PYTHON_WORDS.items() if kind in parameter.types]
             choices.append(f"({' | '.join(others)}) {sequence(style.value_closer)}")
+        if parameter.is_optional and "string" not in parameter.types:  # the reader leaves an empty one out
+            choices.append(sequence(style.value_closer))
         return f"{self._value_opener(style, is_padded=True)} ({' | '.join(choices)})"
 
     def _value(self, tool: Tool, name: str, notation: Notation, types: Any = None) -> str:
@@ -155,7 +176,7 @@ class CallGrammar:
         if types:
             narrowed = {"allOf": [schema["properties"][name], {"type": types}]}
             schema = schema | {"properties": schema["properties"] | {name: narrowed}}
-        return self._grammar.schema(schema, _origin(tool), one_line=True, notation=notation, property=name)
+        return self._grammar.schema(schema, origin_of(tool), one_line=True, notation=notation, property=name)
 
     def _value_opener(self, style: TaggedArguments, is_padded: bool) -> str:
         openers = " | ".join(sequence(opener.rstrip()) for opener in (style.value_opener, style.other_opener) if opener)
@@ -168,6 +189,10 @@ class CallGrammar:
         return self._grammar.shortest(f"{ANY_TEXT} {literal(self.format.arguments.value_closer.strip())}")
 
 
+def _until_closer(style: TaggedArguments) -> Notation:
+    return Notation(quote=style.value_closer, escapes=False, opens=False)
+
+
 def _gemma(quote: str) -> Notation:
     return replace(GEMMA, quote=quote)
 
@@ -177,7 +202,3 @@ def _members(tool: Tool) -> list[tuple[str, bool]]:
     required = tool.parameters.get("required")
     required = [name for name in required if isinstance(name, str)] if isinstance(required, list) else []
     return [(name, name not in required) for name in {**properties_of(tool.parameters), **dict.fromkeys(required)}]
-
-
-def _origin(tool: Tool) -> Origin:
-    return Origin("tools", f"the schema of the tool {tool.name!r}")

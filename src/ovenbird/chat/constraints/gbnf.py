@@ -122,7 +122,7 @@ class _Parser:
     def _atom(self, piece: re.Match[str]) -> Expression:
         if piece["text"] is not None:
             codes = map(self._code, re.findall(_CHARACTER, piece["text"], re.DOTALL))
-            return _joined("sequence", [_characters(((code, code),)) for code in codes])
+            return _joined("sequence", [one_of(((code, code),)) for code in codes])
         if piece["set"] is not None:
             return self._set(piece["set"])
         if piece["token"]:
@@ -130,14 +130,14 @@ class _Parser:
         if piece["name"]:
             self._mentions.setdefault(piece["name"], self._position)
             return Expression("rule", name=piece["name"])
-        return _characters(EVERY)
+        return one_of(EVERY)
 
     def _set(self, text: str) -> Expression:
         pairs = re.findall(f"({_CHARACTER})(?:-({_CHARACTER}))?", text.removeprefix("^"), re.DOTALL)
         if not pairs:
             return Expression("sequence")  # llama.cpp skips [] and [^]
         listed = characters.union((self._code(first), self._code(last or first)) for first, last in pairs)
-        return _characters(characters.others(listed) if text.startswith("^") else listed)
+        return one_of(characters.others(listed) if text.startswith("^") else listed)
 
     def _token(self, text: str) -> Expression:
         spelling = text.removeprefix("!")
@@ -159,7 +159,11 @@ class _Parser:
         return ValueError(f"line {line}: {message}")
 
 
-def _characters(allowed: Characters) -> Expression:
+def exactly(text: str) -> Expression:
+    return _joined("sequence", [one_of(characters.of(character)) for character in text])
+
+
+def one_of(allowed: Characters) -> Expression:
     allowed = characters.common(allowed, EVERY)
     return Expression("characters", allowed=allowed) if allowed else Expression("choice")
 

@@ -8,6 +8,8 @@ from typing import Any
 from ovenbird.chat.constraints import gbnf, lexemes
 from ovenbird.chat.constraints.notation import JSON, Notation
 from ovenbird.chat.constraints.schema import Origin, Schema, check_text
+from ovenbird.chat.constraints.tool_input import input_grammar
+from ovenbird.chat.tools import InputFormat
 
 ANY_TEXT = "/(?s:.*)/"
 
@@ -65,6 +67,10 @@ class Grammar:
                 raise origin.error(f"is not valid GBNF: {error}") from None
         return self._part(origin, source)
 
+    def string(self, format: InputFormat, origin: Origin, notation: Notation) -> str:
+        """A string whose text follows a custom tool's grammar."""
+        return self._part(origin, input_grammar(format, notation, origin))
+
     def serialize(self, start: str) -> str:
         main = {"lark_grammar": "\n".join([f"start: {start}", *self._rules])}
         parts = [{"name": f"part{index}", "lark_grammar": source} for index, (_, source) in enumerate(self.parts)]
@@ -81,4 +87,5 @@ class Grammar:
 
 @functools.lru_cache(maxsize=16)
 def _gbnf_as_lark(source: str, tokens: tuple[tuple[str, int | None], ...]) -> str:
-    return lexemes.as_lark(gbnf.parse(source, dict(tokens).get))
+    rules = gbnf.parse(source, dict(tokens).get)
+    return lexemes.as_lark(rules, rules["root"])

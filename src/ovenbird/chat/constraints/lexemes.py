@@ -41,19 +41,21 @@ class _SearchTooLongError(Exception):
     pass
 
 
-def as_lark(grammar: dict[str, Expression]) -> str:
-    return _Division(grammar).source()
+def as_lark(grammar: dict[str, Expression], root: Expression, *, lazy: bool = False) -> str:
+    """With `lazy`, a grammar that is all one lexeme ends as soon as it can."""
+    return _Division(grammar, root).source(lazy)
 
 
 class _Division:
-    def __init__(self, grammar: dict[str, Expression]) -> None:
+    def __init__(self, grammar: dict[str, Expression], root: Expression) -> None:
+        self._root = root
         self._grammar = grammar
         self._rules = Rules()
         self._regular: dict[Expression, _Lexeme | None] = {}
         self._broken: set[Expression] = set()
         self._steps = 0
 
-    def source(self) -> str:
+    def source(self, lazy: bool) -> str:
         try:
             while unsafe := self._unsafe():
                 self._broken |= unsafe
@@ -71,8 +73,9 @@ class _Division:
             else:
                 for symbols in [[each] for each in inner] if part.kind == "choice" else [inner]:
                     self._rules.add(name, symbols)
-        if source := self._rules.source(names[self._grammar["root"]]):
-            return source
+        start = names[self._root]
+        if source := self._rules.source(start):
+            return source.replace(f"\n{start}:", f"\n{start}[lazy]:") if lazy and self._lexeme(self._root) else source
         raise ValueError("no text fits it, since the rule root can never end")
 
     def _lexeme(self, part: Expression) -> _Lexeme | None:
@@ -85,7 +88,7 @@ class _Division:
         return [self._grammar[part.name]] if part.kind == "rule" else part.parts
 
     def _reachable(self) -> list[Expression]:
-        found = [self._grammar["root"]]
+        found = [self._root]
         seen = set(found)
         for part in found:  # grows meanwhile
             new = [each for each in dict.fromkeys(self._parts(part)) if each not in seen]
@@ -148,7 +151,7 @@ class _Division:
         """Visit each set of lexemes that can be expected together, and collect those that the lexer could get wrong."""
         moves = self._moves()
         unsafe: set[Expression] = set()
-        expectations = [self._expected(moves, [(self._grammar["root"], "before")])]
+        expectations = [self._expected(moves, [(self._root, "before")])]
         seen = set(expectations)
         for expected in expectations:  # grows meanwhile
             for rivals in self._by_first_byte(expected):

@@ -8,10 +8,10 @@ import re
 from collections.abc import Iterator
 
 from ovenbird.chat.constraints.lark import literal
-from ovenbird.chat.formats.markers import COUNT, TAG, WORD
+from ovenbird.chat.formats.markers import COUNT, FIELDS, FIELDS_PATTERN, TAG, WORD
 
 # A JSON string is one lexeme, as in a schema's grammar, so that a call and a JSON answer can be followed side by side.
-_LEXEME = re.compile(rf'"[\w.:/-]+"|{TAG.pattern}|{WORD}|{COUNT}|\w+|\s+|.')
+_LEXEME = re.compile(rf'"[\w.:/-]+"|{TAG.pattern}|{WORD}|{COUNT}|{FIELDS}{TAG.pattern}| to=|\w+|\s+|.')
 _BLANKS = {WORD: "/[A-Za-z0-9_-]{1,40}/", COUNT: "/0|[1-9][0-9]{0,5}/"}
 
 
@@ -28,6 +28,10 @@ def _lexemes(marker: str) -> Iterator[str]:
             yield '"\\n"?'
         if lexeme in _BLANKS:
             yield _BLANKS[lexeme]
+        elif lexeme.startswith(FIELDS):  # one lexeme with the tag that ends them, since both may begin with "<|"
+            yield f"/{FIELDS_PATTERN}{re.escape(lexeme.removeprefix(FIELDS))}/"
+        elif lexeme == " to=":  # whole, or the lexer would take its start for one of those fields
+            yield "/ ?to=/"
         elif lexeme.isspace() and not (previous[-1:].isalnum() and following[:1].isalnum()):
             yield _space(lexeme)
         else:

@@ -1,7 +1,6 @@
 """Compiling a reply's grammar with llguidance, and following it token by token."""
 
 import json
-import sys
 import threading
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -10,6 +9,7 @@ import numpy as np
 
 from ovenbird.base.errors import OptionError
 from ovenbird.chat.constraints.grammar import Grammar
+from ovenbird.chat.constraints.native import new_matcher
 from ovenbird.chat.constraints.reply import reply_rule
 from ovenbird.chat.constraints.schema import Origin, Schema
 from ovenbird.chat.formats.reply_format import ReplyFormat
@@ -20,8 +20,6 @@ if TYPE_CHECKING:
 
 
 _CACHED_GRAMMARS = 16
-_SHALLOW_CHARACTERS = 4096  # a grammar this short compiles on any stack
-_STACK_SIZE_LOCK = threading.Lock()  # the size for new threads is one setting for the whole process
 _SPECIAL = b"\xff"  # llguidance's prefix for the tokens that no text matches
 
 
@@ -100,7 +98,7 @@ class ConstraintCompiler:
             if matcher is not None:
                 self._compiled[key] = matcher
                 return Constraint(matcher.deep_copy(), names, schema, needs_call)
-        matcher = _new_matcher(tokenizer, key[1])
+        matcher = new_matcher(tokenizer, key[1])
         if matcher.is_error():
             raise _refusal(rules, tokenizer, names, matcher.get_error())
         constraint = Constraint(matcher.deep_copy(), names, schema, needs_call)
@@ -146,38 +144,10 @@ class _Tokens:
         return [self._byte_ids[byte] for byte in data if byte in self._byte_ids]
 
 
-def _new_matcher(tokenizer: "LLTokenizer", grammar: str) -> "LLMatcher":
-    from llguidance import LLMatcher, LLParserLimits
-
-    # The defaults stop a reply midway at some 500 optional properties, or in a grammar that works on characters.
-    limits = LLParserLimits(
-        max_items_in_row=50_000,
-        step_max_items=20_000_000,
-        initial_lexer_fuel=20_000_000,
-        step_lexer_fuel=10_000_000,
-        verbose_errors=False,
-    )
-    if len(grammar) < _SHALLOW_CHARACTERS:
-        return LLMatcher(tokenizer, grammar, log_level=0, limits=limits)
-
-    # llguidance recurses once for each rule in a chain, and an overflow of the stack would end the process.
-    made: list[LLMatcher] = []
-    thread = threading.Thread(target=lambda: made.append(LLMatcher(tokenizer, grammar, log_level=0, limits=limits)))
-    stack_mebibytes = min(8 + len(grammar) // 1024, 255 if sys.platform == "win32" else 1032)  # Windows allows no more
-    with _STACK_SIZE_LOCK:
-        usual = threading.stack_size(stack_mebibytes << 20)
-        try:
-            thread.start()
-        finally:
-            threading.stack_size(usual)
-    thread.join()
-    return made[0]
-
-
 def _refusal(rules: Grammar, tokenizer: "LLTokenizer", names: str, problem: str) -> OptionError:
     """Names the part of the grammar that is at fault, if one is."""
     for origin, source in rules.parts:
-        alone = _new_matcher(tokenizer, json.dumps({"grammars": [{"lark_grammar": source}]}))
+        alone = new_matcher(tokenizer, json.dumps({"grammars": [{"lark_grammar": source}]}))
         if alone.is_error():
             return origin.error(f"cannot be enforced: {_summary(alone.get_error())}")
     field = rules.parts[0][0].field if rules.parts else "tools"

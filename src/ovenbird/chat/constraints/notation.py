@@ -8,8 +8,8 @@ from ovenbird.chat.constraints import characters
 from ovenbird.chat.constraints.characters import Characters
 from ovenbird.chat.constraints.lark import literal
 
-_SHORT_ESCAPES = {'"': '"', "\\": "\\", "/": "/", "\b": "b", "\f": "f", "\n": "n", "\r": "r", "\t": "t"}
-_UNESCAPED = characters.others(characters.union([(0, 0x1F), *characters.of('"\\')]))
+SHORT_ESCAPES = {'"': '"', "\\": "\\", "/": "/", "\b": "b", "\f": "f", "\n": "n", "\r": "r", "\t": "t"}
+UNESCAPED = characters.others(characters.union([(0, 0x1F), *characters.of('"\\')]))
 _BASIC_PLANE = characters.common(characters.EVERY, ((0, 0xFFFF),))
 _NEVER_ESCAPED = re.compile(r"[A-Za-z0-9_ .,:-]*")
 
@@ -54,10 +54,10 @@ GEMMA = Notation(quote='<|"|>', escapes=False, quoted_keys=False)
 @functools.lru_cache(maxsize=4096)
 def _json_spellings(allowed: Characters) -> str:
     spellings = []
-    if plain := characters.common(allowed, _UNESCAPED):
+    if plain := characters.common(allowed, UNESCAPED):
         spellings.append(characters.as_regex(plain))
     if letters := [
-        letter for meant, letter in _SHORT_ESCAPES.items() if characters.common(allowed, characters.of(meant))
+        letter for meant, letter in SHORT_ESCAPES.items() if characters.common(allowed, characters.of(meant))
     ]:
         spellings.append(r"\\" + characters.as_regex(characters.of(letters)))
     escapes = [_hexadecimal(low, high) for low, high in characters.common(allowed, _BASIC_PLANE)]

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 
 from ovenbird.chat.constraints import characters
 from ovenbird.chat.constraints.characters import EVERY, Characters
+from ovenbird.chat.constraints.gbnf import Expression, one_of
 from ovenbird.chat.constraints.lark import Rules, times
 from ovenbird.chat.constraints.notation import Notation
 
@@ -31,6 +32,7 @@ _CLASSES = {
         [(0x2000, 0x200A), *characters.of("\t\n\v\f\r \xa0\u1680\u2028\u2029\u202f\u205f\u3000\ufeff")]
     ),
 }
+_JAVASCRIPT_LINE_ENDS = "\n\r\u2028\u2029"
 _CONTROLS = {"n": "\n", "r": "\r", "t": "\t", "f": "\f", "v": "\v", "b": "\b", "a": "\a", "0": "\0"}
 _REPEATS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
 
@@ -44,6 +46,7 @@ class _Item:
     branches: list[list["_Item"]] = field(default_factory=lambda: [[]])
     low: int = 1
     high: int | None = 1
+    flags: frozenset[str] = frozenset()  # those in force in a group
 
 
 class Patterns:
@@ -60,7 +63,7 @@ class Patterns:
 
     def search(self, pattern: str) -> str:
         """Text with a match anywhere in it."""
-        return self._group(_parse(pattern), start=self.any_text, end=self.any_text)
+        return self._group(_parse(pattern, _JAVASCRIPT_LINE_ENDS), start=self.any_text, end=self.any_text)
 
     def _character(self, allowed: Characters) -> str:
         return self._rules.terminal(self._notation.character(allowed))
@@ -102,6 +105,34 @@ class Patterns:
         return symbol if item.low == item.high == 1 else symbol + times(item.low, item.high)
 
 
+def regex_expression(pattern: str) -> Expression:
+    """The grammar of the texts that match a pattern in Rust's syntax as a whole. Nothing is relaxed here."""
+    from llguidance import LLMatcher, regex_to_lark
+
+    if problem := LLMatcher.validate_grammar(f"start: /{regex_to_lark(pattern, 'dw') or '(?:)'}/"):
+        raise ValueError(f"{pattern!r:.80} is not a regular expression ({' '.join(problem.split()):.200})")
+    parsed = _parse(pattern, "\n")
+    if _has_additions(pattern) or not _is_exact(parsed):
+        raise ValueError(f"{pattern!r:.80} has an anchor inside it, a POSIX class or the flag m or x")
+    return _expression(parsed)
+
+
+def _expression(item: _Item) -> Expression:
+    if item.kind == "characters":
+        return one_of(item.allowed)
+    if item.high == 0:
+        return Expression("sequence")
+    branches = [[_expression(each) for each in items if each.kind not in "^$"] for items in item.branches]
+    sequences = [parts[0] if len(parts) == 1 else Expression("sequence", parts) for parts in branches]
+    group = sequences[0] if len(sequences) == 1 else Expression("choice", sequences)
+    return group if item.low == item.high == 1 else Expression("repeat", [group], low=item.low, high=item.high)
+
+
+def _has_additions(pattern: str) -> bool:
+    """Whether it has what Rust and POSIX add to JavaScript's syntax."""
+    return re.search(r"\(\?[a-zA-Z]*[mx][a-zA-Z]*[-:)]|\[:\^?\w+:\]|&&\[", pattern) is not None
+
+
 def _is_exact(group: _Item, at_edge: bool = True) -> bool:
     """Whether nothing in it is relaxed. Only then may it be negated."""
     for items in group.branches:
@@ -112,29 +143,38 @@ def _is_exact(group: _Item, at_edge: bool = True) -> bool:
     return True
 
 
-def _parse(pattern: str) -> _Item:
-    """`pattern` is known to be valid."""
+def _parse(pattern: str, line_ends: str) -> _Item:
+    """`line_ends` are the characters that a dot does not match."""
     groups = [_Item("(")]
-    flags = "".join(re.findall(r"\(\?([a-zA-Z]+)[-:)]", pattern))  # taken to hold throughout, which only allows more
-    if set(flags) & set("mx") or re.search(r"\[:\^?\w+:\]|&&\[", pattern):
-        return groups[0]  # Rust's and POSIX's additions are left to the final check
+    if _has_additions(pattern):
+        return groups[0]  # which allows any text, and leaves the rest to the final check
     for token in _TOKEN.finditer(pattern):
-        items = groups[-1].branches[-1]
+        group = groups[-1]
+        items = group.branches[-1]
         if opener := token["open"]:
             is_lookaround = opener[-1] in "=!"
-            items.append(_Item(opener[2] if is_lookaround else "("))
+            flags = _changed(group.flags, opener[2:-1]) if opener[-1] == ":" else group.flags
+            items.append(_Item(opener[2] if is_lookaround else "(", flags=flags))
             groups.append(items[-1])
         elif token["other"] == ")" and len(groups) > 1:
             groups.pop()
         elif token["other"] == "|":
-            groups[-1].branches.append([])
+            group.branches.append([])
         elif token["repeat"] and items:
             repeated = _Item("(", branches=[[items.pop()]])
             repeated.low, repeated.high = _bounds(token["repeat"])
             items.append(repeated)
-        elif not token["flags"]:
-            items.append(_atom(token, flags))
+        elif token["flags"]:
+            group.flags = _changed(group.flags, token["flags"])
+        else:
+            items.append(_atom(token, group.flags, line_ends))
     return groups[0]
+
+
+def _changed(flags: frozenset[str], change: str) -> frozenset[str]:
+    """After a change such as "i-s"."""
+    added, _, removed = change.partition("-")
+    return flags.union(added).difference(removed)
 
 
 def _bounds(repeat: str) -> tuple[int, int | None]:
@@ -144,7 +184,7 @@ def _bounds(repeat: str) -> tuple[int, int | None]:
     return int(numbers[0]), int(numbers[-1]) if numbers[-1] else None
 
 
-def _atom(token: re.Match[str], flags: str) -> _Item:
+def _atom(token: re.Match[str], flags: frozenset[str], line_ends: str) -> _Item:
     text = token[0]
     if text in ("^", r"\A"):
         return _Item("^")
@@ -155,7 +195,7 @@ def _atom(token: re.Match[str], flags: str) -> _Item:
     if re.match(r"\\[1-9k]", text):
         return _Item("backreference")
     if text == ".":
-        allowed = EVERY if "s" in flags else characters.others(characters.of("\n\r\u2028\u2029"))
+        allowed = EVERY if "s" in flags else characters.others(characters.of(line_ends))
     elif token["set"] is not None:
         allowed = _set(token["set"])
     else:

@@ -8,7 +8,8 @@ from ovenbird.chat.constraints.grammar import ANY_TEXT, Grammar
 from ovenbird.chat.constraints.lark import literal
 from ovenbird.chat.constraints.markers import sequence
 from ovenbird.chat.constraints.schema import Origin
-from ovenbird.chat.formats.markers import NAME, TAG, phrases, pieces
+from ovenbird.chat.formats.markers import NAME, TAG, phrases, pieces, plainest
+from ovenbird.chat.formats.quotations import FENCES, PLAIN_LINE, UNQUOTED
 from ovenbird.chat.formats.reply_format import ReplyFormat
 from ovenbird.chat.tools import Toolset
 
@@ -71,7 +72,7 @@ def _only_calls(grammar: Grammar, format: ReplyFormat, toolset: Toolset) -> str:
 
 
 def _text_or_calls(grammar: Grammar, format: ReplyFormat, toolset: Toolset) -> str | None:
-    """The model is free until it opens a call, which it must then complete.
+    """The model is free until it opens a call outside a quotation, which it must then complete.
 
     Each stretch of text is one lexeme that ends as soon as a call has begun; the last stretch just ends.
     """
@@ -81,11 +82,14 @@ def _text_or_calls(grammar: Grammar, format: ReplyFormat, toolset: Toolset) -> s
     tags = format.reasoning if format.reasoning_open or format.reasoning_expected else None
     not_reasoning = ""
     if tags and not format.reasoning_open:  # a call inside reasoning is only talk
-        not_reasoning = f" & ~(/\\s*/ {sequence(tags.opener)} {ANY_TEXT})"
+        # With anything optional near its end, llguidance would search every state to see that no call can follow.
+        bare_opener = sequence(plainest(tags.opener).strip())
+        not_reasoning = f" & ~(/\\s*/ {bare_opener} {ANY_TEXT})"
 
+    unquoted = _unquoted(grammar, format)
     rests: dict[str, list[str]] = {}
     for calls in grammars:
-        for start, rest in () if calls.is_free else _starts(format, calls, toolset):
+        for start, rest in () if calls.is_free else _starts(format, calls, toolset, unquoted):
             rests.setdefault(start, []).append(rest)
     run = grammar.rule(
         " | ".join(
@@ -101,16 +105,28 @@ def _text_or_calls(grammar: Grammar, format: ReplyFormat, toolset: Toolset) -> s
     return f"{thought} ({answer}) | {text}" if format.reasoning_open else f"{thought}? ({answer})"
 
 
-def _starts(format: ReplyFormat, calls: CallGrammar, toolset: Toolset) -> list[tuple[str, str]]:
+def _unquoted(grammar: Grammar, format: ReplyFormat) -> str:
+    """Text that does not end inside a quotation. One that is left open ends with its part of the turn."""
+    block = grammar.terminal(" | ".join(rf"/{each.opener}\n(?:{each.inside}\n)*{each.closer}/" for each in FENCES))
+    text = f'((/{PLAIN_LINE}/ | {block}) "\\n")* (/{UNQUOTED}/ | {block})'
+    closers = _content_closers(format)
+    return grammar.terminal(f"({ANY_TEXT} ({closers}))? {text}" if closers else text)
+
+
+def _content_closers(format: ReplyFormat) -> str:
+    return " | ".join(dict.fromkeys(literal(tags.closer) for tags in format.content if tags.closer))
+
+
+def _starts(format: ReplyFormat, calls: CallGrammar, toolset: Toolset, unquoted: str) -> list[tuple[str, str]]:
     """Pairs of a pattern for the text up to where a call is certain, and the rule for what must follow."""
     trigger = calls.format.trigger
     others = [*(format.reasoning or ()), *(tags.opener for tags in format.content), format.joint]
     is_markup = TAG.search(trigger) or trigger.startswith("<")
     if is_markup and not any(other.startswith(trigger) for other in others):
-        return [(f"{ANY_TEXT} {literal(trigger)}", calls.after_trigger())]
+        return [(f"{unquoted} {literal(trigger)}", calls.after_trigger())]
 
     # Nothing but a tool's name tells such a call from text.
-    before = ANY_TEXT if trigger else _up_to_boundary(format)
+    before = unquoted if trigger else _up_to_boundary(format)
     opener = sequence(calls.format.opener.strip())
     after_name = calls.format.head.partition(NAME)[2]
     groups: dict[str, list[str]] = {}
@@ -126,6 +142,6 @@ def _starts(format: ReplyFormat, calls: CallGrammar, toolset: Toolset) -> list[t
 
 def _up_to_boundary(format: ReplyFormat) -> str:
     """The text before a place where a new part of the turn may begin."""
-    closers = " | ".join(literal(tags.closer) for tags in format.content if tags.closer)
+    closers = _content_closers(format)
     joint = f"({sequence(format.joint)})?" if format.joint else ""
     return (f"({ANY_TEXT} ({closers}))? " if closers else "") + f"{joint} /\\s*/"

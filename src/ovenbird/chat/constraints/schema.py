@@ -3,12 +3,15 @@
 import functools
 import json
 import re
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ovenbird.base.errors import OptionError
 from ovenbird.chat.constraints.dialects import definition, plain_form
 from ovenbird.chat.constraints.notation import Notation
 from ovenbird.chat.constraints.schema_rules import SchemaRules
+
+if TYPE_CHECKING:
+    from jsonschema_rs import ValidationError
 
 MAX_CHARACTERS = 1 << 20
 MAX_NESTING = 100
@@ -71,16 +74,25 @@ class Schema:
             if not self._validator.is_valid(value):
                 self._validator.validate(value)
         except jsonschema_rs.ValidationError as error:
-            keyword = error.schema_path[-1] if error.schema_path else "false"
-            return f"{keyword!r} fails at {_path(error.instance_path)}: {error.message:.200}"
+            return _explained(error)
         except ValueError as error:  # nested too deeply, or not Unicode
             return str(error)
         return None
 
+    def problem_with_property(self, name: str, value: Any) -> str | None:
+        """Why an object cannot have this property, whatever its others are."""
+        try:
+            for error in self._validator.iter_errors({name: value}):
+                if error.instance_path or error.schema_path[-1:] == ["additionalProperties"]:
+                    return _explained(error)
+        except ValueError as error:
+            return str(error)
+        return None
 
-def violation(value: Any, schema: Any) -> str | None:
-    """Why a call's arguments do not fit its tool's schema, if they do not."""
-    return Schema.of(schema, Origin("tools", "the tool's schema")).problem(value)
+
+def _explained(error: "ValidationError") -> str:
+    keyword = error.schema_path[-1] if error.schema_path else "false"
+    return f"{keyword!r} fails at {_path(error.instance_path)}: {error.message:.200}"
 
 
 def check_text(text: str, origin: Origin) -> None:

@@ -6,7 +6,7 @@ Each is chosen only if it reads back what the template renders, or if the templa
 from dataclasses import replace
 
 from ovenbird.chat.formats.format import CallFormat, Format, PythonArguments, Tags
-from ovenbird.chat.formats.markers import COUNT, NAME, WORD
+from ovenbird.chat.formats.markers import COUNT, FIELDS, NAME, WORD
 
 THINK = Tags("<think>", "</think>")
 REASONING = (THINK, Tags("[THINK]", "[/THINK]"), Tags("<|channel>thought", "<channel|>"))
@@ -33,19 +33,20 @@ LLAMA3 = Format(calls=(_LLAMA3, replace(_LLAMA3, opener="<|python_tag|>")))
 _MISTRAL = CallFormat(opener="[TOOL_CALLS]", head=f"{NAME}[ARGS]", separator="[TOOL_CALLS]")
 MISTRAL = Format(calls=(_MISTRAL, replace(_MISTRAL, head=f"{NAME}[CALL_ID]{WORD}[ARGS]")))
 
-# The recipient stands after the channel or before it, and the content type may be left out.
-_CONTENT_TYPES = (" <|constrain|> json", " json", "")
+# A header has a channel, and may have a content type. A call's has a recipient too, before the channel or after it.
+# The tools that gpt-oss was trained with, such as `python`, are outside the namespace `functions`.
+_MESSAGE = f"{FIELDS}<|message|>"
+_BEFORE_RECIPIENT = ("", "<|channel|>commentary", "<|channel|>analysis", "<|channel|>final")
 HARMONY = Format(
-    reasoning=Tags("<|channel|>analysis<|message|>", "<|end|>"),
-    content=(Tags("<|channel|>final<|message|>", "<|end|>"), Tags("<|channel|>commentary<|message|>", "<|end|>")),
-    calls=tuple(
-        CallFormat(opener=opener, head=f"{NAME}{channel}{content_type}<|message|>")
-        for opener, channel in (
-            ("<|channel|>commentary to=functions.", ""),
-            (" to=functions.", "<|channel|>commentary"),
-            ("<|channel|>analysis to=functions.", ""),
-        )
-        for content_type in _CONTENT_TYPES
+    reasoning=Tags(f"<|channel|>analysis{_MESSAGE}", "<|end|>"),
+    content=(Tags(f"<|channel|>final{_MESSAGE}", "<|end|>"), Tags(f"<|channel|>commentary{_MESSAGE}", "<|end|>")),
+    calls=(
+        CallFormat(opener="<|channel|>commentary to=functions.", head=f"{NAME} <|constrain|>json<|message|>"),
+        *(
+            CallFormat(opener=f"{channel} to={namespace}", head=NAME + _MESSAGE)
+            for namespace in ("functions.", "")
+            for channel in _BEFORE_RECIPIENT
+        ),
     ),
     joint="<|start|>assistant",
 )

@@ -1,7 +1,8 @@
 """Markers: the fixed text that a format puts around reasoning, content and calls.
 
 A marker is made of pieces (tags, words and signs), and the white space between them is not binding. It may have
-blanks for the tool's name, for a count of calls, and for any other word, such as a call's id.
+blanks for the tool's name, for a count of calls, for any other word, such as a call's id, and for the optional
+fields of a Harmony header.
 """
 
 import re
@@ -10,15 +11,24 @@ from functools import lru_cache
 NAME = "⟨name⟩"
 WORD = "⟨word⟩"
 COUNT = "⟨count⟩"
+FIELDS = "⟨fields⟩"
+
+# What may fill FIELDS: a channel, and a content type with or without its tag. Python and llguidance both read it.
+FIELDS_PATTERN = r"(?:(?: ?<\|channel\|> ?| ?<\|constrain\|> ?| )[A-Za-z0-9_.+\x2f-]{1,24}){0,3} ?"
 
 TAG = re.compile(r"<[^<>\s⟨]+>|\[/?[A-Z][A-Z_ ]{2,}\]")
-_PIECE = re.compile(rf"{TAG.pattern}|{NAME}|{WORD}|{COUNT}|\w+|\S")
+_PIECE = re.compile(rf"{TAG.pattern}|{NAME}|{WORD}|{COUNT}|{FIELDS}|\w+|\S")
 _PHRASE_BREAK = re.compile(rf"\s*\n\s*|[ ]+(?={TAG.pattern})|(?:(?<=>)|(?<=[A-Z]\]))(?={TAG.pattern})")
 
 
 @lru_cache(1024)
 def pieces(marker: str) -> tuple[str, ...]:
     return tuple(_PIECE.findall(marker))
+
+
+def plainest(marker: str) -> str:
+    """As it is written with no optional fields."""
+    return marker.replace(FIELDS, "")
 
 
 def phrases(marker: str) -> list[str]:

@@ -24,6 +24,7 @@ class Parameter:
     words: tuple[str, ...]
     takes_any_text: bool
     is_listed: bool
+    is_optional: bool
 
     @classmethod
     def of(cls, name: str, root: dict[str, Any]) -> "Parameter":
@@ -37,7 +38,9 @@ class Parameter:
             words += [value for value in listed if isinstance(value, str)]
             takes_any_text |= "string" in kinds and not _STRING_RULES & schema.keys()
             is_listed |= bool(listed)
-        return cls(frozenset(types), tuple(words), takes_any_text, is_listed)
+        return cls(
+            frozenset(types), tuple(words), takes_any_text, is_listed, name not in _as_list(root.get("required"))
+        )
 
     @property
     def is_text(self) -> bool:

@@ -24,6 +24,7 @@ class ReplyFormat(Format):
     reasoning_expected: bool = False  # the model knows of reasoning, and the prompt has not switched it off
     reasoning_open: bool = False  # the prompt ends with the opener
     toolset: Toolset | None = None
+    checks_arguments: bool = True
 
     @classmethod
     def of(cls, format: Format, **state: Any) -> "ReplyFormat":

@@ -9,7 +9,7 @@ from collections.abc import Callable, Generator
 from functools import lru_cache
 from typing import TypeVar
 
-from ovenbird.chat.formats.markers import COUNT, NAME, WORD, pieces
+from ovenbird.chat.formats.markers import COUNT, FIELDS, FIELDS_PATTERN, NAME, WORD, pieces
 
 T = TypeVar("T")
 Reading = Generator[None, None, T]
@@ -94,9 +94,13 @@ class Scanner:
                 return
 
     def _marker(self, marker: str, name: str) -> Reading[bool]:
-        for piece in pieces(marker):
+        for index, piece in enumerate(pieces(marker)):
             if piece in (WORD, COUNT):
                 found = bool((yield from self.word(_WORD)))
+            elif piece == FIELDS:
+                fields: list[str] = []
+                yield from self.before((pieces(marker)[index + 1], "\n"), fields.append)
+                found = re.fullmatch(FIELDS_PATTERN, "".join(fields)) is not None
             else:
                 found = yield from self.expect(name if piece == NAME else piece)
             if not found:

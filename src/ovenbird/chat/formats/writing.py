@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ovenbird.chat.formats.format import Arguments, CallFormat, GemmaArguments, PythonArguments, TaggedArguments
-from ovenbird.chat.formats.markers import COUNT, NAME, WORD
+from ovenbird.chat.formats.markers import COUNT, NAME, WORD, plainest
 
 
 def write_calls(format: CallFormat, calls: Iterable[tuple[str, Mapping[str, Any]]]) -> str:
@@ -21,7 +21,7 @@ def write_calls(format: CallFormat, calls: Iterable[tuple[str, Mapping[str, Any]
 
 
 def _filled(marker: str, index: int) -> str:
-    return marker.replace(COUNT, str(index)).replace(WORD, f"call{index:05}")
+    return plainest(marker).replace(COUNT, str(index)).replace(WORD, f"call{index:05}")
 
 
 def to_json(value: Any) -> str:

@@ -1,19 +1,21 @@
 """Reading the tool calls of a reply. A call streams while it is written, and is withdrawn if it ends up malformed."""
 
 import hashlib
-import json
 import logging
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from ovenbird.chat.formats.arguments import read_arguments
 from ovenbird.chat.formats.format import CallFormat, PythonArguments
 from ovenbird.chat.formats.markers import NAME
+from ovenbird.chat.formats.reply_format import ReplyFormat
 from ovenbird.chat.formats.scanner import Reading, Scanner
 from ovenbird.chat.formats.writing import to_json
-from ovenbird.chat.tools import Tool, Toolset
+from ovenbird.chat.reply.argument_filter import ArgumentFilter, parse_json
+from ovenbird.chat.tools import Tool
 from ovenbird.results import ToolCall, ToolCallDelta
 
 log = logging.getLogger(__name__)
@@ -30,6 +32,7 @@ class _Call:
     pieces: list[str] = field(default_factory=list)
     id: str = ""  # given when the call is announced
     index: int = 0
+    filter: ArgumentFilter | None = None  # through which its arguments reach `pieces`
 
 
 class CallReader:
@@ -38,14 +41,14 @@ class CallReader:
     A call's id derives from `salt()`, so the same reply to the same prompt has the same ids.
     """
 
-    def __init__(
-        self, scanner: Scanner, formats: tuple[CallFormat, ...], toolset: Toolset, salt: Callable[[], bytes]
-    ) -> None:
-        self.triggers = tuple(dict.fromkeys(format.trigger for format in formats if format.trigger))
+    def __init__(self, scanner: Scanner, layout: ReplyFormat, salt: Callable[[], bytes]) -> None:
+        assert layout.toolset
+        self._checks_arguments = layout.checks_arguments
+        self.triggers = tuple(dict.fromkeys(format.trigger for format in layout.calls if format.trigger))
         self._scanner = scanner
-        self._formats = formats
-        self._tools = {tool.name: tool for tool in toolset.tools}
-        self._toolset = toolset
+        self._formats = layout.calls
+        self._tools = {tool.name: tool for tool in layout.toolset.tools}
+        self._toolset = layout.toolset
         self._salt = salt
         self._calls: list[_Call] = []
         self._open: _Call | None = None
@@ -102,7 +105,7 @@ class CallReader:
         self._open = None
         if call is None:
             return False
-        if not (is_read and self._is_sound(call)):
+        if not (is_read and self._conclude(call)):
             if call.id:
                 self._calls.remove(call)
             return False
@@ -112,17 +115,29 @@ class CallReader:
             self._announce(call)
         return True
 
-    def _is_sound(self, call: _Call) -> bool:
-        """A mask enforces only part of a schema, and nothing of a call that it did not see begin."""
-        arguments = _parse_json("".join(call.pieces))
+    def _conclude(self, call: _Call) -> bool:
+        """Write the end of the arguments, if they are sound."""
+        assert call.filter
         tool = self._tools[call.name]
-        if not (isinstance(arguments, dict) and (tool.strict or self._toolset.required)):
-            return isinstance(arguments, dict)
-        from ovenbird.chat.constraints.schema import violation
+        closing = call.filter.finish()
+        problem = call.filter.problem
+        if closing and (tool.strict or self._toolset.required):
+            from ovenbird.chat.constraints.arguments import problem_with_call
 
-        if problem := violation(arguments, tool.parameters):
+            problem = problem_with_call(tool, parse_json("".join(call.pieces) + closing))
+        if problem:
             log.warning("a call of %s is left as text, since its arguments do not fit: %s", tool.name, problem)
-        return problem is None
+        if problem or not closing:
+            return False
+        self._deliver(call, closing)
+        return True
+
+    def _judge(self, tool: Tool, name: str, value: Any) -> str | None:
+        if not self._checks_arguments:
+            return None
+        from ovenbird.chat.constraints.arguments import problem_with_argument
+
+        return problem_with_argument(tool, name, value)
 
     def _read_parts(self, format: CallFormat) -> Reading[bool]:
         scanner = self._scanner
@@ -180,12 +195,14 @@ class CallReader:
     def _read_value(self) -> Reading[Any]:
         written: list[str] = []
         yield from self._scanner.json_value(written.append)
-        return _parse_json("".join(written))
+        return parse_json("".join(written))
 
     def _begin(self, name: str, streams: bool) -> None:
-        self._open = _Call(name)
+        tool = self._tools[name]
+        call = self._open = _Call(name)
+        call.filter = ArgumentFilter(tool.parameters, partial(self._judge, tool), partial(self._deliver, call))
         if streams and self._held is None:
-            self._announce(self._open)
+            self._announce(call)
 
     def _announce(self, call: _Call) -> None:
         if self._calls and not self._toolset.parallel:
@@ -197,8 +214,10 @@ class CallReader:
         self._deltas.append(ToolCallDelta(call.index, call.id, call.name, "".join(call.pieces)))
 
     def _write(self, text: str) -> None:
-        call = self._open
-        assert call
+        assert self._open and self._open.filter
+        self._open.filter.push(text)
+
+    def _deliver(self, call: _Call, text: str) -> None:
         call.pieces.append(text)
         if not (call.id and text):
             return
@@ -207,13 +226,3 @@ class CallReader:
             self._deltas[-1] = ToolCallDelta(call.index, last.id, last.name, last.arguments + text)
         else:
             self._deltas.append(ToolCallDelta(call.index, None, None, text))
-
-
-def _parse_json(text: str) -> Any:
-    """None if it is not JSON, or cannot be written as JSON again, like NaN or half a surrogate pair."""
-    try:
-        value = json.loads(text)
-        json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
-    except (ValueError, RecursionError):
-        return None
-    return value

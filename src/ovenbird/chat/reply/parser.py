@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from ovenbird.chat.formats.format import Tags
 from ovenbird.chat.formats.markers import TAG, phrases, trailing_space
+from ovenbird.chat.formats.quotations import QuotationTracker
 from ovenbird.chat.formats.reply_format import ReplyFormat
 from ovenbird.chat.formats.scanner import Reading, Scanner, Write
 from ovenbird.chat.reply.calls import CallReader
@@ -34,7 +35,7 @@ class ReplyParser:
         self._format = format
         self._hidden = hidden
         self._scanner = Scanner()
-        self._calls = CallReader(self._scanner, format.calls, format.toolset, salt) if format.toolset else None
+        self._calls = CallReader(self._scanner, format, salt) if format.toolset else None
         self._triggers = self._calls.triggers if self._calls else ()
         self._closers = tuple(dict.fromkeys(tags.closer for tags in format.content if tags.closer))
         self._fillers = [marker for marker in (format.joint, *phrases(format.ending)) if marker]
@@ -113,13 +114,19 @@ class ReplyParser:
     def _read_content(self) -> Reading[None]:
         """Up to its closer, the next call or the end."""
         scanner = self._scanner
-        write = self._content.write if self._calls else self._text.append
+        quotations = QuotationTracker()
+
+        def write_beside_calls(text: str) -> None:
+            quotations.write(text)
+            self._content.write(text)
+
+        write = write_beside_calls if self._calls else self._text.append
         for tags in self._format.content:
             if (yield from scanner.marker(tags.opener)):
                 yield from scanner.take(trailing_space(tags.opener))
                 break
         while (yield from scanner.before(self._closers + self._triggers, write)):
-            if (yield from self._read_calls(within_text=True)):
+            if not quotations.is_quoting and (yield from self._read_calls(within_text=True)):
                 return
             for closer in self._closers:
                 if (yield from scanner.take(closer)):

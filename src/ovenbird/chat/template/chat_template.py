@@ -8,6 +8,7 @@ from itertools import takewhile
 from typing import Any
 
 from ovenbird.base.errors import InputError, OptionError, TemplateError
+from ovenbird.chat.formats.markers import plainest
 from ovenbird.chat.formats.reply_format import MARKUP, ReplyFormat
 from ovenbird.chat.messages import MAX_MESSAGES, Message
 from ovenbird.chat.template.discovery import Discovery, discover
@@ -126,7 +127,7 @@ class ChatTemplate:
         return replace(
             format,
             reasoning_expected=format.reasoning_expected and not is_closed,
-            reasoning_open=format.reasoning_expected and tail.endswith(opener),
+            reasoning_open=format.reasoning_expected and tail.endswith(plainest(opener)),
             toolset=toolset,
         )
 
@@ -150,7 +151,7 @@ class ChatTemplate:
 def _ends_with_reasoning(tail: str, format: ReplyFormat) -> bool:
     """Whether the prompt has closed the reasoning, or has opened the answer."""
     assert format.reasoning
-    markers = (format.reasoning.closer, *(tags.opener.strip() for tags in format.content))
+    markers = (format.reasoning.closer, *(plainest(tags.opener).strip() for tags in format.content))
     return tail.endswith(tuple(filter(None, markers)))
 
 
@@ -228,7 +229,7 @@ class _Renderer:
         """Most templates render no reasoning without an answer, so it follows the prompt."""
         text, quoter, pictures = self._run(earlier, tools, prompts=True, more=reasoning)
         assert self.reply_format.reasoning
-        opener = self.reply_format.reasoning.opener
+        opener = plainest(self.reply_format.reasoning.opener)
         opened = text if text.rstrip().endswith(opener) else text + opener
         quoted = quoter.quote_message({"role": "assistant", "content": "", "reasoning": reasoning})
         return pictures.encode(opened + quoted["reasoning"], quoter)

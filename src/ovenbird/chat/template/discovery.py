@@ -14,6 +14,7 @@ from ovenbird.chat.formats.markers import (
     first_phrase,
     phrases,
     pieces,
+    plainest,
     without_prefix,
     without_suffix,
 )
@@ -38,6 +39,10 @@ class Discovery:
 
 
 def discover(probe: Probe, vocabulary: Vocabulary) -> Discovery:
+    if _is_harmony(probe, vocabulary):
+        knows_tools = probe.writes_calls or probe.lists_tools
+        taught = () if knows_tools else (known.HERMES,)
+        return Discovery(replace(known.HARMONY, calls=(*taught, *known.HARMONY.calls)), True, knows_tools)
     turns = _Turns(probe, vocabulary)
     layout = derive_layout(turns, lambda: _unrendered_reasoning(probe, vocabulary))
     reasons = layout.reasoning is not None
@@ -48,6 +53,14 @@ def discover(probe: Probe, vocabulary: Vocabulary) -> Discovery:
     elif probe.lists_tools:
         format = replace(layout, calls=_unrendered_calls(probe, vocabulary))
     return Discovery(format or replace(layout, calls=(known.HERMES,)), reasons, format is not None)
+
+
+def _is_harmony(probe: Probe, vocabulary: Vocabulary) -> bool:
+    """Its models write all that it allows, however little of that their template shows."""
+    history = probe.render([_ASKED, probe.calling([], ANSWER), _ASKED]) or ""
+    if "<|start|>assistant<|channel|>final" in history:
+        return True
+    return "<|start|>assistant<|message|>" in history and vocabulary.find("<|channel|>") is not None
 
 
 class _Turns:
@@ -126,7 +139,7 @@ def _rendered_format(turns: _Turns, layout: Format) -> Format | None:
 
 def _reads_back(turns: _Turns, format: Format, layout: Format) -> bool:
     """Whether a rendered call comes back as itself, with no markup before it, and an answer's markers are the same."""
-    reply_format = ReplyFormat.of(format, toolset=Toolset.parse(TOOLS))
+    reply_format = ReplyFormat.of(format, toolset=Toolset.parse(TOOLS), checks_arguments=False)
     for call in (FIRST, NESTED):
         parser = ReplyParser(reply_format)
         before, name, after = without_layout(turns.turn([call]), layout).partition(call.name)
@@ -135,7 +148,7 @@ def _reads_back(turns: _Turns, format: Format, layout: Format) -> bool:
         parser.finish(after)
         if [(read.name, json.loads(read.arguments)) for read in parser.tool_calls] != [(call.name, call.arguments)]:
             return False
-    return not layout.content or layout.content[0].opener.strip() in format.markers
+    return not layout.content or layout.content[0].opener.strip() in plainest(format.markers)
 
 
 def _unrendered_calls(probe: Probe, vocabulary: Vocabulary) -> tuple[CallFormat, ...]:
