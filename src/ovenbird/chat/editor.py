@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import cache, lru_cache
 from typing import Any
 
+from ovenbird.base.cancellation import checkpoint
 from ovenbird.base.errors import ContextOverflowError, InputError, OptionError, StateError, TemplateError
 from ovenbird.base.tokens import common_prefix
 from ovenbird.chat.conversation import CONSTRAINING, RENDERING, Conversation, toolset_of
@@ -64,6 +65,7 @@ class ConversationEditor:
         self.check_length(len(new.tokens))
         pictures = {picture for message in checked for picture in message.pictures}
         for picture in pictures.intersection(new.pictures) if pictures else ():
+            checkpoint()
             picture.verify()
         return new
 

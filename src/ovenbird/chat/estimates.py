@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from ovenbird.base.cancellation import checkpoint
 from ovenbird.base.errors import TemplateError
 from ovenbird.chat.messages import Message
 from ovenbird.chat.template.chat_template import ChatTemplate
@@ -46,6 +47,7 @@ class SizeEstimator:
         ]
 
     def _size(self, message: Message, shows_reasoning: bool) -> int:
+        checkpoint()
         size = self._per_message + self._count(message.text)
         size += self._count(message.reasoning) if shows_reasoning else 0
         size += sum(self._per_call + self._count(call.name + call.arguments) for call in message.tool_calls)

@@ -70,7 +70,9 @@ class Generator:
             settings=settings,
             vocabulary=vocabulary,
             started=started,
-            media=self._vision.inputs(self._runner, conversation.tokens, pictures) if pictures else None,
+            media=self._vision.inputs(self._runner, conversation.tokens, pictures, settings.cache_salt)
+            if pictures
+            else None,
         )
         drafters = self._new_drafters(settings)
         speculation = Speculation(drafters) if drafters else None
