@@ -121,7 +121,7 @@ def test_a_pdf_is_parsed_once_for_each_client_and_off_the_event_loop(post, monke
     post(CHAT, turns)
     post(CHAT, turns + LATER)
     assert len(threads) == 1
-    post(CHAT, from_the_user(CHAT, file(CHAT, pdf("Another"))))
+    post(CHAT, turns, cache_salt="another")
     assert [name.startswith("ovenbird") for name in threads] == [True, True]
 
 

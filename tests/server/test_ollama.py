@@ -188,3 +188,12 @@ def test_no_request_changes_the_store(server):
 )
 def test_durations(value, seconds):
     assert parse_duration(value) == seconds
+
+
+def test_a_salt_among_the_options_keeps_prompts_apart(server):
+    def cached(salt):
+        options = {"cache_salt": salt, "num_predict": 1}
+        body = {"prompt": "A secret. " * 20, "stream": False, "options": options}
+        return server.http.post("/api/generate", json=body).json()["prompt_eval_cached_count"]
+
+    assert [cached(salt) > 0 for salt in ("mine", "mine", "yours")] == [False, True, False]

@@ -7,7 +7,9 @@ import ollama
 import pytest
 
 from tests.server.dialects import (
+    CHAT,
     CONVERSATIONS,
+    MESSAGES,
     OLLAMA,
     RESPONSES,
     request,
@@ -15,7 +17,7 @@ from tests.server.dialects import (
     tool,
     tool_exchange,
 )
-from tests.server.serving import TINY, TINY_OPTIONS, serving, variant
+from tests.server.serving import TINY, TINY_OPTIONS, events, serving, variant
 
 DROP = {"overflow": "drop_oldest"}
 # Each turn opens with the BOS token, as SmolLM2's and Llama 2's do.
@@ -97,6 +99,29 @@ def test_the_servers_flag_is_over_a_dialects_default_and_under_a_requests_word(f
             assert (fits(path, **DROP), fits(path, overflow="error")) == (True, False)
         assert (fits(OLLAMA, truncate=True), fits(OLLAMA, truncate=False)) == (True, False)
         assert (fits(RESPONSES, truncation="auto"), fits(RESPONSES, truncation="disabled")) == (True, False)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("path", "words"),
+    [
+        (CHAT, "This model's maximum context length is 2048 tokens"),  # LiteLLM's
+        (RESPONSES, "exceeds the context window"),  # LangChain's and OpenCode's
+        (MESSAGES, "prompt is too long: {tokens} tokens > 2048 maximum"),  # Claude Code's
+        (OLLAMA, "the input length exceeds the context length"),
+    ],
+)
+def test_a_refusal_has_the_words_that_clients_look_for(server, engine, path, words, stream):
+    refusal = server.http.post(path, json=request(path, chat_of(30), overflow="error", stream=stream))
+    assert refusal.status_code == 400
+    assert words.format(tokens=len(engine.chat_tokens(chat_of(30)))) in refusal.text
+    assert path in (MESSAGES, OLLAMA) or refusal.json()["error"]["code"] == "context_length_exceeded"
+
+
+def test_codex_gets_the_refusal_as_an_event(server):
+    body = request(RESPONSES, chat_of(30), stream=True, client_metadata={"x-codex-installation-id": "1"})
+    (event,) = events(server.http.post(RESPONSES, json=body))
+    assert (event["type"], event["response"]["error"]["code"]) == ("response.failed", "context_length_exceeded")
 
 
 @pytest.fixture(scope="module", params=[False, True], ids=["no BOS added", "BOS added"])

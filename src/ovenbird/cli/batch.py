@@ -32,7 +32,7 @@ def batch(
 
     if not source.is_file():
         raise InputError(f"cannot read {source}: name a file that exists, as a pipe cannot be resumed")
-    models = Models(model=model, options=options, defaults=defaults, **others)
+    models = Models(model=model, options=options, defaults=defaults, single_client=True, **others)
     with Catalog(models) as catalog, _progress_bar() as progress:
         first, *_ = catalog.served.values()
         work = Work.of(models, first.card.context_length)

@@ -7,6 +7,7 @@ import unicodedata
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from ovenbird.base.cancellation import checkpoint
 from ovenbird.base.errors import InputError, OvenbirdError
 
 if TYPE_CHECKING:
@@ -44,6 +45,7 @@ def pdf_text(data: bytes, name: str) -> str:
     deadline = time.thread_time() + MAX_PDF_SECONDS
 
     def check_time(*_: object) -> None:
+        checkpoint()
         if time.thread_time() > deadline:
             raise InputError(f"{name} takes more than {MAX_PDF_SECONDS} s to read; split it")
 

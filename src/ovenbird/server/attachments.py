@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ovenbird import InputError
+from ovenbird.base.cancellation import checkpoint
 from ovenbird.formats.document import MAX_PDF_SECONDS, document_text
 from ovenbird.server.request import Json
 
@@ -103,6 +104,7 @@ class _FileReader:
         self._characters = 0
 
     def text_of(self, part: Json) -> str:
+        checkpoint()
         digest = hashlib.sha256(ascii((self._salt, part["name"])).encode())
         digest.update(part["data"].encode())
         outcome = _recent.get(digest.digest())

@@ -137,7 +137,7 @@ class GenerationRequest(_SettingFields):
     JOB = "chat"
     # These steer billing, storage, caching or speed, or tune a sampler that is off. None of them changes the answer.
     HARMLESS = Request.HARMLESS | {
-        *("metadata", "store", "service_tier", "safety_identifier", "prediction", "cache_prompt"),
+        *("store", "service_tier", "prediction", "cache_prompt"),
         *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "mirostat_tau", "mirostat_eta"),
     }
     NEUTRAL: ClassVar[Mapping[str, Any]] = {**_UNSUPPORTED, "grammar": "", "regex": "", "stop": ""}

@@ -3,7 +3,7 @@
 from ovenbird.server.anthropic.messages import CountTokensRequest, MessagesRequest
 from ovenbird.server.anthropic.models import list_models, retrieve_model
 from ovenbird.server.dialect import Dialect
-from ovenbird.server.errors import CONTEXT_OVERFLOW, ApiError
+from ovenbird.server.errors import ApiError, Overflow
 from ovenbird.server.request import Json
 
 _ERROR_TYPES = {
@@ -18,10 +18,16 @@ _ERROR_TYPES = {
 
 
 def _error_body(error: ApiError) -> Json:
-    # Claude Code knows a full context by these words, and then compacts the conversation.
-    message = f"prompt is too long: {error}" if error.code == CONTEXT_OVERFLOW else str(error)
+    message = _overflow_message(error) if isinstance(error, Overflow) else str(error)
     kind = _ERROR_TYPES.get(error.status, "invalid_request_error")
     return {"type": "error", "error": {"type": kind, "message": message}}
+
+
+def _overflow_message(error: Overflow) -> str:
+    """Claude Code knows a full context by these words, and reads from the counts how much it has to compact."""
+    if error.tokens is None:
+        return f"prompt is too long: {error}"
+    return f"prompt is too long: {error.tokens} tokens > {error.context_length} maximum ({error})"
 
 
 ANTHROPIC = Dialect(

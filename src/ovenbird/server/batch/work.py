@@ -23,7 +23,7 @@ from ovenbird.server.request import Json
 from ovenbird.settings import SETTINGS
 
 _VERSION = 2
-_NEUTRAL_FIELDS = ("alias", "keep_alive", "memory", "single_client")  # of `Models`, whose fields have no declarations
+_NEUTRAL_FIELDS = ("alias", "keep_alive", "memory", "disk_cache", "single_client")  # `Models` has no declarations
 _FOLDER_SUFFIXES = (".safetensors", ".json", ".jinja", ".model")
 
 

@@ -1,18 +1,16 @@
 """OpenAI's API. One file for each route has the request's schema, and how it is answered."""
 
 from ovenbird.server.dialect import Dialect
-from ovenbird.server.errors import ApiError
 from ovenbird.server.openai.audio import TranscriptionRequest, TranslationRequest
 from ovenbird.server.openai.chat import ChatRequest
 from ovenbird.server.openai.completions import CompletionRequest
 from ovenbird.server.openai.embeddings import EmbeddingRequest
+from ovenbird.server.openai.errors import error_body
 from ovenbird.server.openai.models import list_models, retrieve_model
 from ovenbird.server.openai.responses import ResponseRequest
 from ovenbird.server.openai.tokens import DetokenizeRequest, TokenizeRequest
 from ovenbird.server.request import Json, Request
 from ovenbird.server.rerank import RerankRequest
-
-_ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 JSON_ENDPOINTS: dict[str, type[Request]] = {
     "/v1/chat/completions": ChatRequest,
@@ -27,11 +25,6 @@ FORM_ENDPOINTS: dict[str, type[Request]] = {
     "/v1/audio/transcriptions": TranscriptionRequest,
     "/v1/audio/translations": TranslationRequest,
 }
-
-
-def error_body(error: ApiError) -> Json:
-    kind = "server_error" if error.status >= 500 else _ERROR_TYPES.get(error.status, "invalid_request_error")
-    return {"error": {"message": str(error), "type": kind, "param": error.field, "code": error.code}}
 
 
 def _also_without_v1(routes: Json) -> Json:

@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from ovenbird import Chunk, Logprob, Reply
-from ovenbird.server.errors import ApiError
+from ovenbird.server.errors import ApiError, Overflow
 from ovenbird.server.logprobs import logprob_entries, text_logprobs
+from ovenbird.server.openai.errors import error_message
 from ovenbird.server.openai.response_tools import Toolbox, custom_input
 from ovenbird.server.request import Json, new_id
 
@@ -82,7 +83,8 @@ class ResponseWriter:
         return self._event("in_progress", response=self.response) if self.response["status"] == "in_progress" else None
 
     def failure(self, error: ApiError) -> Json:
-        self.response = self.response | {"status": "failed", "error": {"code": "server_error", "message": str(error)}}
+        code = error.code if isinstance(error, Overflow) else "server_error"
+        self.response = self.response | {"status": "failed", "error": {"code": code, "message": error_message(error)}}
         return self._event("failed", response=self.response)
 
     def _write(self, chunk: Chunk) -> Iterator[Json]:

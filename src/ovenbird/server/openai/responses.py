@@ -2,11 +2,11 @@
 
 import time
 from functools import cached_property
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
-from ovenbird import Engine
+from ovenbird import ContextOverflowError, Engine
 from ovenbird.server import limits
 from ovenbird.server.conversation import ConversationRequest, Placed, Schema, ToolMode, TopLogprobs, system_prompt
 from ovenbird.server.generate import generate
@@ -55,7 +55,7 @@ class ResponseRequest(ConversationRequest):
     """A request for a model's response to a list of input items."""
 
     INPUT = "input"
-    HARMLESS = ConversationRequest.HARMLESS | {"stream_options", "max_tool_calls", "client_metadata"}
+    HARMLESS = ConversationRequest.HARMLESS | {"stream_options", "max_tool_calls"}
     NEUTRAL: ClassVar = {
         **ConversationRequest.NEUTRAL,
         "background": False,
@@ -76,22 +76,26 @@ class ResponseRequest(ConversationRequest):
     tools: List[Tool] = Field([], max_length=limits.TOOLS)
     tool_choice: ToolMode | NamedTool | AllowedTools = "auto"
     truncation: Literal["auto", "disabled"] | None = None
+    client_metadata: Any = None  # Only Codex sends it.
 
     _writer: ResponseWriter | None = None
 
     async def respond(self, served: Served[Engine]) -> Answer:
         settings = self.settings(served.settings)
         writer = ResponseWriter(self._described(served.name, settings), self._toolbox, self.dropped_fields)
-        async with generate(served, [await served.run(self.chat, served.runner)], settings) as replies:
-            self._writer = writer
-            try:
+        chat = await served.run(self.chat, served.runner)
+        try:
+            async with generate(served, [chat], settings) as replies:
+                self._writer = writer
                 async for event in writer.events(chunk async for _, chunk in replies):
                     if self.stream:
                         yield event
-            except Exception as error:
-                if not self.stream:
-                    raise
-                yield writer.failure(self.blame(error))
+        except Exception as error:
+            # Codex compacts its conversation after an overflow only if that comes as an event, and not as a 400.
+            is_for_codex = isinstance(error, ContextOverflowError) and self.client_metadata is not None
+            if not (self.stream and (self._writer or is_for_codex)):
+                raise
+            yield writer.failure(self.blame(error))
         if not self.stream:
             yield writer.response
 
