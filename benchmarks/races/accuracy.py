@@ -21,7 +21,7 @@ WORK = "Divergence from `reference`"
 
 
 def run(setup: Setup) -> Iterator[Result]:
-    for file in setup.chosen(*(f"360M-{kind}" for kind in TYPES)):
+    for file in setup.chosen(*(f"360M-{kind}" for kind in TYPES), "1.7B-Q4_K_M"):
         yield from _race(setup, file)
 
 

@@ -43,6 +43,7 @@ class SixteenLanes(Isa):
     float_tiles = Avx512Vnni.float_tiles
     token_tiles = Avx512Vnni.token_tiles
     few_tokens = Avx512Vnni.few_tokens
+    has_k_matmul = True
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,7 @@ def test_the_portable_kernels_match_reference(name, monkeypatch):
     assert_matches_reference(name, "cpu")
 
 
-@pytest.mark.parametrize("name", ["weights-Q8_0", "float_matmuls", "attention-odd-sizes"])
+@pytest.mark.parametrize("name", ["weights-Q8_0", "weights-Q4_K", "float_matmuls", "attention-odd-sizes"])
 def test_sixteen_lanes_match_reference(name, monkeypatch):
     monkeypatch.setattr(choice, "FASTEST_FIRST", [SixteenLanes()])
     assert_matches_reference(name, "cpu")

@@ -139,9 +139,7 @@ class CpuProgram:
         wanted = Graph({key: self._graph.outputs[key] for key in keys})
         stateful = [node for node in self._graph.nodes if getattr(node.op, "slot", None) and node not in wanted.readers]
         graph = Graph({**wanted.outputs, **{f"\0{index}": node for index, node in enumerate(stateful)}})
-        lowering = Lowering(
-            graph, self.limits, self._memory, self._weights.matrices, self._leaf, self._compiler.isa.lanes
-        )
+        lowering = Lowering(graph, self.limits, self._memory, self._weights.matrices, self._leaf, self._compiler.isa)
         self._compiled[keys] = _Compiled(lowering, self._compiler, self._threads, keys)
         return self._compiled[keys]
 

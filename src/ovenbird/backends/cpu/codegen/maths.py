@@ -58,6 +58,16 @@ def fold_lanes(x: Value, combine: Callable[[Value, Value], Value] = add) -> Valu
     return reduce(combine, (x[lane] for lane in range(x.lanes)))
 
 
+def fold_each(vectors: Sequence[Value], combine: Callable[[Value, Value], Value] = add) -> Value:
+    """A vector whose lane i has all the lanes of vector i combined. There must be as many vectors as lanes."""
+    evens = range(0, 2 * len(vectors), 2)
+    odds = range(1, 2 * len(vectors), 2)
+    while len(vectors) > 1:
+        pairs = zip(vectors[::2], vectors[1::2], strict=True)
+        vectors = [combine(a.pick(evens, b), a.pick(odds, b)) for a, b in pairs]
+    return vectors[0]
+
+
 def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     """Coefficients from the constant term up."""
     total: Operand = coefficients[-1]

@@ -27,7 +27,7 @@ Panel = Callable[[int], Value]
 
 
 class Activations(Protocol):
-    """32 quantised activations of one token: see kernels/activations.py."""
+    """A run of one token's quantised activations: see kernels/activations.py."""
 
     integers: Pointer
 
@@ -42,6 +42,8 @@ class Activations(Protocol):
 
 @dataclass(frozen=True)
 class Isa:
+    """An instruction set: its sizes of tiles, and the primitives that kernels are written in. This one is portable."""
+
     name: ClassVar[str] = "portable"
     features: ClassVar[frozenset[str]] = frozenset()  # what the host must have, by LLVM's names
     lanes: ClassVar[int] = 4  # float32 values in a register
@@ -50,13 +52,17 @@ class Isa:
     token_tiles: ClassVar[tuple[int, ...]] = (2, 1)  # tokens whose sums with two panels fit, then smaller tiles
     few_tokens: ClassVar[int] = 4  # the most that multiply straight from packed weights, in one tile
     token_group: ClassVar[int] = 96  # the most in one call of a matmul: their sums stay in the first-level cache
-    read_ahead: ClassVar[int] = 256  # bytes of weights; on Zen 3, more gets in the way of the core's own prefetching
+    has_k_matmul: ClassVar[bool] = False  # its tile needs 32 registers, and `add_half_products` as one instruction
     signed_weights: ClassVar[bool] = False  # whether `add_products` takes them as they are
     multiplies_bfloat16: ClassVar[bool] = False  # which rounds the activations, so a user must ask for it
 
     def processor(self, host_name: str, host_features: str) -> tuple[str, str]:
         """The processor name and features to compile for: the architecture's baseline."""
         return "", ""
+
+    def read_ahead(self, tokens: int) -> int:
+        """How many bytes ahead a matmul prefetches its weights. More gets in the way of the core's own prefetching."""
+        return 256
 
     def dots(self, panels: Sequence[Panel], tokens: Sequence[Pointer], quads: range, largest: int) -> list[list[Value]]:
         """The exact sums [token][panel] of weights times int8 activations, over the given quads of columns.
@@ -89,6 +95,11 @@ class Isa:
         w, x = weights.view(I16), x.view(I16)
         pairs = ((w & 255) * _shift_signed(x << 8, 8) + (w >> 8) * _shift_signed(x, 8)).view(I32)
         return total + _shift_signed(pairs << 16, 16) + _shift_signed(pairs, 16)
+
+    def add_half_products(self, total: Value, a: Value, b: Value) -> Value:
+        """In each lane, `total` plus the products of the signed 16-bit halves of `a` and `b`."""
+        low = _shift_signed(a << 16, 16) * _shift_signed(b << 16, 16)
+        return total + low + _shift_signed(a, 16) * _shift_signed(b, 16)
 
     def quad_at(self, x: Pointer, index: int) -> Value:
         """Four activations, in every lane."""
@@ -126,7 +137,7 @@ class Isa:
 
 @dataclass(frozen=True)
 class ModernIsa(Isa):
-    """What every tuned instruction set has: fused multiply-add and float16 conversion."""
+    """An instruction set with what every tuned one has: fused multiply-add and float16 conversion."""
 
     register: ClassVar[str]  # the assembler's constraint for a vector register
 

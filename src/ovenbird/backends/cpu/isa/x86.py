@@ -104,7 +104,10 @@ def _widen(pairs: Value, factors: Value) -> Value:
 class AvxVnni(X86):
     name = "avx-vnni"
     features = X86.features | {"avxvnni"}
-    read_ahead = 2048  # tuned on Zen 5, where several tokens otherwise wait for memory and then for arithmetic
+
+    def read_ahead(self, tokens: int) -> int:
+        # Tuned on Zen 4 and 5. With a short distance, several tokens wait for memory and then for arithmetic.
+        return 256 if tokens <= 2 else 2048
 
     def add_products(self, total: Value, weights: Value, x: Value) -> Value:
         name = f"llvm.x86.avx512.vpdpbusd.{32 * self.lanes}"
@@ -123,6 +126,11 @@ class Avx512Vnni(AvxVnni):
     token_group = 48
     register = "v"
     byte_shuffle = "llvm.x86.avx512.pshuf.b.512"
+    has_k_matmul = True
+
+    def add_half_products(self, total: Value, a: Value, b: Value) -> Value:
+        # Written out, as LLVM would split it into a multiplication and an addition.
+        return self.pin(_assemble("vpdpwssd $1, $2, $0", "=v,v,v,0", I32, a, b, total))
 
 
 @dataclass(frozen=True)

@@ -11,13 +11,12 @@ row's last, holds the unit.
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass, field
 
 from ovenbird.backends.cpu.codegen.control import Variable, loop, select
 from ovenbird.backends.cpu.codegen.maths import fold_lanes, maximum, minimum, round_to_int
 from ovenbird.backends.cpu.codegen.values import F32, I8, I32, Index, Pointer, Value, constant
-from ovenbird.backends.cpu.kernels.arguments import (
-    Rows,
-)
+from ovenbird.backends.cpu.kernels.arguments import Rows
 from ovenbird.backends.cpu.weights.blocks import RUN
 
 _SUMMED = (range(RUN), range(RUN // 2), range(RUN // 2, RUN))
@@ -26,13 +25,27 @@ _MAX_MULTIPLIER = 2**15 - 1
 BLOCK_BYTES = RUN + 4 * (_SUMS + len(_SUMMED))
 
 
-def block_stride(rows: Value) -> Value:
-    """The bytes between one row's blocks. An odd count keeps them from falling in the same sets of the cache."""
-    return (rows | 1) * BLOCK_BYTES
+@dataclass(frozen=True)
+class Rounding:
+    """A way to quantise activations: in blocks of `columns`, each of which takes `block_bytes`.
 
+    `quantise_row(read, columns, blocks, scratch)` emits the code for one row.
+    """
 
-def quantised_bytes(rows: int, columns: int) -> int:
-    return (rows | 1) * (columns // RUN + 1) * BLOCK_BYTES
+    columns: int
+    block_bytes: int
+    quantise_row: Callable[[Callable[[Index, int], Value], int, Rows, Pointer], None] = field(repr=False)
+
+    def blocks_of(self, memory: Pointer, row: Index, rows: Value) -> Rows:
+        """One row's blocks, out of `rows`. An odd count keeps them from falling in the same sets of the cache."""
+        return Rows(memory.view(I8) + row * self.block_bytes, (rows | 1) * self.block_bytes)
+
+    def blocks(self, columns: int) -> int:
+        """In one row. Blocks of one run are followed by one for the row's unit."""
+        return columns // self.columns + (self.columns == RUN)
+
+    def size(self, rows: int, columns: int) -> int:
+        return (rows | 1) * self.blocks(columns) * self.block_bytes
 
 
 def quantiser_scratch_bytes(columns: int) -> int:
@@ -72,7 +85,7 @@ def unit_of(blocks: Rows, runs: Index) -> Pointer:
     return blocks.at(runs).view(F32)
 
 
-def quantise_row(read: Callable[[Index, int], Value], columns: int, blocks: Rows, scratch: Pointer) -> None:
+def _quantise_row(read: Callable[[Index, int], Value], columns: int, blocks: Rows, scratch: Pointer) -> None:
     """One pass finds each block's peak and so the row's unit. A second rounds the values."""
     runs = columns // RUN
     peaks = (scratch + columns).view(I32)
@@ -94,3 +107,6 @@ def quantise_row(read: Callable[[Index, int], Value], columns: int, blocks: Rows
         multiplier = minimum(needed, _MAX_MULTIPLIER - 1.0).to(I32) + 1
         x = (scratch + run * RUN).load(RUN)
         ActivationBlock(blocks.at(run)).store(round_to_int(x * (per_unit / multiplier.to(F32))), multiplier)
+
+
+BY_RUN = Rounding(RUN, BLOCK_BYTES, _quantise_row)

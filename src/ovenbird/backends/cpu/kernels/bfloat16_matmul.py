@@ -35,7 +35,7 @@ class Bfloat16Matmul(StripMatmul):
 
         def add(pair: Value, place: Value) -> None:
             for panel in panels:
-                ((panel + pair * lanes).view(I8) + x86.read_ahead).prefetch()
+                ((panel + pair * lanes).view(I8) + x86.read_ahead(len(tokens))).prefetch()
             if len(tokens) == FLOAT_TILE_TOKENS:
                 (upcoming + pair * lanes).prefetch(level=2)
             factors = [rounded[index * _STRETCH + place].spread(lanes) for index in range(len(rows))]

@@ -79,4 +79,5 @@ class Convolve(Kernel):
         with loop(0, count) as index:
             patches.gather(x, first + index, call.scratch + index * patches.size)
         with loop(0, matrix.strips) as strip:
-            matrix.multiply(strip, Rows(call.scratch, 4 * patches.size), first, count, call.scratch)
+            gathered = Rows(call.scratch, 4 * patches.size)
+            matrix.multiply(strip, gathered, count, matrix.results(strip, first), call.scratch)

@@ -77,7 +77,7 @@ class FloatMatmul(StripMatmul):
         line_columns = LINE // (lanes * encoding.size)
         for first, count in tiles(0, strip.blocks, (line_columns, 1)):
             for panel in panels:
-                ((panel + first * lanes).view(I8) + isa().read_ahead).prefetch()
+                ((panel + first * lanes).view(I8) + isa().read_ahead(len(tokens))).prefetch()
             if len(tokens) == FLOAT_TILE_TOKENS:
                 (upcoming + first * lanes).prefetch(level=2)
             for column in range(count):

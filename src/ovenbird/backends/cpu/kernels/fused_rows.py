@@ -14,13 +14,9 @@ from typing import Literal
 from ovenbird.backends.cpu.codegen import maths
 from ovenbird.backends.cpu.codegen.control import Variable, loop, pieces
 from ovenbird.backends.cpu.codegen.maths import exp, fold_lanes, isa, maximum, sqrt
-from ovenbird.backends.cpu.codegen.values import F32, I8, Index, Pointer, Value, constant
-from ovenbird.backends.cpu.kernels.activations import BLOCK_BYTES, block_stride, quantise_row, quantiser_scratch_bytes
-from ovenbird.backends.cpu.kernels.arguments import (
-    Floats,
-    Many,
-    Rows,
-)
+from ovenbird.backends.cpu.codegen.values import F32, Index, Pointer, Value, constant
+from ovenbird.backends.cpu.kernels.activations import Rounding, quantiser_scratch_bytes
+from ovenbird.backends.cpu.kernels.arguments import Floats, Many
 from ovenbird.backends.cpu.kernels.kernel import WIDTH, Call, Extent, Kernel
 from ovenbird.graph import ops
 
@@ -72,7 +68,7 @@ class FusedRows(Kernel):
     extent: Extent
     lengths: tuple[int, ...]
     expression: Expression
-    target: Operand | Literal["quantised", "summed"]
+    target: Operand | Rounding | Literal["summed"]
 
     @property
     def columns(self) -> int:
@@ -80,16 +76,16 @@ class FusedRows(Kernel):
 
     @property
     def scratch_bytes(self) -> int:
-        return quantiser_scratch_bytes(self.columns) if self.target == "quantised" else 0
+        return quantiser_scratch_bytes(self.columns) if isinstance(self.target, Rounding) else 0
 
     def run(self, call: Call, out: Floats, operands: Many[Floats]) -> None:
         with loop(*call.share_of(self.extent, self.columns)) as row:
             read = self._reader(self.expression, (operands[index] for index in count()), row)
             if self.target == "summed":
                 out[row] = self._reduce(read)
-            elif self.target == "quantised":
-                blocks = Rows(out.view(I8) + row * BLOCK_BYTES, block_stride(call.length(self.extent)))
-                quantise_row(read, self.columns, blocks, call.scratch)
+            elif isinstance(self.target, Rounding):
+                blocks = self.target.blocks_of(out, row, call.length(self.extent))
+                self.target.quantise_row(read, self.columns, blocks, call.scratch)
             else:
                 first, stride = self._row_of(out, self.target, row), self.target.strides[-1]
                 for column, lanes in pieces(self.columns, WIDTH):

@@ -7,20 +7,16 @@ from typing import NamedTuple
 
 from ovenbird.backends.cpu.codegen.control import Variable, call_address, loop, select
 from ovenbird.backends.cpu.codegen.maths import ceil_div, clamp, isa, maximum, minimum
-from ovenbird.backends.cpu.codegen.values import I8, I32, I64, Index, Pointer, Value, as_value
-from ovenbird.backends.cpu.kernels.activations import BLOCK_BYTES, block_stride
-from ovenbird.backends.cpu.kernels.arguments import (
-    ByteRows,
-    Code,
-    FloatRows,
-    Ints,
-    Many,
-    Rows,
-)
+from ovenbird.backends.cpu.codegen.values import I32, I64, Index, Pointer, Value, as_value
+from ovenbird.backends.cpu.isa.portable import Isa
+from ovenbird.backends.cpu.kernels import k_matmul, quant_matmul
+from ovenbird.backends.cpu.kernels.activations import BY_RUN, Rounding
+from ovenbird.backends.cpu.kernels.arguments import ByteRows, Code, FloatRows, Floats, Ints, Many, Rows
 from ovenbird.backends.cpu.kernels.float_matmul import FLOAT_TILE_TOKENS
 from ovenbird.backends.cpu.kernels.kernel import Call, Extent, Kernel
-from ovenbird.backends.cpu.kernels.quant_matmul import SCRATCH_BYTES
-from ovenbird.backends.cpu.kernels.strips import PLANES
+from ovenbird.backends.cpu.kernels.strips import LINE, PLANES
+
+_ROUTINE_SCRATCH_BYTES = max(quant_matmul.SCRATCH_BYTES, k_matmul.SCRATCH_BYTES)
 
 
 class Matrix(NamedTuple):
@@ -33,24 +29,27 @@ class Matrix(NamedTuple):
     strips: Value
     out: FloatRows
 
-    def multiply(self, strip: Value, x: Rows, first: Value, tokens: Index, scratch: Pointer, expert: Index = 0) -> None:
-        """One strip by the tokens that start at `x.first`, into the result's rows from `first`."""
+    def results(self, strip: Value, first: Value) -> Rows:
+        """A strip's part of the result's rows, from row `first`."""
+        return Rows(self.out.at(first) + strip * (PLANES * isa().lanes), self.out.stride)
+
+    def multiply(self, strip: Value, x: Rows, tokens: Index, out: Rows, scratch: Pointer, expert: Index = 0) -> None:
+        """One strip by the tokens that start at `x.first`."""
         weights = self.planes.first + (self.strips * expert + strip) * self.panel_bytes
-        out = self.out.at(first) + strip * (PLANES * isa().lanes)
-        call_address(self.routine, weights, self.planes.stride, self.blocks, *x, tokens, out, self.out.stride, scratch)
+        call_address(self.routine, weights, self.planes.stride, self.blocks, *x, tokens, *out, scratch)
 
 
 @dataclass(frozen=True)
 class _Matmuls(Kernel):
-    """`count` matrices that all multiply the same activations."""
+    """`count` matrices that all multiply the same activations, which are floats if they have no `rounding`."""
 
     extent: Extent
-    quantised: bool
+    rounding: Rounding | None
     count: int
 
     @property
     def scratch_bytes(self) -> int:
-        return SCRATCH_BYTES
+        return _ROUTINE_SCRATCH_BYTES
 
     def _strips(self, matrices: Many[Matrix]) -> Value:
         return reduce(add, (matrices[index].strips for index in range(self.count)))
@@ -65,44 +64,82 @@ class _Matmuls(Kernel):
         return matrices[found], strip
 
     def _tokens_from(self, call: Call, x: Rows, first: Value) -> Rows:
-        if self.quantised:
-            return Rows(x.first.view(I8) + first * BLOCK_BYTES, block_stride(call.length(self.extent)))
+        if self.rounding:
+            return self.rounding.blocks_of(x.first, first, call.length(self.extent))
         return Rows(x.at(first), x.stride * 4)
 
 
 @dataclass(frozen=True)
 class MulMat(_Matmuls):
+    """A matmul whose chunks are each one strip by one group of tokens."""
+
+    def _tile_and_group(self) -> tuple[int, int]:
+        """The tokens that the routines hold in registers, and the most that they take in one call."""
+        if self.rounding is None:
+            return FLOAT_TILE_TOKENS, isa().token_group
+        if self.rounding is BY_RUN:
+            return isa().token_tiles[0], isa().token_group
+        return k_matmul.TILE_TOKENS, k_matmul.MAX_TOKENS
+
     def run(self, call: Call, x: FloatRows, matrices: Many[Matrix]) -> None:
         strips = self._strips(matrices)
         rows = call.length(self.extent)
-        groups = ceil_div(rows, isa().token_group)
+        tile, group = self._tile_and_group()
+        groups = ceil_div(rows, group)
         chunk = call.chunk_of(groups * strips)
         # A group's strips follow one another, so that its activations stay in the cache while the weights stream by.
-        tile = isa().token_tiles[0] if self.quantised else FLOAT_TILE_TOKENS
         each = ceil_div(ceil_div(rows, groups), tile) * tile
         first = chunk // strips * each
         matrix, strip = self._find_strip(matrices, chunk % strips)
-        matrix.multiply(strip, self._tokens_from(call, x, first), first, clamp(rows - first, 0, each), call.scratch)
+        tokens = clamp(rows - first, 0, each)
+        matrix.multiply(strip, self._tokens_from(call, x, first), tokens, matrix.results(strip, first), call.scratch)
 
 
 @dataclass(frozen=True)
 class MulMatByExpert(_Matmuls):
-    """The activations are sorted by expert, in the runs that `Route` found."""
+    """A matmul of activations that are sorted by expert, in the runs that `Route` found. Its results are unsorted."""
 
-    def run(self, call: Call, x: FloatRows, runs: Ints, matrices: Many[Matrix]) -> None:
+    @property
+    def scratch_bytes(self) -> int:
+        return _ROUTINE_SCRATCH_BYTES + Isa.token_group * PLANES * LINE
+
+    def run(self, call: Call, x: FloatRows, runs: Ints, pair_at: Ints, matrices: Many[Matrix]) -> None:
         strips = self._strips(matrices)
         chunk = call.chunk_of(runs[0].to(I64) * strips)
         expert, first, tokens = (runs[chunk // strips * 3 + word].to(I64) for word in (1, 2, 3))
         matrix, strip = self._find_strip(matrices, chunk % strips)
-        matrix.multiply(strip, self._tokens_from(call, x, first), first, tokens, call.scratch, expert)
+        width = PLANES * isa().lanes
+        sorted_results = Rows(call.scratch + _ROUTINE_SCRATCH_BYTES // 4, width)
+        matrix.multiply(strip, self._tokens_from(call, x, first), tokens, sorted_results, call.scratch, expert)
+        with loop(0, tokens) as token:
+            pair = pair_at[first + token].to(I64)
+            matrix.results(strip, pair).first.store(sorted_results.at(token).load(width))
+
+
+@dataclass(frozen=True)
+class GatherQuantised(Kernel):
+    """Copies the rows that `ids` name out of the quantised activations of `source_extent` rows."""
+
+    extent: Extent
+    source_extent: Extent
+    rounding: Rounding
+    columns: int
+
+    def run(self, call: Call, x: Floats, ids: Ints, out: Floats) -> None:
+        rounding = self.rounding
+        first, end = call.share_of(self.extent, self.columns // 16)
+        with loop(0, rounding.blocks(self.columns)) as block, loop(first, end) as row:
+            source = rounding.blocks_of(x, ids[row].to(I64), call.length(self.source_extent))
+            target = rounding.blocks_of(out, row, call.length(self.extent))
+            target.at(block).store(source.at(block).load(rounding.block_bytes))
 
 
 @dataclass(frozen=True)
 class Route(Kernel):
     """A counting sort of the (token, choice) pairs by expert.
 
-    It writes the pair at each sorted place, that pair's token, the sorted place of each pair, and the number of runs
-    followed by each one's expert, first place and length.
+    It writes the pair at each sorted place, that pair's token, and the number of runs followed by each one's expert,
+    first place and length.
     """
 
     extent: Extent
@@ -112,9 +149,7 @@ class Route(Kernel):
     def scratch_bytes(self) -> int:
         return 8 * self.experts
 
-    def run(
-        self, call: Call, ids: Ints, chosen: Value, pair_at: Ints, token_at: Ints, place_of: Ints, runs: Ints
-    ) -> None:
+    def run(self, call: Call, ids: Ints, chosen: Value, pair_at: Ints, token_at: Ints, runs: Ints) -> None:
         pairs = call.length(self.extent)
         call.chunk_of(1)
         counts = call.scratch.view(I64)
@@ -126,7 +161,8 @@ class Route(Kernel):
             counts[expert] = 0
         with loop(0, pairs) as pair:
             counts[expert_of(pair)] += 1
-        place, run = Variable(0), Variable(0)
+        place = Variable(0)
+        run = Variable(0)
         with loop(0, self.experts) as expert:
             end = place.value + counts[expert]
             counts[expert] = place.value
@@ -139,4 +175,5 @@ class Route(Kernel):
         with loop(0, pairs) as pair:
             at = counts[expert_of(pair)]
             counts[expert_of(pair)] = at + 1
-            pair_at[at], token_at[at], place_of[pair] = pair.to(I32), (pair // chosen).to(I32), at.to(I32)
+            pair_at[at] = pair.to(I32)
+            token_at[at] = (pair // chosen).to(I32)

@@ -16,11 +16,11 @@ from ovenbird.backends.cpu.codegen.control import loop, tiles, when
 from ovenbird.backends.cpu.codegen.maths import fma, isa
 from ovenbird.backends.cpu.codegen.values import F32, I32, Index, Pointer, Value, constant
 from ovenbird.backends.cpu.isa.portable import Isa, Panel
-from ovenbird.backends.cpu.kernels.activations import BLOCK_BYTES, ActivationBlock, unit_of
-from ovenbird.backends.cpu.kernels.arguments import (
-    Rows,
-)
+from ovenbird.backends.cpu.kernels.activations import BLOCK_BYTES, BY_RUN, ActivationBlock, Rounding, unit_of
+from ovenbird.backends.cpu.kernels.arguments import Rows
+from ovenbird.backends.cpu.kernels.k_matmul import KEmitter
 from ovenbird.backends.cpu.kernels.strips import LINE, PLANES, Strip, StripMatmul
+from ovenbird.backends.cpu.kernels.super_blocks import BY_SUPER_BLOCK
 from ovenbird.backends.cpu.weights.bit_fields import QUADS
 from ovenbird.backends.cpu.weights.blocks import RUN, Quant
 from ovenbird.backends.cpu.weights.codebooks import CodebookQuant
@@ -29,18 +29,26 @@ from ovenbird.backends.cpu.weights.packed import PackedBlock, packed_block, pack
 _MAX_GROUPS = 16
 _PAIR = 2
 # In vectors: a run's unpacked quads, a block's scales and minimums, and the sums.
-_QUADS_AT, _SCALES_AT, _TOTALS_AT = 0, _PAIR * QUADS, _PAIR * QUADS + PLANES * 2 * _MAX_GROUPS
+_QUADS_AT = 0
+_SCALES_AT = _PAIR * QUADS
+_TOTALS_AT = _SCALES_AT + PLANES * 2 * _MAX_GROUPS
 SCRATCH_BYTES = (_TOTALS_AT + PLANES * Isa.token_group) * LINE  # no instruction set has a larger group
 
 
 @dataclass(frozen=True)
 class QuantMatmul(StripMatmul):
-    """`x` is laid out as `activations` describes, and its stride is the bytes between a token's blocks."""
+    """The matmul routine of a quant type. The stride of `x` is the bytes between a token's blocks."""
 
     quant: Quant
 
     def multiply(self, strip: Strip) -> None:
-        _Emitter(self.quant, strip).emit()
+        emitter = KEmitter if rounding_for(self.quant, isa()) is BY_SUPER_BLOCK else _Emitter
+        emitter(self.quant, strip).emit()
+
+
+def rounding_for(quant: Quant, instructions: Isa) -> Rounding:
+    """How the activations that meet these weights are quantised."""
+    return BY_SUPER_BLOCK if quant.factors and instructions.has_k_matmul else BY_RUN
 
 
 class _Emitter:
@@ -73,13 +81,14 @@ class _Emitter:
         self._unpack_scales(block)
         with loop(0, self.quant.runs) as run:
             for first in _planes(_PAIR, unrolled=size <= 2):
-                panels = [self._quad_reader(block, first + panel, run) for panel in range(_PAIR)]
+                panels = [self._quad_reader(block, first + panel, run, size) for panel in range(_PAIR)]
                 self._tile(panels, first, block, run, 0, size)
 
     def _many_tokens(self, block: Value) -> None:
         self._unpack_scales(block)
         with loop(0, self.quant.runs) as run, loop(0, PLANES, _PAIR) as first:
-            panels = [self._unpack(self._quad_reader(block, first + panel, run), panel) for panel in range(_PAIR)]
+            packed = (self._quad_reader(block, first + panel, run, isa().token_group) for panel in range(_PAIR))
+            panels = [self._unpack(read, panel) for panel, read in enumerate(packed)]
             for token, size in tiles(0, self.strip.tokens, isa().token_tiles):
                 self._tile(panels, first, block, run, token, size)
 
@@ -115,10 +124,10 @@ class _Emitter:
                     self.has_minimum = True
                     (self._scaling(plane, group) + self.lanes).store(minimum)
 
-    def _quad_reader(self, block: Value, plane: Index, run: Value) -> Panel:
+    def _quad_reader(self, block: Value, plane: Index, run: Value, tokens: int) -> Panel:
         run_bytes = self.block_bytes // self.quant.runs
         for line in range(0, run_bytes, LINE):
-            (self._address(block, plane) + run * run_bytes + line + isa().read_ahead).prefetch()
+            (self._address(block, plane) + run * run_bytes + line + isa().read_ahead(tokens)).prefetch()
         return self._packed(block, plane).quad_reader(run)
 
     def _unpack(self, read: Panel, panel: int) -> Panel:

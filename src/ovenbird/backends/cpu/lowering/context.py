@@ -12,6 +12,8 @@ from typing import Any, Literal, TypeVar
 
 from ovenbird.backends.cpu.buffers import ITEM, Buffer, Storage, dense_strides, fixed_lengths
 from ovenbird.backends.cpu.cache import CpuCache
+from ovenbird.backends.cpu.isa.portable import Isa
+from ovenbird.backends.cpu.kernels.activations import Rounding
 from ovenbird.backends.cpu.kernels.fused_rows import FUSABLE, Apply, Expression, FusedRows, Operand
 from ovenbird.backends.cpu.kernels.kernel import Extent, Kernel
 from ovenbird.backends.cpu.plan import Step
@@ -56,9 +58,13 @@ class Lowering:
         cache: CpuCache,
         matrices: Mapping[Tensor, PackedMatrix],
         leaf: Callable[[Node], Buffer],
-        lanes: int,
+        isa: Isa,
     ) -> None:
-        self.graph, self.limits, self.cache, self.matrices, self.lanes = graph, limits, cache, matrices, lanes
+        self.graph = graph
+        self.limits = limits
+        self.cache = cache
+        self.matrices = matrices
+        self.isa = isa
         self.buffers: dict[Node, Buffer] = {}
         self.setup: list[Step] = []
         self.steps: list[Step] = []
@@ -133,7 +139,7 @@ class Lowering:
             return self.once(("dense", node), lambda: self.evaluate(node, self.allocate(node.shape)))
 
     def evaluate(
-        self, source: Node | Buffer, target: Buffer, into: Literal["quantised", "summed", None] = None
+        self, source: Node | Buffer, target: Buffer, into: Rounding | Literal["summed", None] = None
     ) -> Buffer:
         """Add the step that writes a node's values, or a buffer's, to `target`."""
         # The kernel takes rows: a dynamic vector is many rows of one value, and a fixed tensor gets a first axis.

@@ -4,62 +4,56 @@ import math
 
 from ovenbird.backends.cpu.buffers import ITEM, Buffer, fixed_lengths
 from ovenbird.backends.cpu.kernels import convolution
-from ovenbird.backends.cpu.kernels.activations import quantised_bytes
+from ovenbird.backends.cpu.kernels.activations import Rounding
 from ovenbird.backends.cpu.kernels.fused_rows import Apply, FusedRows, Operand
-from ovenbird.backends.cpu.kernels.matrices import MulMat, MulMatByExpert, Route
+from ovenbird.backends.cpu.kernels.matrices import GatherQuantised, MulMat, MulMatByExpert, Route
 from ovenbird.backends.cpu.kernels.packing import Pack
-from ovenbird.backends.cpu.lowering.context import Lowering, constant_matrix, extent_of, is_quantised
+from ovenbird.backends.cpu.kernels.quant_matmul import rounding_for
+from ovenbird.backends.cpu.lowering.context import Lowering, constant_matrix, extent_of
 from ovenbird.backends.cpu.lowering.indexing import gather
-from ovenbird.backends.cpu.weight_store import PackedMatrix, Packing
-from ovenbird.backends.cpu.weights.blocks import FLOAT32
+from ovenbird.backends.cpu.weight_store import PackedMatrix, Packing, encoding_of
+from ovenbird.backends.cpu.weights.blocks import FLOAT32, Quant
 from ovenbird.graph import Node, ops
+from ovenbird.graph.node import Shape
 
 
 def mul_mat(lowering: Lowering, node: Node, op: ops.MulMat) -> Buffer:
     matrix, x = node.inputs
     if len(matrix.shape) == 3:
         return _mul_stack(lowering, node)
-    quantised = is_quantised(constant_matrix(node))
-    with lowering.making(x, label=f"{x.op.name}, quantised"):
-        rows = _quantise(lowering, x) if quantised else lowering.rows(x)
-    siblings = _siblings(lowering, node)
-    matrices = []
-    for sibling in siblings:
-        packed = _packed(lowering, sibling)
-        lowering.buffers[sibling] = _result(lowering, sibling, packed[0])
-        matrices.append(_matrix(packed, lowering.buffers[sibling]))
-    lowering.add(MulMat(extent_of(x.shape[:-1]), quantised, len(siblings)), x=rows, matrices=matrices)
+    rounding = _rounding(lowering, node)
+    rows = (_quantise(lowering, x, rounding), 0) if rounding else lowering.rows(x)
+    matrices = _sibling_matrices(lowering, node)
+    lowering.add(MulMat(extent_of(x.shape[:-1]), rounding, len(matrices)), x=rows, matrices=matrices)
     return lowering.buffers[node]
 
 
 def mul_mat_id(lowering: Lowering, node: Node, op: ops.MulMatId) -> Buffer:
     """Sort the rows by expert, multiply each run by its matrix, and put the results back in order."""
     experts, x, ids = node.inputs
-    extent, quantised = extent_of(ids.shape), is_quantised(constant_matrix(node))
+    extent = extent_of(ids.shape)
+    rounding = _rounding(lowering, node)
     pairs = lowering.capacity(extent)
 
     def route() -> dict[str, Buffer]:
-        tables = {name: lowering.allocate(ids.shape) for name in ("pair_at", "token_at", "place_of")}
+        tables = {name: lowering.allocate(ids.shape) for name in ("pair_at", "token_at")}
         tables["runs"] = lowering.allocate((1 + 3 * pairs,))
         with lowering.making(node, label="route"):
             lowering.add(Route(extent, experts.dim(0)), ids=lowering.dense(ids), chosen=ids.dim(1), **tables)
         return tables
 
-    pair_at, token_at, place_of, runs = lowering.once((ids, experts.dim(0), lowering.is_steady(node)), route).values()
+    pair_at, token_at, runs = lowering.once((ids, experts.dim(0), lowering.is_steady(node)), route).values()
     order = pair_at if x.dim(1) > 1 else token_at
     with lowering.making(node, label="route"):
-        sorted_x = gather(lowering, lowering.rows(x), pairs, order, (*ids.shape, x.dim(2)), 2)
-        rows = _quantise(lowering, sorted_x) if quantised else (sorted_x, x.dim(2))
-    results = {}
-    matrices = []
-    for sibling in _siblings(lowering, node):
-        packed = _packed(lowering, sibling)
-        results[sibling] = _result(lowering, sibling, packed[0])
-        matrices.append(_matrix(packed, results[sibling]))
-    lowering.add(MulMatByExpert(extent, quantised, len(results)), x=rows, runs=runs, matrices=matrices)
-    with lowering.making(node, label="route"):
-        for sibling, out in results.items():
-            lowering.buffers[sibling] = gather(lowering, (out, out.strides[1]), pairs, place_of, sibling.shape, 2)
+        if rounding:
+            sorted_x = _room_for_quantised(lowering, (*ids.shape, x.dim(2)), rounding)
+            kernel = GatherQuantised(extent, extent_of(x.shape[:-1]), rounding, x.dim(2))
+            lowering.add(kernel, x=_quantise(lowering, x, rounding), ids=order, out=sorted_x)
+        else:
+            sorted_x = gather(lowering, lowering.rows(x), pairs, order, (*ids.shape, x.dim(2)), 2)
+    matrices = _sibling_matrices(lowering, node)
+    rows = (sorted_x, x.dim(2))
+    lowering.add(MulMatByExpert(extent, rounding, len(matrices)), x=rows, runs=runs, pair_at=pair_at, matrices=matrices)
     return lowering.buffers[node]
 
 
@@ -89,14 +83,12 @@ def _patches(lowering: Lowering, x: Node, sweep: ops.Sweep) -> convolution.Patch
 
 def _mul_stack(lowering: Lowering, node: Node) -> Buffer:
     stack, x = node.inputs
-    packing = Packing(FLOAT32, stack.dim(1), stack.dim(2), lowering.lanes)
+    packing = Packing(FLOAT32, stack.dim(1), stack.dim(2), lowering.isa.lanes)
     (rows, stride), out = lowering.rows(x), _result(lowering, node, packing)
     for index in range(stack.dim(0)):
         packed = _pack_values(lowering, stack, packing, index)
         x_part, out_part = (part.window(part.shape, part.strides, index * part.strides[0]) for part in (rows, out))
-        lowering.add(
-            MulMat(extent_of(x.shape[1:2]), False, 1), x=(x_part, stride), matrices=[_matrix(packed, out_part)]
-        )
+        lowering.add(MulMat(extent_of(x.shape[1:2]), None, 1), x=(x_part, stride), matrices=[_matrix(packed, out_part)])
     return out
 
 
@@ -105,21 +97,43 @@ def _siblings(lowering: Lowering, node: Node) -> list[Node]:
 
     def kind(matmul: Node) -> object:
         tensor = constant_matrix(matmul)
-        return (matmul.op, matmul.inputs[1:], tensor.shape[:-2], is_quantised(tensor)) if tensor else matmul
+        return (matmul.op, matmul.inputs[1:], tensor.shape[:-2], _rounding(lowering, matmul)) if tensor else matmul
 
     return [reader for reader in dict.fromkeys(lowering.graph.readers[node.inputs[1]]) if kind(reader) == kind(node)]
 
 
-def _quantise(lowering: Lowering, x: Node | Buffer) -> tuple[Buffer, int]:
-    size = quantised_bytes(lowering.capacity(extent_of(x.shape[:-1])), fixed_lengths(x.shape)[-1])
-    return lowering.evaluate(x, lowering.allocate((size // ITEM,)), "quantised"), 0
+def _sibling_matrices(lowering: Lowering, node: Node) -> list[dict[str, object]]:
+    """The `Matrix` arguments of a step. Each sibling gets the buffer for its result."""
+    matrices = []
+    for sibling in _siblings(lowering, node):
+        packed = _packed(lowering, sibling)
+        lowering.buffers[sibling] = _result(lowering, sibling, packed[0])
+        matrices.append(_matrix(packed, lowering.buffers[sibling]))
+    return matrices
+
+
+def _rounding(lowering: Lowering, matmul: Node) -> Rounding | None:
+    """How a matmul wants its activations quantised, if it does."""
+    tensor = constant_matrix(matmul)
+    encoding = encoding_of(tensor) if tensor else None
+    return rounding_for(encoding, lowering.isa) if isinstance(encoding, Quant) else None
+
+
+def _quantise(lowering: Lowering, x: Node, rounding: Rounding) -> Buffer:
+    with lowering.making(x, label=f"{x.op.name}, quantised"):
+        return lowering.evaluate(x, _room_for_quantised(lowering, x.shape, rounding), rounding)
+
+
+def _room_for_quantised(lowering: Lowering, shape: Shape, rounding: Rounding) -> Buffer:
+    size = rounding.size(lowering.capacity(extent_of(shape[:-1])), fixed_lengths(shape)[-1])
+    return lowering.allocate((size // ITEM,))
 
 
 def _packed(lowering: Lowering, matmul: Node) -> PackedMatrix:
     if tensor := constant_matrix(matmul):
         return lowering.matrices[tensor]
     matrix = matmul.inputs[0]
-    return _pack_values(lowering, matrix, Packing(FLOAT32, matrix.dim(0), matrix.dim(1), lowering.lanes), 0)
+    return _pack_values(lowering, matrix, Packing(FLOAT32, matrix.dim(0), matrix.dim(1), lowering.isa.lanes), 0)
 
 
 def _pack_values(lowering: Lowering, source: Node, packing: Packing, index: int) -> PackedMatrix:

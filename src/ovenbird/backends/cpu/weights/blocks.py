@@ -32,6 +32,8 @@ class Quant:
 
     `quad(block, column)` gives the `bits`-bit integers of four columns, one in each byte. `scaling(block, index)`
     gives a group's scale and its minimum, if it has one. Integers of 8 bits are signed.
+
+    A K type's scales and minimums are its block's `d` and `m` times small integers, which `factors` gives.
     """
 
     name: str
@@ -43,6 +45,7 @@ class Quant:
     group: int = field(default=RUN, repr=False)
     offset: float = field(default=0, repr=False)
     table: tuple[int, ...] = field(default=(), repr=False)
+    factors: Callable[["Block", int], Scaling] | None = field(default=None, repr=False)
 
     @property
     def runs(self) -> int:

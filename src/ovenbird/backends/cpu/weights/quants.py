@@ -1,8 +1,10 @@
 """One description per quant type: its block's struct, its integers and its scales."""
 
+from collections.abc import Callable
+
 from ovenbird.backends.cpu.codegen.control import select
 from ovenbird.backends.cpu.codegen.values import F32, I8, I16, I32, Value
-from ovenbird.backends.cpu.weights.blocks import BFLOAT16, FLOAT16, FLOAT32, Block, Encoding, Field, Quant, Scaling
+from ovenbird.backends.cpu.weights.blocks import BFLOAT16, FLOAT16, FLOAT32, RUN, Block, Encoding, Field, Quant, Scaling
 from ovenbird.backends.cpu.weights.codebooks import CODEBOOK_QUANTS
 
 _D, _M = Field("d", I16), Field("m", I16)
@@ -78,26 +80,42 @@ def _q2_k_scaling(block: Block, group: int) -> Scaling:
     return block.half("d") * scale, block.half("m") * minimum
 
 
-def _q3_k_scaling(block: Block, group: int) -> Scaling:
+def _q3_k_factors(block: Block, group: int) -> Scaling:
     low = block.bits_of_byte("scales", group % 8, group // 8 * 4, 4)
     high = block.bits_of_byte("scales", 8 + group % 4, group // 4 * 2, 2)
-    return block.half("d") * ((low | high << 4) - 32).to(F32), None
+    return (low | high << 4) - 32, None
 
 
-def _q4_k_scaling(block: Block, group: int) -> Scaling:
+def _q4_k_factors(block: Block, group: int) -> Scaling:
     """Six bits each. The last four groups' are a nibble of the third word under the top bits of the first two."""
 
     def six_bits(word: int) -> Value:
         four = block.bits("scales", 4 * word, 0, 6)
         if group >= 4:
             four = block.bits("scales", 8, 4 * word, 4) | block.bits("scales", 4 * word, 6, 2, to=4)
-        return (four >> group % 4 * 8 & 255).to(F32)
+        return four >> group % 4 * 8 & 255
 
-    return block.half("d") * six_bits(0), block.half("m") * six_bits(1)
+    return six_bits(0), six_bits(1)
 
 
-def _q6_k_scaling(block: Block, group: int) -> Scaling:
-    return block.half("d") * block("scales", group).to(I32).to(F32), None
+def _q6_k_factors(block: Block, group: int) -> Scaling:
+    return block("scales", group).to(I32), None
+
+
+def _k_quant(
+    name: str,
+    fields: tuple[Field, ...],
+    bits: int,
+    quad: Callable[[Block, int], Value],
+    factors: Callable[[Block, int], Scaling],
+    group: int = RUN,
+    offset: int = 0,
+) -> Quant:
+    def scaling(block: Block, index: int) -> Scaling:
+        scale, minimum = factors(block, index)
+        return block.half("d") * scale.to(F32), None if minimum is None else block.half("m") * minimum.to(F32)
+
+    return Quant(name, 256, fields, bits, quad, scaling, group, offset, factors=factors)
 
 
 def _iq4_xs_scaling(block: Block, group: int) -> Scaling:
@@ -127,19 +145,19 @@ _ENCODINGS: tuple[Encoding, ...] = (
     Quant("IQ4_NL", 32, (_D, _integers("q", 16)), 4, _nibbles, _scale, table=_IQ4_TABLE),
     Quant("MXFP4", 32, (Field("e", I8), _integers("q", 16)), 4, _nibbles, _mxfp4_scaling, offset=12, table=_FP4_TABLE),
     Quant("Q2_K", 256, (Field("scales", I32, 4), _integers("q", 64), _D, _M), 2, _k_two_bits, _q2_k_scaling, group=16),
-    Quant(
-        "Q3_K", 256, (_integers("high", 32), _integers("q", 64), _K_SCALES, _D), 3,
+    _k_quant(
+        "Q3_K", (_integers("high", 32), _integers("q", 64), _K_SCALES, _D), 3,
         lambda block, column: _k_two_bits(block, column) | _k_top_bit(block, column, 2),
-        _q3_k_scaling, group=16, offset=4,
+        _q3_k_factors, group=16, offset=4,
     ),
-    Quant("Q4_K", 256, (_D, _M, _K_SCALES, _integers("q", 128)), 4, _k_nibbles, _q4_k_scaling),
-    Quant(
-        "Q5_K", 256, (_D, _M, _K_SCALES, _integers("high", 32), _integers("q", 128)), 5,
-        lambda block, column: _k_nibbles(block, column) | _k_top_bit(block, column, 4), _q4_k_scaling,
+    _k_quant("Q4_K", (_D, _M, _K_SCALES, _integers("q", 128)), 4, _k_nibbles, _q4_k_factors),
+    _k_quant(
+        "Q5_K", (_D, _M, _K_SCALES, _integers("high", 32), _integers("q", 128)), 5,
+        lambda block, column: _k_nibbles(block, column) | _k_top_bit(block, column, 4), _q4_k_factors,
     ),
-    Quant(
-        "Q6_K", 256, (_integers("q", 128), _integers("high", 64), Field("scales", I8, 16), _D), 6,
-        _q6_k_quad, _q6_k_scaling, group=16, offset=32,
+    _k_quant(
+        "Q6_K", (_integers("q", 128), _integers("high", 64), Field("scales", I8, 16), _D), 6,
+        _q6_k_quad, _q6_k_factors, group=16, offset=32,
     ),
     Quant(
         "IQ4_XS", 256, (_D, Field("high", I16), Field("low", I32), _integers("q", 128)), 4,
