@@ -209,6 +209,18 @@ def test_a_disk_that_fails_raises(model):
         assert engine.files_changed()
 
 
+@pytest.mark.parametrize("call", ["preadv", "fstat"])
+def test_an_alarm_during_a_read_is_no_change(model, call, monkeypatch):
+    def alarm(*_):
+        raise TimeoutError
+
+    file = OpenFile(model)
+    with monkeypatch.context() as patch, pytest.raises(TimeoutError):
+        patch.setattr(os, call, alarm)
+        file.read(0, 4)
+    assert file.read(0, 4) == b"GGUF"
+
+
 def test_a_system_without_pread_gives_the_same_bits(model, monkeypatch, request):
     with opened(model) as engine:
         expected = engine.logits(TOKENS)

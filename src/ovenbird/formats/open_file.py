@@ -52,6 +52,7 @@ class OpenFile:
                 raise ModelError(f"{path} is not a regular file")
             self.descriptor = os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
         except OSError as error:
+            _pass_on_alarm(error)
             raise ModelError(f"cannot read {path}: {error.strerror}") from error
         weakref.finalize(self, os.close, self.descriptor).atexit = False
         self._status = os.fstat(self.descriptor)
@@ -120,6 +121,7 @@ class OpenFile:
             try:
                 count = pread_into(self.descriptor, target[done:], start + done)
             except OSError as error:
+                _pass_on_alarm(error)
                 raise ModelChangedError(f"cannot read {self.path}: {error.strerror}") from error
             if not count:
                 raise self._changed()
@@ -128,7 +130,8 @@ class OpenFile:
     def _was_written(self) -> bool:
         try:
             now = os.fstat(self.descriptor)
-        except OSError:  # a network's file that another machine has replaced
+        except OSError as error:  # a network's file that another machine has replaced
+            _pass_on_alarm(error)
             return True
         if now.st_size != self.size or now.st_mtime_ns != self._status.st_mtime_ns:
             return True
@@ -212,8 +215,15 @@ class FileStamp:
     def _look(self) -> tuple[int, ...] | None:
         try:
             return _identity(self._path.stat())
-        except OSError:
+        except OSError as error:
+            _pass_on_alarm(error)
             return None
+
+
+def _pass_on_alarm(error: OSError) -> None:
+    """A signal handler's `TimeoutError` is an `OSError` too, but has no number and says nothing about the file."""
+    if error.errno is None:
+        raise error
 
 
 def _identity(status: os.stat_result) -> tuple[int, ...]:
