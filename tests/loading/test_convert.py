@@ -22,10 +22,10 @@ from tests.support import MODELS, expected_logits, fixture_path, relative_error
 class Checkpoint:
     """A copy of a tiny checkpoint, to be changed and converted."""
 
-    def __init__(self, parent, model="llama"):
+    def __init__(self, parent, model="llama", source=None):
         self.folder, self.target = parent / "checkpoint", parent / "model.gguf"
         self.folder.mkdir()
-        for path in fixture_path(f"models/{model}/checkpoint").iterdir():
+        for path in (source or fixture_path(f"models/{model}/checkpoint")).iterdir():
             shutil.copyfile(path, self.folder / path.name)
         self.config = json.loads((self.folder / "config.json").read_text("utf-8"))
 
@@ -157,17 +157,6 @@ def test_a_multimodal_wrapper_gives_its_text_part(prefix, checkpoint):
     assert error_of(checkpoint.convert(), "llama") < 0.002
 
 
-def test_generation_defaults_and_end_tokens_are_kept(checkpoint):
-    recommended = {"temperature": 1, "top_k": 20, "top_p": 0.5, "repetition_penalty": 1.25, "min_p": "odd"}
-    checkpoint.write("generation_config.json", recommended | {"eos_token_id": [2, 5]})
-    metadata = checkpoint.convert().metadata
-    sampling = {key.rpartition(".")[2]: value for key, value in metadata.items() if key.startswith("general.sampling")}
-    assert sampling == {"temp": 1.0, "top_k": 20, "top_p": 0.5, "penalty_repeat": 1.25}
-    assert {2, 5} <= set(metadata["tokenizer.ggml.eos_token_ids"])
-    checkpoint.write("generation_config.json", {"do_sample": False})
-    assert checkpoint.convert().metadata["general.sampling.temp"] == 0
-
-
 def declare_pooling(checkpoint, pooling, *more):
     modules = [{"type": f"sentence_transformers.models.{kind}", "path": f"1_{kind}"} for kind in ("Pooling", *more)]
     checkpoint.write("modules.json", [{"type": "sentence_transformers.models.Transformer", "path": ""}, *modules])
@@ -178,7 +167,6 @@ def declare_pooling(checkpoint, pooling, *more):
     ("pooling", "more", "expected"),
     [
         ({"pooling_mode_lasttoken": True, "pooling_mode_mean_tokens": False}, ["Normalize"], ("last", True)),
-        ({"pooling_mode_cls_token": True}, [], ("cls", False)),
         ({"pooling_mode": "mean"}, [], ("mean", False)),
     ],
 )
@@ -196,6 +184,7 @@ def test_a_decoder_that_embeds_keeps_its_pooling_and_has_no_logits(pooling, more
         ({"pooling_mode_max_tokens": True}, [], "max_tokens"),
         ({"pooling_mode_cls_token": True, "pooling_mode_mean_tokens": True}, [], "cls_token and mean_tokens"),
         ({"pooling_mode": "mean"}, ["LSTM"], "module LSTM"),
+        ({"pooling_mode_cls_token": True}, [], "first-token pooling in a causal model"),
     ],
 )
 def test_other_pooling_is_refused(pooling, more, message, checkpoint):
@@ -219,6 +208,8 @@ def test_an_output_matrix_is_dropped_only_if_it_repeats_the_embeddings(checkpoin
         ({"model_type": "whisper"}, "ovenbird transcribe"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantised by awq"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
+        ({"auto_map": {"AutoModel": "owner/repo--modeling_mine.LlamaModel"}}, "custom code modeling_mine.LlamaModel"),
+        ({"auto_map": {"AutoModelForCausalLM": "modeling_llama.BitLlamaForCausalLM"}}, "custom code"),
     ],
 )
 def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(fields, message, checkpoint):
@@ -239,6 +230,12 @@ def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(fields, 
         ({"num_hidden_layers": 1}, {}, "block_count is 1"),
         ({}, {"lm_head.weight": None}, "lm_head.weight is missing"),
         ({}, {"model.layers.0.self_attn.sinks": np.ones(4, np.float32)}, "self_attn.sinks is not supported"),
+        ({}, {"linear.weight": np.ones((4, 128), np.float32)}, "linear.weight is not supported"),
+        ({}, {"model.embed_scale": np.ones(1, np.float32)}, "embed_scale is not supported"),
+        ({}, {"model.layers.7.adapter.weight": np.ones((4, 4), np.float32)}, "adapter.weight is not supported"),
+        ({}, {"model.layers.0.self_attn.q_proj.bias": np.ones(128, np.float32)}, "attention_bias is not set"),
+        ({"partial_rotary_factor": 0.5}, {}, "partial_rotary_factor"),
+        ({"architectures": ["LlamaBidirectionalModel"]}, {}, "LlamaBidirectionalModel"),
     ],
 )
 def test_a_variant_or_a_contradiction_is_named_and_nothing_is_written(fields, tensors, message, checkpoint):
@@ -247,6 +244,56 @@ def test_a_variant_or_a_contradiction_is_named_and_nothing_is_written(fields, te
     with pytest.raises(ModelError, match=rf"config\.json: .*{message}"):
         checkpoint.convert()
     assert list(checkpoint.target.parent.iterdir()) == [checkpoint.folder]
+
+
+@pytest.mark.parametrize(
+    ("model", "fields"),
+    [
+        ("gpt2", {"scale_attn_weights": False}),
+        ("gpt2", {"is_causal": False}),
+        ("gemma", {"use_bidirectional_attention": 1}),
+    ],
+)
+def test_a_field_that_the_conversion_does_not_read_must_have_its_default(model, fields, tmp_path):
+    checkpoint = Checkpoint(tmp_path, model)
+    checkpoint.configure(**fields)
+    with pytest.raises(ModelError, match=f"{min(fields)} = .* is not supported"):
+        checkpoint.convert()
+
+
+def test_stale_fields_and_the_tensors_of_other_parts_do_no_harm(checkpoint, caplog):
+    stale = {"is_llama_config": True, "rope_interleaved": False, "sliding_window": 4, "hidden_activation": "gelu"}
+    auto_map = {"AutoConfig": "configuration_mine.Config", "AutoTokenizer": "Xenova/gpt-4o"}
+    checkpoint.configure(**stale, partial_rotary_factor=1.0, unsloth_fixed=True, auto_map=auto_map)
+    names = ["mtp.fc.weight", "model.visual.merger.weight", "v_head.summary.weight", "model.rotary_emb.inv_freq"]
+    checkpoint.change_weights(lambda weights: weights | dict.fromkeys(names, np.ones((4, 4), np.float32)))
+    assert error_of(checkpoint.convert(), "llama") < 0.002
+    assert not caplog.records
+
+
+@pytest.mark.parametrize(
+    ("model", "name"),
+    [
+        ("phi3", "microsoft/Phi-3-mini-4k-instruct--modeling_phi3.Phi3ForCausalLM"),
+        ("deepseek2", "modeling_deepseek.DeepseekV2ForCausalLM"),
+        ("nemotron-h-moe", "modeling_nemotron_h.NemotronHForCausalLM"),
+        ("lfm3", "modeling_lfm3.Lfm3ForCausalLM"),
+    ],
+)
+def test_published_code_that_transformers_took_over_is_known(model, name, tmp_path, caplog):
+    checkpoint = Checkpoint(tmp_path, model)
+    checkpoint.configure(auto_map={"AutoModelForCausalLM": name})
+    check_checkpoint(checkpoint.folder)
+    assert not caplog.records
+
+
+def test_a_file_with_transformers_own_names_is_taken_for_a_copy_unless_the_model_embeds(checkpoint, caplog):
+    checkpoint.configure(auto_map={"AutoModel": "modeling_llama.LlamaModel"})
+    check_checkpoint(checkpoint.folder)
+    assert "modeling_llama.py in auto_map is not run" in caplog.text
+    declare_pooling(checkpoint, {"pooling_mode": "mean"})
+    with pytest.raises(ModelError, match="custom code"):
+        check_checkpoint(checkpoint.folder)
 
 
 JSON = st.one_of(

@@ -281,11 +281,11 @@ def test_a_projector_comes_with_its_model_and_rm_deletes_only_our_downloads(hub,
 import pathlib, sys
 from huggingface_hub import hf_hub_download
 from ovenbird.base.options import Options
-from ovenbird.loading import local, readers
+from ovenbird.loading import local, projector, readers
 cache = Options().cache_folder
 def show():
     print(*sorted(found.name for found in local.local_models(cache)))
-print(readers.load_model("owner/seeing:F16", Options()).projector.name)
+print(projector.find_projector(readers.load_model("owner/seeing:F16", Options()).file).name)
 hf_hub_download("owner/seeing", "X-Q8_0.gguf")  # as another tool would
 readers.load_model("owner/checkpoint", Options())
 show()

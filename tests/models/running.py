@@ -59,3 +59,19 @@ def llama_cpp_logits(path, tokens, context_length=256):
     with closing(Llama(str(path), n_ctx=context_length, **options)) as model:
         model.eval(tokens)
         return model.scores[: len(tokens)].copy()
+
+
+def randomise(model, model_type):
+    """Gives one of transformers' models weights under which each of its parts matters."""
+    import torch
+
+    torch.manual_seed(0)
+    with torch.no_grad():
+        for name, values in model.state_dict().items():
+            if values.is_floating_point() and values.ndim > 1:
+                values.normal_(std=values.shape[-1] ** -0.5)
+            elif values.is_floating_point():  # or norms and biases would do nothing
+                values.add_(0.2 * torch.randn_like(values))
+            if name.endswith("q_norm.weight") and "gemma4" in model_type:
+                values.mul_(0.25)  # as in training: nothing else scales its scores
+    return model.eval()

@@ -163,7 +163,7 @@ def test_any_metadata_gives_a_graph_or_a_model_error(model, data):
     except ModelError as error:
         assert str(file.path) in str(error)
     else:
-        assert built.graph.outputs["logits"].shape[1] == 288
+        assert built.vocabulary_size == 288
 
 
 @pytest.mark.parametrize("counted", [True, False])
@@ -171,6 +171,21 @@ def test_prediction_heads_and_vision_towers_are_left_alone(counted):
     names = ["blk.4.attn_norm.weight", "blk.4.nextn.enorm.weight", "mtp.fc.weight", "v.blk.0.attn_q.weight"]
     fields = {"block_count": 5, "nextn_predict_layers": 1, "attention.recurrent_layers": np.arange(5) < 3}
     assert_matches("qwen35", edited(tiny("qwen35"), fields if counted else {}, dict.fromkeys(names, ONES)))
+
+
+@pytest.mark.parametrize(
+    ("model", "settings", "tensors", "message"),
+    [
+        ("qwen3", {}, {"linear.weight": ONES}, "the tensor linear.weight"),
+        ("qwen3", {}, {"position_embd.weight": ONES}, "the tensor position_embd.weight"),
+        ("lfm2", {"pooling_type": 2}, {}, "first-token pooling in a causal model"),
+        ("lfm2", {}, {"dense_2.weight": np.ones((8, 128), np.float32)}, "as in ColBERT"),
+        ("mamba2", {"attention.causal": False}, {}, "attention.causal = false"),
+    ],
+)
+def test_nothing_that_shapes_the_result_is_passed_over(model, settings, tensors, message):
+    with pytest.raises(ModelError, match=message):
+        build_model(edited(tiny(model), settings, tensors))
 
 
 def test_fused_matrices():

@@ -7,7 +7,7 @@ import pytest
 
 from ovenbird.formats.gguf import read_gguf
 from ovenbird.loading.convert import convert_checkpoint
-from tests.models.running import llama_cpp_logits, outputs_of
+from tests.models.running import llama_cpp_logits, outputs_of, randomise
 from tests.support import expected_logits, fixture_path, relative_error
 
 pytestmark = pytest.mark.peers
@@ -162,15 +162,8 @@ def make(tmp_path, tokens):
     def make(loader, model_type, settings, **saving):
         torch.manual_seed(0)
         config = transformers.AutoConfig.for_model(model_type, **json.loads(json.dumps(settings)))
-        model = getattr(transformers, loader).from_config(config, attn_implementation="eager").eval()
+        model = randomise(getattr(transformers, loader).from_config(config, attn_implementation="eager"), model_type)
         with torch.no_grad():
-            for name, values in model.state_dict().items():
-                if values.is_floating_point() and values.ndim > 1:
-                    values.normal_(std=values.shape[-1] ** -0.5)
-                elif values.is_floating_point():  # or norms and biases would do nothing
-                    values.add_(0.2 * torch.randn_like(values))
-                if name.endswith("q_norm.weight") and "gemma4" in model_type:
-                    values.mul_(0.25)  # as in training: nothing else scales its scores
             expected = model(input_ids=torch.tensor([tokens]))[0][0].numpy()
         model.save_pretrained(tmp_path, **saving)
         for name in ("tokenizer.json", "tokenizer_config.json"):

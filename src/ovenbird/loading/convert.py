@@ -12,7 +12,10 @@ from ovenbird.loading.generation_config import generation_metadata, read_generat
 from ovenbird.loading.sentence_transformers import MODULE_FILES, convert_modules
 from ovenbird.models import Architecture, architectures, build_model
 from ovenbird.models.convert.classifier import is_cross_encoder
+from ovenbird.models.convert.config import Config
 from ovenbird.models.convert.conversion import Conversion
+from ovenbird.models.convert.custom_code import check_custom_code
+from ovenbird.models.reader import POOLINGS
 from ovenbird.vocabulary.importers.tokenizer_files import TOKENIZER_FILES, metadata_from_folder
 from ovenbird.vocabulary.vocabulary import Vocabulary
 
@@ -61,6 +64,7 @@ def convert_checkpoint(
     architecture.convert(conversion)
     convert_modules(folder, conversion, architecture)
     _settle_output(conversion)
+    config.check_leftovers()
     metadata: dict[str, Any] = {"general.architecture": architecture.name}
     metadata["general.name"] = name or folder.resolve().name
     for key, value in conversion.metadata.items():
@@ -74,7 +78,7 @@ def convert_checkpoint(
     write_planned(target, metadata, conversion.tensors, kind, progress, architecture.float32_tensors)
 
 
-def _read_config(folder: Path) -> tuple[Architecture, Fields]:
+def _read_config(folder: Path) -> tuple[Architecture, Config]:
     """The architecture, and the text model's settings with transformers' defaults filled in."""
     path = folder / "config.json"
     values = read_json(path)
@@ -89,15 +93,23 @@ def _read_config(folder: Path) -> tuple[Architecture, Fields]:
     has_head = any(head in str(outer.values.get("architectures")) for head in _HEADS)
     if has_head and not (architecture.has_cross_encoders and is_cross_encoder(outer)):
         raise outer.unsupported(f"the head of {outer.values['architectures']!s:.80}")
+    check_custom_code(outer, architecture.custom_code, embeds=(folder / "modules.json").exists())
     return architecture, config
 
 
 def _settle_output(conversion: Conversion) -> None:
     """Keep tied embeddings once, and never let them stand in for an output matrix that is really missing."""
-    config, tensors = conversion.config, conversion.tensors
+    config = conversion.config
+    tensors = conversion.tensors
     tied = config.flag(config.spelling("tie_embedding", "tie_word_embeddings"), False)
-    table, head = tensors.get("token_embd.weight"), tensors.get("output.weight")
-    if head is None and (not tied or conversion.metadata.get("attention.causal") is False):
+    table = tensors.get("token_embd.weight")
+    head = tensors.get("output.weight")
+    if conversion.metadata.get("attention.causal") is False:
+        conversion.metadata.setdefault("pooling_type", POOLINGS.index("mean"))  # as sentence-transformers assumes
+        tensors.pop("output.weight", None)
+    elif "Bidirectional" in str(config.values.get("architectures")):
+        raise config.unsupported(f"the class {config.values['architectures']!s:.80}")
+    elif head is None and not tied:
         if "pooling_type" not in conversion.metadata:
             raise config.damaged("lm_head.weight is missing, but tie_word_embeddings is not set")
         conversion.metadata["embeddings_only"] = True

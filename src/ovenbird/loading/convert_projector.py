@@ -1,39 +1,55 @@
 """A checkpoint's vision tower to an `mmproj` file that llama.cpp runs too."""
 
 from pathlib import Path
+from typing import Any
 
+from ovenbird.base.errors import ModelError
 from ovenbird.formats.checkpoint import read_checkpoint, read_json
 from ovenbird.formats.fields import Fields
 from ovenbird.formats.model_file import ModelFile
 from ovenbird.loading.convert_output import Progress, chosen_type, write_planned
 from ovenbird.models import architectures
+from ovenbird.models.convert.conversion import Planned
 
 
 def tower_kind(folder: Path) -> str | None:
     """The kind of the checkpoint's tower, if it has one that Ovenbird runs."""
-    config = read_json(folder / "config.json")
-    if not config.get("vision_config"):
+    try:
+        return plan_projector(folder)[0]["clip.projector_type"] if has_vision_config(folder) else None
+    except ModelError:
         return None
-    from ovenbird.models import towers
 
-    return towers.of_checkpoint(config.get("model_type"))
+
+def has_vision_config(folder: Path) -> bool:
+    return bool(read_json(folder / "config.json").get("vision_config"))
 
 
 def convert_projector(folder: Path, target: Path, quantize: str | None, name: str, progress: Progress | None) -> None:
     """Write `target` whole or not at all. Towers suffer from fewer than 8 bits, so no type is narrower than Q8_0."""
+    from ovenbird.models.towers import FLOAT32_TENSORS
+
+    metadata, tensors = plan_projector(folder)
+    wanted = "q8_0" if quantize and quantize.lower().startswith("q") else quantize
+    write_planned(target, metadata | {"general.name": name}, tensors, chosen_type(wanted), progress, FLOAT32_TENSORS)
+
+
+def plan_projector(folder: Path) -> tuple[dict[str, Any], dict[str, Planned]]:
+    """The projector's metadata and tensors, checked. No layer's matrix is read."""
     from ovenbird.models import towers
     from ovenbird.models.towers.conversion import TowerConversion
 
-    kind = tower_kind(folder)
-    assert kind
     config = Fields(folder / "config.json", read_json(folder / "config.json"))
+    model_type = config.values.get("model_type")
+    if not (kind := towers.of_checkpoint(model_type)):
+        raise config.unsupported(f"the vision tower of {model_type!s:.40}", "docs/images.md lists those that are")
     text_width = architectures.of_checkpoint(config)[1].count("hidden_size")
     conversion = TowerConversion(config, _image_processor(folder), read_checkpoint(folder))
+    if not conversion.has_weights:
+        raise ModelError(f"{folder} was saved without the weights of its vision tower; use the whole checkpoint")
     towers.load(kind).convert(conversion)
-    metadata = {
+    metadata: dict[str, Any] = {
         "general.architecture": "clip",
         "general.type": "mmproj",
-        "general.name": name,
         "clip.has_vision_encoder": True,
         "clip.projector_type": kind,
         "clip.use_gelu": True,
@@ -42,8 +58,7 @@ def convert_projector(folder: Path, target: Path, quantize: str | None, name: st
     metadata |= {f"clip.vision.{key}": value for key, value in conversion.metadata.items()}
     outlines = {name: planned.outline(name) for name, planned in conversion.tensors.items()}
     towers.build_tower(ModelFile(folder / "config.json", metadata, outlines, digest=str))
-    wanted = "q8_0" if quantize and quantize.lower().startswith("q") else quantize
-    write_planned(target, metadata, conversion.tensors, chosen_type(wanted), progress, towers.FLOAT32_TENSORS)
+    return metadata, conversion.tensors
 
 
 def _image_processor(folder: Path) -> Fields:

@@ -14,7 +14,7 @@ from ovenbird.formats.checkpoint import weight_files
 from ovenbird.formats.gguf import read_gguf
 from ovenbird.formats.model_file import ModelFile
 from ovenbird.loading.convert import CHECKPOINT_FILES, VERSION, check_checkpoint, convert_checkpoint
-from ovenbird.loading.convert_projector import convert_projector, tower_kind
+from ovenbird.loading.convert_projector import convert_projector, has_vision_config, plan_projector
 from ovenbird.loading.description import describe_file
 from ovenbird.loading.model import Model, model_from_file
 from ovenbird.loading.sources import Source
@@ -24,7 +24,13 @@ from ovenbird.vocabulary.vocabulary import Vocabulary
 
 def load(source: Source, options: Options) -> Model:
     model = model_from_file(source.name, _open(source, options), options)
-    return replace(model, projector=source.path if tower_kind(source.path) else None)
+    if not has_vision_config(source.path):
+        return model
+    try:
+        plan_projector(source.path)
+    except ModelError as error:
+        return replace(model, projector_problem=str(error))
+    return replace(model, projector=source.path)
 
 
 def load_vocabulary(source: Source) -> Vocabulary:

@@ -11,10 +11,9 @@ from ovenbird.formats.model_file import ModelFile
 from ovenbird.loading.description import describe_file
 from ovenbird.loading.model import Model, model_from_file, sampling_defaults
 from ovenbird.loading.ollama import chat
-from ovenbird.loading.ollama.projector import has_tower
 from ovenbird.loading.ollama.store import Manifest
 from ovenbird.loading.ollama.variants import respell
-from ovenbird.loading.projector import find_projector, is_projector
+from ovenbird.loading.projector import is_projector, with_projector
 from ovenbird.loading.sources import Source
 from ovenbird.vocabulary.vocabulary import Vocabulary
 
@@ -23,11 +22,11 @@ def load(source: Source, options: Options) -> Model:
     file = _open(source, options)
     if is_projector(file):
         raise ModelError(f"{source.path} is an image projector; open its model and give this file as `mmproj`")
-    model = model_from_file(source.name, file, options)
+    model = with_projector(model_from_file(source.name, file, options), source, options)
     if source.manifest:
         return _with_manifest(model, source.manifest)
     template = model.chat_template or chat.template_of_blob(file.metadata)
-    return replace(model, chat_template=template, projector=find_projector(file))
+    return replace(model, chat_template=template)
 
 
 def load_vocabulary(source: Source) -> Vocabulary:
@@ -57,7 +56,6 @@ def _with_manifest(model: Model, manifest: Manifest) -> Model:
         model,
         chat_template=model.chat_template or chat.template_of(manifest, model.metadata),
         preamble=chat.preamble_of(manifest),
-        projector=model.file.path if model.file and has_tower(model.file) else manifest.blobs.get("projector"),
         defaults={**model.defaults, **sampling_defaults(model.name, parameters)},
         stop=tuple(text for text in stop if isinstance(text, str) and text) if isinstance(stop, list) else model.stop,
     )

@@ -5,17 +5,28 @@ so one is taken only if something shows that the two were published together.
 """
 
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ovenbird.base.disk_cache import DiskCache, owned_by
 from ovenbird.base.errors import ModelError
 from ovenbird.base.options import Options
+from ovenbird.formats.fields import Fields
 from ovenbird.formats.gguf import read_gguf
 from ovenbird.formats.model_file import ModelFile
 from ovenbird.loading import hub_cache
+from ovenbird.loading.convert_projector import tower_kind
 from ovenbird.loading.hub_files import base_name, model_files, rank_projectors
+from ovenbird.loading.model import Model
 from ovenbird.loading.ollama.projector import has_tower, tower_within
+from ovenbird.loading.ollama.variants import respell
 from ovenbird.loading.sources import Source
+from ovenbird.models import architectures
+from ovenbird.vocabulary.vocabulary import Vocabulary
+
+if TYPE_CHECKING:
+    from ovenbird.models.towers.tower import Tower
 
 
 def is_projector(file: ModelFile) -> bool:
@@ -29,12 +40,45 @@ def open_projector(path: Path, name: str, options: Options) -> ModelFile:
 
         with owned_by(path):
             return converted.open_projector(Source(name, path), options)
-    file = read_gguf(path, DiskCache(options.cache_folder))
-    if has_tower(file):
-        return tower_within(file)
-    if not is_projector(file):
-        raise ModelError(f"{path} is not an image projector; such a file usually has mmproj in its name")
-    return file
+    return _projector_in(read_gguf(path, DiskCache(options.cache_folder)))
+
+
+def open_tower(projector: ModelFile, model: Model, max_tokens: int | None = None) -> "Tower":
+    """The projector's tower, which must be one for this model."""
+    from ovenbird.models.towers import build_tower
+
+    assert model.file
+    tower = build_tower(projector, max_tokens)
+    if reason := _misfit(tower, model.file, model.vocabulary):
+        raise ModelError(f"{projector.path} is the projector of another model than {model.name}: {reason}")
+    return tower
+
+
+def with_projector(model: Model, source: Source, options: Options) -> Model:
+    """A GGUF's model with the projector that came with it, or with the reason why that cannot be used."""
+    assert model.file
+    if options.mmproj or not (path := _projector_of(model.file, source)):
+        return model
+    try:
+        open_tower(open_projector(path, model.name, options), model)
+    except ModelError as error:
+        return replace(model, projector_problem=str(error))
+    return replace(model, projector=path)
+
+
+def can_see(source: Source) -> bool:
+    """Whether a GGUF file or a checkpoint comes with a tower that runs, without loading the model."""
+    if source.path.is_dir():
+        return tower_kind(source.path) is not None
+    try:
+        model = respell(read_gguf(source.path))
+        if not (path := _projector_of(model, source)):
+            return False
+        from ovenbird.models.towers import build_tower
+
+        return not _misfit(build_tower(_projector_in(read_gguf(path))), model)
+    except ModelError:
+        return False
 
 
 def find_projector(model: ModelFile) -> Path | None:
@@ -51,6 +95,38 @@ def find_projector(model: ModelFile) -> Path | None:
             projector = read_gguf(folder / name)
             if _fits(projector, model) and (snapshot or _is_named_for(projector, model, only_model)):
                 return folder / name
+    return None
+
+
+def _projector_of(model: ModelFile, source: Source) -> Path | None:
+    if source.manifest and not has_tower(model):
+        return source.manifest.blobs.get("projector")
+    return find_projector(model)
+
+
+def _projector_in(file: ModelFile) -> ModelFile:
+    if has_tower(file):
+        return tower_within(file)
+    if not is_projector(file):
+        raise ModelError(f"{file.path} is not an image projector; such a file usually has mmproj in its name")
+    return file
+
+
+def _misfit(tower: "Tower", model: ModelFile, vocabulary: Vocabulary | None = None) -> str | None:
+    architecture = architectures.of_file(Fields(model.path, model.metadata))
+    name = architecture.name
+    fields = Fields(model.path, model.metadata, f"{name}.")
+    width = tower.graph.outputs["features"].dim(1) // (1 + tower.deep_layers)
+    # Ollama's files do not say how many layers take features.
+    usual_depth = max(tower.deep_layers, 1) if architecture.takes_deep_features else 0
+    if name not in tower.architectures:
+        return f"it serves {' and '.join(tower.architectures)}, not {name}"
+    if width != fields.count("embedding_length"):
+        return f"its features are {width} wide, not {fields.count('embedding_length')}"
+    if fields.count("n_deepstack_layers", usual_depth, least=0) != tower.deep_layers:
+        return f"it has features for {tower.deep_layers} of the first layers"
+    if vocabulary and vocabulary.find(tower.mark[: tower.mark.index(">") + 1]) is None:
+        return f"the vocabulary cannot spell {tower.mark}"
     return None
 
 

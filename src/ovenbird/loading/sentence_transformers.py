@@ -1,5 +1,6 @@
 """What a sentence-transformers folder adds to its checkpoint: pooling, projections, prompts and a length limit."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +11,10 @@ from ovenbird.models.convert.conversion import Conversion, Planned
 from ovenbird.models.head import ACTIVATIONS, FIRST_DENSE, RANK_POOLING
 from ovenbird.models.reader import POOLINGS
 
+_TRANSFORMER_SETTINGS = "sentence_*_config.json"  # sentence_bert_config.json, and its older names
 MODULE_FILES = (
     "modules.json",
-    "sentence_bert_config.json",
+    _TRANSFORMER_SETTINGS,
     "config_sentence_transformers.json",
     "*_Pooling/config.json",
     "*_Dense/config.json",
@@ -20,6 +22,16 @@ MODULE_FILES = (
     f"*_LayerNorm/{WEIGHTS}",
 )
 
+# What sentence-transformers passes on to transformers, over the checkpoint's own settings.
+_ARGUMENTS = (
+    *("config_args", "config_kwargs", "model_args", "model_kwargs"),
+    *("tokenizer_args", "processor_kwargs", "processing_kwargs"),
+)
+_HARMLESS_ARGUMENTS = (
+    *("add_pooling_layer", "attn_implementation", "dtype", "torch_dtype", "use_cache"),
+    *("padding_side", "safe_serialization", "trust_remote_code", "use_fast"),
+)
+_INSTRUCTION = re.compile(r"(?<=<Instruct>: ).*")
 _POOLING_MODES = {"mean": "mean", "mean_tokens": "mean", "cls": "cls", "cls_token": "cls", "lasttoken": "last"}
 
 
@@ -28,21 +40,25 @@ def convert_modules(folder: Path, conversion: Conversion, architecture: Architec
     path = folder / "modules.json"
     if path.exists():
         listed = read_json(path, list)
-        _convert_chain(
-            folder, Fields(path, {"modules": listed}).entries("modules", len(listed)), conversion, architecture
-        )
-    _convert_length(folder, conversion)
-    _convert_prompts(_optional(folder / "config_sentence_transformers.json"), conversion)
+        modules = Fields(path, {"modules": listed}).entries("modules", len(listed))
+        _convert_chain(folder, modules, conversion, architecture)
+    _convert_transformer(folder, conversion)
+    settings = _optional(folder / "config_sentence_transformers.json")
+    _convert_prompts(settings, conversion, architecture)
+    if "truncate_dim" in settings:
+        conversion.metadata["embedding.dimensions"] = settings.count("truncate_dim")
 
 
 def _convert_chain(folder: Path, modules: list[Fields], conversion: Conversion, architecture: Architecture) -> None:
     metadata = conversion.metadata
     metadata["normalize_embeddings"] = False
-    dense_layers = 0
+    dense_layers = int(f"dense_{FIRST_DENSE}.weight" in conversion.tensors)  # the model may end with one of its own
     previous = None
     for module in modules:
         values = dict(module.section("").items())
-        kind = str(values.get("type")).rpartition(".")[2]
+        kind = str(values.get("type"))
+        if kind.startswith("sentence_transformers."):  # any other is the publisher's own code, whatever its name
+            kind = kind.rpartition(".")[2]
         place = folder / Path(str(values.get("path"))).name
         if kind == "Pooling":
             _convert_pooling(place, conversion)
@@ -108,8 +124,17 @@ def _asks_our_question(folder: Path, architecture: Architecture) -> bool:
     return not template.is_file() or instruction.encode() in template.read_bytes()
 
 
-def _convert_length(folder: Path, conversion: Conversion) -> None:
-    settings = _optional(folder / "sentence_bert_config.json")
+def _convert_transformer(folder: Path, conversion: Conversion) -> None:
+    """The settings of the first module."""
+    usual = folder / "sentence_bert_config.json"
+    settings = _optional(usual if usual.exists() else min(folder.glob(_TRANSFORMER_SETTINGS), default=usual))
+    settings.refuse("query_length", "document_length", "query_expansion")
+    # A reranker's arguments are for its chat template, which `_asks_our_question` has checked.
+    for key in () if "classifier.output_labels" in conversion.metadata else _ARGUMENTS:
+        if changed := [name for name, _ in settings.section(key).items() if name not in _HARMLESS_ARGUMENTS]:
+            raise settings.unsupported(f"{key}.{changed[0]:.40}")
+    if "message" in settings.section("modality_config") and "pooling_type" in conversion.metadata:
+        raise settings.unsupported("embedding through a chat template (modality_config.message)")
     if "max_seq_length" in settings:
         length: Any = settings.count("max_seq_length")
     else:
@@ -120,16 +145,21 @@ def _convert_length(folder: Path, conversion: Conversion) -> None:
         conversion.metadata["embedding.lowercase"] = True
 
 
-def _convert_prompts(settings: Fields, conversion: Conversion) -> None:
+def _convert_prompts(settings: Fields, conversion: Conversion, architecture: Architecture) -> None:
     prompts = dict(settings.section("prompts").items())
     if not all(isinstance(prompt, str) for prompt in prompts.values()):
         raise settings.damaged("each of its prompts must be a string")
     if prompts:
         conversion.metadata["embedding.prompt_names"] = list(prompts)
         conversion.metadata["embedding.prompts"] = list(prompts.values())
-    default = str(settings.values.get("default_prompt_name"))
-    if prompts.get(default):
-        conversion.metadata["embedding.default_prompt"] = default
+    # sentence-transformers always has the two prompts, which are empty unless the model gives them.
+    default = settings.choice("default_prompt_name", {"query": "", "document": ""} | prompts | {"": ""}, "")
+    if not prompts.get(default):
+        return
+    conversion.metadata["embedding.default_prompt"] = default
+    if architecture.ranking_question and "classifier.output_labels" in conversion.metadata:
+        question = _INSTRUCTION.sub(lambda _: prompts[default], architecture.ranking_question)
+        conversion.metadata["tokenizer.chat_template.rerank"] = question
 
 
 def _optional(path: Path) -> Fields:

@@ -59,7 +59,11 @@ def build_model(file: ModelFile, context_length: int | None = None, deep_layers:
         for_any_length = long_rope(model, graph)
     except GraphError as error:
         raise model.damaged(f"its {model.prefix}* fields do not fit together ({error})") from error
+    causal = all(node.op.causal for node in graph.nodes if isinstance(node.op, ops.Attention))
+    if causal and not model.flag("attention.causal", True):
+        raise model.unsupported(f"{model.prefix}attention.causal = false")
     head = read_head(model)
+    model.skip_part("mm.")  # the projector of a tower in the same file
     model.check_leftovers()
     if model.context_length > model.trained_context:
         log.warning("%s was trained on %d tokens; its text may degrade beyond them", file.path, model.trained_context)
@@ -72,5 +76,5 @@ def build_model(file: ModelFile, context_length: int | None = None, deep_layers:
         width=model.width,
         head=head,
         long_rope=for_any_length,
-        causal=all(node.op.causal for node in graph.nodes if isinstance(node.op, ops.Attention)),
+        causal=causal,
     )

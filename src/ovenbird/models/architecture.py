@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
-from ovenbird.formats.fields import Fields
 from ovenbird.graph import Node
+from ovenbird.models.convert.config import Config
 from ovenbird.models.convert.conversion import Conversion
 from ovenbird.models.reader import Reader
 
@@ -14,18 +14,21 @@ from ovenbird.models.reader import Reader
 class Architecture:
     """A family of models: how to build its graph from a GGUF file, and how to convert its checkpoints to one.
 
+    `model_types` has each `model_type` that it converts, with transformers' defaults for the fields that change the
+    result. Of a field that `convert` does not read, any other value is refused.
     An outside package registers one under its `name` in the entry point group `ovenbird.architectures`.
     """
 
     name: str  # GGUF's `general.architecture`
     build: Callable[[Reader], dict[str, Node]]
     convert: Callable[[Conversion], None] | None = None
-    model_types: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # each with transformers' defaults
+    model_types: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
 
     _: KW_ONLY
     wrappers: tuple[str, ...] = ()  # multimodal model types whose text part computes just what this does
     claims: Callable[[Mapping[str, Any]], bool] | None = None  # takes a configuration of another's model type
-    derived: Callable[[Fields], Mapping[str, Any]] | None = None  # settings that transformers works out from others
+    derived: Callable[[Config], Mapping[str, Any]] | None = None  # settings that transformers works out from others
+    custom_code: tuple[str, ...] = ()  # the classes in `auto_map` that it implements, such as "modeling_phi3.Phi3"
     quantizations: tuple[str, ...] = ()  # the values of `quant_method` that it converts
     integer_tensors: tuple[str, ...] = ()  # the endings of the names of those that it needs from a checkpoint
     float32_tensors: tuple[str, ...] = ()  # parts of the names of its own matrices that are never quantised

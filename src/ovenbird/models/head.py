@@ -5,7 +5,6 @@
 The layers see one row for each text, so they run on the host and need no backend.
 """
 
-import logging
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -17,8 +16,6 @@ import numpy as np
 from ovenbird.formats.fields import Fields
 from ovenbird.formats.tensor import Tensor
 from ovenbird.models.reader import POOLINGS, Pooling, Reader
-
-log = logging.getLogger(__name__)
 
 RANK_POOLING = 4  # GGUF's `pooling_type` of a reranker
 FIRST_DENSE = 2  # sentence-transformers numbers its modules, and the encoder and the pooling come first
@@ -58,6 +55,8 @@ class Dense:
 
 @dataclass(frozen=True)
 class LayerNorm:
+    """A layer norm of one row."""
+
     weight: Tensor
     bias: Tensor | None
     epsilon: float
@@ -72,7 +71,10 @@ Layer = Dense | LayerNorm
 
 @dataclass(frozen=True, kw_only=True)
 class Head:
-    """A reranker's head ends in one score, or in the logits of "yes" and "no"; any other's in an embedding."""
+    """The pooling and the layers that turn hidden states into an embedding, or into a reranker's score.
+
+    That is one number, or the logits of "yes" and "no".
+    """
 
     pooling: Pooling | None = None
     layers: tuple[Layer, ...] = ()
@@ -81,6 +83,7 @@ class Head:
 
     # How sentence-transformers prepares a text for this model.
     max_length: int | None = None
+    dimensions: int | None = None  # how many of the first values are kept
     prompts: Mapping[str, str] = field(default_factory=dict)
     default_prompt: str | None = None
     pools_prompt: bool = True
@@ -92,7 +95,8 @@ class Head:
         return pooled
 
     def width(self, hidden_width: int) -> int:
-        return self.layers[-1].weight.shape[0] if self.layers else hidden_width
+        width = self.layers[-1].weight.shape[0] if self.layers else hidden_width
+        return width if self.reranks else min(width, self.dimensions or width)
 
 
 def is_reranker(model: Reader) -> bool:
@@ -107,12 +111,20 @@ def read_head(model: Reader) -> Head:
     pooling = _read_pooling(model, "classifier.pooling_type" if reranks else "pooling_type")
     if reranks and not (pooling or model.flag("attention.causal", True)):
         pooling = "cls"  # which llama.cpp's files of BERT and RoBERTa leave unsaid
+    if pooling == "cls" and model.flag("attention.causal", True):
+        problem = "its first token sees no other, so every text would get the same result"
+        raise model.unsupported("first-token pooling in a causal model", problem)
+    if layers and not (pooling or reranks):
+        raise model.unsupported("a projection of each token with no pooling, as in ColBERT,")
+    if not reranks:
+        model.skip_part("cls.")  # a pooler, or the head that it was trained with
     head = Head(
         pooling=pooling,
         layers=tuple(layers),
         normalized=model.flag("normalize_embeddings", True),
         reranks=reranks,
         max_length=model.count("embedding.max_length", 0, least=0) or None,
+        dimensions=model.count("embedding.dimensions", 0, least=0) or None,
         prompts=prompts,
         default_prompt=model.choice("embedding.default_prompt", [*prompts, ""], "") or None,
         pools_prompt=model.flag("embedding.pools_prompt", True),
@@ -131,14 +143,16 @@ def _read_pooling(model: Reader, key: str) -> Pooling | None:
 
 
 def _read_classifier(model: Reader) -> list[Layer]:
-    model.skip("output.weight")
     layers: list[Layer] = []
     if model.has("cls.weight"):
         activation = model.choice("classifier.activation", ACTIVATIONS, "tanh")
         epsilon = model.number("attention.layer_norm_epsilon", 1e-5)
         layers = _read_dense(model, "cls", model.width, activation, epsilon)
-    elif model.prefix == "bert.":
-        log.warning("%s was converted without BERT's pooler, so its scores are poor; use the checkpoint", model.source)
+    elif not model.flag("attention.causal", True):  # llama.cpp's converter drops BERT's
+        raise model.unsupported(
+            "a cross-encoder without its pooler (cls.weight)",
+            "its scores would be wrong. Open the checkpoint that it was made from, or convert that with Ovenbird",
+        )
     return layers + _read_dense(model, "cls.output", _width_after(layers, model), "identity")
 
 

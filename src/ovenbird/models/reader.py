@@ -23,13 +23,19 @@ POOLINGS: tuple[Pooling | None, ...] = (None, "mean", "cls", "last")  # in the o
 MAX_LAYERS = 1024
 MAX_HEAD_SIZE = 4096
 _LAYER_TENSOR = re.compile(r"blk\.(\d{1,9})\.(.+)")
-_HARMLESS_PARTS = re.compile(r"^nextn\.|rot_embd|inv_freq")  # prediction heads, and copies of RoPE's frequencies
-_HEADS = ("cls.output.", "dense.", "dense_2.", "dense_3.", "output.")  # they change what comes out
+_OTHER_PARTS = re.compile(
+    r"""(v|a|mm\.a|model\.vision_tower)\.   # towers, which Ollama keeps in the model's file
+      | (nextn|mtp)\.                        # heads that draft tokens
+      | .*(rot_embd|inv_freq|rope_freqs|rope_factors_)  # RoPE's tables, where the settings or no layer needs them
+    """,
+    re.VERBOSE,
+)
 
 
 class Reader(Fields):
-    """Keys are given without the architecture's name, and tensors without "blk.N.".
+    """A checked view of a model file's settings and tensors, which notes the tensors that are used.
 
+    Keys are given without the architecture's name, and tensors without "blk.N.".
     The reader of a layer, from `block`, sees that layer's tensors, and its entry of any setting that is a list.
     """
 
@@ -106,20 +112,23 @@ class Reader(Fields):
         """Declare that these tensors, if they are there, have no effect."""
         self._accounted.update(map(self.name, names))
 
+    def skip_part(self, prefix: str) -> None:
+        """The same for every tensor whose name starts so."""
+        self._accounted.update(name for name in self._tensors if name.startswith(prefix))
+
     def check_leftovers(self) -> None:
-        """A tensor of a layer that the graph left out means a variant whose text would be wrong. Others do no harm."""
+        """A tensor that the graph left out means a variant whose result would be wrong, unless it is another part's."""
         leftovers = [name for name in self._tensors if name not in self._accounted]
-        in_layers = [match for name in leftovers if (match := _LAYER_TENSOR.fullmatch(name))]
-        predictors = {int(match[1]) for match in in_layers if match[2].startswith("nextn.")}
-        parts = [match for match in in_layers if not _HARMLESS_PARTS.search(match[2])]
-        variants = [match[0] for match in parts if int(match[1]) < self.layers]
-        if variants := variants + [name for name in leftovers if name.startswith(_HEADS)]:
-            raise self.unsupported(f"a {self.prefix[:-1]} model with the tensor {variants[0]}")
-        for match in parts:
+        in_layers = {name: match for name in leftovers if (match := _LAYER_TENSOR.fullmatch(name))}
+        predictors = {int(match[1]) for match in in_layers.values() if match[2].startswith("nextn.")}
+        for name in leftovers:
+            match = in_layers.get(name)
+            if _OTHER_PARTS.match(match[2] if match else name):
+                continue
+            if not match or int(match[1]) < self.layers:
+                raise self.unsupported(f"a {self.prefix[:-1]} model with the tensor {name}")
             if int(match[1]) >= self._stored_layers and int(match[1]) not in predictors:
-                raise self.damaged(
-                    f"{self.prefix}block_count is {self._stored_layers}, but it has the tensor {match[0]}"
-                )
+                raise self.damaged(f"{self.prefix}block_count is {self._stored_layers}, but it has the tensor {name}")
         if leftovers:
             log.info("%s: %d tensors are not used, such as %s", self.source, len(leftovers), leftovers[0])
 

@@ -79,8 +79,9 @@ _CHECKPOINT_NAMES = {  # applied in this order
 
 @dataclass(frozen=True)
 class Whisper:
-    """The encoder takes "mel" [1, mel_bins, frames]. It gives "hidden", and rows for each array of the decoder's cache.
+    """A Whisper model's two graphs, and its sizes.
 
+    The encoder takes "mel" [1, mel_bins, frames]. It gives "hidden", and rows for each array of the decoder's cache.
     Those rows fill the first positions of the decoder's sequence, and its text has `context` more from `text_start`.
     It gives "logits", and the "queries" of the alignment heads, whose `aligning_keys` are an array and a head each.
     """
@@ -115,6 +116,7 @@ def build_whisper(file: ModelFile) -> Whisper:
     sound = range(hidden.dim(0))
     start = -(-len(sound) // _TEXT_ALIGNMENT) * _TEXT_ALIGNMENT
     logits, queries = _decode(model, sound, range(start, start + context))
+    model.check_leftovers()
     aligning = alignment_heads(model)
     chosen = [flatten(g.narrow(queries[layer], 1, head, head + 1)) for layer, head in aligning]
     return Whisper(

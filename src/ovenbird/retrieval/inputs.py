@@ -7,6 +7,7 @@
 Truncation cuts the user's text and keeps what stands around it.
 """
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -69,17 +70,17 @@ class InputEncoder:
         opening = self.prompt_text(prompt)
         if truncate:
             return self._string(text, "the text", truncate, opening).ids
-        return self.model.vocabulary.frame(self._encode(opening + text, range(len(opening))))
+        return self.model.vocabulary.frame(self._encode(opening + self._cased(text), range(len(opening))))
 
     def prompt_text(self, name: str | None) -> str:
         head = self.model.head
         if name is None:
-            return head.prompts[head.default_prompt] if head.default_prompt else ""
+            return self._cased_prompt(head.prompts[head.default_prompt]) if head.default_prompt else ""
         if not isinstance(name, str) or name not in head.prompts:
             names = ", ".join(map(repr, head.prompts))
             advice = f"it has {names}" if names else "it names none, so put the words before each text yourself"
             raise OptionError(f"{self.model.name} has no prompt named {name!r:.80}; {advice}", field="prompt")
-        return head.prompts[name]
+        return self._cased_prompt(head.prompts[name])
 
     def pair(self, query: str, document: str, what: str, *, truncate: bool) -> Encoded:
         encoded = self.unchecked_pair(query, document, what, truncate=truncate)
@@ -90,13 +91,13 @@ class InputEncoder:
         _check_string(query, "the query")
         _check_string(document, what)
         frame = self._question if self.model.causal else self._cross_encoder_pair
-        return frame(query, document, truncate)
+        return frame(self._cased(query), self._cased(document), truncate)
 
     def _string(self, text: str, what: str, truncate: bool, prompt: str) -> Encoded:
         _check_string(text, what)
         vocabulary = self.model.vocabulary
         frame = vocabulary.frame([])
-        ids, unread = self._encode_start(prompt + text, truncate, range(len(prompt)))
+        ids, unread = self._encode_start(prompt + self._cased(text), truncate, range(len(prompt)))
         if truncate:
             ids = ids[: self._room(len(frame))]
         ids = vocabulary.frame(ids)
@@ -122,7 +123,8 @@ class InputEncoder:
         vocabulary = self.model.vocabulary
         opening = vocabulary.with_bos([])
         closing = vocabulary.separator[:1]
-        first, unread_query = self._encode_start(query, truncate)
+        prompt = self.prompt_text(None)
+        first, unread_query = self._encode_start(prompt + query, truncate, range(len(prompt)))
         second, unread_document = self._encode_start(document, truncate)
         if truncate:
             first, second = _cut_longest_first(first, second, self._room(len(opening + vocabulary.separator + closing)))
@@ -160,7 +162,21 @@ class InputEncoder:
         def accept(token: int, offset: int) -> bool:
             return not vocabulary.is_control(token) or any(offset in words for words in own_words)
 
-        return vocabulary.encode_where(text.lower() if self.model.head.lowercase else text, accept)
+        return vocabulary.encode_where(text, accept)
+
+    def _cased(self, text: str) -> str:
+        """`do_lower_case` takes each letter by itself, so it knows no final sigma."""
+        return text.replace("\u03a3", "\u03c3").lower() if self.model.head.lowercase else text
+
+    def _cased_prompt(self, prompt: str) -> str:
+        """The control tokens in it keep their spelling."""
+        if not self.model.head.lowercase:
+            return prompt
+        vocabulary = self.model.vocabulary
+        tokens = filter(vocabulary.is_control, vocabulary.encode(prompt, parse_special=True))
+        spellings = {vocabulary.spellings[token] for token in tokens}
+        pieces = re.split(f"({'|'.join(map(re.escape, spellings))})", prompt) if spellings else [prompt]
+        return "".join(piece if piece in spellings else self._cased(piece) for piece in pieces)
 
     def _encode_start(self, text: str, truncate: bool, *own_words: range) -> _Start:
         """Encode no more of a long text than it takes to cut it or to refuse it."""

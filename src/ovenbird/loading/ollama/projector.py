@@ -49,6 +49,7 @@ def tower_within(file: ModelFile) -> ModelFile:
     metadata = {"general.architecture": "clip", "clip.has_vision_encoder": True, "clip.projector_type": kind}
     metadata |= {f"clip.vision.{key}": value for key, value in settings.items()}
     own = {name: tensor for name, tensor in file.tensors.items() if name.startswith(("v.", "mm."))}
+    own.pop("v.clamp_data", None)  # a second copy of the bounds that each of Gemma 4's matrices has beside it
     tensors = {_renamed(name, deep_layers): tensor for name, tensor in own.items()}
     if kind == _QWEN:
         tensors |= _frames(tensors, vision)

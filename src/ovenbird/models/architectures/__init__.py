@@ -6,53 +6,52 @@ A module is named as GGUF's `general.architecture` names it, and ends with its `
 import functools
 import importlib
 import pkgutil
-from collections.abc import Mapping
+import reprlib
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ovenbird.base.errors import ModelError
 from ovenbird.formats.fields import Fields
 from ovenbird.models.architecture import Architecture
+from ovenbird.models.convert.config import Config
 
 ENTRY_POINT_GROUP = "ovenbird.architectures"
 
 
-def find(name: str) -> Architecture | None:
-    """Ovenbird's own come first. Only the one that is asked for is imported."""
-    if name.replace("-", "_") in _module_names():
-        return _own(name.replace("-", "_"))
-    return _registered(name)
-
-
 def of_file(metadata: Fields) -> Architecture:
+    """Ovenbird's own come first. For one of those, no other is imported."""
     name = metadata.values.get("general.architecture")
-    if isinstance(name, str) and (found := find(name)):
-        return found
+    if isinstance(name, str) and name.replace("-", "_") in _module_names():
+        return _own(name.replace("-", "_"))
     known = {each.name: each for each in all_architectures()}
-    return known[metadata.choice("general.architecture", tuple(known))]
+    if not isinstance(name, str) or name not in known:
+        raise _unknown(metadata, "general.architecture", name, known)
+    return known[name]
 
 
-def of_checkpoint(config: Fields) -> tuple[Architecture, Fields]:
+def of_checkpoint(config: Fields) -> tuple[Architecture, Config]:
     """The architecture for a config.json, and its text model's settings with transformers' defaults filled in."""
     values = _text_part(config.values)
-    model_type = Fields(config.source, values).choice("model_type", sorted(by_model_type()))
-    owner = by_model_type()[model_type]
-    values = {**owner.model_types[model_type], **values}
+    owner = by_model_type().get(str(values.get("model_type")))
+    if owner is None:
+        raise _unknown(config, "model_type", values.get("model_type"), by_model_type())
+    text = Config(config.source, values, owner.model_types[values["model_type"]])
     if owner.derived:
-        values |= owner.derived(Fields(config.source, values))
-    claimants = (other for other in all_architectures() if other.claims and other.claims(values))
-    return next(claimants, owner), Fields(config.source, values)
+        text.update(owner.derived(text))
+    claimants = (other for other in all_architectures() if other.claims and other.claims(text.values))
+    return next(claimants, owner), text
 
 
 @functools.cache
 def all_architectures() -> tuple[Architecture, ...]:
-    from importlib.metadata import entry_points
-
-    outside = sorted(entry_points(group=ENTRY_POINT_GROUP).names)
-    return (*map(_own, _module_names()), *filter(None, map(_registered, outside)))
+    """Those that load. An outside package's fault is an error only for a model that no other architecture runs."""
+    return (*map(_own, _module_names()), *(each for each in _outside().values() if isinstance(each, Architecture)))
 
 
 def by_model_type() -> dict[str, Architecture]:
-    return {model_type: each for each in reversed(all_architectures()) for model_type in each.model_types}
+    """Ovenbird's own come first."""
+    converting = [each for each in reversed(all_architectures()) if each.convert]
+    return {model_type: each for each in converting for model_type in each.model_types}
 
 
 @functools.cache
@@ -64,19 +63,30 @@ def _own(module: str) -> Architecture:
     return importlib.import_module(f"{__name__}.{module}").ARCHITECTURE
 
 
-def _registered(name: str) -> Architecture | None:
+@functools.cache
+def _outside() -> dict[str, Architecture | str]:
+    """Each entry point's architecture, or what is wrong with it."""
     from importlib.metadata import entry_points
 
-    for entry in entry_points(group=ENTRY_POINT_GROUP, name=name):
-        advice = "upgrade or remove the package that registers it"
+    found: dict[str, Architecture | str] = {}
+    for entry in sorted(entry_points(group=ENTRY_POINT_GROUP), key=lambda entry: entry.name):
         try:
-            found = entry.load()
-        except Exception as error:
-            raise ModelError(f"cannot load the architecture {name} from {entry.value} ({error!r}); {advice}") from error
-        if not isinstance(found, Architecture) or found.name != name:
-            raise ModelError(f"{entry.value} is not an Architecture named {name!r}; {advice}")
-        return found
-    return None
+            loaded = entry.load()
+        except (Exception, SystemExit) as error:
+            found[entry.name] = f"{entry.value} cannot be loaded ({error!r:.200})"
+        else:
+            fits = isinstance(loaded, Architecture) and loaded.name == entry.name
+            found[entry.name] = loaded if fits else f"{entry.value} is not an Architecture named {entry.name!r}"
+    return found
+
+
+def _unknown(fields: Fields, key: str, value: object, known: Iterable[str]) -> ModelError:
+    if value is None:
+        return fields.damaged(f"the field {key} is missing")
+    advice = f"use one of {', '.join(sorted(known))}"
+    if faults := [each for each in _outside().values() if isinstance(each, str)]:
+        advice = f"{', and '.join(faults)}. Upgrade the package that registers it, or {advice}"
+    return fields.unsupported(f"{key} = {reprlib.repr(value)}", advice)
 
 
 def _text_part(values: Mapping[str, Any]) -> Mapping[str, Any]:

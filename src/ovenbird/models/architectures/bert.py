@@ -16,9 +16,9 @@ from ovenbird.models.head import TOKEN_TYPES, is_reranker
 from ovenbird.models.layers.attention import self_attention
 from ovenbird.models.layers.basic import feed_forward, layer_norm
 from ovenbird.models.layers.stack import Outputs, Part, embed, learned_positions, run_layers
-from ovenbird.models.reader import POOLINGS, Reader
+from ovenbird.models.reader import Reader
 
-DEFAULTS = {"layer_norm_eps": 1e-12, "type_vocab_size": 2}
+DEFAULTS = {"layer_norm_eps": 1e-12, "type_vocab_size": 2, "is_decoder": False}
 _ROBERTAS = ("roberta", "xlm-roberta", "camembert")
 MODEL_TYPES = {"bert": DEFAULTS, "distilbert": DEFAULTS} | dict.fromkeys(_ROBERTAS, DEFAULTS | {"pad_token_id": 1})
 
@@ -52,6 +52,7 @@ _DISTILBERT_FIELDS = {
     "n_heads": "num_attention_heads",
     "activation": "hidden_act",
 }
+_MASKED_WORD_HEADS = ("cls.", "lm_head.", "vocab_")
 BERT_CLASSIFIER = {"pooler.dense": "cls", "classifier": "cls.output"}
 ROBERTA_CLASSIFIER = {"classifier.dense": "cls", "classifier.out_proj": "cls.output"}
 _DISTILBERT_CLASSIFIER = {"pre_classifier": "cls", "classifier": "cls.output"}
@@ -96,7 +97,6 @@ def convert(conversion: Conversion) -> None:
         names = {**convert_classifier(conversion, BERT_CLASSIFIER if model_type == "bert" else ROBERTA_CLASSIFIER)}
     config.choice("hidden_act", ("gelu",), "gelu")
     config.choice("position_embedding_type", ("absolute",), "absolute")
-    config.refuse("is_decoder")
     convert_encoder(conversion, names)
     if model_type in _ROBERTAS:
         drop_padding_positions(conversion, config.count("pad_token_id", least=0))
@@ -107,18 +107,18 @@ def convert_encoder(conversion: Conversion, names: Mapping[str, str]) -> None:
     conversion.copy_counts({"tokenizer.ggml.token_type_count": "type_vocab_size"})
     conversion.copy_numbers({"attention.layer_norm_epsilon": "layer_norm_eps"})
     declare_encoder(conversion)
-    conversion.rename({**_NAMES, **names})
+    conversion.rename({**_NAMES, **names}, _MASKED_WORD_HEADS)
 
 
 def declare_encoder(conversion: Conversion) -> None:
+    conversion.config.skip("is_causal")
     conversion.metadata["attention.causal"] = False
-    conversion.metadata.setdefault("pooling_type", POOLINGS.index("mean"))  # as sentence-transformers assumes
 
 
 def respell(conversion: Conversion, fields: Mapping[str, str]) -> None:
     """Give the configuration's fields the names that BERT has for them."""
     config = conversion.config
-    config.values = {**config.values, **{new: config.values[old] for old, new in fields.items() if old in config}}
+    config.update({new: config.values[old] for old, new in fields.items() if old in config})
 
 
 def drop_padding_positions(conversion: Conversion, padding_id: int) -> None:

@@ -27,10 +27,10 @@ from ovenbird.models.layers.rope import Rope, yarn_magnitude
 from ovenbird.models.layers.stack import Outputs, decoder, embedding_table, pre_norm_layer
 from ovenbird.models.reader import MAX_HEAD_SIZE, Reader
 
-_V2 = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128, "norm_topk_prob": False}
-_V3 = _V2 | {"norm_topk_prob": True, "scoring_func": "sigmoid", "n_shared_experts": 1}
+_LATENT = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
+_V3 = _LATENT | {"norm_topk_prob": True, "scoring_func": "sigmoid", "n_shared_experts": 1, "rope_interleave": True}
 MODEL_TYPES = {
-    "deepseek_v2": _V2 | {"scoring_func": "softmax", "n_shared_experts": 2, "topk_method": "greedy"},
+    "deepseek_v2": _LATENT | {"norm_topk_prob": False, "scoring_func": "softmax", "n_shared_experts": 2},
     "deepseek_v3": _V3 | {"routed_scaling_factor": 2.5, "n_group": 8, "topk_group": 4},
     "glm4_moe_lite": _V3
     | {"routed_scaling_factor": 1.8, "qk_nope_head_dim": 192, "v_head_dim": 256, "rms_norm_eps": 1e-5},
@@ -120,15 +120,14 @@ def mlp(block: Reader, x: Node) -> Node:
 
 def convert(conversion: Conversion) -> None:
     config = conversion.config
-    if not config.flag("rope_interleave", True):
-        raise config.unsupported("rope_interleave = false")
+    is_v2 = config.values["model_type"] == "deepseek_v2"
+    if is_v2:
+        config.refuse("norm_topk_prob")  # on which transformers and DeepSeek's own code disagree
     convert_decoder(conversion, _NAMES)
     _convert_attention(conversion)
     convert_experts(conversion)
-    convert_router(
-        conversion, SIGMOID if config.choice("scoring_func", ("softmax", "sigmoid")) == "sigmoid" else SOFTMAX
-    )
-    if config.values.get("topk_method") == "greedy":  # it takes no notice of groups
+    convert_router(conversion, SOFTMAX if is_v2 else SIGMOID)
+    if is_v2 and config.values.get("topk_method", "greedy") == "greedy":  # it takes no notice of groups
         conversion.metadata |= {"expert_group_count": 1, "expert_group_used_count": 1}
     dense = [f"blk.{index}.ffn_up.weight" in conversion.tensors for index in range(conversion.layers)]
     if dense != sorted(dense, reverse=True):
@@ -157,7 +156,8 @@ def _convert_attention(conversion: Conversion) -> None:
         "attention.value_length_mla": value_size,
     }
     strength = rope_settings(config).number("mscale_all_dim", 0, least=0)
-    if strength and conversion.metadata.get("rope.scaling.type") == "yarn":
+    if strength and "rope.scaling.type" in conversion.metadata:
+        rope_settings(config).choice("rope_type", ("yarn",))
         conversion.metadata["rope.scaling.yarn_log_multiplier"] = strength / 10
         conversion.metadata["rope.scaling.attn_factor"] *= yarn_magnitude(conversion.metadata["rope.scaling.factor"])
     for name in conversion.named("attn_kv_b.weight"):
@@ -169,4 +169,10 @@ def _convert_attention(conversion: Conversion) -> None:
         conversion.tensors[name.replace("kv_b", "v_b")] = Planned((count, value_size, rank), values)
 
 
-ARCHITECTURE = Architecture("deepseek2", build, convert, MODEL_TYPES)
+ARCHITECTURE = Architecture(
+    "deepseek2",
+    build,
+    convert,
+    MODEL_TYPES,
+    custom_code=("modeling_deepseek.DeepseekV2", "modeling_deepseek.DeepseekV3"),
+)

@@ -13,7 +13,12 @@ from ovenbird.models.layers.rope import Rope
 from ovenbird.models.layers.stack import Outputs, Part, embed, outputs, pre_norm_layer, run_layers
 from ovenbird.models.reader import Reader
 
-DEFAULTS = {"head_dim": 256, "max_position_embeddings": 8192, "tie_word_embeddings": True}
+DEFAULTS = {
+    "head_dim": 256,
+    "max_position_embeddings": 8192,
+    "tie_word_embeddings": True,
+    "use_bidirectional_attention": False,
+}
 
 mlp = partial(gated_feed_forward, activation="gelu")
 
@@ -33,10 +38,9 @@ def gemma_decoder(model: Reader, x: Node, layer: Part, *, capped: bool = True) -
 
 def convert(conversion: Conversion, names: Mapping[str, str] = {}, *, norms_from_zero: bool = True) -> None:
     """The first releases call their activation "gelu", but were trained with its tanh approximation."""
-    if conversion.config.values.get("use_bidirectional_attention") != "vision":  # which concerns images alone
-        conversion.config.refuse("use_bidirectional_attention")
     convert_decoder(conversion, names, activations=("gelu_pytorch_tanh", "gelu_new", "gelu"))
-    conversion.metadata["final_logit_softcapping"] = conversion.config.number("final_logit_softcapping", 0, least=0)
+    if "final_logit_softcapping" in conversion.config.defaults:
+        conversion.metadata["final_logit_softcapping"] = conversion.config.number("final_logit_softcapping", 0, least=0)
     if norms_from_zero:
         conversion.update("norm.weight", lambda values: values + 1)
 

@@ -15,9 +15,11 @@ from ovenbird.models.reader import Reader
 DEFAULTS = gemma.DEFAULTS | {
     "num_attention_heads": 8,
     "num_key_value_heads": 4,
-    "query_pre_attn_scalar": 256,
     "sliding_window": 4096,
+    "hidden_activation": "gelu_pytorch_tanh",
+    "final_logit_softcapping": None,
 }
+_OWN_DEFAULTS = {"attn_logit_softcapping": 50, "final_logit_softcapping": 30}
 NAMES = {
     "post_attention_layernorm": "post_attention_norm",
     "pre_feedforward_layernorm": "ffn_norm",
@@ -33,7 +35,8 @@ def build(model: Reader) -> Outputs:
 
 
 def attention(block: Reader, x: Node) -> Node:
-    window, soft_cap = sliding_window(block, _PERIOD), block.number("attn_logit_softcapping", least=0) or None
+    window = sliding_window(block, _PERIOD)
+    soft_cap = block.number("attn_logit_softcapping", least=0) or None
     return self_attention(block, x, Rope(), scale=query_scale(block, _LAYERS_OF_27B), window=window, soft_cap=soft_cap)
 
 
@@ -62,12 +65,10 @@ def convert(conversion: Conversion, period: int = _PERIOD) -> None:
     gemma.convert(conversion, NAMES)
     convert_window(conversion, all_but_every(conversion, period))
     conversion.metadata |= {
-        "attention.scale": config.number("query_pre_attn_scalar") ** -0.5,
+        "attention.scale": config.number("query_pre_attn_scalar", 256) ** -0.5,
         "attn_logit_softcapping": config.number("attn_logit_softcapping", 0, least=0),
     }
     conversion.metadata.setdefault("attention.sliding_window", 0)
 
 
-ARCHITECTURE = Architecture(
-    "gemma2", build, convert, {"gemma2": DEFAULTS | {"attn_logit_softcapping": 50, "final_logit_softcapping": 30}}
-)
+ARCHITECTURE = Architecture("gemma2", build, convert, {"gemma2": DEFAULTS | _OWN_DEFAULTS})

@@ -19,6 +19,12 @@ _DEFAULTS = gemma3.MODEL_TYPES["gemma3_text"] | {
     "hidden_size_per_layer_input": 256,
     "rope_parameters": {"rope_type": "proportional", "partial_rotary_factor": 0.25},
 }
+_UNIFIED_DEFAULTS = _DEFAULTS | {
+    "hidden_size_per_layer_input": 0,
+    "max_position_embeddings": 262144,
+    "sliding_window": 1024,
+    "use_bidirectional_attention": "vision",
+}
 _NAMES = gemma2.NAMES | {
     "embed_tokens_per_layer": "per_layer_token_embd",
     "per_layer_model_projection": "per_layer_model_proj",
@@ -76,7 +82,8 @@ class _Attention:
 
     def __call__(self, block: Reader, x: Node) -> Node:
         window = sliding_window(block, gemma3.PERIOD)
-        rope, sizes = (gemma3.LOCAL_ROPE, read_heads(block, "_swa")) if window else (Rope(), read_heads(block))
+        rope = gemma3.LOCAL_ROPE if window else Rope()
+        sizes = read_heads(block, "_swa" if window else "")
         if block.layer < self.first_sharer:
             q, k, v = project(block, x, sizes, keys_as_values=not block.has("attn_v.weight"))
             (k,) = rope.apply(block, rms_norm(block, "attn_k_norm", k))
@@ -102,11 +109,20 @@ def _mlp(block: Reader, x: Node) -> Node:
 
 
 def convert(conversion: Conversion) -> None:
-    config, metadata, layers = conversion.config, conversion.metadata, conversion.layers
+    config = conversion.config
+    metadata = conversion.metadata
+    layers = conversion.layers
+    two_way = config.values.get("use_bidirectional_attention")
+    if two_way and two_way != "vision":
+        raise config.unsupported(f"use_bidirectional_attention = {two_way!r:.40}")
     gemma.convert(conversion, _NAMES, norms_from_zero=False)
     convert_window(conversion, [*all_but_every(conversion, gemma3.PERIOD)[:-1], False])
     slides = metadata.setdefault("attention.sliding_window_pattern", [False] * layers)
     wide_size, wide_heads = _global_heads(config, slides.index(False) if False in slides else 0)
+    if config.flag("attention_k_eq_v", False):
+        global_values = [f"blk.{index}.attn_v.weight" for index in range(layers) if not slides[index]]
+        if conversion.tensors.keys() & global_values:
+            raise config.damaged("attention_k_eq_v is set, but a layer with full attention has a v_proj")
     convert_rope(conversion, wide_size)
     gemma3.convert_local_rope(conversion)
     shared = config.count("num_kv_shared_layers", 0, least=0)
@@ -115,7 +131,7 @@ def convert(conversion: Conversion) -> None:
     metadata |= {
         "attention.head_count_kv": [key_heads(config) if local else wide_heads for local in slides],
         "attention.shared_kv_layers": shared,
-        "attention.two_way_images": config.values.get("use_bidirectional_attention") == "vision",
+        "attention.two_way_images": two_way == "vision",
         "embedding_length_per_layer_input": config.count("hidden_size_per_layer_input", 0, least=0),
         "feed_forward_length": [inner * (2 if index >= layers - doubled else 1) for index in range(layers)],
     }
@@ -143,7 +159,7 @@ ARCHITECTURE = Architecture(
     "gemma4",
     build,
     convert,
-    {"gemma4_text": _DEFAULTS, "gemma4_unified_text": _DEFAULTS | {"hidden_size_per_layer_input": 0}},
+    {"gemma4_text": _DEFAULTS, "gemma4_unified_text": _UNIFIED_DEFAULTS},
     wrappers=("gemma4", "gemma4_unified"),
     two_way_tokens=280,
 )

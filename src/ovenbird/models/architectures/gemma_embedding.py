@@ -11,18 +11,17 @@ from ovenbird.models.reader import Reader
 
 
 def claims(config: Mapping[str, Any]) -> bool:
-    return config.get("model_type") == "gemma3_text" and config.get("use_bidirectional_attention") is True
+    return config.get("model_type") == "gemma3_text" and bool(config.get("use_bidirectional_attention"))
 
 
 def build(model: Reader) -> Outputs:
-    model.assume({"attention.causal": False, "embeddings_only": True})
+    model.assume({"attention.causal": False})
     model.assume({"attention.scale": model.count("attention.key_length", 256) ** -0.5})
-    model.skip("output.weight")
     return gemma.gemma_decoder(model, gemma.scaled_embeddings(model), gemma2.sandwich_layer(gemma3.attention))
 
 
 def convert(conversion: Conversion) -> None:
-    conversion.config.values = {**conversion.config.values, "use_bidirectional_attention": False}
+    conversion.config.update({"is_causal": True})  # its own flag decides, and its window is the whole width
     gemma3.convert(conversion)
     bert.declare_encoder(conversion)
 

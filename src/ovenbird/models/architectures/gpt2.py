@@ -9,6 +9,14 @@ from ovenbird.models.layers.basic import feed_forward, layer_norm
 from ovenbird.models.layers.stack import Outputs, embed, learned_positions, outputs, run_layers
 from ovenbird.models.reader import Reader
 
+_DEFAULTS = {
+    "add_cross_attention": False,
+    "layer_norm_epsilon": 1e-5,
+    "n_positions": 1024,
+    "scale_attn_by_inverse_layer_idx": False,
+    "scale_attn_weights": True,
+    "tie_word_embeddings": True,
+}
 _MATRICES = {"attn.c_attn": "attn_qkv", "attn.c_proj": "attn_output", "mlp.c_fc": "ffn_up", "mlp.c_proj": "ffn_down"}
 _NAMES = _MATRICES | {
     "wte": "token_embd",
@@ -33,19 +41,18 @@ def layer(block: Reader, x: Node) -> Node:
 def convert(conversion: Conversion) -> None:
     config = conversion.config
     config.choice("activation_function", ("gelu_new", "gelu_pytorch_tanh", "gelu_fast"), "gelu_new")
-    config.refuse("scale_attn_by_inverse_layer_idx", "add_cross_attention")
-    if not config.flag("scale_attn_weights", True):
-        raise config.unsupported("scale_attn_weights = false")
     conversion.copy_counts(
-        {"context_length": "n_positions", "embedding_length": "n_embd", "attention.head_count": "n_head"}
+        {
+            "context_length": config.spelling("max_position_embeddings", "n_positions"),
+            "embedding_length": config.spelling("hidden_size", "n_embd"),
+            "attention.head_count": config.spelling("num_attention_heads", "n_head"),
+        }
     )
     conversion.copy_numbers({"attention.layer_norm_epsilon": "layer_norm_epsilon"})
-    conversion.metadata["feed_forward_length"] = config.count("n_inner", 4 * config.count("n_embd"))
+    conversion.metadata["feed_forward_length"] = config.count("n_inner", 4 * conversion.metadata["embedding_length"])
     conversion.rename(_NAMES)
     for name in _MATRICES.values():
         conversion.transpose(f"{name}.weight")
 
 
-ARCHITECTURE = Architecture(
-    "gpt2", build, convert, {"gpt2": {"layer_norm_epsilon": 1e-5, "n_positions": 1024, "tie_word_embeddings": True}}
-)
+ARCHITECTURE = Architecture("gpt2", build, convert, {"gpt2": _DEFAULTS})

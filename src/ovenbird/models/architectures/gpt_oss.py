@@ -8,7 +8,7 @@ from ovenbird import graph as g
 from ovenbird.graph import Node
 from ovenbird.models.architecture import Architecture
 from ovenbird.models.convert.conversion import Conversion, Planned, matrices_of
-from ovenbird.models.convert.mapping import all_but_every, convert_decoder, convert_experts, convert_window
+from ovenbird.models.convert.mapping import all_but_every, convert_decoder, convert_experts, convert_window, usual_rope
 from ovenbird.models.convert.mxfp4 import BLOCK_VALUES, Mxfp4Experts
 from ovenbird.models.layers.attention import self_attention, sliding_window
 from ovenbird.models.layers.basic import gated
@@ -18,7 +18,16 @@ from ovenbird.models.layers.stack import Outputs, decoder, pre_norm_layer
 from ovenbird.models.reader import Reader
 
 _SWIGLU = {"swiglu_alpha": 1.702, "swiglu_limit": 7.0}
-MODEL_TYPES = {"gpt_oss": {"head_dim": 64, "rms_norm_eps": 1e-5, "rope_theta": 1.5e5, "sliding_window": 128, **_SWIGLU}}
+_DEFAULTS = _SWIGLU | {
+    "attention_bias": True,
+    "head_dim": 64,
+    "max_position_embeddings": 131072,
+    "num_experts_per_tok": 4,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 1.5e5,
+    "sliding_window": 128,
+}
+_YARN = {"rope_type": "yarn", "factor": 32, "truncate": False, "original_max_position_embeddings": 4096}
 _NAMES = {
     "post_attention_layernorm": "post_attention_norm",
     "self_attn.sinks": "attn_sinks.weight",
@@ -97,5 +106,11 @@ def _rows_of_transposed(first: int, step: int, matrix: np.ndarray) -> np.ndarray
 
 
 ARCHITECTURE = Architecture(
-    "gpt-oss", build, convert, MODEL_TYPES, quantizations=("mxfp4",), integer_tensors=("_proj_blocks", "_proj_scales")
+    "gpt-oss",
+    build,
+    convert,
+    {"gpt_oss": _DEFAULTS},
+    derived=lambda config: usual_rope(config, _YARN),
+    quantizations=("mxfp4",),
+    integer_tensors=("_proj_blocks", "_proj_scales"),
 )

@@ -70,13 +70,17 @@ def convert(conversion: Conversion) -> None:
         "attention.head_count_kv": [key_heads(config) * (kind in ("attention", "full_attention")) for kind in kinds],
         "rope.scaling.finetuned": config.choice("position_embedding_type", ("rope", "nope"), "nope") == "rope",
     }
-    mamba2.convert_mixers(conversion)
+    mamba2.convert_mixers(conversion, "mamba_conv_bias", "mamba_proj_bias")
 
 
 ARCHITECTURE = Architecture(
     "granitehybrid",
     build,
     convert,
-    {"granitemoehybrid": granite.MODEL_TYPES["granite"] | _MAMBA | {"shared_intermediate_size": 1024}},
+    {
+        "granitemoehybrid": granite.MODEL_TYPES["granite"]
+        | _MAMBA
+        | {"mamba_conv_bias": True, "shared_intermediate_size": 1024}
+    },
     interleaves_pairs=True,
 )

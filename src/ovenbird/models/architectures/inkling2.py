@@ -24,7 +24,6 @@ from ovenbird.models.layers.stack import Outputs, embed, embedding_table
 from ovenbird.models.reader import MAX_LAYERS, Reader
 
 _COUNTS = {
-    "attention.sliding_window": "sliding_window_size",
     "attention.relative_length": "d_rel",
     "attention.relative_extent": "rel_extent",
     "attention.log_scale_floor": "log_scaling_n_floor",
@@ -39,10 +38,29 @@ _NUMBERS = {
     "attention.log_scale_alpha": "log_scaling_alpha",
     "activation.situ_beta": "mlp_gate_softcap",
     "activation.situ_linear_beta": "mlp_up_softcap",
-    "expert_weights_scale": "route_scale",
     "final_logit_softcapping": "final_logit_softcapping",
 }
-MODEL_TYPES = {"inkling2_text": {"rms_norm_eps": 1e-6, "max_position_embeddings": 1 << 20, "conv_kernel_size": 4}}
+MODEL_TYPES = {
+    "inkling2_text": {
+        "conv_kernel_size": 4,
+        "d_rel": 16,
+        "final_logit_softcapping": 30,
+        "log_scaling_alpha": 0.1,
+        "max_position_embeddings": 1 << 20,
+        "mlp_gate_softcap": 4,
+        "mlp_up_softcap": 25,
+        "qk_l2_clip_threshold": 512**0.5,
+        "rel_l2_clip_threshold": 8,
+        "rms_norm_eps": 1e-6,
+        "scoring_func": "sigmoid",
+        # The rest are those of the publisher's own code.
+        "attn_res_normalize_values": True,
+        "n_shared_experts": 0,
+        "o_bias": False,
+        "q_bias": False,
+        "use_value_norm_no_gamma": True,
+    }
+}
 FLOAT32_TENSORS = ("_conv.", "_clip.", "_query.", "attn_rel_bias.")
 NAMES = {
     "embed": "token_embd",
@@ -238,12 +256,6 @@ def derived(config: Fields) -> dict[str, Any]:
 
 
 def convert(conversion: Conversion, names: dict[str, str] = NAMES) -> None:
-    config = conversion.config
-    config.choice("scoring_func", ("sigmoid",), "sigmoid")
-    config.refuse("q_bias", "o_bias", "n_shared_experts")
-    for key in ("use_value_norm_no_gamma", "attn_res_normalize_values"):
-        if not config.flag(key, True):
-            raise config.unsupported(f"{key} = false")
     queries = {f"attn_res.mlp_queries.{n}": f"blk.{n}.ffn_res_query.weight" for n in range(conversion.layers)}
     queries |= {f"attn_res.attn_queries.{n - 1}": f"blk.{n}.attn_res_query.weight" for n in range(1, conversion.layers)}
     conversion.rename(names | queries)
@@ -260,11 +272,14 @@ def _convert_sizes(conversion: Conversion) -> None:
             "context_length": config.spelling("model_max_length", "max_position_embeddings"),
             "shortconv.l_cache": config.spelling("sconv_kernel_size", "conv_kernel_size"),
             "expert_feed_forward_length": config.spelling("moe_intermediate_size", "intermediate_size"),
-            "expert_count": "n_routed_experts",
+            "attention.sliding_window": config.spelling("sliding_window", "sliding_window_size"),
+            "expert_count": config.spelling("num_local_experts", "n_routed_experts"),
             "expert_used_count": "num_experts_per_tok",
         }
     )
-    conversion.copy_numbers(_NUMBERS)
+    conversion.copy_numbers(
+        _NUMBERS | {"expert_weights_scale": config.spelling("routed_scaling_factor", "route_scale")}
+    )
     slides = [kind == "hybrid_sliding" for kind in layer_types(conversion, ("hybrid", "hybrid_sliding"))]
     usual = config.count("num_attention_heads"), key_heads(config)
     local = config.count("swa_num_attention_heads", usual[0]), config.count("swa_num_key_value_heads", usual[1])

@@ -1,17 +1,30 @@
 """LFM2: most layers mix tokens with a short gated convolution, and the rest with Qwen 3's attention."""
 
+from typing import Any
+
 from ovenbird import graph as g
 from ovenbird.graph import Node
 from ovenbird.models.architecture import Architecture
 from ovenbird.models.architectures.qwen3 import attention
+from ovenbird.models.convert.config import Config
 from ovenbird.models.convert.conversion import Conversion
+from ovenbird.models.convert.custom_code import names_class
 from ovenbird.models.convert.mapping import convert_decoder, drop_channel_axis, key_heads, layer_types
 from ovenbird.models.layers.attention import project_out
 from ovenbird.models.layers.basic import convolve, gated_feed_forward, linear, split
+from ovenbird.models.layers.centred import convolve_centred
 from ovenbird.models.layers.stack import Outputs, decoder, pre_norm_layer
 from ovenbird.models.reader import Reader
 
-MODEL_TYPES = {"lfm2": {"rope_theta": 1e6, "norm_eps": 1e-5, "conv_L_cache": 3, "tie_word_embeddings": True}}
+MODEL_TYPES = {
+    "lfm2": {
+        "rope_theta": 1e6,
+        "norm_eps": 1e-5,
+        "conv_L_cache": 3,
+        "tie_word_embeddings": True,
+        "max_position_embeddings": 128000,
+    }
+}
 NAMES = {
     "embedding_norm": "token_embd_norm",
     "operator_norm": "attn_norm",
@@ -42,17 +55,26 @@ def mixer(block: Reader, x: Node) -> Node:
 
 def short_convolution(block: Reader, x: Node) -> Node:
     width = block.width
+    taps = block.count("shortconv.l_cache", least=2)
     before, after, x = split(linear(block, "shortconv.in_proj", x, 3 * width), width, width, width)
-    x = convolve(block, "shortconv.conv", g.mul(before, x), block.count("shortconv.l_cache", least=2))
+    is_centred = block.flag("shortconv.centred", not block.flag("attention.causal", True))
+    x = (convolve_centred if is_centred else convolve)(block, "shortconv.conv", g.mul(before, x), taps)
     return project_out(block, g.mul(after, x), "shortconv.out_proj")
+
+
+def derived(config: Config) -> dict[str, Any]:
+    """The class of LFM2.5-Embedding looks both ways, in its convolutions too. `is_causal` concerns attention alone."""
+    return {"is_causal": False, "centred_convolutions": True} if names_class(config, "Lfm2Bidirectional") else {}
 
 
 def convert(conversion: Conversion, names: dict[str, str] = NAMES, kinds: tuple[str, ...] = KINDS) -> None:
     config = conversion.config
     convert_decoder(conversion, names)
+    conversion.check_switch("conv_bias", "shortconv.conv.bias", "shortconv.in_proj.bias")
     drop_channel_axis(conversion, "shortconv.conv.weight")
     conversion.copy_counts({"shortconv.l_cache": "conv_L_cache"})
     conversion.copy_numbers({"attention.layer_norm_rms_epsilon": "norm_eps"})
+    conversion.metadata["shortconv.centred"] = config.flag("centred_convolutions", False)
     convolves = [f"blk.{index}.shortconv.conv.weight" in conversion.tensors for index in range(conversion.layers)]
     if "layer_types" in config:
         convolves = [kind == "conv" for kind in layer_types(conversion, kinds)]
@@ -62,4 +84,12 @@ def convert(conversion: Conversion, names: dict[str, str] = NAMES, kinds: tuple[
         conversion.metadata["feed_forward_length"] = up.shape[0]
 
 
-ARCHITECTURE = Architecture("lfm2", build, convert, MODEL_TYPES, wrappers=("lfm2_vl",))
+ARCHITECTURE = Architecture(
+    "lfm2",
+    build,
+    convert,
+    MODEL_TYPES,
+    wrappers=("lfm2_vl",),
+    derived=derived,
+    custom_code=("modeling_lfm2.Lfm2", "modeling_lfm2_vl.Lfm2Vl", "modeling_lfm2_bidirectional.Lfm2Bidirectional"),
+)

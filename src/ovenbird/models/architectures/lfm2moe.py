@@ -10,6 +10,7 @@ from ovenbird.models.layers.experts import SIGMOID, experts, is_dense
 from ovenbird.models.layers.stack import Outputs, decoder, pre_norm_layer
 from ovenbird.models.reader import Reader
 
+_DEFAULTS = lfm2.MODEL_TYPES["lfm2"] | {"norm_topk_prob": True, "num_dense_layers": 2, "use_expert_bias": True}
 _NAMES = lfm2.NAMES | {
     "feed_forward.gate": "ffn_gate_inp",
     "feed_forward.expert_bias": "exp_probs_b.bias",
@@ -33,11 +34,12 @@ def mlp(block: Reader, x: Node) -> Node:
 
 def convert(conversion: Conversion) -> None:
     lfm2.convert(conversion, _NAMES)
+    conversion.check_switch("use_expert_bias", "exp_probs_b.bias")
     convert_experts(conversion)
     convert_router(conversion, SIGMOID)
     conversion.metadata["leading_dense_block_count"] = conversion.config.count("num_dense_layers", least=0)
 
 
 ARCHITECTURE = Architecture(
-    "lfm2moe", build, convert, {"lfm2_moe": lfm2.MODEL_TYPES["lfm2"] | {"norm_topk_prob": True, "num_dense_layers": 2}}
+    "lfm2moe", build, convert, {"lfm2_moe": _DEFAULTS}, custom_code=("modeling_lfm2_moe.Lfm2Moe",)
 )

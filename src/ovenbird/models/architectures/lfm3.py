@@ -15,7 +15,12 @@ _DEFAULTS = {
     "conv_L_cache": 7,
     "head_dim": 128,
     "sliding_window": 256,
-    "rope_parameters": {"rope_type": "proportional", "partial_rotary_factor": 0.5},
+    "rope_parameters": {
+        "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.5},
+        "sliding_attention": {"rope_theta": 1e4},
+    },
+    "use_attention_gate": True,
+    "use_sandwich_norm": True,
 }
 _NAMES = lfm2.NAMES | {
     "embedding_norm": "output_norm",
@@ -49,16 +54,25 @@ def _normed_mlp(block: Reader, x: Node) -> Node:
 
 
 def convert(conversion: Conversion) -> None:
+    config = conversion.config
     lfm2.convert(conversion, _NAMES, _KINDS)
-    local = conversion.config.section("rope_parameters").section("sliding_attention")
+    conversion.check_switch("use_attention_gate", "attn_gate.weight")
+    conversion.check_switch("use_sandwich_norm", "post_attention_norm.weight")
+    conversion.copy_numbers({"attention.layer_norm_rms_epsilon": config.spelling("rms_norm_eps", "norm_eps")})
+    local = config.section("rope_parameters").section("sliding_attention")
     local.choice("rope_type", ("default",), "default")
     conversion.copy_counts({"attention.sliding_window": "sliding_window"})
     conversion.metadata |= {
         "attention.sliding_window_pattern": [kind == "sliding_attention" for kind in layer_types(conversion, _KINDS)],
-        "rope.freq_base_swa": local.number("rope_theta", 10_000),
+        "rope.freq_base_swa": local.number("rope_theta", config.number("rope_theta", 1e6)),
     }
 
 
 ARCHITECTURE = Architecture(
-    "lfm3", build, convert, {"lfm3": lfm2.MODEL_TYPES["lfm2"] | _DEFAULTS}, wrappers=("lfm3_vl",)
+    "lfm3",
+    build,
+    convert,
+    {"lfm3": lfm2.MODEL_TYPES["lfm2"] | _DEFAULTS},
+    wrappers=("lfm3_vl",),
+    custom_code=("modeling_lfm3.Lfm3", "modeling_lfm3_vl.Lfm3Vl"),
 )

@@ -37,7 +37,8 @@ def build(model: Reader) -> Outputs:
 
 
 def mixer(block: Reader, x: Node) -> Node:
-    inner, state = block.count("ssm.inner_size"), block.count("ssm.state_size")
+    inner = block.count("ssm.inner_size")
+    state = block.count("ssm.state_size")
     count = block.divisor("ssm.time_step_rank", inner)
     groups = block.divisor("ssm.group_count", count)
     channels = inner + 2 * groups * state
@@ -49,9 +50,8 @@ def mixer(block: Reader, x: Node) -> Node:
     rates = g.constant(block.array("ssm_a", count, 1)[:, 0], name=block.name("ssm_a"))
     y = g.ssm_scan(x, step, rates, heads(b, state), heads(c, state), key=block.name("state"))
     y = gated("silu", gate, flatten(g.add(y, g.mul(x, block.weight("ssm_d", count, 1)))))
-    y = g.mul(
-        rms_norm(block, None, heads(y, inner // groups)), block.weight("ssm_norm.weight", groups, inner // groups)
-    )
+    y = rms_norm(block, None, heads(y, inner // groups))
+    y = g.mul(y, block.weight("ssm_norm.weight", groups, inner // groups))
     return project_out(block, flatten(y), "ssm_out")
 
 
@@ -74,12 +74,14 @@ def convert(conversion: Conversion) -> None:
     convert_mixers(conversion)
 
 
-def convert_mixers(conversion: Conversion) -> None:
+def convert_mixers(conversion: Conversion, conv_bias: str = "use_conv_bias", projection_bias: str = "use_bias") -> None:
     """Give the mixers' small tensors their form in GGUF. They must have their names, and the metadata its sizes."""
     key = conversion.config.spelling("mamba_dt_limit", "time_step_limit")
     limits = conversion.config.values.get(key)
     if limits not in (None, [0, float("inf")], [0, {"__float__": "Infinity"}]):
         raise conversion.config.unsupported(f"{key} = {limits!s:.40}")
+    conversion.check_switch(conv_bias, "ssm_conv1d.bias")
+    conversion.check_switch(projection_bias, "ssm_in.bias", "ssm_out.bias")
     drop_channel_axis(conversion, "ssm_conv1d.weight")
     conversion.update("ssm_a", lambda logs: -np.exp(logs).reshape(-1, 1))
     conversion.update("ssm_d", lambda values: values.reshape(-1, 1))
@@ -90,5 +92,5 @@ ARCHITECTURE = Architecture(
     "mamba2",
     build,
     convert,
-    {"mamba2": {"layer_norm_epsilon": 1e-5, "conv_kernel": 4, "state_size": 128, "n_groups": 8}},
+    {"mamba2": {"layer_norm_epsilon": 1e-5, "conv_kernel": 4, "state_size": 128, "n_groups": 8, "use_conv_bias": True}},
 )

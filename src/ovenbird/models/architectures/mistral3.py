@@ -7,12 +7,21 @@ from ovenbird.graph import Node
 from ovenbird.models.architecture import Architecture
 from ovenbird.models.architectures import llama
 from ovenbird.models.convert.conversion import Conversion
-from ovenbird.models.convert.mapping import rope_settings
+from ovenbird.models.convert.mapping import rope_settings, usual_rope
 from ovenbird.models.layers.attention import attend, project, project_out, read_heads, sliding_window
 from ovenbird.models.layers.rope import Rope, original_context
 from ovenbird.models.layers.stack import Outputs, decoder, pre_norm_layer
 from ovenbird.models.reader import Reader
 
+_YARN = {
+    "rope_type": "yarn",
+    "rope_theta": 1e6,
+    "factor": 16,
+    "original_max_position_embeddings": 16384,
+    "mscale": 1,
+    "mscale_all_dim": 1,
+    "llama_4_scaling_beta": 0.1,
+}
 _OLLAMA_KEYS = {
     "rope.scaling.beta_fast": "rope.scaling.yarn_beta_fast",
     "rope.scaling.beta_slow": "rope.scaling.yarn_beta_slow",
@@ -35,7 +44,8 @@ def build(model: Reader) -> Outputs:
 
 
 def _query_growth(model: Reader) -> Node | None:
-    beta, original = model.number("attention.temperature_scale", 0, least=0), original_context(model)
+    beta = model.number("attention.temperature_scale", 0, least=0)
+    original = original_context(model)
     if not beta or model.context_length <= original:
         return None
     table = 1 + beta * np.log1p(np.arange(model.context_length, dtype=np.float32)[:, None] // original)
@@ -44,15 +54,18 @@ def _query_growth(model: Reader) -> Node | None:
 
 def convert(conversion: Conversion) -> None:
     llama.convert(conversion)
-    beta = rope_settings(conversion.config).number("llama_4_scaling_beta", 0, least=0)
-    conversion.metadata["attention.temperature_scale"] = beta
+    rope = rope_settings(conversion.config)
+    conversion.metadata["attention.temperature_scale"] = rope.number("llama_4_scaling_beta", 0, least=0)
+    if "original_max_position_embeddings" in rope:
+        conversion.metadata["rope.scaling.original_context_length"] = rope.count("original_max_position_embeddings")
 
 
 ARCHITECTURE = Architecture(
     "mistral3",
     build,
     convert,
-    {"ministral3": {"head_dim": 128, "rms_norm_eps": 1e-5}},
+    {"ministral3": {"head_dim": 128, "rms_norm_eps": 1e-5, "max_position_embeddings": 262144}},
+    derived=lambda config: usual_rope(config, _YARN),
     wrappers=("mistral3",),
     interleaves_pairs=True,
 )

@@ -24,6 +24,7 @@ MODEL_TYPES = {
         "global_attn_every_n_layers": _PERIOD,
         "global_rope_theta": 160_000,
         "local_rope_theta": 10_000,
+        "rope_scaling": None,
     }
 }
 
@@ -72,7 +73,6 @@ def _window(block: Reader) -> int | None:
 
 def convert(conversion: Conversion) -> None:
     config = conversion.config
-    config.refuse("rope_scaling", "is_causal")
     conversion.copy_counts(SIZES | {"feed_forward_length": "intermediate_size"})
     conversion.copy_counts({"attention.sliding_window": "local_attention"})
     conversion.copy_numbers({"attention.layer_norm_epsilon": "norm_eps"})
@@ -92,7 +92,11 @@ def convert(conversion: Conversion) -> None:
         pooling=config.choice("classifier_pooling", ("cls", "mean"), "cls"),
     )
     bert.declare_encoder(conversion)
-    conversion.rename({**_NAMES, **classifier})
+    conversion.rename({**_NAMES, **classifier}, unused_heads=("head.", "decoder."))
+    conversion.check_switch("attention_bias", "attn_qkv.bias")
+    conversion.check_switch("mlp_bias", "ffn_up.bias")
+    conversion.check_switch("norm_bias", "norm.bias")
+    conversion.check_switch("classifier_bias", "cls.bias")
 
 
 def _rope_base(conversion: Conversion, layer_type: str, otherwise: float) -> float:

@@ -19,6 +19,9 @@ _PERIOD = 4
 MODEL_TYPES = {
     "muse_glimmer_text": {
         "head_dim": 128,
+        "hidden_activation": "silu",
+        "max_position_embeddings": 131072,
+        "num_key_value_heads": 2,
         "rms_norm_eps": 1e-5,
         "post_norm_eps": _POST_NORM_EPSILON,
         "sliding_window": 2048,

@@ -24,6 +24,7 @@ MODEL_TYPES = {
         "mamba_head_dim": 64,
         "n_groups": 8,
         "norm_topk_prob": True,
+        "use_conv_bias": True,
     }
 }
 _NAMES = mamba2.NAMES | {
@@ -34,6 +35,7 @@ _NAMES = mamba2.NAMES | {
     "mixer.up_proj": "ffn_up",
     "mixer.down_proj": "ffn_down",
 }
+CUSTOM_CODE = ("modeling_nemotron_h.NemotronH",)
 _LETTERS = {"M": "mamba", "*": "attention", "-": "mlp", "E": "moe"}
 
 
@@ -95,7 +97,9 @@ def convert(conversion: Conversion, names: dict[str, str] | None = None) -> None
         "feed_forward_length": [config.count(size_fields[kind]) if kind in size_fields else 0 for kind in kinds],
     }
     conversion.rename(_NAMES | (names or {}))
-    mamba2.convert_mixers(conversion)
+    conversion.check_switch("mlp_bias", "ffn_up.bias", "ffn_up_shexp.bias")
+    config.skip("norm_topk_prob")  # which concerns a model with experts
+    mamba2.convert_mixers(conversion, config.spelling("mamba_conv_bias", "use_conv_bias"))
 
 
-ARCHITECTURE = Architecture("nemotron_h", build, convert, MODEL_TYPES, derived=derived)
+ARCHITECTURE = Architecture("nemotron_h", build, convert, MODEL_TYPES, derived=derived, custom_code=CUSTOM_CODE)

@@ -44,9 +44,8 @@ def mlp(block: Reader, x: Node) -> Node:
     latent_size = block.count("moe_latent_size", 0, least=0)
     rows = linear(block, "ffn_latent_down", x, latent_size) if latent_size else x
     inner = expert_linear(block, "ffn_up_exps", heads(rows, rows.dim(1)), ids, expert_size(block))
-    routed = weighted_sum(
-        expert_linear(block, "ffn_down_exps", nemotron_h.squared_relu(inner), ids, rows.dim(1)), shares
-    )
+    results = expert_linear(block, "ffn_down_exps", nemotron_h.squared_relu(inner), ids, rows.dim(1))
+    routed = weighted_sum(results, shares)
     if latent_size:
         routed = linear(block, "ffn_latent_up", routed, block.width)
     return g.add(routed, nemotron_h.plain_mlp(block, x, block.count("expert_shared_feed_forward_length"), "_shexp"))
@@ -60,4 +59,4 @@ def convert(conversion: Conversion) -> None:
     conversion.metadata["moe_latent_size"] = conversion.config.count("moe_latent_size", 0, least=0)
 
 
-ARCHITECTURE = Architecture("nemotron_h_moe", build, convert, claims=claims)
+ARCHITECTURE = Architecture("nemotron_h_moe", build, convert, claims=claims, custom_code=nemotron_h.CUSTOM_CODE)

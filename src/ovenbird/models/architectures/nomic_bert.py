@@ -12,6 +12,18 @@ from ovenbird.models.layers.rope import Rope
 from ovenbird.models.layers.stack import Outputs, embed
 from ovenbird.models.reader import Reader
 
+_DEFAULTS = bert.DEFAULTS | {
+    "max_position_embeddings": 2048,
+    # The rest are those of Nomic's own code.
+    "causal": False,
+    "moe_every_n_layers": 0,
+    "parallel_block": False,
+    "prenorm": False,
+    "rotary_emb_fraction": 1,
+    "rotary_emb_interleaved": False,
+    "rotary_emb_scale_base": None,
+    "use_rms_norm": False,
+}
 _NAMES = {
     "emb_ln": "token_embd_norm",
     "attn.Wqkv": "attn_qkv",
@@ -40,14 +52,13 @@ def build(model: Reader) -> Outputs:
 def convert(conversion: Conversion) -> None:
     config = conversion.config
     bert.respell(conversion, _ORIGINAL_FIELDS)
-    config.refuse("prenorm", "causal", "rotary_emb_interleaved", "rotary_emb_scale_base", "moe_every_n_layers")
     config.choice("hidden_act", ("swiglu", "silu"), "silu")
-    if config.number("rotary_emb_fraction", 1) != 1:
-        raise config.unsupported("a rotary_emb_fraction other than 1")
     bert.convert_encoder(conversion, _NAMES)
-    conversion.metadata["rope.freq_base"] = rope_settings(config).number("rope_theta", 1000)
+    rope = rope_settings(config)
+    rope.choice("rope_type", ("default", "dynamic"), "default")  # which differ only beyond the trained context
+    conversion.metadata["rope.freq_base"] = rope.number("rope_theta", 1000)
 
 
 ARCHITECTURE = Architecture(
-    "nomic-bert", build, convert, {"nomic_bert": bert.DEFAULTS | {"max_position_embeddings": 2048}}
+    "nomic-bert", build, convert, {"nomic_bert": _DEFAULTS}, custom_code=("modeling_hf_nomic_bert.NomicBert",)
 )

@@ -1,5 +1,6 @@
 """Qwen 1.5, 2 and 2.5, and the text part of their vision models."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from ovenbird.graph import Node
@@ -11,14 +12,12 @@ from ovenbird.models.layers.rope import Rope
 from ovenbird.models.layers.stack import Outputs, decoder, pre_norm_layer
 from ovenbird.models.reader import Reader
 
+WINDOW_DEFAULTS = {"sliding_window": 4096, "max_window_layers": 28}
+DEFAULTS = WINDOW_DEFAULTS | {"max_position_embeddings": 32768}
+_VISION_DEFAULTS = DEFAULTS | {"rope_theta": 1e6, "rms_norm_eps": 1e-5, "max_window_layers": 80}
 MODEL_TYPES: dict[str, Any] = {
-    "qwen2": {
-        "max_position_embeddings": 32768,
-        "hidden_size": 4096,
-        "num_hidden_layers": 32,
-        "num_attention_heads": 32,
-    },
-    **{name: {"rope_theta": 1e6} for name in ("qwen2_vl", "qwen2_vl_text", "qwen2_5_vl", "qwen2_5_vl_text")},
+    "qwen2": DEFAULTS | {"hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32},
+    **dict.fromkeys(("qwen2_vl", "qwen2_vl_text", "qwen2_5_vl", "qwen2_5_vl_text"), _VISION_DEFAULTS),
 }
 
 
@@ -30,10 +29,12 @@ def attention(block: Reader, x: Node) -> Node:
     return self_attention(block, x, Rope(), window=sliding_window(block))
 
 
-def convert(conversion: Conversion) -> None:
-    convert_decoder(conversion)
-    if conversion.config.flag("use_sliding_window", False):
-        first = conversion.config.count("max_window_layers", 28, least=0)
+def convert(conversion: Conversion, names: Mapping[str, str] = {}) -> None:
+    convert_decoder(conversion, names)
+    config = conversion.config
+    config.skip(*WINDOW_DEFAULTS)  # unless they are switched on
+    if config.flag("use_sliding_window", False):
+        first = config.count("max_window_layers", 28, least=0)
         convert_window(conversion, [index >= first for index in range(conversion.layers)])
 
 
@@ -42,5 +43,6 @@ ARCHITECTURE = Architecture(
     build,
     convert,
     MODEL_TYPES,
+    derived=lambda config: {"attention_bias": True},  # whatever the configuration says
     wrappers=("internvl", "llava_onevision", "qwen2_5_vl", "qwen2_audio", "qwen2_vl"),
 )

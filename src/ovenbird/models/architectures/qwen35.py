@@ -20,7 +20,12 @@ from ovenbird.models.layers.rope import Rope
 from ovenbird.models.layers.stack import Outputs, Part, decoder, pre_norm_layer
 from ovenbird.models.reader import Reader
 
-DEFAULTS = {"head_dim": 256, "partial_rotary_factor": 0.25}
+DEFAULTS = {
+    "head_dim": 256,
+    "partial_rotary_factor": 0.25,
+    "max_position_embeddings": 32768,
+    "linear_conv_kernel_dim": 4,
+}
 NAMES = {
     "post_attention_layernorm": "post_attention_norm",
     "linear_attn.in_proj_qkv": "attn_qkv",

@@ -8,6 +8,8 @@ from ovenbird.models.layers.experts import experts
 from ovenbird.models.layers.stack import Outputs, decoder, pre_norm_layer
 from ovenbird.models.reader import Reader
 
+_DEFAULTS = {"norm_topk_prob": False, "max_position_embeddings": 32768, "sliding_window": 4096}
+
 
 def build(model: Reader) -> Outputs:
     return decoder(model, pre_norm_layer(attention, experts))
@@ -17,6 +19,7 @@ def convert(conversion: Conversion) -> None:
     config = conversion.config
     if config.values.get("mlp_only_layers") or config.count("decoder_sparse_step", 1) > 1:
         raise config.unsupported("a dense layer among the experts (mlp_only_layers, decoder_sparse_step)")
+    config.skip("sliding_window")  # unless it is switched on
     convert_decoder(conversion)
     convert_experts(conversion)
     conversion.metadata["expert_weights_norm"] = config.flag("norm_topk_prob")
@@ -24,4 +27,4 @@ def convert(conversion: Conversion) -> None:
         convert_window(conversion)
 
 
-ARCHITECTURE = Architecture("qwen3moe", build, convert, {"qwen3_moe": {"norm_topk_prob": False}})
+ARCHITECTURE = Architecture("qwen3moe", build, convert, {"qwen3_moe": _DEFAULTS})

@@ -19,7 +19,7 @@ ARCHITECTURE = Architecture(
     "qwen3vl",
     build,
     convert,
-    {"qwen3_vl_text": {"head_dim": 128, "rope_theta": 5e5}},
+    {"qwen3_vl_text": {"head_dim": 128, "rope_theta": 5e5, "max_position_embeddings": 128000}},
     wrappers=("qwen3_vl",),
     takes_deep_features=True,
 )

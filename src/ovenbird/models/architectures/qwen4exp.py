@@ -29,16 +29,8 @@ from ovenbird.models.layers.rope import Rope
 from ovenbird.models.layers.stack import Outputs, Part, embed, outputs, run_layers
 from ovenbird.models.reader import MAX_HEAD_SIZE, Reader
 
-_DEFAULTS = {
-    "head_dim": 256,
-    "hc_count": 4,
-    "hc_lowrank": 320,
-    "ngram_size": 3,
-    "heads_per_ngram": 8,
-    "ple_conv_kernel_size": 4,
-    "split_ngram_parts": 512,
-    "norm_topk_prob": True,
-}
+_NGRAMS = {"ngram_size": 3, "heads_per_ngram": 8, "ple_conv_kernel_size": 4, "split_ngram_parts": 512}
+_DEFAULTS = qwen35.DEFAULTS | _NGRAMS | {"partial_rotary_factor": 1, "hc_count": 4, "hc_lowrank": 320}
 _INDEXER = {"indexer_n_heads": 4, "indexer_head_dim": 256, "indexer_budget": 2048, "indexer_compress_ratio": 4}
 MODEL_TYPES = {
     "qwen4_exp_text": _DEFAULTS,
@@ -101,9 +93,8 @@ def build(model: Reader) -> Outputs:
         streams = _hyper_connection(block, "hc_attn", streams, mixer)
         return _hyper_connection(block, "hc_ffn", streams, mlp)
 
-    streams = run_layers(
-        model, g.concat([heads(embed(model), model.width)] * count, 1), layer
-    )  # [tokens, count, width]
+    streams = g.concat([heads(embed(model), model.width)] * count, 1)  # [tokens, count, width]
+    streams = run_layers(model, streams, layer)
     normed = _norm_streams(model, "output_hc_norm", streams)
     low_rank = linear(model, "output_hc_down", flatten(normed), model.count("hyper_connection.low_rank"))
     return outputs(model, _read_streams(model, "output_hc", normed, low_rank))
@@ -223,7 +214,7 @@ def convert(conversion: Conversion) -> None:
     if config.values["model_type"] != "qwen4_text":
         convert_experts(conversion)
         conversion.copy_counts({"expert_shared_feed_forward_length": "shared_expert_intermediate_size"})
-        conversion.metadata["expert_weights_norm"] = config.flag("norm_topk_prob")
+        conversion.metadata["expert_weights_norm"] = config.flag("norm_topk_prob", True)
     conversion.copy_counts(
         {
             "hyper_connection.count": "hc_count",
@@ -247,6 +238,8 @@ def convert(conversion: Conversion) -> None:
         raise config.unsupported("more than one of ple_layer_ids")
     if layers:
         _convert_ngrams(conversion, layers[0] - 1, shard_count)
+    else:
+        config.skip(*_NGRAMS)
 
 
 def _convert_ngrams(conversion: Conversion, index: int, shard_count: int) -> None:

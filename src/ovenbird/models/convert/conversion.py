@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ovenbird.base.errors import ModelError
-from ovenbird.formats.fields import Fields
 from ovenbird.formats.tensor import Tensor, TensorType, row_bytes
+from ovenbird.models.convert.config import Config
 from ovenbird.models.reader import MAX_LAYERS
 
 log = logging.getLogger(__name__)
@@ -21,12 +21,20 @@ Rearrange = Callable[[np.ndarray], np.ndarray]
 
 _PIECE_VALUES = 1 << 20
 _PREFIXES = re.compile(
-    r"(?:(?:model|language_model|text_model|llm|transformer|backbone|bert|roberta|mpnet|distilbert)\.)*"
+    r"(?:(?:model|language_model|text_model|llm|transformer|backbone|bert|roberta|mpnet|distilbert|lfm2)\.)*"
 )
 _IN_LAYER = re.compile(r"(?:layers?|h|encoder\.layers?)\.(\d{1,9})\.(.+)")
 _ONE_EXPERT = re.compile(r"(.+\.experts)\.(\d{1,9})\.(.+)")
 _SUFFIXES = {"weight": "weight", "bias": "bias", "gamma": "weight", "beta": "bias"}
-_BUFFERS = ("rotary_emb.inv_freq", "attn.bias", "attn.masked_bias")
+_BUFFERS = ("inv_freq", "attn.bias", "attn.masked_bias", "position_ids", "token_type_ids")
+_OTHER_PARTS = re.compile(
+    r"""(vision|visual|audio|image|video|perception|embed_vision|embed_audio)[._]  # towers
+      | (multi_modal_projector|mm_projector|connector)\.                         # and their projectors
+      | mtp[._]                                                                  # heads that draft tokens
+      | (v_head|multiple_choice_head|pooler)\.                                   # heads for training
+    """,
+    re.VERBOSE,
+)
 
 
 @dataclass(frozen=True)
@@ -78,9 +86,12 @@ def matrices_of(stack: Tensor) -> tuple[Tensor, ...]:
 
 
 class Conversion:
-    """An architecture's `convert` reads `config`, and fills `metadata` (without its own name) and `tensors`."""
+    """The plan of a GGUF file, made from a checkpoint.
 
-    def __init__(self, config: Fields, checkpoint: Mapping[str, Tensor]) -> None:
+    An architecture's `convert` reads `config`, and fills `metadata` (without its own name) and `tensors`.
+    """
+
+    def __init__(self, config: Config, checkpoint: Mapping[str, Tensor]) -> None:
         self.config = config
         self.layers = config.count(config.spelling("n_layer", "n_layers", "num_hidden_layers"), most=MAX_LAYERS)
         self.metadata: dict[str, Any] = {"block_count": self.layers}
@@ -94,12 +105,16 @@ class Conversion:
     def copy_numbers(self, keys: Mapping[str, str]) -> None:
         self.metadata |= {key: self.config.number(field) for key, field in keys.items()}
 
-    def rename(self, names: Mapping[str, str]) -> None:
+    def has(self, name: str) -> bool:
+        """Whether the checkpoint has a tensor, named without a wrapper's prefix."""
+        return any(_PREFIXES.sub("", full_name, count=1) == name for full_name in self._checkpoint)
+
+    def rename(self, names: Mapping[str, str], unused_heads: tuple[str, ...] = ()) -> None:
         """Take the checkpoint's tensors under GGUF's names.
 
         Keys leave out a wrapper's prefix, the layer and the expert's number. A key that is not a whole name stands
-        for a module, whose weight and bias keep their suffix. An unknown tensor inside a layer is a variant that we
-        would get wrong; outside them it belongs to a part that we do not run, such as a vision tower.
+        for a module, whose weight and bias keep their suffix. Any other tensor means a variant that we would get wrong,
+        unless it belongs to a tower, a drafter, or one of the `unused_heads`, given as the starts of their names.
         """
         experts: dict[str, dict[int, Tensor]] = {}
         predictors = self.config.count("num_nextn_predict_layers", 0, least=0)  # layers that only draft tokens
@@ -114,9 +129,10 @@ class Conversion:
             module, _, suffix = name.rpartition(".")
             target = f"{names[module]}.{_SUFFIXES[suffix]}" if module in names and suffix in _SUFFIXES else None
             target = names.get(name, target)
-            if target is None and layer and int(layer[1]) < self.layers and not name.endswith(_BUFFERS):
-                raise self.config.unsupported(f"a model with the tensor {full_name}")
             if target is None:
+                is_other_part = not layer and (_OTHER_PARTS.match(name) or name.startswith(unused_heads))
+                if not (is_other_part or name.endswith(_BUFFERS)):
+                    raise self.config.unsupported(f"a model with the tensor {full_name}")
                 log.debug("%s is left out", full_name)
             elif 0 in tensor.shape:
                 raise self.config.damaged(f"the tensor {full_name} is empty")
@@ -126,6 +142,16 @@ class Conversion:
                 self.tensors[prefix + target] = Planned.of(tensor)
         for name, numbered in experts.items():
             self.tensors[name] = self._stacked(name, numbered)
+
+    def check_switch(self, key: str, *endings: str) -> None:
+        """The flag `key` says whether the model has the tensors whose names end so. A missing bias is zero."""
+        found = [name for ending in endings for name in self.named(ending)]
+        is_on = self.config.flag(key, False)
+        if found and not is_on:
+            source = self.tensors[found[0]].sources[0]
+            raise self.config.damaged(f"{key} is not set, but it has the tensor {source.name}")
+        if is_on and not found and not endings[0].endswith(".bias"):
+            raise self.config.damaged(f"{key} is set, but the tensor that becomes {endings[0]} is missing")
 
     def add(self, name: str, values: ArrayLike) -> None:
         self.tensors[name] = Planned.of(Tensor.from_array(name, np.asarray(values)))

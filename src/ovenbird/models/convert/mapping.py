@@ -48,7 +48,8 @@ def convert_decoder(
 ) -> None:
     """The sizes, positions and tensors of a Llama-like model. `names` adds to the usual ones."""
     config = conversion.config
-    config.choice(config.spelling("hidden_activation", "hidden_act"), activations, activations[0])
+    activation = "hidden_activation" if "hidden_activation" in config.defaults else "hidden_act"
+    config.choice(activation, activations, activations[0])
     conversion.copy_counts(SIZES)
     size = head_size(config)
     conversion.metadata |= {
@@ -62,6 +63,8 @@ def convert_decoder(
     if not config.flag("is_causal", True):
         conversion.metadata["attention.causal"] = False
     conversion.rename({**DECODER_NAMES, **names})
+    conversion.check_switch("attention_bias", "attn_q.bias", "attn_qkv.bias", "attn_output.bias")
+    conversion.check_switch("mlp_bias", "ffn_up.bias", "ffn_up_shexp.bias")
     convert_rope(conversion, size)
 
 
@@ -118,6 +121,8 @@ def convert_window(conversion: Conversion, otherwise: Sequence[bool] | None = No
     """`otherwise` says which layers slide when the configuration does not list them; by default, all."""
     slides = layers_of_type(conversion, "sliding_attention", otherwise or [True] * conversion.layers)
     if (window := conversion.config.count("sliding_window", 0, least=0)) and any(slides):
+        if not conversion.config.flag("is_causal", True):
+            window *= 2  # transformers looks so far to each side, and GGUF gives the whole width
         conversion.metadata |= {"attention.sliding_window": window, "attention.sliding_window_pattern": slides}
 
 
@@ -127,7 +132,8 @@ def interleaved_rows(rows: int, heads: int) -> np.ndarray:
 
 
 def interleave_pairs(conversion: Conversion) -> None:
-    config, size = conversion.config, head_size(conversion.config)
+    config = conversion.config
+    size = head_size(config)
     if conversion.metadata["rope.dimension_count"] != size or size % 2:
         raise config.unsupported("a partial_rotary_factor or an odd head_dim in this architecture")
     for part, count in (("attn_q", config.count("num_attention_heads")), ("attn_k", key_heads(config))):
@@ -145,17 +151,29 @@ def rope_settings(config: Fields) -> Fields:
     parameters = config.section("rope_parameters")
     for section in (parameters, parameters.section("full_attention"), config.section("rope_scaling")):
         values |= {"rope_type" if key == "type" else key: value for key, value in section.items()}
+    if "original_max_position_embeddings" in config:  # as in Phi-3, where it overrules the others
+        values["original_max_position_embeddings"] = config.values["original_max_position_embeddings"]
     prefix = config.spelling("rope_scaling", "rope_parameters") + "."
     return Fields(config.source, {prefix + key: value for key, value in values.items()}, prefix)
 
 
+def usual_rope(config: Fields, parameters: Mapping[str, object]) -> dict[str, object]:
+    """For `derived`, in a model whose RoPE is scaled unless its configuration says otherwise."""
+    return {} if "rope_parameters" in config or "rope_scaling" in config else {"rope_parameters": parameters}
+
+
 def convert_rope(conversion: Conversion, head: int) -> None:
-    rope, metadata = rope_settings(conversion.config), conversion.metadata
+    config = conversion.config
+    metadata = conversion.metadata
+    rope = rope_settings(config)
     kind = rope.choice("rope_type", _ROPE_TYPES, "default")
-    base, share = rope.number("rope_theta", 10_000), min(rope.number("partial_rotary_factor", 1), 1)
+    base = rope.number("rope_theta", 10_000)
+    share = min(rope.number("partial_rotary_factor", 1), 1)
+    if share < 1 and kind != "proportional" and "partial_rotary_factor" not in config.defaults:
+        raise config.unsupported("a partial_rotary_factor in this architecture")
     size = head if kind == "proportional" else int(head * share)
     metadata |= {"rope.freq_base": base, "rope.dimension_count": size}
-    context = metadata["context_length"]
+    context = config.count("max_position_embeddings")
     original = rope.count("original_max_position_embeddings", context, least=2)
     factor = rope.number("factor", context / original)
     if kind == "linear":
@@ -190,7 +208,8 @@ def convert_rope_sections(conversion: Conversion, usual: Sequence[int]) -> None:
 
 
 def _yarn(rope: Fields, factor: float) -> dict[str, object]:
-    above, below = (rope.number(key, 0, least=0) for key in ("mscale", "mscale_all_dim"))
+    above = rope.number("mscale", 0, least=0)
+    below = rope.number("mscale_all_dim", 0, least=0)
     usual = yarn_magnitude(factor)
     magnitude = yarn_magnitude(factor, above) / yarn_magnitude(factor, below) if above and below else usual
     return {

@@ -10,7 +10,7 @@ from ovenbird.models.reader import Reader
 
 def linear(block: Reader, name: str, x: Node, size: int) -> Node:
     """`x` by the matrix `name`, plus its bias if the file has one."""
-    return _biased(block, name, g.mul_mat(block.weight(f"{name}.weight", size, x.dim(-1)), x))
+    return biased(block, name, g.mul_mat(block.weight(f"{name}.weight", size, x.dim(-1)), x))
 
 
 def linears(block: Reader, x: Node, fused: str, **sizes: int) -> list[Node]:
@@ -28,7 +28,7 @@ def rms_norm(block: Reader, name: str | None, x: Node, epsilon: float | None = N
 
 def layer_norm(block: Reader, name: str, x: Node, epsilon: float | None = None) -> Node:
     x = g.norm(x, epsilon or block.number("attention.layer_norm_epsilon"))
-    return _biased(block, name, g.mul(x, block.weight(f"{name}.weight", x.dim(-1))))
+    return biased(block, name, g.mul(x, block.weight(f"{name}.weight", x.dim(-1))))
 
 
 def split(x: Node, *sizes: int) -> list[Node]:
@@ -80,8 +80,8 @@ def gated_feed_forward(
 
 def convolve(block: Reader, name: str, x: Node, taps: int) -> Node:
     """A causal convolution of each channel along the sequence."""
-    return _biased(block, name, g.ssm_conv(x, block.weight(f"{name}.weight", x.dim(1), taps), key=block.name("conv")))
+    return biased(block, name, g.ssm_conv(x, block.weight(f"{name}.weight", x.dim(1), taps), key=block.name("conv")))
 
 
-def _biased(block: Reader, name: str, x: Node) -> Node:
+def biased(block: Reader, name: str, x: Node) -> Node:
     return g.add(x, block.weight(f"{name}.bias", x.dim(-1))) if block.has(f"{name}.bias") else x

@@ -41,7 +41,8 @@ def run_layers(model: Reader, x: Node, layer: Part) -> Node:
 
 def outputs(model: Reader, hidden: Node, *, scale: float = 1.0, soft_cap: float = 0.0) -> Outputs:
     """Without an output matrix of its own, a model uses its embeddings."""
-    if model.flag("embeddings_only", False):
+    if model.flag("embeddings_only", False) or not model.flag("attention.causal", True):
+        model.skip("output.weight", "output.bias")
         return {"hidden": hidden}
     table = embedding_table(model)
     logits = linear(model, "output", hidden, table.dim(0)) if model.has("output.weight") else g.mul_mat(table, hidden)

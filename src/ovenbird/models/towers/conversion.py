@@ -1,5 +1,6 @@
 """The plan of a projector's GGUF file that is to be made from a checkpoint."""
 
+import math
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -29,12 +30,14 @@ _OWNER = re.compile(
     r"(?:model\.)?(?:(?:vision_tower|vision_model|visual|multi_modal_projector|connector|embed_vision)\.)+"
 )
 _IN_LAYER = re.compile(r"(?:encoder\.layers|blocks)\.(\d{1,9})\.(.+)")
+_POOLING_HEAD = "head."  # SigLIP's, which no language model reads
 _HALVES = [0.5, 0.5, 0.5]
 
 
 class TowerConversion:
-    """A tower's `convert` reads `config`, `vision` and `processor`, and fills `metadata` and `tensors`.
+    """The plan of a projector's GGUF file, made from a checkpoint.
 
+    A tower's `convert` reads `config`, `vision` and `processor`, and fills `metadata` and `tensors`.
     The keys of `metadata` leave out "clip.vision.".
     """
 
@@ -44,6 +47,7 @@ class TowerConversion:
         self.vision = config.section("vision_config")
         self.metadata: dict[str, Any] = {}
         self.tensors: dict[str, Planned] = {}
+        self.has_weights = any(map(_OWNER.match, checkpoint))
         self._checkpoint = checkpoint
 
     def convert_sizes(self, **defaults: int) -> None:
@@ -67,6 +71,8 @@ class TowerConversion:
         processor = self.processor
         if not (processor.flag("do_resize", True) and processor.flag("do_rescale", True)):
             raise processor.unsupported("an image processor that does not resize and rescale")
+        if not math.isclose(processor.number("rescale_factor", 1 / 255), 1 / 255, rel_tol=1e-3):
+            raise processor.unsupported("a rescale_factor other than 1/255")
         normalizes = processor.flag("do_normalize", normalizes)
         for key, neutral in (("image_mean", 0.0), ("image_std", 1.0)):
             given = [each.number("", least=-10) for each in processor.entries(key, 3)] if key in processor else _HALVES
@@ -87,7 +93,7 @@ class TowerConversion:
             target = names.get(name, f"{names[module]}.{suffix}" if module in names else None)
             if target:
                 self.tensors[prefix + target] = Planned.of(tensor)
-            elif layer:
+            elif not name.startswith(_POOLING_HEAD):
                 raise self.config.unsupported(f"a model with the tensor {full_name}")
 
     def take(self, name: str, *shape: int) -> np.ndarray:
