@@ -54,7 +54,7 @@ def _with_manifest(model: Model, manifest: Manifest) -> Model:
             del parameters[setting]
     return replace(
         model,
-        chat_template=model.chat_template or chat.template_of(manifest, model.metadata),
+        chat_template=chat.template_of(manifest, model.metadata, model.chat_template),
         preamble=chat.preamble_of(manifest),
         defaults={**model.defaults, **sampling_defaults(model.name, parameters)},
         stop=tuple(text for text in stop if isinstance(text, str) and text) if isinstance(stop, list) else model.stop,
