@@ -32,10 +32,13 @@ def engine_of(folder):
 
 
 def test_lower_case_spares_the_control_tokens_of_a_prompt(tmp_path):
-    prompts = {"prompts": {"query": "[MASK] Find: "}, "default_prompt_name": "query"}
-    with engine_of(changed("distilbert", tmp_path, {MODEL: prompts, TRANSFORMER: {"do_lower_case": True}})) as engine:
+    prompts = {"prompts": {"query": "<TASK>Find: "}, "default_prompt_name": "query"}
+    folder = changed("modernbert", tmp_path, {MODEL: prompts, TRANSFORMER: {"do_lower_case": True}})
+    for path in folder.glob("tokenizer*.json"):
+        path.write_bytes(path.read_bytes().replace(b"<pad>", b"<TASK>"))
+    with engine_of(folder) as engine:
         ids = engine.embedding_tokens("ΟΔΟΣ Clay")
-        assert ids[1:-1] == engine.tokenizer.encode("[MASK] find: οδοσ clay", parse_special=True, add_bos=False)
+        assert ids[1:-1] == engine.tokenizer.encode("<TASK>find: οδοσ clay", parse_special=True, add_bos=False)
 
 
 def test_a_cross_encoder_puts_its_default_prompt_before_the_query(tmp_path):
