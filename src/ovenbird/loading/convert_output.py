@@ -72,7 +72,8 @@ def write_planned(
             writer.write_header_to_file()
             writer.write_kv_data_to_file()
             writer.write_ti_data_to_file()
-        done, total = 0, sum(sizes.values())
+        done = 0
+        total = sum(sizes.values())
         with partial.open("ab") as file:
             for name, planned in tensors.items():
                 writer.write_padding(file, file.tell())

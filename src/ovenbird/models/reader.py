@@ -47,7 +47,9 @@ class Reader(Fields):
         self.layers = self._stored_layers - self.count("nextn_predict_layers", 0, least=0, most=self._stored_layers - 1)
         self.trained_context = self.count("context_length")
         self.context_length = context_length or self.trained_context
-        self.tokens, self.positions, self._output_rows = g.tokens(), g.positions(), g.output_rows()
+        self.tokens = g.tokens()
+        self.positions = g.positions()
+        self._output_rows = g.output_rows()
         self.media: MediaPorts | None = None
         self._tensors = file.tensors
         self._nodes: dict[str, g.Node] = {}

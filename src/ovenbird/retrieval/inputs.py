@@ -41,7 +41,7 @@ class _Start(NamedTuple):
 
 @dataclass(frozen=True)
 class InputEncoder:
-    """Encodes texts and pairs for one model, within its `context`.
+    """The encoder of texts and pairs for one model, within its `context`.
 
     `limited_by` is the option that would lengthen that. `what` names a text in errors, as in "text 3".
     """

@@ -67,7 +67,8 @@ def attention(block: Reader, x: Node, index: g.SparseIndex | None = None) -> Nod
 
 
 def delta_net(block: Reader, x: Node, gate_activation: UnaryFunction = "silu") -> Node:
-    inner, key_size = block.count("ssm.inner_size"), block.count("ssm.state_size")
+    inner = block.count("ssm.inner_size")
+    key_size = block.count("ssm.state_size")
     count = block.divisor("ssm.time_step_rank", inner)
     keys = block.divisor("ssm.group_count", count) * key_size
     if keys != count * key_size and not block.flag("ssm.v_head_reordered", True):
@@ -112,7 +113,8 @@ def convert(conversion: Conversion, names: dict[str, str] = NAMES) -> None:
 def _deal_value_heads(conversion: Conversion) -> None:
     """A checkpoint has the value heads of each key head together. GGUF deals them out, one to each key head in turn."""
     metadata = conversion.metadata
-    groups, inner = metadata["ssm.group_count"], metadata["ssm.inner_size"]
+    groups = metadata["ssm.group_count"]
+    inner = metadata["ssm.inner_size"]
     count = metadata["ssm.time_step_rank"]
     share = count // conversion.config.divisor("linear_num_key_heads", count)
     keys = 2 * groups * metadata["ssm.state_size"]

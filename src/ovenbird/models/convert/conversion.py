@@ -119,11 +119,13 @@ class Conversion:
         experts: dict[str, dict[int, Tensor]] = {}
         predictors = self.config.count("num_nextn_predict_layers", 0, least=0)  # layers that only draft tokens
         for full_name, tensor in self._checkpoint.items():
-            name, prefix = _PREFIXES.sub("", full_name, count=1), ""
+            name = _PREFIXES.sub("", full_name, count=1)
+            prefix = ""
             if layer := _IN_LAYER.fullmatch(name):
                 if self.layers <= int(layer[1]) < self.layers + predictors:
                     continue
-                name, prefix = layer[2], f"blk.{int(layer[1])}."
+                name = layer[2]
+                prefix = f"blk.{int(layer[1])}."
             if expert := _ONE_EXPERT.fullmatch(name):
                 name = f"{expert[1]}.{expert[3]}"
             module, _, suffix = name.rpartition(".")

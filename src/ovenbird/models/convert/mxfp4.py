@@ -13,7 +13,10 @@ BLOCK_VALUES = 32
 
 @dataclass(frozen=True)
 class Mxfp4Experts(Planned):
-    """The sources are the values [experts, rows, blocks, 16 bytes] and their scales. `rows` picks from each expert."""
+    """A planned stack of MXFP4 matrices.
+
+    The sources are the values [experts, rows, blocks, 16 bytes] and their scales. `rows` picks from each expert.
+    """
 
     rows: tuple[int, int] = (0, 1)  # the first, and the step
 

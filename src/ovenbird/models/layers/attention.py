@@ -10,6 +10,8 @@ from ovenbird.models.reader import MAX_HEAD_SIZE, Reader
 
 
 class Heads(NamedTuple):
+    """The numbers of a layer's query heads and key heads, and their sizes."""
+
     queries: int
     keys: int
     key_size: int
@@ -29,7 +31,8 @@ def project(block: Reader, x: Node, sizes: Heads, *, keys_as_values: bool = Fals
     if block.has("attn_qkv.weight"):
         q, k, v = split(linear(block, "attn_qkv", x, sum(widths)), *widths)
     else:
-        q, k = linear(block, "attn_q", x, widths[0]), linear(block, "attn_k", x, widths[1])
+        q = linear(block, "attn_q", x, widths[0])
+        k = linear(block, "attn_k", x, widths[1])
         v = k if keys_as_values else linear(block, "attn_v", x, widths[2])
     return heads(q, sizes.key_size), heads(k, sizes.key_size), heads(v, sizes.value_size)
 
@@ -67,7 +70,8 @@ def self_attention(block: Reader, x: Node, rope: Rope | None, *, head_norms: boo
     """`variant` has the arguments of `attend`."""
     q, k, v = project(block, x, read_heads(block))
     if head_norms:
-        q, k = rms_norm(block, "attn_q_norm", q), rms_norm(block, "attn_k_norm", k)
+        q = rms_norm(block, "attn_q_norm", q)
+        k = rms_norm(block, "attn_k_norm", k)
     if rope:
         q, k = rope.apply(block, q, k)
     return project_out(block, attend(block, q, k, v, **variant))

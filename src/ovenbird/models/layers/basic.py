@@ -72,7 +72,8 @@ def gated_feed_forward(
     """Some files keep the gate in the first half of `ffn_up`."""
     size = size or block.count("feed_forward_length")
     if block.has(f"ffn_gate{suffix}.weight"):
-        gate, up = linear(block, f"ffn_gate{suffix}", x, size), linear(block, f"ffn_up{suffix}", x, size)
+        gate = linear(block, f"ffn_gate{suffix}", x, size)
+        up = linear(block, f"ffn_up{suffix}", x, size)
     else:
         gate, up = split(linear(block, f"ffn_up{suffix}", x, 2 * size), size, size)
     return linear(block, f"ffn_down{suffix}", gated(activation, gate, up), block.width)

@@ -9,7 +9,10 @@ from ovenbird.graph.ops import UnaryFunction
 from ovenbird.models.layers.basic import gated, linear, scaled, split, sum_heads
 from ovenbird.models.reader import Reader
 
-SOFTMAX, SIGMOID = 1, 2  # GGUF's numbers for a router's gating function
+# GGUF's numbers for a router's gating function.
+SOFTMAX = 1
+SIGMOID = 2
+
 Gating = Callable[[Node, Node], Node]  # from the gate and up projections to what the down projection takes
 
 

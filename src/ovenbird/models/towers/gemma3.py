@@ -16,6 +16,8 @@ _NAMES = {"mm_input_projection_weight": "mm.input_projection.weight", "mm_soft_e
 
 
 class Gemma3Tower(Tower):
+    """Gemma 3's vision encoder and projector."""
+
     architectures = ("gemma3",)
     mark = "<start_of_image>"
     placeholder = "<image_soft_token>"

@@ -38,6 +38,8 @@ _ROPE_BASE = 100
 
 
 class Gemma4Tower(Tower):
+    """Gemma 4's vision encoder and projector."""
+
     architectures = ("gemma4",)
     mark = "<|image|>"
     placeholder = "<|image|>"

@@ -18,6 +18,8 @@ _EDGE = "<fake_token_around_image>"
 
 
 class Idefics3Tower(Tower):
+    """The vision encoder and connector of SmolVLM and Idefics 3."""
+
     architectures = ("llama",)
     mark = "<image>"
     placeholder = "<image>"

@@ -26,6 +26,8 @@ _MAX_TILES = 64
 
 
 class Lfm2Tower(Tower):
+    """LFM2-VL's vision encoder and projector."""
+
     architectures = ("lfm2",)
     mark = "<image>"
     placeholder = "<image>"

@@ -50,6 +50,8 @@ _ROPE_BASE = 10_000
 
 
 class Qwen3Tower(Tower):
+    """The vision encoder and patch merger of Qwen3-VL and Qwen3.5."""
+
     architectures = ("qwen35", "qwen35moe", "qwen3vl", "qwen3vlmoe")
     mark = "<|vision_start|><|image_pad|><|vision_end|>"
     placeholder = "<|image_pad|>"

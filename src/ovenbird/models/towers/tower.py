@@ -22,7 +22,7 @@ _LAYER = re.compile(r"blk\.(\d{1,9})\.")
 
 
 class Tile(NamedTuple):
-    """What the tower sees at once: the picture is resized to each of `resizes` in turn, and a `size` is cut out."""
+    """A part of a picture that is encoded at once: a `size` cut out after each of `resizes` in turn."""
 
     resizes: tuple[Size, ...]
     size: Size
@@ -38,8 +38,9 @@ Layout = list[str | Tile]  # a picture's part of the prompt: markup, and a span 
 
 
 class Tower(ABC):
-    """The graph gives "features", a row for each `merge` by `merge` patches, in reading order.
+    """A vision encoder with its projector.
 
+    The graph gives "features", a row for each `merge` by `merge` patches, in reading order.
     A row is the token's embedding, followed by what is added after each of the model's first `deep_layers` layers.
     """
 
