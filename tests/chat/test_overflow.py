@@ -174,3 +174,12 @@ def test_the_caller_gets_what_was_dropped():
         reply = engine.chat(messages, overflow="drop_oldest", max_tokens=100)
     assert reply.dropped_indices == list(range(2, 2 + reply.dropped_messages)) and reply.dropped_messages > 10
     assert reply.dropped[1::2] == messages[3 : 2 + reply.dropped_messages : 2]
+
+
+def test_a_session_that_starts_afresh_forgets_its_cut():
+    with tiny_engine() as engine, engine.session(overflow="drop_oldest") as session:
+        session.add_messages([say(role, "Hello there") for role in ("user", "assistant") * 30])
+        session.rewind(0)
+        session.add_messages([TASK, *(message for number in range(8) for message in step(number, 10))])
+        session.add_messages([say("assistant", "Done."), say("user", "More. " * 60)])
+        assert session.messages[0] == TASK

@@ -256,7 +256,9 @@ class ConversationEditor:
 def _awaiting(old: Conversation, messages: tuple[Message, ...], settings: Settings) -> Conversation:
     """With other messages, whose tokens are still to be rendered."""
     prompted = bool(messages) and messages[-1].role in ("user", "tool")
-    return replace(old.with_rendering(settings.changed(RENDERING)), messages=messages, prompted=prompted, turn=None)
+    cut = old.cut if old.cut and old.cut.start <= len(old.messages) else None  # an undo or a rewind may have passed it
+    rendering = settings.changed(RENDERING)
+    return replace(old.with_rendering(rendering), messages=messages, prompted=prompted, turn=None, cut=cut)
 
 
 def _turn_starts(messages: Sequence[Message]) -> list[int]:

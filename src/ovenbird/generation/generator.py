@@ -63,6 +63,9 @@ class Generator:
         output = Output(reader, sampler.logprobs, dropped, streaming=streaming, has_stops=bool(stop))
 
         pictures = conversation.pictures
+        media = None
+        if pictures:
+            media = self._vision.inputs(self._runner, conversation.tokens, pictures, settings.cache_salt)
         room = self._runner.context_length - len(conversation.tokens)
         prompt = Prompt(
             tokens=conversation.tokens,
@@ -70,9 +73,7 @@ class Generator:
             settings=settings,
             vocabulary=vocabulary,
             started=started,
-            media=self._vision.inputs(self._runner, conversation.tokens, pictures, settings.cache_salt)
-            if pictures
-            else None,
+            media=media,
         )
         drafters = self._new_drafters(settings)
         speculation = Speculation(drafters) if drafters else None
