@@ -1,4 +1,8 @@
-"""How each family of BPE vocabularies cuts text into words, by the name in `tokenizer.ggml.pre`."""
+"""How each family of BPE vocabularies cuts text into words, by the name in `tokenizer.ggml.pre`.
+
+To add one, add a row to `FAMILIES`. A checkpoint has no such name, and gets the row that cuts a test text as it does.
+Characters that only recent versions of Unicode assign may be cut otherwise than by llama.cpp.
+"""
 
 import re
 from collections.abc import Callable, Iterator

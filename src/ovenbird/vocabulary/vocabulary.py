@@ -1,4 +1,9 @@
-"""A model's tokens, and the way from text to ids and back."""
+"""A model's tokens, and the way from text to ids and back.
+
+Where llama.cpp departs from a model's original tokenizer, the original is followed. NFC normalisation, and a space at
+the start of the text only, are applied if the file asks for them. WordPiece keeps Hangul syllables and spacing marks
+whole, and gives [UNK] for a word of over 100 characters.
+"""
 
 import logging
 import operator
@@ -265,7 +270,7 @@ class Vocabulary:
             log.warning("%s names no pre-tokenizer, so answers may be worse; convert it again", self._fields.source)
             name = "default"
         if not isinstance(name, str) or name not in PRE_TOKENIZERS:
-            raise self._fields.unsupported(f"the pre-tokenizer {name!r:.60}", "docs/text.md lists those that are")
+            raise self._fields.unsupported(f"the pre-tokenizer {name!r:.60}", "docs/text.md links to those that are")
         return PRE_TOKENIZERS[name]
 
     def _read_space_rule(self) -> str:

@@ -143,6 +143,7 @@ def random_grammar(draw):
     return f'root ::= {choice(1)}\nx ::= "ア" | "あ" {choice(0)}\ny ::= {regular}'
 
 
+# OVENBIRD_GRAMMARS=400 compares more random grammars with their languages.
 @pytest.mark.parametrize("seed", range(int(os.environ.get("OVENBIRD_GRAMMARS", "25"))))
 def test_a_random_grammar_accepts_its_language_and_nothing_else(seed):
     source = random_grammar(random.Random(seed))

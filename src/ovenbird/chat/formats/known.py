@@ -1,6 +1,7 @@
 """The formats that probing cannot derive, because a model writes more than its template shows.
 
-Each is chosen only if it reads back what the template renders, or if the template renders no calls at all.
+Harmony is known by its headers. Any other is chosen only if it reads back what the template renders, or if the
+template renders no calls at all. To add one, add a record here and a template to `STYLES` in tests/chat/styles.py.
 """
 
 from dataclasses import replace

@@ -1,7 +1,8 @@
 """Running untrusted Jinja as transformers would, within a budget.
 
 Jinja's own sandbox keeps a template away from Python's objects. On top of that, every loop, call, filter and operator
-here checks the clock and the size of its result. Messages of errors read on from "the chat template".
+here checks the clock and the size of its result, and the few filters and methods that pad, wrap or batch are left out.
+Messages of errors read on from "the chat template".
 """
 
 import json
