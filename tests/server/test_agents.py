@@ -42,7 +42,7 @@ def codex(items):
                 "type": "custom",
                 "name": "apply_patch",
                 "description": "Edit.",
-                "format": {"type": "grammar", "syntax": "lark", "definition": "start: /.+/"},
+                "format": {"type": "grammar", "syntax": "lark", "definition": r"start: /(.|\n)+/"},
             },
             {
                 "type": "namespace",

@@ -1,4 +1,5 @@
 import json
+import re
 
 import pydantic
 import pytest
@@ -24,7 +25,7 @@ def streamed(server, **fields):
     for index, item in enumerate(response.output):
         own = [event for event in events if getattr(event, "output_index", None) == index]
         assert (own[0].type, own[-1].type) == ("response.output_item.added", "response.output_item.done")
-        text = item.arguments if item.type == "function_call" else item.content[0].text
+        text = getattr(item, "arguments", None) or getattr(item, "input", None) or item.content[0].text
         assert "".join(getattr(event, "delta", "") for event in own) == text
     return response
 
@@ -96,3 +97,37 @@ def test_the_clients_parse_helper(server):
 def test_truncation_drops_the_oldest_turns(server):
     old = [{"role": "user", "content": "z" * 3000}, {"role": "assistant", "content": "So?"}]
     assert whole(server, input=[*old, *HELLO], truncation="auto", max_output_tokens=1).usage.input_tokens < 100
+
+
+def calling(name, **arguments):
+    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
+
+
+@both_ways
+@pytest.mark.parametrize(("syntax", "definition"), [("lark", 'start: "ls " /[ab]{3}/'), ("regex", "ls [ab]{3}")])
+def test_a_custom_tools_input_follows_its_grammar(server, script, ask, syntax, definition):
+    tools = [
+        {"type": "custom", "name": "sh", "format": {"type": "grammar", "syntax": syntax, "definition": definition}}
+    ]
+    script(calling("sh", input="rm -rf"))
+    call = ask(server, tools=tools, max_output_tokens=200, parallel_tool_calls=False, extra_body={"seed": 1}).output[0]
+    assert (call.type, call.name) == ("custom_tool_call", "sh")
+    assert re.fullmatch("ls [ab]{3}", call.input)
+
+
+def test_a_grammar_that_cannot_be_enforced_is_refused(server):
+    tools = [
+        {"type": "custom", "name": "sh", "format": {"type": "grammar", "syntax": "lark", "definition": "start: ("}}
+    ]
+    refusal = server.http.post("/v1/responses", json={"input": "Hello", "tools": tools})
+    assert (refusal.status_code, refusal.json()["error"]["param"]) == (400, "tools")
+
+
+def test_a_call_that_the_engine_withdraws_is_no_output(server, script):
+    script(calling("weather", city="Atlantis"))
+    with server.client.responses.stream(model="model", input="Hello", tools=TOOLS) as stream:
+        *withdrawn, _ = [event.item for event in stream if event.type == "response.output_item.done"]
+        response = stream.get_final_response()
+    assert {(call.status, call.arguments) for call in withdrawn} == {("incomplete", "")}
+    assert [item.type for item in response.output] == ["message"]
+    assert "Atlantis" in response.output_text

@@ -55,8 +55,12 @@ def call_entry(call_id: str, name: str, arguments: str | Json) -> Json:
 
 def parsed_arguments(call: ToolCall) -> Json | None:
     """None for a call that was cut short."""
+    return whole_object(call.arguments or "{}")
+
+
+def whole_object(text: str) -> Json | None:
     try:
-        arguments = pydantic_core.from_json(call.arguments or "{}", allow_inf_nan=False)
+        arguments = pydantic_core.from_json(text, allow_inf_nan=False)
     except ValueError:
         return None
     return arguments if isinstance(arguments, dict) else None
@@ -69,13 +73,25 @@ class Placed(NamedTuple):
     places: Sequence[int] = ()
 
 
-class Function(Shape):
-    """A tool that the model may call, with the JSON Schema of its arguments."""
+class Offer(Shape):
+    """A tool that the model may call."""
 
     name: str
     description: str | None = None
+
+    @abstractmethod
+    def definition(self) -> Json:
+        """The tool as the setting `tools` takes it."""
+
+
+class Function(Offer):
+    """A tool that takes JSON arguments, with their schema."""
+
     parameters: Schema | None = None
     strict: bool | None = None
+
+    def definition(self) -> Json:
+        return {"type": "function", "function": self.model_dump(include=set(Function.model_fields), exclude_none=True)}
 
 
 class Reasoning(Shape):
@@ -141,27 +157,23 @@ class ConversationRequest(GenerationRequest):
             "reasoning_budget": self.thinking.budget_tokens if self.thinking else self.reasoning.max_tokens,
         }
 
-    def tool_settings(self, functions: Sequence[Function], mode: ToolMode, allowed: list[str] | None = None) -> Json:
-        """With `allowed`, only the functions of those names are offered."""
-        _check_offered(allowed or [], functions)
-        tools = [
-            {"type": "function", "function": function.model_dump(include=set(Function.model_fields), exclude_none=True)}
-            for function in functions
-            if allowed is None or function.name in allowed
-        ]
+    def tool_settings(self, offers: Sequence[Offer], mode: ToolMode, allowed: list[str] | None = None) -> Json:
+        """With `allowed`, only the tools of those names are offered."""
+        _check_offered(allowed or [], offers)
+        tools = [offer.definition() for offer in offers if allowed is None or offer.name in allowed]
         if tools:
             return {"tools": tools, "tool_choice": mode, "parallel_tool_calls": self.parallel_tool_calls}
         if mode == "required":
             raise ApiError("a tool call is required, but there are no tools", field="tool_choice")
         return {}
 
-    def named_tool_settings(self, functions: Sequence[Function], name: str) -> Json:
+    def named_tool_settings(self, offers: Sequence[Offer], name: str) -> Json:
         """All the tools stay in the prompt, so that it keeps its cached prefix."""
-        _check_offered([name], functions)
+        _check_offered([name], offers)
         choice: Any = {"type": "function", "function": {"name": name}}
-        return self.tool_settings(functions, "required") | {"tool_choice": choice}
+        return self.tool_settings(offers, "required") | {"tool_choice": choice}
 
 
-def _check_offered(names: list[str], functions: Sequence[Function]) -> None:
-    if unknown := set(names) - {function.name for function in functions}:
+def _check_offered(names: list[str], offers: Sequence[Offer]) -> None:
+    if unknown := set(names) - {offer.name for offer in offers}:
         raise ApiError(f"{min(unknown)!r:.100} is not among the tools", field="tool_choice")

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from ovenbird import Chunk, Logprob, Reply
+from ovenbird.server.conversation import whole_object
 from ovenbird.server.errors import ApiError, Overflow
 from ovenbird.server.logprobs import logprob_entries, text_logprobs
 from ovenbird.server.openai.errors import error_message
@@ -69,6 +70,7 @@ class ResponseWriter:
         empty = {"error": None, "incomplete_details": None, "usage": None}
         self.response: Json = described | empty | {"status": "in_progress", "output": []}
         self._numbers = itertools.count()
+        self._places = itertools.count()
         self._item: _Item | None = None
         self._held_logprobs: list[Logprob] = []
 
@@ -108,7 +110,7 @@ class ResponseWriter:
     def _append(self, kind: _Kind, text: str, **fields: object) -> Iterator[Json]:
         if self._item is None or self._item.kind != kind:
             yield from self._close("completed")
-            self._item = _Item(kind, len(self.response["output"]), new_id(_ID_PREFIXES[kind]), fields)
+            self._item = _Item(kind, next(self._places), new_id(_ID_PREFIXES[kind]), fields)
             yield self._event("output_item.added", output_index=self._item.index, item=self._item.body("in_progress"))
             if not self._item.is_call:
                 yield self._event("content_part.added", **self._item.place, part=self._item.part())
@@ -126,6 +128,11 @@ class ResponseWriter:
         item = self._item
         self._item = None
         if item is None:
+            return
+        if item.is_call and status == "completed" and whole_object("".join(item.pieces)) is None:
+            # The engine has withdrawn the call. Every item that was added must end, but this one is no output.
+            item.pieces.clear()
+            yield self._event("output_item.done", output_index=item.index, item=item.body("incomplete"))
             return
         body = item.body(status)
         done = f"{_EVENT_STEMS[item.kind]}.done"

@@ -1,4 +1,4 @@
-"""The tools of /v1/responses, as the plain functions that a chat template knows."""
+"""The tools of /v1/responses, as the engine takes them."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -9,16 +9,9 @@ import pydantic_core
 from pydantic import ConfigDict, Field
 
 from ovenbird.server import limits
-from ovenbird.server.conversation import Function
+from ovenbird.server.conversation import Function, Offer
 from ovenbird.server.errors import ApiError
 from ovenbird.server.request import Json, List, Shape, filled, other_than, skip
-
-_ONE_STRING = {
-    "type": "object",
-    "properties": {"input": {"type": "string"}},
-    "required": ["input"],
-    "additionalProperties": False,
-}
 
 
 class FunctionTool(Function):
@@ -35,13 +28,14 @@ class CustomFormat(Shape):
     definition: str | None = Field(None, max_length=limits.SCHEMA_BYTES)
 
 
-class CustomTool(Shape):
+class CustomTool(Offer):
     """A tool that takes one text, such as a patch."""
 
     type: Literal["custom"]
-    name: str
-    description: str | None = None
     format: CustomFormat | None = None
+
+    def definition(self) -> Json:
+        return self.model_dump(exclude_none=True)
 
 
 class Namespace(Shape):
@@ -77,20 +71,20 @@ class Offered:
 
 
 class Toolbox:
-    """A request's tools as plain functions.
+    """A request's tools as one flat list.
 
     The model calls a namespace's tool by a name that joins the two, and a custom tool with one string argument.
     """
 
     def __init__(self, tools: Sequence[Tool]) -> None:
-        self.functions: list[Function] = []
+        self.offers: list[Offer] = []
         self._offered: dict[str, Offered] = {}
         for namespace, tool in _flattened(tools):
             name = joined_name(namespace, tool.name)
-            self.functions.append(_function(name, tool))
+            self.offers.append(tool.model_copy(update={"name": name}))
             self._offered[name] = Offered(tool.name, namespace, isinstance(tool, CustomTool))
-        if len(self.functions) > limits.TOOLS:
-            raise ApiError(f"{len(self.functions):,} tools are over the limit of {limits.TOOLS}", field="tools")
+        if len(self.offers) > limits.TOOLS:
+            raise ApiError(f"{len(self.offers):,} tools are over the limit of {limits.TOOLS}", field="tools")
 
     def called(self, name: str) -> Offered:
         return self._offered.get(name) or Offered(name)
@@ -127,12 +121,3 @@ def _flattened(tools: Sequence[Tool]) -> Iterator[tuple[str | None, FunctionTool
             skip("hosted tool", tool.type)
         else:
             yield None, tool
-
-
-def _function(name: str, tool: FunctionTool | CustomTool) -> Function:
-    if isinstance(tool, FunctionTool):
-        return tool.model_copy(update={"name": name})
-    description = tool.description or ""
-    if tool.format and tool.format.definition:
-        description += f"\n\nThe input must match this {tool.format.syntax} grammar:\n{tool.format.definition}"
-    return Function(name=name, description=description.strip() or None, parameters=_ONE_STRING)

@@ -128,12 +128,12 @@ class ResponseRequest(ConversationRequest):
         toolbox = self._toolbox
         match self.tool_choice:
             case NamedTool(name=name, namespace=namespace):
-                return self.named_tool_settings(toolbox.functions, toolbox.function_name(name, namespace))
+                return self.named_tool_settings(toolbox.offers, toolbox.function_name(name, namespace))
             case AllowedTools(mode=mode, tools=allowed):
                 names = [toolbox.function_name(tool.name, tool.namespace) for tool in allowed]
-                return self.tool_settings(toolbox.functions, mode, names)
+                return self.tool_settings(toolbox.offers, mode, names)
             case mode:
-                return self.tool_settings(toolbox.functions, mode)
+                return self.tool_settings(toolbox.offers, mode)
 
     def _described(self, model: str, settings: Json) -> Json:
         """A response repeats the request that it answers."""
