@@ -126,8 +126,8 @@ def test_a_grammar_that_cannot_be_enforced_is_refused(server):
 def test_a_call_that_the_engine_withdraws_is_no_output(server, script):
     script(calling("weather", city="Atlantis"))
     with server.client.responses.stream(model="model", input="Hello", tools=TOOLS) as stream:
-        *withdrawn, _ = [event.item for event in stream if event.type == "response.output_item.done"]
+        done = [event.item for event in stream if event.type == "response.output_item.done"]
         response = stream.get_final_response()
-    assert {(call.status, call.arguments) for call in withdrawn} == {("incomplete", "")}
-    assert [item.type for item in response.output] == ["message"]
-    assert "Atlantis" in response.output_text
+    assert {(call.status, call.arguments) for call in done if call.type != "message"} == {("incomplete", "")}
+    assert {item.type for item in response.output} == {"message"}
+    assert response.output_text == calling("weather", city="Atlantis")
