@@ -33,6 +33,7 @@ class Program(Protocol):
     def run(self, batch: Batch, inputs: Arrays | None = None, outputs: Sequence[str] | None = None) -> Arrays:
         """Advance every span's cache, and return the named outputs (all by default), valid until the next run.
 
+        A run for a drafter's outputs leaves the model's cache and outputs as they are: see `Graph.for_outputs`.
         `inputs` has an array for each of the graph's inputs; a held one may be left out once it has been given.
         """
 

@@ -8,6 +8,8 @@ from ovenbird.base.errors import GraphError
 from ovenbird.graph import ops
 from ovenbird.graph.node import Node
 
+DRAFTER = "draft."  # begins the keys of a drafter's inputs, outputs and slots, where a graph holds a model and one
+
 
 class Graph:
     """A computation graph: named outputs and all that they depend on. `nodes` has every node after its inputs."""
@@ -37,6 +39,15 @@ class Graph:
         """Whether `node` may be absorbed by the node that reads it."""
         return len(self.readers[node]) == 1 and node not in self.outputs.values()
 
+    def for_outputs(self, keys: Iterable[str]) -> "Graph":
+        """What a run for these outputs computes. A run of the model advances all of its cache, needed or not."""
+        wanted = Graph({key: self.outputs[key] for key in keys})
+        if all(key.startswith(DRAFTER) for key in wanted.outputs):
+            return wanted
+        model = in_order(node for key, node in self.outputs.items() if not key.startswith(DRAFTER))
+        stateful = [node for node in model if getattr(node.op, "slot", None) and node not in wanted.readers]
+        return Graph({**wanted.outputs, **{f"\0{index}": node for index, node in enumerate(stateful)}})
+
     @cached_property
     def digest(self) -> str:
         """A hash of the ops, their wiring and the weights' values. Names are left out."""
@@ -57,6 +68,8 @@ class Graph:
     def _find_slots(self) -> tuple[ops.Slot, ...]:
         owners: dict[str, tuple[ops.Slot, tuple[Node, ...]]] = {}
         for node in self.nodes:
+            if isinstance(node.op, ops.StoreKeys) or not getattr(node.op, "stores", True):
+                continue
             if slot := getattr(node.op, "slot", None):
                 written = node.inputs[1:3] if isinstance(slot, ops.KVSlot) else (node,)
                 if owners.setdefault(slot.key, (slot, written)) != (slot, written):

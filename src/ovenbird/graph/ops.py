@@ -258,11 +258,19 @@ class Attention(Op):
     block_size: int = _optional(0)
     blocks_kept: int = _optional(0)
     within: range | None = _optional(None)
+    stores: bool = _optional(True)  # if not, q is the only input, and it reads a slot that another op fills
 
     __repr__ = _describe
 
     def by_name(self, extras: Sequence[T]) -> dict[AttentionInput, T]:
         return dict(zip(self.extras, extras, strict=True))
+
+
+@dataclass(frozen=True)
+class StoreKeys(Op):
+    """The half of attention that fills the cache. Its inputs are the slot's arrays, and it gives the first."""
+
+    slot: KVSlot
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,9 @@ tokens gets a page too, so taking back the wrong ones only means choosing a page
     the first was right      [6]
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
+
+import numpy as np
 
 from ovenbird.backends.cache import NULL_PAGE, PAGE_TOKENS, Group
 from ovenbird.base.memory import Account
@@ -71,18 +73,20 @@ class PagePool:
 class Pages:
     """One page table for each group: all that a program needs to go on after `length` tokens."""
 
-    __slots__ = ("draft_start", "length", "pools", "tables")
+    __slots__ = ("draft_start", "features", "length", "pools", "tables")
 
     def __init__(self, pools: tuple[PagePool, ...]) -> None:
         self.pools = pools
         self.length = 0
         self.draft_start: int | None = None  # the tokens from this position on may be taken back
+        self.features: Mapping[int, np.ndarray] = {}  # by position: the latest hidden states, for a model's own drafter
         self.tables: list[list[int]] = [[] for _ in pools]
 
     def fork(self) -> "Pages":
         """A second holder of the same pages."""
         twin = Pages(self.pools)
         twin.length = self.length
+        twin.features = self.features
         twin.tables = [table.copy() for table in self.tables]
         for pool, table in zip(self.pools, self.tables, strict=True):
             pool.share(table)
@@ -110,6 +114,7 @@ class Pages:
                 kept = 1
             pool.release(reversed(table[kept:]))
             del table[kept:]
+        self.features = {position: row for position, row in self.features.items() if position < length}
         self.length = length
 
     def make_writable(self, stop: int, next_position: int, copy: CopyPage, *, overdraw: bool = False) -> bool:

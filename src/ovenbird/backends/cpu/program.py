@@ -135,10 +135,7 @@ class CpuProgram:
             POOL.leave()
 
     def _compile(self, keys: tuple[str, ...]) -> _Compiled:
-        """Leaves out what the wanted outputs do not need, unless it keeps state."""
-        wanted = Graph({key: self._graph.outputs[key] for key in keys})
-        stateful = [node for node in self._graph.nodes if getattr(node.op, "slot", None) and node not in wanted.readers]
-        graph = Graph({**wanted.outputs, **{f"\0{index}": node for index, node in enumerate(stateful)}})
+        graph = self._graph.for_outputs(keys)
         lowering = Lowering(graph, self.limits, self._memory, self._weights.matrices, self._leaf, self._compiler.isa)
         self._compiled[keys] = _Compiled(lowering, self._compiler, self._threads, keys)
         return self._compiled[keys]

@@ -57,15 +57,16 @@ class ReferenceProgram:
     def run(self, batch: Batch, inputs: Arrays | None = None, outputs: Sequence[str] | None = None) -> Arrays:
         self._inputs |= {key: array.copy() for key, array in self._guard.check(batch, inputs).items()}
         values = dict(self._weights)
-        last_readers = {source: node for node in self._graph.nodes for source in node.inputs}
-        for node in self._graph.nodes:
+        graph = self._graph.for_outputs(outputs) if outputs else self._graph
+        last_readers = {source: node for node in graph.nodes for source in node.inputs}
+        for node in graph.nodes:
             if node not in values:
                 started = time.perf_counter()
                 with np.errstate(all="ignore"):  # exp overflows harmlessly, and a damaged weight may be NaN
                     result = self._evaluate(node, batch, [values[source] for source in node.inputs])
                 values[node] = np.asarray(result, node.dtype)
                 self._seconds[node.op.name] += time.perf_counter() - started
-            for source in set(node.inputs).difference(self._graph.outputs.values()):
+            for source in set(node.inputs).difference(graph.outputs.values()):
                 if last_readers[source] is node:
                     del values[source]
         return {key: values[self._graph.outputs[key]] for key in outputs or self._graph.outputs}

@@ -15,7 +15,7 @@ from ovenbird.graph import Node, ops
 
 def evaluate(node: Node, batch: Batch, cache: HostCache, arguments: list[np.ndarray]) -> np.ndarray:
     op = node.op
-    assert isinstance(op, ops.Attention | ops.SsmConv | ops.SsmScan | ops.GatedDeltaNet | ops.NgramIds)
+    assert isinstance(op, ops.Attention | ops.StoreKeys | ops.SsmConv | ops.SsmScan | ops.GatedDeltaNet | ops.NgramIds)
     assert op.slot
 
     def rows(start: int, stop: int) -> list[np.ndarray]:
@@ -24,6 +24,10 @@ def evaluate(node: Node, batch: Batch, cache: HostCache, arguments: list[np.ndar
     results = []
     for span, first, last in zip(batch.spans, batch.row_starts, batch.row_starts[1:], strict=False):
         table = span.tables[cache.layout.group_of(op.slot)]
+        if isinstance(op, ops.StoreKeys):
+            _store(op.slot, cache, table, span.start, rows(first, last))
+            results.append(rows(first, last)[0])
+            continue
         if isinstance(op, ops.Attention):
             results.append(_attention(op, op.slot, cache, table, span.start, *rows(first, last)))
             continue
@@ -39,22 +43,28 @@ def evaluate(node: Node, batch: Batch, cache: HostCache, arguments: list[np.ndar
     return np.concatenate(results)
 
 
+def _store(slot: ops.KVSlot, cache: HostCache, table: Sequence[int], start: int, arrays: list[np.ndarray]) -> None:
+    for name, rows in zip(slot.arrays, arrays, strict=True):
+        cache.pages[name][page_rows(table, start, start + len(rows))] = rows.clip(-FLOAT16_MAX, FLOAT16_MAX)
+
+
 def _attention(
     op: ops.Attention, slot: ops.KVSlot, cache: HostCache, table: Sequence[int], start: int, *inputs: np.ndarray
 ) -> np.ndarray:
-    q, k, v = inputs[:3]
+    q = inputs[0]
     extras = op.by_name(inputs[3:])
     stop = start + len(q)
     window = slot.window or stop
     oldest = max(0, start - window + 1)
 
-    def cached(array: str, new_rows: np.ndarray) -> np.ndarray:
-        pages = cache.pages[f"{slot.key}.{array}"]
-        pages[page_rows(table, start, stop)] = new_rows.clip(-FLOAT16_MAX, FLOAT16_MAX)
-        return pages[page_rows(table, oldest, stop)]
+    def cached(array: str) -> np.ndarray:
+        return cache.pages[f"{slot.key}.{array}"][page_rows(table, oldest, stop)]
 
-    keys = cached("keys", k)
-    values = keys[..., : slot.value_size] if slot.latent else cached("values", v)
+    if op.stores:
+        arrays = list(inputs[1:2] if slot.latent else inputs[1:3])
+        _store(slot, cache, table, start, [*arrays, extras["index_keys"]] if slot.index_size else arrays)
+    keys = cached("keys")
+    values = keys[..., : slot.value_size] if slot.latent else cached("values")
     offsets = np.arange(oldest, stop) - np.arange(start, stop)[:, None]  # [queries, keys]
     visible = offsets > -window
     if op.causal:
@@ -65,7 +75,7 @@ def _attention(
         positions = np.arange(oldest, stop)
         visible &= (positions >= op.within.start) & (positions < op.within.stop)
     if "index_keys" in extras:
-        visible &= _chosen_keys(op, extras["index_queries"], cached("index", extras["index_keys"])[:, 0])
+        visible &= _chosen_keys(op, extras["index_queries"], cached("index")[:, 0])
     bias = sinks = None
     if (entries := extras.get("relative_bias")) is not None:
         entries = np.broadcast_to(entries, (*q.shape[:2], entries.shape[-1]))

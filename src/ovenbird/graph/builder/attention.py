@@ -104,6 +104,14 @@ def attention(
     return Node(op, (q, k, v, *extras.values()), (*q.shape[:2], v.shape[2]))
 
 
+def attend_to_cache(q: Node, slot: ops.KVSlot, *, scale: float) -> Node:
+    """Causal attention to the keys and values that an earlier run left in `slot`, up to each query's own position."""
+    require_tokens("attend_to_cache", q)
+    fits = len(q.shape) == 3 and q.dim(2) == slot.key_size and q.dim(1) % slot.heads == 0
+    require(fits, f"attend_to_cache needs heads of {slot.key_size}, a whole number for each of {slot.heads}", q)
+    return Node(ops.Attention(float(scale), slot, causal=True, stores=False), (q,), (*q.shape[:2], slot.value_size))
+
+
 def _require_per_head(name: str, node: Node, leading: tuple[int | Axis, ...], q: Node) -> None:
     require_floats(name, node)
     require(leading in (q.shape[1:2], q.shape[:2]), f"{name} must start with [heads] or [tokens, heads]", node, q)

@@ -18,6 +18,7 @@ LOWERINGS: dict[type[ops.Op], Callable[..., Buffer]] = {
     ops.HeadIds: indexing.head_ids,
     ops.Rope: sequence.rope,
     ops.Attention: attention.attention,
+    ops.StoreKeys: sequence.store_keys,
     ops.NgramIds: sequence.ngram_ids,
     ops.SsmConv: sequence.ssm_conv,
     ops.SsmScan: sequence.ssm_scan,

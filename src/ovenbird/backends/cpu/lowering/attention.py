@@ -18,13 +18,17 @@ _ABSENT = (0, 0)
 
 
 def attention(lowering: Lowering, node: Node, op: ops.Attention) -> Buffer:
-    q, k, v = node.inputs[:3]
+    q = node.inputs[0]
     extras = op.by_name(node.inputs[3:])
-    shape = _shape(lowering, op, q, k, v)
-    stored = [k] if shape.layout.latent else [k, v]
-    if "index_keys" in extras:
-        stored.append(extras["index_keys"])
-    pages = lowering.once((op.slot, k, v), lambda: _store(lowering, op, shape, stored))
+    shape = _shape(lowering, op, node)
+    if op.slot and not op.stores:
+        pages: StridedRows = lowering.cache.rows_of(op.slot)
+    else:
+        k, v = node.inputs[1:3]
+        stored = [k] if shape.layout.latent else [k, v]
+        if "index_keys" in extras:
+            stored.append(extras["index_keys"])
+        pages = lowering.once((op.slot, k, v), lambda: _store(lowering, op, shape, stored))
 
     kernel = Attend(shape, op.scale, op.soft_cap)
     variants: dict[str, StridedRows] = dict.fromkeys(Extras._fields, _ABSENT)
@@ -46,16 +50,18 @@ def attention(lowering: Lowering, node: Node, op: ops.Attention) -> Buffer:
     return out
 
 
-def _shape(lowering: Lowering, op: ops.Attention, q: Node, k: Node, v: Node) -> AttentionShape:
+def _shape(lowering: Lowering, op: ops.Attention, node: Node) -> AttentionShape:
+    q = node.inputs[0]
     extent = extent_of(q.shape[:1])
-    group_size = q.dim(1) // k.dim(1)
     if not op.slot:
+        _, k, v = node.inputs
+        group_size = q.dim(1) // k.dim(1)
         layout = PageLayout.of(ops.KVSlot("", k.dim(1), k.dim(2), v.dim(2)))
         return AttentionShape(extent, layout, group_size, None, keys=0 if k.dynamic_axis else k.dim(0))
     return AttentionShape(
         extent,
         lowering.cache.page_layout(op.slot),
-        group_size,
+        q.dim(1) // op.slot.heads,
         lowering.cache.layout.group_of(op.slot),
         causal=op.causal,
         window=op.slot.window,

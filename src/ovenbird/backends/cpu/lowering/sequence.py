@@ -4,6 +4,7 @@ from ovenbird.backends.cpu.buffers import Buffer
 from ovenbird.backends.cpu.kernels import recurrent
 from ovenbird.backends.cpu.kernels.arguments import StridedRows
 from ovenbird.backends.cpu.kernels.kernel import Kernel
+from ovenbird.backends.cpu.kernels.pages import StoreKeys
 from ovenbird.backends.cpu.kernels.rope import Rope, RopeAngles, turns_per_position
 from ovenbird.backends.cpu.lowering.context import Lowering, extent_of
 from ovenbird.graph import Node, ops
@@ -26,6 +27,13 @@ def rope(lowering: Lowering, node: Node, op: ops.Rope) -> Buffer:
     kernel = Rope(extent, x.dim(1), x.dim(2), rotated, op.interleaved)
     lowering.add(kernel, x=lowering.rows(x, 2), angles=lowering.once((op, lowering.buffer(positions)), angles), out=out)
     return out
+
+
+def store_keys(lowering: Lowering, node: Node, op: ops.StoreKeys) -> Buffer:
+    cache = lowering.cache
+    kernel = StoreKeys(extent_of(node.shape[:1]), cache.page_layout(op.slot), cache.layout.group_of(op.slot))
+    lowering.add(kernel, pages=cache.rows_of(op.slot), sources=[lowering.rows(x, 2) for x in node.inputs])
+    return lowering.buffer(node.inputs[0])
 
 
 def ngram_ids(lowering: Lowering, node: Node, op: ops.NgramIds) -> Buffer:
