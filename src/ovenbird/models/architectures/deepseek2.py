@@ -23,6 +23,7 @@ from ovenbird.models.convert.mapping import (
 from ovenbird.models.layers.attention import attend
 from ovenbird.models.layers.basic import flatten, gated_feed_forward, heads, linear, rms_norm, split
 from ovenbird.models.layers.experts import SIGMOID, SOFTMAX, expert_size, experts, is_dense
+from ovenbird.models.layers.prediction import Prediction, predict
 from ovenbird.models.layers.rope import Rope, yarn_magnitude
 from ovenbird.models.layers.stack import Outputs, decoder, embedding_table, pre_norm_layer
 from ovenbird.models.reader import MAX_HEAD_SIZE, Reader
@@ -49,11 +50,20 @@ _GLM_VOCABULARY = 154_880
 
 
 def build(model: Reader) -> Outputs:
+    _complete_settings(model)
+    return decoder(model, pre_norm_layer(attention, mlp))
+
+
+def build_drafter(model: Reader, target: Reader) -> Prediction:
+    _complete_settings(model)
+    return predict(model, pre_norm_layer(attention, mlp))
+
+
+def _complete_settings(model: Reader) -> None:
     model.refuse("attention.temperature_scale")
     # The first files of GLM-4.7-Flash do not name their router's function.
     is_glm = model.layers in (47, 48) and embedding_table(model).dim(0) == _GLM_VOCABULARY
     model.assume({"expert_gating_func": SIGMOID if is_glm else SOFTMAX, "expert_weights_norm": False})
-    return decoder(model, pre_norm_layer(attention, mlp))
 
 
 def attention(block: Reader, x: Node) -> Node:
@@ -174,5 +184,6 @@ ARCHITECTURE = Architecture(
     build,
     convert,
     MODEL_TYPES,
+    build_drafter=build_drafter,
     custom_code=("modeling_deepseek.DeepseekV2", "modeling_deepseek.DeepseekV3"),
 )

@@ -1,5 +1,7 @@
 """Gemma 4: Gemma 3 with wider global heads and, by size, per-layer embeddings, shared K/V, or experts."""
 
+from collections.abc import Mapping
+
 from ovenbird import graph as g
 from ovenbird.formats.fields import Fields
 from ovenbird.graph import Node
@@ -108,14 +110,14 @@ def _mlp(block: Reader, x: Node) -> Node:
     return g.add(rms_norm(block, "post_ffw_norm_1", dense), rms_norm(block, "post_ffw_norm_2", sparse))
 
 
-def convert(conversion: Conversion) -> None:
+def convert(conversion: Conversion, names: Mapping[str, str] = {}) -> None:
     config = conversion.config
     metadata = conversion.metadata
     layers = conversion.layers
     two_way = config.values.get("use_bidirectional_attention")
     if two_way and two_way != "vision":
         raise config.unsupported(f"use_bidirectional_attention = {two_way!r:.40}")
-    gemma.convert(conversion, _NAMES, norms_from_zero=False)
+    gemma.convert(conversion, {**_NAMES, **names}, norms_from_zero=False)
     convert_window(conversion, [*all_but_every(conversion, gemma3.PERIOD)[:-1], False])
     slides = metadata.setdefault("attention.sliding_window_pattern", [False] * layers)
     wide_size, wide_heads = _global_heads(config, slides.index(False) if False in slides else 0)

@@ -16,6 +16,7 @@ from ovenbird.models.convert.mapping import (
 )
 from ovenbird.models.layers.attention import attend, project, project_out, read_heads
 from ovenbird.models.layers.basic import convolve, flatten, gated, gated_feed_forward, heads, linears, rms_norm, split
+from ovenbird.models.layers.prediction import Prediction, predict
 from ovenbird.models.layers.rope import Rope
 from ovenbird.models.layers.stack import Outputs, Part, decoder, pre_norm_layer
 from ovenbird.models.reader import Reader
@@ -46,6 +47,10 @@ _UNIT_EPSILON = 1e-6
 
 def build(model: Reader, mlp: Part = gated_feed_forward) -> Outputs:
     return decoder(model, pre_norm_layer(mixer, mlp, second_norm="post_attention_norm"))
+
+
+def build_drafter(model: Reader, target: Reader, mlp: Part = gated_feed_forward) -> Prediction:
+    return predict(model, pre_norm_layer(attention, mlp, second_norm="post_attention_norm"))
 
 
 def mixer(block: Reader, x: Node) -> Node:
@@ -105,6 +110,8 @@ def convert(conversion: Conversion, names: dict[str, str] = NAMES) -> None:
     }
     for norm in ("attn_norm", "post_attention_norm", "attn_q_norm", "attn_k_norm", "output_norm"):
         conversion.update(f"{norm}.weight", lambda values: values + 1)
+    for norm in ("enorm", "hnorm", "shared_head_norm"):
+        conversion.update(f"nextn.{norm}.weight", lambda values: values + 1)
     conversion.update("ssm_a", lambda logs: -np.exp(logs))
     drop_channel_axis(conversion, "ssm_conv1d.weight")
     _deal_value_heads(conversion)
@@ -130,4 +137,6 @@ def _deal_value_heads(conversion: Conversion) -> None:
     conversion.reorder("ssm_out.weight", inner, dealt, axis=-1)
 
 
-ARCHITECTURE = Architecture("qwen35", build, convert, {"qwen3_5_text": DEFAULTS}, wrappers=("qwen3_5",))
+ARCHITECTURE = Architecture(
+    "qwen35", build, convert, {"qwen3_5_text": DEFAULTS}, wrappers=("qwen3_5",), build_drafter=build_drafter
+)

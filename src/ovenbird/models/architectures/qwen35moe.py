@@ -1,5 +1,7 @@
 """Qwen3.5-MoE: Qwen3.5 with routed experts, and one that every token shares."""
 
+from functools import partial
+
 from ovenbird import graph as g
 from ovenbird.graph import Node
 from ovenbird.models.architecture import Architecture
@@ -29,5 +31,10 @@ def convert(conversion: Conversion) -> None:
 
 
 ARCHITECTURE = Architecture(
-    "qwen35moe", build, convert, {"qwen3_5_moe_text": qwen35.DEFAULTS}, wrappers=("qwen3_5_moe",)
+    "qwen35moe",
+    build,
+    convert,
+    {"qwen3_5_moe_text": qwen35.DEFAULTS},
+    wrappers=("qwen3_5_moe",),
+    build_drafter=partial(qwen35.build_drafter, mlp=mlp),
 )

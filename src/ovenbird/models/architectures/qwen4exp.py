@@ -10,6 +10,7 @@ from ovenbird.formats.tensor import TensorType
 from ovenbird.graph import Node
 from ovenbird.graph.builder.sequence import MAX_TAPS
 from ovenbird.graph.ops import UnaryFunction
+from ovenbird.graph.passes.drafter import PREVIOUS
 from ovenbird.models.architecture import Architecture
 from ovenbird.models.architectures import qwen35, qwen35moe
 from ovenbird.models.convert.conversion import Conversion, Planned
@@ -25,6 +26,7 @@ from ovenbird.models.layers.basic import (
     split,
     sum_heads,
 )
+from ovenbird.models.layers.prediction import Prediction, next_token, shared_head
 from ovenbird.models.layers.rope import Rope
 from ovenbird.models.layers.stack import Outputs, Part, embed, outputs, run_layers
 from ovenbird.models.reader import MAX_HEAD_SIZE, Reader
@@ -72,6 +74,7 @@ _NAMES = qwen35.NAMES | {
 _NORMS_FROM_ZERO = (  # besides those whose names end as Qwen3.5's do, such as hc_attn_norm
     "hc_ffn_norm",
     "output_hc_norm",
+    "hc_head_norm",
     "indexer.q_norm",
     "indexer.k_norm",
     *(f"ple_norm_{part}" for part in ("key", "query", "conv")),
@@ -95,9 +98,26 @@ def build(model: Reader) -> Outputs:
 
     streams = g.concat([heads(embed(model), model.width)] * count, 1)  # [tokens, count, width]
     streams = run_layers(model, streams, layer)
-    normed = _norm_streams(model, "output_hc_norm", streams)
-    low_rank = linear(model, "output_hc_down", flatten(normed), model.count("hyper_connection.low_rank"))
-    return outputs(model, _read_streams(model, "output_hc", normed, low_rank))
+    return outputs(model, _merge_streams(model, "output_hc", streams))
+
+
+def build_drafter(model: Reader, target: Reader) -> Prediction:
+    """It reads all of the streams. Its attention is dense, which is the same up to the indexer's budget of tokens."""
+    block = model.block(model.layers)
+    count = model.count("hyper_connection.count", least=2, most=_MAX_STREAMS)
+    previous = heads(g.input(PREVIOUS, (g.Axis.TOKENS, count * model.width)), model.width)
+    token = g.concat([heads(next_token(block), model.width)] * count, 1)
+    joined = g.concat([token, _norm_streams(block, "nextn.hnorm", previous)], -1)
+    streams = _hyper_connection(block, "hc_attn", linear(block, "nextn.eh_proj", joined, model.width), qwen35.attention)
+    streams = _hyper_connection(block, "hc_ffn", streams, mlp)
+    logits = shared_head(model, _merge_streams(block, "nextn.hc_head", streams))
+    return Prediction(logits, flatten(streams), reads=f"blk.{model.layers - 1}.out")
+
+
+def _merge_streams(block: Reader, name: str, streams: Node) -> Node:
+    normed = _norm_streams(block, f"{name}_norm", streams)
+    low_rank = linear(block, f"{name}_down", flatten(normed), block.count("hyper_connection.low_rank"))
+    return _read_streams(block, name, normed, low_rank)
 
 
 def _hyper_connection(block: Reader, name: str, streams: Node, part: Part) -> Node:
@@ -233,6 +253,10 @@ def convert(conversion: Conversion) -> None:
     size = config.count("indexer_head_dim")
     rows = {"indexer.q_proj.weight": config.count("indexer_n_heads") * size, "indexer.k_proj.weight": size}
     conversion.split_rows("indexer.qk_proj.weight", rows)
+    for name in conversion.named("nextn.e_proj.weight"):  # GGUF has the two projections as one matrix
+        width = config.count("hidden_size")
+        halves = [conversion.take(name.replace("e_proj", half), width, width) for half in ("e_proj", "h_proj")]
+        conversion.add(name.replace("e_proj", "eh_proj"), np.hstack([half.to_array() for half in halves]))
     layers = config.counts("ple_layer_ids")
     if len(layers) > 1:
         raise config.unsupported("more than one of ple_layer_ids")
@@ -279,6 +303,7 @@ ARCHITECTURE = Architecture(
     convert,
     MODEL_TYPES,
     derived=derived,
+    build_drafter=build_drafter,
     wrappers=("qwen4", "qwen4_exp", "qwen4_moe"),
     integer_tensors=tuple(_HASH_KEYS),
     float32_tensors=("_conv.", "_query."),

@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 
 from ovenbird.base.errors import ModelError
 from ovenbird.formats.tensor import Tensor, TensorType, row_bytes
+from ovenbird.models.convert import prediction
 from ovenbird.models.convert.config import Config
 from ovenbird.models.reader import MAX_LAYERS
 
@@ -91,12 +92,14 @@ class Conversion:
     An architecture's `convert` reads `config`, and fills `metadata` (without its own name) and `tensors`.
     """
 
-    def __init__(self, config: Config, checkpoint: Mapping[str, Tensor]) -> None:
+    def __init__(self, config: Config, checkpoint: Mapping[str, Tensor], *, keeps_drafter: bool = False) -> None:
         self.config = config
         self.layers = config.count(config.spelling("n_layer", "n_layers", "num_hidden_layers"), most=MAX_LAYERS)
         self.metadata: dict[str, Any] = {"block_count": self.layers}
         self.tensors: dict[str, Planned] = {}
-        self._checkpoint = checkpoint
+        with_drafter = prediction.with_prediction_layer(checkpoint, self.layers) if keeps_drafter else None
+        self.has_drafter = with_drafter is not None
+        self._checkpoint = with_drafter or checkpoint
 
     def copy_counts(self, keys: Mapping[str, str]) -> None:
         """Set each metadata key to a field of the configuration."""
@@ -116,13 +119,14 @@ class Conversion:
         for a module, whose weight and bias keep their suffix. Any other tensor means a variant that we would get wrong,
         unless it belongs to a tower, a drafter, or one of the `unused_heads`, given as the starts of their names.
         """
+        names = {**prediction.NAMES, **names}
         experts: dict[str, dict[int, Tensor]] = {}
         predictors = self.config.count("num_nextn_predict_layers", 0, least=0)  # layers that only draft tokens
         for full_name, tensor in self._checkpoint.items():
             name = _PREFIXES.sub("", full_name, count=1)
             prefix = ""
             if layer := _IN_LAYER.fullmatch(name):
-                if self.layers <= int(layer[1]) < self.layers + predictors:
+                if self.layers + self.has_drafter <= int(layer[1]) < self.layers + predictors:
                     continue
                 name = layer[2]
                 prefix = f"blk.{int(layer[1])}."
