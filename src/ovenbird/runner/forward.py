@@ -37,13 +37,13 @@ class ForwardPass:
         self._network = network
         self._program = program
         self._graph = network.graph  # without adapters
-        self._per_token = _per_token_inputs(network.graph) if network.graph else {}
+        self._per_token = _per_token_inputs(self._complete(network.graph)) if network.graph else {}
         self._handles: weakref.WeakSet[LoraHandle] = weakref.WeakSet()
 
     def __call__(self, batch: Batch, work: Work) -> Arrays:
         self._network.check_unchanged()
         outputs = sorted({name for job, _ in work for name in job.outputs})
-        return self._program.run(batch, self._inputs(batch, work) if self._per_token else {}, outputs)
+        return self._run(batch, work, self._inputs(batch, work) if self._per_token else {}, outputs)
 
     def switch_graph(self, graph: Graph) -> None:
         """Run another graph of the same model, with the same cache and adapters."""
@@ -59,9 +59,16 @@ class ForwardPass:
         kept = {digest: each for digest, each in self.adapters.items() if digest not in dropped}
         self._compile(self._graph, kept | {handle.digest: weights})
 
+    def _run(self, batch: Batch, work: Work, inputs: Arrays, outputs: list[str]) -> Arrays:
+        return self._program.run(batch, inputs, outputs)
+
+    def _complete(self, graph: Graph) -> Graph:
+        """All that the program holds for this variant of the model."""
+        return graph
+
     def _compile(self, graph: Graph, adapters: dict[str, AdapterWeights]) -> None:
         self._network.check_unchanged()
-        adapted = with_adapters(graph, list(adapters.values()))
+        adapted = self._complete(with_adapters(graph, list(adapters.values())))
         self._program.recompile(adapted)
         self._graph = graph
         self.adapters = adapters

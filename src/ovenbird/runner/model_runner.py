@@ -13,6 +13,7 @@ from ovenbird.base.options import Options
 from ovenbird.graph import Graph
 from ovenbird.graph.passes.lora import AdapterWeights
 from ovenbird.runner import transfer
+from ovenbird.runner.drafting import DraftingPass
 from ovenbird.runner.fingerprint import Fingerprint
 from ovenbird.runner.forward import ForwardPass, LoraHandle
 from ovenbird.runner.network import Network
@@ -44,7 +45,8 @@ class ModelRunner:
             resources.callback(account.close)
             program = resources.enter_context(closing(network.compile(options)))
             _reserve_cache(account, program)
-            self._forward = ForwardPass(network, program)
+            self.drafting = DraftingPass(network, program) if network.drafter else None
+            self._forward = self.drafting or ForwardPass(network, program)
             if long_rope := network.long_rope:
                 self._forward.switch_graph(long_rope.graph)
             self._resources = resources.pop_all()

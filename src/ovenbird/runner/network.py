@@ -10,6 +10,7 @@ from ovenbird.base.options import Options
 from ovenbird.formats.open_file import FileStamp, OpenFile
 from ovenbird.graph import Graph
 from ovenbird.graph.passes.long_rope import LongRope
+from ovenbird.models.drafter import BuiltDrafter
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -25,17 +26,20 @@ class Network:
     width: int
     causal: bool = True
     long_rope: LongRope | None = None
+    drafter: BuiltDrafter | None = None  # its own, which `compile` then includes
 
     @property
     def resident_bytes(self) -> int:
         """The memory that the weights take once compiled, if there is room for them all."""
-        return resident_bytes(self.graph) if self.graph else sum(file.size for file in self.files)
+        if self.graph is None:
+            return sum(file.size for file in self.files)
+        return resident_bytes(self.drafter.attached_to(self.graph) if self.drafter else self.graph)
 
     def digests(self) -> list[str]:
         """Hashes that cover every weight and op. The first call may have to read all of the model's files."""
         if self.graph is None:
             return [file.digest for file in self.files]
-        return [self.graph.digest, *([self.long_rope.graph.digest] if self.long_rope else [])]
+        return [part.graph.digest for part in (self, self.long_rope, self.drafter) if part and part.graph]
 
     def working_bytes(self, options: Options) -> int:
         """About what a step's activations and the tokenizer's tables take."""
