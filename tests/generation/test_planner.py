@@ -9,6 +9,7 @@ from ovenbird.generation.speculation import planner
 from ovenbird.generation.speculation.drafter import Drafter, Guess
 from ovenbird.generation.speculation.rounds import Speculation
 from ovenbird.runtime.costs import StepCosts
+from ovenbird.runtime.job import Job
 from ovenbird.runtime.sequence import Sequence
 
 RIGHT, WRONG = 1, 2
@@ -31,7 +32,7 @@ class Simulated(Drafter):
         self.chance, self.price, self.free = chance, price, not price
         self.random, self.now = random.Random(0), 0.0
 
-    def guesses(self, sequence):
+    def guesses(self, job):
         while True:
             self.now += self.price
             yield Guess(RIGHT if self.random.random() < self.chance else WRONG, 3)
@@ -44,7 +45,7 @@ def speedup(monkeypatch, cost, chance, price, length=1500):
     speculation, sequence = Speculation([drafter]), Sequence(())
     costs.observe(1, cost(1), decoding=True)
     while len(sequence.tokens) < length:
-        current = speculation.round(sequence, costs.shares(1, 15) or [1.0], lambda token: (token, False))
+        current = speculation.round(Job(sequence, 0), costs.shares(1, 15) or [1.0], lambda token: (token, False))
         sequence.append_draft(draft := next(current))
         tokens = 1 + len(draft)
         drafter.now += cost(tokens)

@@ -6,6 +6,7 @@ import pytest
 from ovenbird import Engine, OptionError
 from ovenbird.generation.speculation.drafter import Drafter, Guess
 from ovenbird.generation.speculation.lookup import LookupDrafter
+from ovenbird.runtime.job import Job
 from ovenbird.runtime.sequence import Sequence
 from tests.engines import KINDS, alone, computed, memory_for, prompt, record_steps, started, tiny_engine
 from tests.support import SMOLLM, fixture_path
@@ -26,9 +27,13 @@ class Scripted(Drafter):
     def __init__(self, text):
         self.text = text
 
-    def guesses(self, sequence):
-        for position in range(len(sequence.tokens), len(self.text)):
+    def guesses(self, job):
+        for position in range(len(job.sequence.tokens), len(self.text)):
             yield Guess(self.text[position] ^ (position % 5 == 0), 0)
+
+
+def job_with(tokens):
+    return Job(Sequence((), tokens=tokens), 0)
 
 
 def use_drafter(engine, drafter):
@@ -101,7 +106,7 @@ def test_a_model_guesses_its_own_reply(kind, temperature):
     with tiny_engine(kind, draft=model(kind)) as engine:
         *_, drafter = engine._new_drafters(engine.defaults.updated({"seed": 1, "temperature": temperature}))
         for written in (0, 2, 7):
-            guesses = drafter.guesses(Sequence((), tokens=prompt(30) + reply[:written]))
+            guesses = drafter.guesses(job_with(prompt(30) + reply[:written]))
             assert [guess.token for guess in itertools.islice(guesses, 4)] == reply[written : written + 4]
 
 
@@ -124,7 +129,7 @@ def test_right_drafts_save_steps_and_never_outrun_a_stop():
 
 
 def looked_up(drafter, tokens):
-    return [guess.token for guess in itertools.islice(drafter.guesses(Sequence((), tokens=tokens)), 3)]
+    return [guess.token for guess in itertools.islice(drafter.guesses(job_with(tokens)), 3)]
 
 
 def test_lookup_follows_the_longest_match():

@@ -68,27 +68,32 @@ def convert(
     *,
     options: dict[str, Any],
 ) -> None:
-    """Write a checkpoint as a GGUF file that llama.cpp runs too, and any vision tower as mmproj-OUT.gguf."""
+    """Write a checkpoint as a GGUF file that llama.cpp runs too, with any mmproj-OUT.gguf and mtp-OUT.gguf."""
     from ovenbird.loading.convert_projector import tower_kind
     from ovenbird.loading.converted import write_gguf, write_projector
+    from ovenbird.loading.drafters import find_assistant
     from ovenbird.loading.sources import locate
 
     _check_target(target)
     source = locate(model)
     if not source.path.is_dir():
         raise ModelError(f"{model} is not a checkpoint; convert takes a safetensors folder or its hub id")
-    projector = target.with_name(f"mmproj-{target.stem}.gguf") if tower_kind(source.path) else None
-    if projector:
-        _check_target(projector)
+    companions = []
+    if tower_kind(source.path):
+        companions.append(("vision tower", write_projector, source, target.with_name(f"mmproj-{target.stem}.gguf")))
+    if assistant := find_assistant(source):
+        companions.append(("assistant", write_gguf, assistant, target.with_name(f"mtp-{target.stem}.gguf")))
+    for *_, path in companions:
+        _check_target(path)
     write_gguf(source, target, options.get("quantize"))
     note(f"wrote {target} ({readable_size(target.stat().st_size)})")
-    if projector:
+    for noun, write, origin, path in companions:
         try:
-            write_projector(source, projector, options.get("quantize"))
+            write(origin, path, options.get("quantize"))
         except ModelError as error:  # the text model is whole without it
-            note(f"the vision tower is left out: {error}")
+            note(f"the {noun} is left out: {error}")
         else:
-            note(f"wrote {projector} ({readable_size(projector.stat().st_size)})")
+            note(f"wrote {path} ({readable_size(path.stat().st_size)})")
 
 
 def _check_target(target: Path) -> None:

@@ -35,6 +35,14 @@ def read_json(path: Path, kind: type = dict) -> Any:
     return value
 
 
+def is_assistant(folder: Path) -> bool:
+    """Whether this is the checkpoint of a Gemma 4 model's drafter."""
+    try:
+        return read_json(folder / "config.json").get("model_type") in ("gemma4_assistant", "gemma4_unified_assistant")
+    except ModelError:
+        return False
+
+
 def is_whisper_checkpoint(folder: Path) -> bool:
     return read_json(folder / "config.json").get("model_type") == "whisper"
 

@@ -89,7 +89,7 @@ class Generation(Job):
         if not (self._speculation and self.tokens):
             return []
         room = self._prompt.room - len(self.tokens)
-        self._round = self._speculation.round(self.sequence, costs[:room], self._choose)
+        self._round = self._speculation.round(self, costs[:room], self._choose)
         return next(self._round)
 
     def prepare(self, positions: range) -> Errand | None:

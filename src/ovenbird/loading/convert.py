@@ -1,5 +1,6 @@
 """A checkpoint folder to a GGUF file that llama.cpp runs too."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +17,16 @@ from ovenbird.models.convert.config import Config
 from ovenbird.models.convert.conversion import Conversion
 from ovenbird.models.convert.custom_code import check_custom_code
 from ovenbird.models.reader import POOLINGS
+from ovenbird.models.convert.prediction import counting_prediction_layer
+from ovenbird.models.drafter import build_drafter
 from ovenbird.vocabulary.importers.tokenizer_files import TOKENIZER_FILES, metadata_from_folder
 from ovenbird.vocabulary.vocabulary import Vocabulary
 
 __all__ = ["CHECKPOINT_FILES", "QUANTIZE_TYPES", "VERSION", "check_checkpoint", "check_tokenizer", "convert_checkpoint"]
 
-VERSION = 5  # of the output, for caches: raise it when a checkpoint would convert differently
+log = logging.getLogger(__name__)
+
+VERSION = 6  # of the output, for caches: raise it when a checkpoint would convert differently
 CHECKPOINT_FILES = (
     "config.json",
     "generation_config.json",
@@ -59,23 +64,44 @@ def convert_checkpoint(
     """
     kind = chosen_type(quantize)
     architecture, config = _read_config(folder)
-    conversion = Conversion(config, read_checkpoint(folder, architecture.integer_tensors))
+    checkpoint = read_checkpoint(folder, architecture.integer_tensors)
+    conversion = Conversion(config, checkpoint, keeps_drafter=architecture.build_drafter is not None)
+    try:
+        metadata = _plan(folder, architecture, conversion)
+    except ModelError as error:
+        if not conversion.has_drafter:
+            raise
+        conversion = Conversion(config, checkpoint)
+        metadata = _plan(folder, architecture, conversion)
+        log.warning("%s is converted without its drafter: %s", folder, error)
+    metadata = {"general.architecture": architecture.name, "general.name": name or folder.resolve().name} | metadata
+    write_planned(target, metadata, conversion.tensors, kind, progress, architecture.float32_tensors)
+
+
+def _plan(folder: Path, architecture: Architecture, conversion: Conversion) -> dict[str, Any]:
+    """Fill in the conversion's tensors, check that they make a model, and return the file's metadata."""
     assert architecture.convert
     architecture.convert(conversion)
     convert_modules(folder, conversion, architecture)
     _settle_output(conversion)
-    config.check_leftovers()
+    conversion.config.check_leftovers()
+    if conversion.has_drafter:
+        conversion.metadata = counting_prediction_layer(conversion.metadata, conversion.layers)
     metadata: dict[str, Any] = {"general.architecture": architecture.name}
-    metadata["general.name"] = name or folder.resolve().name
     for key, value in conversion.metadata.items():
         metadata[key if key.startswith("tokenizer.") else f"{architecture.name}.{key}"] = value
+    if architecture.drafts_for:  # it can be checked only against its model
+        return metadata | metadata_from_folder(folder, conversion.config.count("vocab_size"))
     outlines = {name: planned.outline(name) for name, planned in conversion.tensors.items()}
-    built = build_model(ModelFile(folder / "config.json", metadata, outlines, digest=str))
+    file = ModelFile(folder / "config.json", metadata, outlines, digest=str)
+    built = build_model(file)
+    if conversion.has_drafter:
+        build_drafter(file, file, built.context_length, common=())
     metadata |= metadata_from_folder(folder, built.vocabulary_size)
     if built.causal and "logits" in built.graph.outputs:
         end_ids = metadata.get("tokenizer.ggml.eos_token_ids", [])
         metadata |= generation_metadata(read_generation_config(folder), built.vocabulary_size, end_ids)
-    write_planned(target, metadata, conversion.tensors, kind, progress, architecture.float32_tensors)
+    return metadata
 
 
 def _read_config(folder: Path) -> tuple[Architecture, Config]:

@@ -23,7 +23,7 @@ from ovenbird.vocabulary.vocabulary import Vocabulary
 
 
 def load(source: Source, options: Options) -> Model:
-    model = model_from_file(source.name, _open(source, options), options)
+    model = model_from_file(source.name, open_checkpoint(source, options), options)
     if not has_vision_config(source.path):
         return model
     try:
@@ -38,11 +38,11 @@ def load_vocabulary(source: Source) -> Vocabulary:
 
 
 def describe(source: Source, options: Options) -> dict[str, Any]:
-    return describe_file(_open(source, options), options.context_length)
+    return describe_file(open_checkpoint(source, options), options.context_length)
 
 
 def prepare(source: Source, options: Options) -> None:
-    _open(source, options)
+    open_checkpoint(source, options)
 
 
 def write_gguf(source: Source, target: Path, quantize: str | None) -> None:
@@ -57,7 +57,7 @@ def open_projector(source: Source, options: Options) -> ModelFile:
     return _converted(source, options, write_projector)
 
 
-def _open(source: Source, options: Options) -> ModelFile:
+def open_checkpoint(source: Source, options: Options) -> ModelFile:
     check_checkpoint(source.path)
     return _converted(source, options, write_gguf)
 

@@ -12,12 +12,13 @@ from typing import Any
 
 from ovenbird.base.errors import ModelError
 from ovenbird.base.progress import reporter
-from ovenbird.formats.checkpoint import WEIGHTS, is_whisper_checkpoint, weight_files
+from ovenbird.formats.checkpoint import WEIGHTS, is_whisper_checkpoint, read_json, weight_files
 from ovenbird.loading import hub_cache
-from ovenbird.loading.hub_files import Reference, is_checkpoint, pick_files, rank_projectors
+from ovenbird.loading.hub_files import ASSISTANT, Reference, is_checkpoint, pick_files, rank_drafters, rank_projectors
 
 log = logging.getLogger(__name__)
 
+_HAVE_ASSISTANTS = ("gemma4", "gemma4_text", "gemma4_unified", "gemma4_unified_text")
 _VOCABULARIES = {"tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt"}
 _STALLED_AFTER_SECONDS = 60
 
@@ -76,8 +77,8 @@ def _download(reference: Reference) -> Path:
     if is_checkpoint(reference, listing):
         return _download_checkpoint(reference, listing)
     files = pick_files(reference, listing)
-    for projector in rank_projectors(files[0], listing)[:1]:
-        _download_file(reference, projector)  # first: with the weights, a snapshot is whole
+    for companion in rank_projectors(files[0], listing)[:1] + rank_drafters(files[0], listing)[:1]:
+        _download_file(reference, companion)  # first: with the weights, a snapshot is whole
     paths = [_download_file(reference, file) for file in files]
     return paths[0]
 
@@ -95,9 +96,19 @@ def _download_checkpoint(reference: Reference, listing: list[str]) -> Path:
             _download_file(reference, file)
     if is_language_model:
         check_tokenizer(folder)
+        _download_assistant(reference, folder)
     for file in [WEIGHTS] if WEIGHTS in listing else weight_files(folder):
         _download_file(reference, file)
     return folder
+
+
+def _download_assistant(reference: Reference, folder: Path) -> None:
+    """Gemma 4's drafter is a repository of its own. Most fine-tuned models have none."""
+    if read_json(folder / "config.json").get("model_type") in _HAVE_ASSISTANTS:
+        try:
+            fetch(Reference(reference.repository + ASSISTANT, None), refresh=True)
+        except ModelError as error:
+            log.info("%s goes without an assistant: %s", reference, error)
 
 
 def _download_file(reference: Reference, file: str) -> Path:

@@ -23,6 +23,7 @@ _MODEL_FILE = re.compile(r".*\.(?:gguf|litertlm|task)|(?:.*/)?ggml-.*\.bin")
 # Files that go with a model and are none themselves: projectors, drafters for speculation, and importance matrices.
 _COMPANION_NAME = re.compile(r"(?i:mmproj)|mtp-|dflash-|dspark-|eagle3-|imatrix(?:[._]\w+)?\.gguf$|^imatrix")
 _QUANTISATION = re.compile(r"[-._]((?:UD-)?(?:[IT]?Q|B?F|MXFP|int)(\d+)\w*)\.\w+$", re.IGNORECASE)
+ASSISTANT = "-assistant"  # ends the name of the repository that has a Gemma 4 checkpoint's drafter
 _DEFAULT_PICKS = ("Q4_K_M", "Q8_0")
 
 
@@ -91,19 +92,28 @@ def shortest_pick(file: str, listing: Collection[str]) -> str:
 
 
 def base_name(file: str) -> str:
-    """What the files of one model have in common: the name, less the shard, the quantisation and "mmproj"."""
+    """What the files of one model have in common: the name, less the shard, the quantisation, "mmproj" and "mtp"."""
     name = _unsharded(PurePosixPath(file).name)
-    name = re.sub("mmproj[-._]|[-._]?mmproj", "", name, flags=re.IGNORECASE)
+    name = re.sub("^mtp-|mmproj[-._]|[-._]?mmproj", "", name, flags=re.IGNORECASE)
     return _QUANTISATION.sub("", f"-{name}").removesuffix(".gguf").strip("-._").lower()
 
 
 def rank_projectors(model: str, listing: Collection[str]) -> list[str]:
     """The image projectors at or above a model's folder, best first: the nearest, of its name, and of its precision."""
+    return _rank_companions(model, listing, "(?i)mmproj")
+
+
+def rank_drafters(model: str, listing: Collection[str]) -> list[str]:
+    """The files of a model's own drafter, ranked as its projectors are."""
+    return _rank_companions(model, listing, "mtp-")
+
+
+def _rank_companions(model: str, listing: Collection[str], mark: str) -> list[str]:
     folders = PurePosixPath(model).parents
     candidates = [
         file
         for file in sorted(listing)
-        if file.endswith(".gguf") and "mmproj" in PurePosixPath(file).name.lower()
+        if file.endswith(".gguf") and re.search(mark, PurePosixPath(file).name)
         if PurePosixPath(file).parent in folders
     ]
 

@@ -15,6 +15,7 @@ from ovenbird.formats.model_file import ModelFile
 from ovenbird.loading.token_rules import TokenRules, read_token_rules
 from ovenbird.models import build_model
 from ovenbird.models.architecture import Architecture
+from ovenbird.models.drafter import is_drafter
 from ovenbird.models.head import Head, read_strings
 from ovenbird.runner.network import Network
 from ovenbird.vocabulary.vocabulary import Vocabulary
@@ -108,6 +109,8 @@ def model_from_file(name: str, file: ModelFile, options: Options, vocabulary: Vo
     """The model that a file's metadata describes. `vocabulary` is for a format that keeps it elsewhere."""
     if "adapter.type" in file.metadata:
         raise ModelError(f"{file.path} is an adapter; open its base model and give this file as `lora`")
+    if is_drafter(file):
+        raise ModelError(f"{file.path} is a drafter; open its model and give this as `draft`")
     built = build_model(file, options.context_length)
     keys = {setting: f"general.sampling.{_GGUF_SPELLINGS.get(setting, setting)}" for setting in _SAMPLING}
     recommended = {setting: file.metadata.get(key) for setting, key in keys.items()}

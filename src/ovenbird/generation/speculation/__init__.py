@@ -7,11 +7,15 @@ import os
 from collections.abc import Callable
 from dataclasses import replace
 
+from ovenbird.base.errors import OptionError
 from ovenbird.base.options import Options
 from ovenbird.generation.speculation.draft_model import ModelDrafter, load_draft_model
 from ovenbird.generation.speculation.drafter import Drafter
 from ovenbird.generation.speculation.lookup import LookupDrafter
+from ovenbird.generation.speculation.own import OwnDrafter
+from ovenbird.loading.drafters import holds_drafter, with_drafter, with_found_drafter
 from ovenbird.loading.model import Model
+from ovenbird.loading.sources import locate
 from ovenbird.runner.model_runner import ModelRunner
 from ovenbird.settings import Settings
 
@@ -27,9 +31,28 @@ def start_with_drafters(
     if draft == "off" or (draft == "auto" and not _drafts_change_nothing(target, options)):
         return ModelRunner(target, options), lambda _: []
     target.check_generates()
-    if draft in ("auto", "lookup"):
-        return ModelRunner(target, options), lambda _: [LookupDrafter()]
-    own = replace(_with_share(options, _DRAFT_SHARE), offload_layers=None, mmproj=None, disk_cache=0)
+    if draft == "auto":
+        return _start(with_found_drafter(target, options), options)
+    if draft == "lookup":
+        return _start(target, options)
+    if holds_drafter(source := locate(draft)):
+        if options.device not in ("cpu", "reference") or target.graph is None:
+            raise OptionError(f"{source.path} is a model's own drafter, which runs only on cpu", field="draft")
+        return _start(with_drafter(target, source, options), options)
+    return _start_with_draft_model(target, options, draft)
+
+
+def _start(target: Model, options: Options) -> tuple[ModelRunner, NewDrafters]:
+    runner = ModelRunner(target, options)
+    if drafting := runner.drafting:
+        return runner, lambda settings: [LookupDrafter(), OwnDrafter(drafting, settings)]
+    return runner, lambda _: [LookupDrafter()]
+
+
+def _start_with_draft_model(
+    target: Model, options: Options, draft: str | os.PathLike[str]
+) -> tuple[ModelRunner, NewDrafters]:
+    own = replace(_with_share(options, _DRAFT_SHARE), offload_layers=None, mmproj=None)
     model = load_draft_model(draft, target, own)
     runner = ModelRunner(target, _with_share(options, 1 - _DRAFT_SHARE))
     with runner.closed_on_error():

@@ -40,15 +40,17 @@ class ModelDrafter(Drafter):
         self._sequence: Sequence | None = None
         self._tokens: list[int] = []
 
-    def guesses(self, sequence: Sequence) -> Iterator[Guess]:
+    def guesses(self, job: Job) -> Iterator[Guess]:
+        sequence = job.sequence
         # The draft model is shown padding in place of media, and of tokens that it lacks.
         self._tokens += [int(token) if token < self._size else 0 for token in sequence.tokens[len(self._tokens) :]]
         self._sequence = self._sequence or self._driver.new_sequence(Namespace(salt=sequence.namespace.salt))
         tokens = self._tokens.copy()
         while len(tokens) < self._driver.limits.context:
-            job = _NextLogits(self._sequence, tokens, self._size, certain=len(self._tokens))
-            self._driver.run([job])
-            guess = guess_from(job.logits, self._settings, len(tokens))
+            step = _NextLogits(self._sequence, tokens, self._size, certain=len(self._tokens))
+            step.persistent = not self._sequence.tokens  # the prompt, which is worth having after a restart
+            self._driver.run([step])
+            guess = guess_from(step.logits, self._settings, len(tokens))
             tokens.append(guess.token)
             yield guess
 

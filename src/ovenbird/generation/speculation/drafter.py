@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ovenbird.generation.drawing import draw, log_normaliser
-from ovenbird.runtime.sequence import Sequence
+from ovenbird.runtime.job import Job
 from ovenbird.settings import Settings
 
 
@@ -25,8 +25,8 @@ class Drafter:
     free = False  # its guesses take no time worth counting
     writes_cache = False  # it needs the sequence's pages for the positions that it guesses
 
-    def guesses(self, sequence: Sequence) -> Iterator[Guess]:
-        """The tokens after the sequence's, each worked out when it is asked for. Between calls, tokens only grow."""
+    def guesses(self, job: Job) -> Iterator[Guess]:
+        """The tokens after the job's, each worked out when it is asked for. Between calls, tokens only grow."""
         raise NotImplementedError
 
     def close(self) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from itertools import count
 
 from ovenbird.generation.speculation.drafter import Drafter, Guess
-from ovenbird.runtime.sequence import Sequence
+from ovenbird.runtime.job import Job
 
 _MATCHES = (1, 2, 3, 4, 6, 12)  # the lengths of match at which the next kind of guess begins
 _A_COPY = 6  # so many matching tokens are no coincidence
@@ -27,8 +27,8 @@ class LookupDrafter(Drafter):
         self._source: int | None = None  # the place of the token that is expected next
         self._matched = 0
 
-    def guesses(self, sequence: Sequence) -> Iterator[Guess]:
-        added = "".join([chr(token % sys.maxunicode) for token in sequence.tokens[len(self._text) :]])
+    def guesses(self, job: Job) -> Iterator[Guess]:
+        added = "".join([chr(token % sys.maxunicode) for token in job.sequence.tokens[len(self._text) :]])
         self._text += added
         self._follow(added)
         if self._source is None:

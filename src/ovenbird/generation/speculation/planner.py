@@ -9,7 +9,7 @@ from collections import deque
 from typing import NamedTuple
 
 from ovenbird.generation.speculation.drafter import Drafter, Guess
-from ovenbird.runtime.sequence import Sequence
+from ovenbird.runtime.job import Job
 
 _USUAL_CHANCE = 0.7
 _WEIGHT_OF_PRIOR = 3  # in guesses
@@ -50,11 +50,11 @@ class Planner:
         self._seconds = deque([0.0], 5)  # of the latest guesses. The least counts: others compiled, or read the prompt
         self._guesses: list[Guess] = []
 
-    def plan(self, sequence: Sequence, costs: list[float], to_beat: float) -> Plan:
+    def plan(self, job: Job, costs: list[float], to_beat: float) -> Plan:
         """Guess for as long as that may beat the speed `to_beat`. A step with k guesses takes `costs[k]` seconds."""
         free = self.drafter.free
         price = 0.0 if free else min(self._seconds)
-        guesses = self.drafter.guesses(sequence)
+        guesses = self.drafter.guesses(job)
         self._guesses = []
         written = [1.0]  # the tokens to expect from a step with 0, 1, ... guesses
         all_right = 1.0

@@ -7,7 +7,7 @@ import numpy as np
 
 from ovenbird.generation.speculation.drafter import Drafter
 from ovenbird.generation.speculation.planner import Plan, Planner
-from ovenbird.runtime.sequence import Sequence
+from ovenbird.runtime.job import Job
 
 log = logging.getLogger(__name__)
 
@@ -24,8 +24,8 @@ class Speculation:
         self._planners = [Planner(drafter) for drafter in drafters]
         self.writes_cache = any(planner.drafter.writes_cache for planner in self._planners)
 
-    def round(self, sequence: Sequence, costs: list[float], choose: Choose) -> Round:
-        """Extend the sequence by one token or more, in one step of the model. With k drafted it takes `costs[k]`.
+    def round(self, job: Job, costs: list[float], choose: Choose) -> Round:
+        """Add one token or more to the job's sequence, in one step of the model. With k drafted it takes `costs[k]`.
 
         The step serves other replies too. So this yields its draft to the scheduler, and is sent the logits.
         """
@@ -33,7 +33,7 @@ class Speculation:
         best = Plan(1 / costs[0], [])
         for planner in self._planners.copy():
             try:
-                plan = planner.plan(sequence, costs, best.speed)
+                plan = planner.plan(job, costs, best.speed)
             except Exception as error:
                 log.warning("a drafter failed, and the reply goes on without it: %s", error)
                 self._planners.remove(planner)
@@ -54,8 +54,8 @@ class Speculation:
             if is_last or token != drafted:
                 break
         accepted = len(chosen) - 1
-        sequence.keep_draft(accepted)
-        sequence.append(chosen[-1])
+        job.sequence.keep_draft(accepted)
+        job.sequence.append(chosen[-1])
 
         # Learn, for the length of the next draft.
         self.drafted += len(draft)

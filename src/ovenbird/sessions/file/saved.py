@@ -22,6 +22,7 @@ from ovenbird.chat.editor import ConversationEditor
 from ovenbird.formats.model_file import ModelFile
 from ovenbird.loading.model import Model
 from ovenbird.media.vision import VisionEncoder
+from ovenbird.models.drafter import without_prediction_layers
 from ovenbird.runner.forward import LoraHandle
 from ovenbird.runner.model_runner import ModelRunner
 from ovenbird.sessions.file.records import RecordReader, RecordWriter
@@ -135,6 +136,11 @@ class SessionFiles:
         return self._digest(self._model.file) if self._model.file else self._model.digest()
 
     @cached_property
+    def _digest_without_drafter(self) -> str:
+        """That of the same model from a converter which leaves out its prediction layers."""
+        return self._digest(without_prediction_layers(self._model.file)) if self._model.file else self._weights_digest
+
+    @cached_property
     def _projector_digest(self) -> str:
         return self._digest(self._vision.projector)
 
@@ -153,7 +159,7 @@ class SessionFiles:
         return self._disk.remember("digests", cache_key("weights", file.digest(), len(file.tensors)), compute).hex()
 
     def _check_model(self, saved: dict[str, Any], name: str) -> None:
-        if saved["digest"] != self._weights_digest:
+        if saved["digest"] != self._weights_digest and saved["digest"] != self._digest_without_drafter:
             raise StateError(
                 f"{name} was saved with other weights ({saved['name']!r:.200}) than those of {self._model.name}; "
                 "open that model, with the same quantisation"

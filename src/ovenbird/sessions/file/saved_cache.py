@@ -1,7 +1,9 @@
 """A sequence's cache as records, in the canonical layout that every backend reads and writes."""
 
 import logging
+import math
 from collections.abc import Iterator, Mapping
+from functools import partial
 from itertools import pairwise, takewhile
 from typing import Any
 
@@ -10,6 +12,7 @@ import numpy as np
 from ovenbird.backends.cache import PAGE_TOKENS
 from ovenbird.backends.program import Arrays
 from ovenbird.base.tokens import Placeholder
+from ovenbird.graph.graph import DRAFTER
 from ovenbird.runner.model_runner import ModelRunner
 from ovenbird.runner.transfer import Block
 from ovenbird.runtime.job import Job
@@ -25,6 +28,7 @@ _BLOCK_ROWS = 128
 _WINDOW_ALIGNMENT = 32
 
 _MAX_FOREIGN_RECORD_BYTES = 1 << 31
+_MAX_GROWTH = 4  # of a record, by a drafter's arrays
 _OTHER_GRAPH = "was saved with another file or graph of this model"
 
 
@@ -59,13 +63,14 @@ class SavedCache:
     def _import(self, sequence: Sequence, layout: Any, stops: list[int], reader: RecordReader) -> str | None:
         """Returns why the cache cannot be used, if it cannot."""
         ours = self._layout()
-        if not isinstance(layout, dict) or layout.get("groups") != ours["groups"]:
+        if _without_drafter(layout) != _without_drafter(ours):
             return _OTHER_GRAPH
+        read_block = partial(self._read_block, same_drafter=layout["groups"] == ours["groups"])
         probe = None
-        if stops and layout != ours:
+        if stops and layout.get("graph") != ours["graph"]:
             probe = Probe(self._runner, sequence, stops[-1])
         for stop in stops:
-            records = (self._read_block(reader, block) for block in self._blocks(sequence.computed, stop))
+            records = (read_block(reader, block) for block in self._blocks(sequence.computed, stop))
             sequence.imported = True
             if not self._runner.import_cache(sequence, stop, records):
                 return "has no room, as the cache is too full"
@@ -80,11 +85,18 @@ class SavedCache:
             for row in range(first, stop, _BLOCK_ROWS):
                 yield Block(index, range(row, min(stop, row + _BLOCK_ROWS)))
 
-    def _read_block(self, reader: RecordReader, block: Block) -> tuple[Block, Arrays]:
+    def _read_block(self, reader: RecordReader, block: Block, *, same_drafter: bool) -> tuple[Block, Arrays]:
+        """A drafter's arrays end a record. If the file has another drafter or none, ours starts from zeros."""
         group = self._groups[block.group]
         rows = len(block.positions)
         size = group.page_bytes if group.recurrent else group.page_bytes // PAGE_TOKENS * rows
-        if len(content := reader.read(size)) != size:
+        if same_drafter:
+            content = reader.read(size)
+        else:
+            drafter = [shape for name, shape in group.arrays.items() if name.startswith(DRAFTER)]
+            missing = rows * group.dtype.itemsize * sum(map(math.prod, drafter))
+            content = reader.read(_MAX_GROWTH * size)[: size - missing] + bytes(missing)
+        if len(content) != size:
             raise reader.damaged("a block of the cache has the wrong size")
         # A page outlives its session, and even a masked NaN can spread.
         if not _all_finite(np.frombuffer(content, group.dtype.newbyteorder("<"))):
@@ -102,6 +114,17 @@ class SavedCache:
             for group in self._groups
         ]
         return {"graph": self._graph and self._graph.digest, "groups": groups}
+
+
+def _without_drafter(layout: Any) -> list[dict[str, Any]] | None:
+    """A layout's groups, less the arrays of a model's own drafter, or None if it is no layout."""
+    try:
+        return [
+            {**group, "arrays": [array for array in group["arrays"] if not array[0].startswith(DRAFTER)]}
+            for group in layout["groups"]
+        ]
+    except (TypeError, LookupError, AttributeError):
+        return None
 
 
 def _all_finite(values: np.ndarray) -> bool:
@@ -148,4 +171,5 @@ class Probe:
     def _values(self, sequence: Sequence) -> np.ndarray:
         assert self._block
         [arrays] = self._runner.export_cache(sequence.pages, [self._block])
-        return np.concatenate([array.ravel() for array in arrays.values()], dtype=np.float32)
+        own = [array.ravel() for name, array in arrays.items() if not name.startswith(DRAFTER)]
+        return np.concatenate(own, dtype=np.float32)
