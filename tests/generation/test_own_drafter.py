@@ -148,7 +148,7 @@ def test_the_drafters_cache_goes_wherever_the_models_does(kind, way, three, cach
         first = started(engine, text, temperature=0)
         first.predict()
         tokens = first.tokens
-        first.predict()
+        again = first.predict()
         wanted = drafter_cache(first)
         if way == "clone":
             session = first.clone()
@@ -173,6 +173,8 @@ def test_the_drafters_cache_goes_wherever_the_models_does(kind, way, three, cach
             session = started(engine, tokens, temperature=0)
             reply = session.predict()
             found = drafter_cache(session)
+    if way not in ("rewind", "preempted"):
+        assert (reply.tokens, reply.usage.accepted_tokens) == (again.tokens, again.usage.accepted_tokens)
     length = min(len(found), len(wanted))
     assert (found[:length] != wanted[:length]).any(axis=1).sum() <= 2  # where a cache was cut, features are unknown
     assert (reply.usage.cached_tokens >= 256) == (way != "preempted")

@@ -1,5 +1,6 @@
 import itertools
 import logging
+from types import SimpleNamespace
 
 import pytest
 
@@ -147,3 +148,14 @@ def test_lookup_goes_on_with_a_copy_after_a_replaced_token():
 def test_a_draft_with_another_vocabulary_is_refused():
     with pytest.raises(OptionError, match="vocabulary"):
         Engine(SMOLLM, quantize="q8_0", draft=model("llama"))
+
+
+def test_a_draft_model_reads_its_prompt_back_from_disk(cache_dir):
+    computed_by_drafter = []
+    for _ in range(2):
+        with tiny_engine("mamba2", draft=model("llama"), disk_cache=1 << 24, cache_dir=cache_dir) as engine:
+            *_, drafter = engine._new_drafters(engine.defaults)
+            steps = record_steps(SimpleNamespace(_runner=SimpleNamespace(driver=drafter._driver)))
+            next(drafter.guesses(job_with(prompt(300))))
+            computed_by_drafter.append(computed(steps))
+    assert computed_by_drafter[0] == 300 and computed_by_drafter[1] < 50

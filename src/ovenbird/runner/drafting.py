@@ -22,15 +22,15 @@ class DraftingPass(ForwardPass):
     def __init__(self, network: Network, program: Program) -> None:
         assert network.drafter
         self.drafter = network.drafter
-        self.failed = False
+        self._failed = False
         super().__init__(network, program)
 
     def guess(
         self, job: Job, token: int, ahead: int, previous: np.ndarray, output: str
-    ) -> tuple[np.ndarray, np.ndarray]:
+    ) -> tuple[np.ndarray, np.ndarray] | None:
         """The drafter's logits and its estimate of the features, for a token `ahead` places after the computed ones.
 
-        Call it between two steps. A drafter with a cache needs the page of that position.
+        Call it between two steps. A drafter with a cache needs the page of that position. None means that it failed.
         """
         sequence = job.sequence
         # Without one, it looks at the model's cache from the last position that has been computed.
@@ -41,8 +41,8 @@ class DraftingPass(ForwardPass):
         inputs[PREVIOUS][0] = previous
         if FIRST_POSITION in inputs:
             inputs[FIRST_POSITION][0] = sequence.computed
-        results = self._program.run(batch, inputs, [output, HIDDEN])
-        return results[output][0], results[HIDDEN][0].copy()
+        results = self._run_drafter(batch, inputs, [output, HIDDEN])
+        return (results[output][0], results[HIDDEN][0].copy()) if results else None
 
     def _complete(self, graph: Graph) -> Graph:
         return self.drafter.attached_to(graph)
@@ -50,7 +50,7 @@ class DraftingPass(ForwardPass):
     def _run(self, batch: Batch, work: Work, inputs: Arrays, outputs: list[str]) -> Arrays:
         results = self._program.run(batch, inputs, [*outputs, FEATURES])
         features = results[FEATURES]
-        if self.drafter.has_cache and not self.failed:
+        if self.drafter.has_cache:
             self._catch_up(batch, work, inputs, features)
         end = 0
         for job, span in work:
@@ -70,8 +70,13 @@ class DraftingPass(ForwardPass):
         previous[1:] = features[:-1]
         for (job, span), row in zip(work, batch.row_starts, strict=False):
             previous[row] = job.sequence.pages.features.get(span.start - 1, 0)
-        try:
-            self._program.run(batch, inputs, [STORED])
-        except Exception as error:
-            log.warning("the model's drafter failed, and replies go on without it: %s", error)
-            self.failed = True
+        self._run_drafter(batch, inputs, [STORED])
+
+    def _run_drafter(self, batch: Batch, inputs: Arrays, outputs: list[str]) -> Arrays | None:
+        if not self._failed:
+            try:
+                return self._program.run(batch, inputs, outputs)
+            except Exception as error:
+                log.warning("the model's drafter failed, and replies go on without it: %s", error)
+                self._failed = True
+        return None

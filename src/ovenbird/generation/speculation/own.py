@@ -30,12 +30,14 @@ class OwnDrafter(Drafter):
     def guesses(self, job: Job) -> Iterator[Guess]:
         sequence = job.sequence
         features = sequence.pages.features.get(sequence.computed - 1)
-        if features is None or self._forward.failed:
+        if features is None:
             return
         output = COMMON_LOGITS if self._is_common(sequence.tokens[-_RECENT_TOKENS:]) else LOGITS
         token = sequence.tokens[-1]
         for ahead in count():
-            logits, features = self._forward.guess(job, token, ahead, features, output)
+            if (guessed := self._forward.guess(job, token, ahead, features, output)) is None:
+                return
+            logits, features = guessed
             token, kind = guess_from(logits, self._settings, len(sequence.tokens) + ahead)
             if output == COMMON_LOGITS:
                 token = self._common_token(token)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Generator, Iterable
 
 import numpy as np
 
+from ovenbird.base.errors import ModelChangedError
 from ovenbird.generation.speculation.drafter import Drafter
 from ovenbird.generation.speculation.planner import Plan, Planner
 from ovenbird.runtime.job import Job
@@ -34,6 +35,8 @@ class Speculation:
         for planner in self._planners.copy():
             try:
                 plan = planner.plan(job, costs, best.speed)
+            except ModelChangedError:  # of a draft model that the user named, who must open it again
+                raise
             except Exception as error:
                 log.warning("a drafter failed, and the reply goes on without it: %s", error)
                 self._planners.remove(planner)
