@@ -30,7 +30,7 @@ def assert_matches_reference(name, device, **options):
 
 def test_the_cases_cover_every_op():
     used = {type(node.op) for build in CASES.values() for node in g.Graph(build()).nodes}
-    assert set(g.ops.Op.__subclasses__()) - used == {g.ops.Input}
+    assert set(g.ops.Op.__subclasses__()) - used == {g.ops.Input, g.ops.StoreKeys}  # only drafters have the second
 
 
 @pytest.mark.parametrize("device", BACKENDS)

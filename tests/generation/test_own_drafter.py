@@ -6,6 +6,7 @@ import shutil
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
 from ovenbird import Engine, ModelError, OptionError
 from ovenbird.base.options import Options
@@ -19,6 +20,7 @@ from ovenbird.loading.readers import load_model
 from ovenbird.models.drafter import without_prediction_layers
 from ovenbird.runtime.costs import StepCosts
 from ovenbird.runtime.job import Job
+from tests.cli.invoking import invoke
 from tests.engines import TEMPLATE, memory_for, started
 from tests.media.cases import conversation
 from tests.support import fixture_path, relative_error, write_gguf
@@ -290,6 +292,29 @@ def test_a_checkpoint_with_a_broken_drafter_converts_without_it(tmp_path, caplog
     convert_checkpoint(checkpoint, tmp_path / "model.gguf")
     assert "without its drafter" in caplog.text
     assert not [name for name in read_gguf(tmp_path / "model.gguf").tensors if name.startswith("blk.2.")]
+
+
+@pytest.mark.parametrize(
+    ("kind", "form", "spare"),
+    [
+        ("glm47-flash", "checkpoint", ["model.layers.2.embed_tokens.weight", "model.layers.2.shared_head.head.weight"]),
+        ("gemma4", "checkpoint-assistant", ["masked_embedding.centroids.weight", "masked_embedding.token_ordering"]),
+    ],
+)
+def test_the_spare_tensors_of_published_drafters_are_left_out(kind, form, spare, tmp_path):
+    checkpoint = shutil.copytree(folder(kind) / form, tmp_path / form)
+    tensors = load_file(folder(kind) / form / "model.safetensors")
+    tensors |= {name: np.zeros((288, 64), "i8" if "ordering" in name else "f2") for name in spare}
+    save_file(tensors, checkpoint / "model.safetensors")
+    for source, target in (checkpoint, "with.gguf"), (folder(kind) / form, "without.gguf"):
+        convert_checkpoint(source, tmp_path / target, name="tiny")
+    assert (tmp_path / "with.gguf").read_bytes() == (tmp_path / "without.gguf").read_bytes()
+
+
+def test_convert_keeps_an_assistant_beside_its_model(tmp_path):
+    invoke("convert", folder("gemma4") / "checkpoint", tmp_path / "tiny.gguf")
+    with engine_of(tmp_path / "tiny.gguf") as engine:
+        assert_drafts_as_transformers(engine, "gemma4")
 
 
 def test_a_drafter_is_no_model_and_needs_our_kernels():

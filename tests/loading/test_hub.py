@@ -13,8 +13,11 @@ import pytest
 from typer.testing import CliRunner
 
 from ovenbird import ModelError
+from ovenbird.base.options import Options
 from ovenbird.cli.app import build_app
+from ovenbird.loading.drafters import with_found_drafter
 from ovenbird.loading.hub_files import Reference, pick_files
+from ovenbird.loading.readers import load_model
 from tests.support import fixture_path, write_gguf
 
 LISTING = [
@@ -300,3 +303,19 @@ show()
     assert result.stdout.splitlines() == expected, result.stderr
     assert not list(tmp_path.glob("models/*.entry"))
     assert not list(tmp_path.glob("hub/*checkpoint/blobs/*"))
+
+
+@pytest.mark.parametrize("name", ["owner/drafting", "owner/gemma"])
+def test_a_drafter_comes_and_goes_with_its_model(hub, ovenbird, name, tmp_path):
+    gemma = fixture_path("drafters/gemma4")
+    files = {"X-F16.gguf": "model.gguf", "mtp-X-F16.gguf": "mtp-model.gguf"}
+    hub.repositories["owner/drafting"] = {name: (gemma / file).read_bytes() for name, file in files.items()}
+    for ending in ("", "-assistant"):
+        paths = (gemma / f"checkpoint{ending}").iterdir()
+        hub.repositories[f"owner/gemma{ending}"] = {path.name: path.read_bytes() for path in paths}
+    assert hub.python("-m", "ovenbird", "pull", name).returncode == 0
+    hub.requests.clear()
+    assert with_found_drafter(load_model(name, Options()), Options()).drafter
+    assert not hub.requests and "assistant" not in ovenbird("list")
+    ovenbird("rm", name)
+    assert not [path for path in (tmp_path / "hub").rglob("*") if path.suffix in (".gguf", ".safetensors")]

@@ -16,9 +16,9 @@ from ovenbird.models.convert.classifier import is_cross_encoder
 from ovenbird.models.convert.config import Config
 from ovenbird.models.convert.conversion import Conversion
 from ovenbird.models.convert.custom_code import check_custom_code
-from ovenbird.models.reader import POOLINGS
 from ovenbird.models.convert.prediction import counting_prediction_layer
 from ovenbird.models.drafter import build_drafter
+from ovenbird.models.reader import POOLINGS
 from ovenbird.vocabulary.importers.tokenizer_files import TOKENIZER_FILES, metadata_from_folder
 from ovenbird.vocabulary.vocabulary import Vocabulary
 

@@ -36,7 +36,8 @@ def build_drafter(model: Reader, target: Reader) -> Prediction:
         block = model.block(index)
         x = g.mul(layer(block, x), block.weight("layer_output_scale.weight", 1))
     x = rms_norm(model, "output_norm", x)
-    head = model.weight("token_embd.weight", embedding_table(target).dim(0), model.width)
+    name = "output.weight" if model.has("output.weight") else "token_embd.weight"
+    head = model.weight(name, embedding_table(target).dim(0), model.width)
     return Prediction(g.mul_mat(head, x), linear(model, "nextn.post_projection", x, target.width))
 
 

@@ -31,7 +31,7 @@ _BUFFERS = ("inv_freq", "attn.bias", "attn.masked_bias", "position_ids", "token_
 _OTHER_PARTS = re.compile(
     r"""(vision|visual|audio|image|video|perception|embed_vision|embed_audio)[._]  # towers
       | (multi_modal_projector|mm_projector|connector)\.                         # and their projectors
-      | mtp[._]                                                                  # heads that draft tokens
+      | (mtp|masked_embedding)[._]                                               # heads that draft tokens
       | (v_head|multiple_choice_head|pooler)\.                                   # heads for training
     """,
     re.VERBOSE,

@@ -25,6 +25,7 @@ _MODULES = {
     "hyper_connection_mixer.input_mix_weight_down": "hc_head_down",
     "hyper_connection_mixer.input_mix_weight_up": "hc_head_up",
 }
+_COPIES = ("embed_tokens", "shared_head.head")  # of the model's own
 NAMES = {f"nextn.{name}": f"nextn.{name}" for name in _MODULES.values()}
 _PER_LAYER = ("attention.recurrent_layers", "attention.compress_ratios")
 
@@ -36,6 +37,8 @@ def with_prediction_layer(checkpoint: Mapping[str, Tensor], layers: int) -> dict
     for name, tensor in checkpoint.items():
         if match := re.fullmatch(rf"{prefix}(.+)", name):
             module, _, suffix = match[1].rpartition(".")
+            if module in _COPIES:
+                continue
             name = f"layers.{layers}." + (f"nextn.{_MODULES[module]}.{suffix}" if module in _MODULES else match[1])
         renamed[name] = tensor
     return renamed if f"layers.{layers}.nextn.enorm.weight" in renamed else None
