@@ -65,7 +65,6 @@ def randomise(model, model_type):
     """Gives one of transformers' models weights under which each of its parts matters."""
     import torch
 
-    torch.manual_seed(0)
     with torch.no_grad():
         for name, values in model.state_dict().items():
             if values.is_floating_point() and values.ndim > 1:

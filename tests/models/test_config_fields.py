@@ -121,6 +121,7 @@ class Pair:
     """One set of random weights, which transformers and Ovenbird both run under any configuration."""
 
     def __init__(self, folder, model_type):
+        import torch
         import transformers
 
         self.folder = folder
@@ -139,7 +140,9 @@ class Pair:
         settings = {key: value for key, value in variants.SIZES.items() if hasattr(self.config_class(), key)}
         settings |= {key: True for key in ("attention_bias", "mlp_bias", "conv_bias", "norm_bias") if key in usual}
         self.config = self.config_class(**copy.deepcopy(settings | (ENCODERS | DECODERS)[model_type]))
-        model = randomise(self.model_class(self.config), model_type)
+        model = self.model_class(self.config)
+        torch.manual_seed(0)
+        randomise(model, model_type)
         self.weights = model.state_dict()
         model.save_pretrained(folder)
         for name in ("tokenizer.json", "tokenizer_config.json"):
