@@ -4,8 +4,10 @@ import json
 
 import pytest
 
+from ovenbird import Engine
 from ovenbird.loading.ollama.chat import template_of
 from ovenbird.loading.ollama.store import Manifest
+from tests.server.serving import variant
 
 GO = "{{ range .Messages }}{{ .Content }}{{ end }}"
 GO_TOOLS = "{{ .Tools }}" + GO
@@ -42,3 +44,11 @@ def test_the_template_that_can_do_more_is_chosen(tmp_path, go, jinja, config, is
     manifest = Manifest("tiny", tmp_path, {name: tmp_path / name for name in ("template", "config")})
     chosen = template_of(manifest, {}, jinja)
     assert chosen == jinja if is_own else "go_print" in chosen
+
+
+def test_an_engine_writes_the_modelfiles_template(ollama, tmp_path):
+    weights = variant(tmp_path / "model.gguf", {"tokenizer.chat_template": JINJA}).read_bytes()
+    ollama("registry.ollama.ai/library/pirate/latest", model=weights, template=b"Arr, {{ .Prompt }}!")
+    with Engine("ollama:pirate", device="reference") as engine:
+        tokens = engine.chat_tokens([{"role": "user", "content": "Hi"}])
+        assert engine.tokenizer.decode(tokens, special=False).strip() == "Arr, Hi!"
