@@ -3,6 +3,8 @@
 import base64
 import io
 import json
+import struct
+import zlib
 
 import numpy as np
 from PIL import Image, ImageDraw
@@ -43,6 +45,18 @@ def lettered(size, height, *lines):
 def saved(image, format="PNG", **options):
     image.save(file := io.BytesIO(), format, **options)
     return file.getvalue()
+
+
+def png_chunk(kind, content):
+    return struct.pack(">I", len(content)) + kind + content + struct.pack(">I", zlib.crc32(kind + content))
+
+
+def blank_png(side, channels=4):
+    """A square of zeros, transparent or grey, that is made without holding its pixels."""
+    deflater = zlib.compressobj(strategy=zlib.Z_RLE)
+    rows = b"".join(deflater.compress(bytes(1 + channels * side)) for _ in range(side)) + deflater.flush()
+    header = struct.pack(">IIBBBBB", side, side, 8, {1: 0, 4: 6}[channels], 0, 0, 0)
+    return b"\x89PNG\r\n\x1a\n" + png_chunk(b"IHDR", header) + png_chunk(b"IDAT", rows) + png_chunk(b"IEND", b"")
 
 
 def data_url(data):

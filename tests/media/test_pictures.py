@@ -15,7 +15,7 @@ from ovenbird.base.memory import BUDGET
 from ovenbird.formats import picture as limits
 from ovenbird.formats import pixels
 from ovenbird.formats.picture import Picture, Size
-from tests.media.cases import COMMITTED, GREEDY, asking, data_url, noise, saved, seeing_engine
+from tests.media.cases import COMMITTED, GREEDY, asking, blank_png, data_url, noise, png_chunk, saved, seeing_engine
 
 RAMP = np.linspace(0, 255, 64).astype(np.uint8)
 COLOURS = Image.fromarray(np.stack(np.broadcast_arrays(RAMP[None], RAMP[:48, None], 128), -1).astype(np.uint8))
@@ -71,15 +71,11 @@ def test_strips_give_the_pixels_that_pillow_gives_for_the_whole(mode, orientatio
     assert picture.decode(Size(21, 40)).tobytes() == whole.resize((21, 40)).tobytes()
 
 
-def chunk(kind, content):
-    return struct.pack(">I", len(content)) + kind + content + struct.pack(">I", zlib.crc32(kind + content))
-
-
 def test_a_pngs_orientation_is_found_after_its_pixels_and_without_decoding_them(monkeypatch):
     exif = Image.Exif()
     exif[0x0112] = 6
     data = saved(COLOURS)
-    data = data[:-12] + chunk(b"eXIf", exif.tobytes().removeprefix(b"Exif\0\0")) + data[-12:]
+    data = data[:-12] + png_chunk(b"eXIf", exif.tobytes().removeprefix(b"Exif\0\0")) + data[-12:]
     assert distance(data, COLOURS.rotate(-90, expand=True)) == 0
     monkeypatch.setattr(ImageFile.ImageFile, "load", None)
     assert Picture.of(data).size == (48, 64)
@@ -103,16 +99,10 @@ print((max(samples) - samples[0]) >> 20)
 
 
 def test_a_huge_png_is_never_in_memory_whole(tmp_path):
-    side = 6000  # 137 MiB of pixels
-    deflater = zlib.compressobj(1)
-    rows = b"".join(deflater.compress(bytes(1 + 4 * side)) for _ in range(side)) + deflater.flush()
-    header = chunk(b"IHDR", struct.pack(">IIBBBBB", side, side, 8, 6, 0, 0, 0))
-    (path := tmp_path / "huge.png").write_bytes(
-        saved(COLOURS)[:8] + header + chunk(b"IDAT", rows) + chunk(b"IEND", b"")
-    )
+    (path := tmp_path / "huge.png").write_bytes(blank_png(5000))  # 95 MiB of pixels
     colour, mebibytes = subprocess.check_output([sys.executable, "-c", MEASURE, path], text=True).splitlines()
     assert colour == "(255, 255, 255)"
-    assert int(mebibytes) < 50
+    assert int(mebibytes) < 40
 
 
 def test_a_picture_that_must_be_decoded_whole_has_to_fit_in_the_budget(monkeypatch):

@@ -6,11 +6,11 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from ovenbird.server import limits
 
-UNWINDING_SECONDS = 1  # of uvicorn's wait at a shutdown, for the dropped requests to end by themselves
+_STOPPING_SECONDS = 1  # at the end of the drain time, for dropped requests to end and the process to exit
 
 
 class Connection(H11Protocol):
-    """An HTTP connection that is dropped if its client stops reading, or if it outlasts the drain time."""
+    """An HTTP connection that is dropped if its client stops reading, or as the drain time runs out."""
 
     _watch: asyncio.TimerHandle | None = None
 
@@ -28,8 +28,8 @@ class Connection(H11Protocol):
 
     def shutdown(self) -> None:
         super().shutdown()
-        assert self.config.timeout_graceful_shutdown
-        self.loop.call_later(self.config.timeout_graceful_shutdown - UNWINDING_SECONDS, self.transport.abort)
+        drain_seconds = self.config.timeout_graceful_shutdown or 0
+        self.loop.call_later(max(drain_seconds - _STOPPING_SECONDS, drain_seconds / 2), self.transport.abort)
 
     def _expect_progress(self) -> None:
         unsent = self.transport.get_write_buffer_size()
