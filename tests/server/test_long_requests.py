@@ -144,10 +144,11 @@ def test_marks_inside_strings_do_not_count_towards_the_limits(texts, piece):
         patch.setattr(request, "_SCANNED_BYTES", piece)
         patch.setattr(limits, "JSON_CONTAINERS", 1)
         patch.setattr(limits, "JSON_VALUES", max(0, len(texts) - 1))
+        patch.setattr(limits, "JSON_KEYS", 0)
         assert request.parse_json(data) == texts
         with pytest.raises(ApiError, match="objects and arrays"):
             request.parse_json(data + b"[")
-        with pytest.raises(ApiError, match="keys and values"):
+        with pytest.raises(ApiError, match="values"):
             request.parse_json(data + b",")
 
 

@@ -188,7 +188,7 @@ def test_huge_requests_stop_nobody_and_a_huge_picture_takes_little_memory():
         "99,000 blocks": ("/v1/messages", asking([text] * 99_000), 400),
         "99,000 items": ("/v1/responses", {"input": [{"role": "user", "content": "a"}] * 99_000}, 400),
         "most ids": ("/v1/completions", {"prompt": [300] * 1_999_000}, 400),
-        "most keys": (CHAT, asking("a") | {"metadata": {f"k{key}": key for key in range(999_000)}}, 200),
+        "most keys": (CHAT, asking("a") | {"metadata": {f"k{key}": key for key in range(499_000)}}, 200),
         "longest text": (CHAT, asking('"\\' * (15 << 20)), 400),
     }
     with in_process(str(fixture_path("vision/smolvlm/model.gguf")), "--threads=1", "--disk-cache=0") as server:

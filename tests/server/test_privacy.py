@@ -6,7 +6,10 @@ import pytest
 
 from ovenbird.backends.cache import PAGE_TOKENS
 from tests.engines import computed, record_steps
+from tests.media.cases import data_url, noise, record_encodings, saved
 from tests.retrieval.cases import retrieval_engine
+from tests.server.serving import serving
+from tests.support import fixture_path
 
 CHAT = "/v1/chat/completions"
 OPENING = "You are a bank's assistant, and all that a customer says to you is a secret. "
@@ -90,3 +93,14 @@ def test_a_guess_at_anothers_query_is_no_quicker_to_rerank():
             engine.rerank(guess, ["clay"])
             assert computed(steps) == len(engine.reranking_tokens(guess, "clay"))
         assert engine.stats().cached_pages == 0
+
+
+def test_a_picture_is_no_quicker_for_having_been_anothers(monkeypatch):
+    tiles = record_encodings(monkeypatch)
+    part = {"type": "image_url", "image_url": {"url": data_url(saved(noise()))}}
+    with serving(fixture_path("vision/qwen35/model.gguf"), options={"threads": 1}) as server:
+        counts = []
+        for user, text in (("a", "What?"), ("a", "Who?"), ("b", "What?")):
+            server.chat(messages=[{"role": "user", "content": [{"type": "text", "text": text}, part]}], user=user)
+            counts.append(len(tiles))
+    assert counts == [1, 1, 2]

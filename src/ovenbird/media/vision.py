@@ -11,7 +11,7 @@ import numpy as np
 from ovenbird.backends.batch import Batch, Span
 from ovenbird.backends.program import Program
 from ovenbird.base.cancellation import Turns
-from ovenbird.base.errors import InputError, ModelError, OptionError
+from ovenbird.base.errors import OptionError
 from ovenbird.base.options import Options
 from ovenbird.base.signals import DeferredSignals
 from ovenbird.base.tokens import MediaSpan
@@ -19,7 +19,7 @@ from ovenbird.formats.model_file import ModelFile
 from ovenbird.formats.picture import Picture, Size
 from ovenbird.graph import Graph
 from ovenbird.loading.model import Model
-from ovenbird.loading.projector import open_projector
+from ovenbird.loading.projector import open_projector, open_tower
 from ovenbird.media.inputs import MediaInputs
 from ovenbird.models import build_model
 from ovenbird.models.media import LOOKAHEAD
@@ -89,7 +89,7 @@ class VisionEncoder:
         return pieces
 
     def inputs(
-        self, runner: ModelRunner, tokens: list[int], pictures: Iterable[Picture], salt: Salt = None
+        self, runner: ModelRunner, tokens: list[int], pictures: Iterable[Picture], salt: Salt
     ) -> MediaInputs:
         """The first call compiles the tower, and gives the language model its inputs for media."""
         if self._program is None:
@@ -149,34 +149,12 @@ class VisionEncoder:
 
     @cached_property
     def _parts(self) -> _Parts:
-        from ovenbird.models.towers import build_tower
-
         model = self._model
-        if model.projector is None or model.file is None:
-            advice = "use one that can, or give its projector as mmproj (docs/images.md)"
-            raise InputError(f"{model.name} cannot see pictures; {advice}", field="messages")
+        model.check_sees()
+        assert model.projector and model.file
         file = open_projector(model.projector, model.name, self._options)
-        tower = build_tower(file, self._options.image_tokens)
-        if reason := _misfit(tower, model):
-            raise ModelError(f"{file.path} is the projector of another model than {model.name}: {reason}")
+        tower = open_tower(file, model, self._options.image_tokens)
         return _Parts(file, tower, build_model(model.file, model.context_length, tower.deep_layers).graph)
-
-
-def _misfit(tower: "Tower", model: Model) -> str | None:
-    assert model.architecture
-    name = model.architecture.name
-    width = tower.graph.outputs["features"].dim(1) // (1 + tower.deep_layers)
-    # Ollama's files do not say how many layers take features.
-    usual_depth = tower.deep_layers or None if model.architecture.takes_deep_features else 0
-    if name not in tower.architectures:
-        return f"it serves {' and '.join(tower.architectures)}, not {name}"
-    if width != model.width:
-        return f"its features are {width} wide, not {model.width}"
-    if str(model.metadata.get(f"{name}.n_deepstack_layers", usual_depth)) != str(tower.deep_layers):
-        return f"it has features for {tower.deep_layers} of the first layers"
-    if model.vocabulary.find(tower.mark[: tower.mark.index(">") + 1]) is None:
-        return f"the vocabulary cannot spell {tower.mark}"
-    return None
 
 
 def _for_any_size(options: Options) -> Options:

@@ -13,9 +13,8 @@ from ovenbird import Engine
 from ovenbird.base.errors import OvenbirdError
 from ovenbird.formats.checkpoint import read_json
 from ovenbird.formats.gguf import read_gguf
-from ovenbird.loading.convert_projector import tower_kind
 from ovenbird.loading.model_formats import CHECKPOINT, GGUF
-from ovenbird.loading.projector import find_projector
+from ovenbird.loading.projector import can_see
 from ovenbird.loading.sources import Source
 from ovenbird.models import architectures
 from ovenbird.models.head import RANK_POOLING
@@ -34,9 +33,10 @@ _GENERATING_CLASS = re.compile(r"ForCausalLM|ForConditionalGeneration|LMHeadMode
 
 @dataclass(kw_only=True)
 class Card:
-    """`jobs` are the kinds of request that a model answers. The other `abilities` are tools, thinking, insert, vision.
+    """A model's description, from its header. Loading the model corrects whatever that left open.
 
-    Loading the model corrects whatever its header left open. `metadata` has the header's single values.
+    `jobs` are the kinds of request that it answers, and its other `abilities` are tools, thinking, insert and vision.
+    `metadata` has the header's single values.
     """
 
     jobs: tuple[str, ...] = LANGUAGE_JOBS
@@ -62,6 +62,7 @@ class Card:
         self.context_length = engine.context_length
         if engine.tokenizer.can_infill:
             self.abilities.add("insert")
+        self.abilities.discard("vision")
         if engine.can_see:
             self.abilities.add("vision")
 
@@ -85,6 +86,8 @@ def read_card(source: Source) -> Card:
             _read_gguf(card, source)
         elif source.format is CHECKPOINT:
             _read_checkpoint(card, source)
+        if "chat" in card.jobs and can_see(source):
+            card.abilities.add("vision")
     except (OvenbirdError, OSError) as error:
         log.info("%s cannot be described: %s", source.name, error)
     return card
@@ -118,9 +121,6 @@ def _read_gguf(card: Card, source: Source) -> None:
     if {"tokenizer.ggml.fim_pre_token_id", "tokenizer.ggml.prefix_token_id"} & values.keys():
         card.abilities.add("insert")
 
-    if find_projector(file) or (source.manifest and "projector" in source.manifest.blobs):
-        card.abilities.add("vision")
-
     weights: Counter[str] = Counter()
     for tensor in file.tensors.values():
         weights[tensor.type.name] += math.prod(tensor.shape)
@@ -143,17 +143,15 @@ def _read_checkpoint(card: Card, source: Source) -> None:
     card.metadata = {"general.architecture": card.family}
 
     classes = str(config.get("architectures") or "")
+    is_two_way = config.get("is_causal") is False or config.get("use_bidirectional_attention") is True
     if "ForSequenceClassification" in classes:
         card.jobs = RERANKING_JOBS
-    elif classes and not _GENERATING_CLASS.search(classes):
+    elif is_two_way or (classes and not _GENERATING_CLASS.search(classes)):
         card.jobs = EMBEDDING_JOBS
     elif "rerank" in source.name.lower() and _ranks_by_question(card.family):  # Its config is that of a language model.
         card.jobs = (*LANGUAGE_JOBS, "rerank")
     elif (source.path / "modules.json").exists():
         card.is_embedder = True
-
-    if tower_kind(source.path):
-        card.abilities.add("vision")
 
     tokenizer_file = source.path / "tokenizer_config.json"
     tokenizer = read_json(tokenizer_file) if tokenizer_file.exists() else {}

@@ -4,6 +4,7 @@ BODY_BYTES = 64 << 20
 UPLOAD_BYTES = 100 << 20
 ALL_BODIES_BYTES = 512 << 20  # of the requests in progress together; uploads go to the disk
 JSON_CONTAINERS = 100_000
+JSON_KEYS = 500_000
 JSON_VALUES = 2_000_000
 BODY_IDLE_SECONDS = 60
 READER_IDLE_SECONDS = 30  # for a client to take some of what is waiting for it

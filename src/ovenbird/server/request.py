@@ -2,6 +2,7 @@
 
 import logging
 import secrets
+from collections import Counter
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
 from dataclasses import replace
@@ -178,8 +179,8 @@ def parse_json(data: bytes) -> Any:
 
 def _check_size(data: bytes) -> None:
     """Count the marks outside strings. A value takes many times its text's memory, and parsing cannot be paused."""
-    containers = 0
-    separators = 0
+    most = {"objects and arrays": limits.JSON_CONTAINERS, "keys": limits.JSON_KEYS, "values": limits.JSON_VALUES}
+    counts: Counter[str] = Counter()
     in_string = 0
     escape = b""
     for start in range(0, len(data), _SCANNED_BYTES):
@@ -189,12 +190,12 @@ def _check_size(data: bytes) -> None:
         between_quotes = piece.split(b'"')
         marks = b"".join(between_quotes[in_string::2])
         in_string ^= (len(between_quotes) - 1) % 2
-        containers += marks.count(b"{") + marks.count(b"[")
-        separators += marks.count(b",") + marks.count(b":")
-        if containers > limits.JSON_CONTAINERS:
-            raise ApiError(f"the JSON is over the limit of {limits.JSON_CONTAINERS:,} objects and arrays")
-        if separators > limits.JSON_VALUES:
-            raise ApiError(f"the JSON is over the limit of {limits.JSON_VALUES:,} keys and values")
+        counts["objects and arrays"] += marks.count(b"{") + marks.count(b"[")
+        counts["keys"] += marks.count(b":")
+        counts["values"] += marks.count(b",")
+        for kind, limit in most.items():
+            if counts[kind] > limit:
+                raise ApiError(f"the JSON is over the limit of {limit:,} {kind}")
 
 
 def listed(texts: Any) -> list[str | list[int]]:
