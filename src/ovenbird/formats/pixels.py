@@ -91,10 +91,9 @@ class Pixels:
         image = self._image
         height = self.size[1]
         for top in range(0, height, rows):
-            start = top
-            stop = min(top + rows, height)
-            if self._top in ("bottom", "right"):
-                start, stop = height - stop, height - start
+            count = min(rows, height - top)
+            start = height - top - count if self._top in ("bottom", "right") else top
+            stop = start + count
             is_row = self._top in ("top", "bottom")
             strip = image.crop((0, start, image.width, stop) if is_row else (start, 0, stop, image.height))
             yield strip if self._turn is None else strip.transpose(self._turn)

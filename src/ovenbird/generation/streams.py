@@ -16,7 +16,10 @@ if TYPE_CHECKING:
 
 
 class _Follower:
-    """Closing or dropping a follower cancels its reply. `session` is only kept alive, since its end would too."""
+    """The reader of a reply's chunks.
+
+    Closing or dropping it cancels the reply. `session` is only kept alive, since its end would too.
+    """
 
     def __init__(self, driver: Driver, job: Generation, session: object) -> None:
         self._driver = driver
@@ -42,6 +45,8 @@ class _Follower:
 
 
 class Stream(_Follower):
+    """An iterator over a reply's chunks. Closing or dropping it cancels the reply."""
+
     def __iter__(self) -> "Stream":
         return self
 
@@ -58,6 +63,8 @@ class Stream(_Follower):
 
 
 class AsyncStream(_Follower):
+    """An async iterator over a reply's chunks. Closing or dropping it cancels the reply."""
+
     def __init__(self, driver: Driver, job: Generation, session: object) -> None:
         super().__init__(driver, job, session)
         self._waiting: list[asyncio.Future[None]] = []

@@ -14,8 +14,9 @@ Query = Callable[[Catalog, str], Awaitable[Json]]
 
 @dataclass(frozen=True, kw_only=True)
 class Dialect:
-    """`requests` are POSTed as JSON and `forms` as multipart. A stream is server-sent events or lines of JSON.
+    """One API: its routes, and the form of its errors and streams.
 
+    `requests` are POSTed as JSON and `forms` as multipart. A stream is server-sent events or lines of JSON.
     With `says_done`, a stream of events that have no `type` ends with `data: [DONE]`.
     """
 

@@ -10,7 +10,7 @@ CONTEXT_OVERFLOW = "context_length_exceeded"
 
 
 class ApiError(OvenbirdError):
-    """`field` is the request's field that is at fault, and `code` a word for programs to branch on."""
+    """A request's failure. `field` is the one at fault, and `code` a word for programs to branch on."""
 
     def __init__(self, message: str, *, status: int = 400, field: str | None = None, code: str | None = None) -> None:
         super().__init__(f"{field}: {message}" if field else message, field=field)

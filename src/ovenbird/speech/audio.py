@@ -66,7 +66,8 @@ def open_recording(audio: Audio) -> Iterator[Recording]:
                 else audio
             )
             if not (hasattr(file, "seekable") and file.seekable()):
-                pipe, file = file, stack.enter_context(tempfile.TemporaryFile())
+                pipe = file
+                file = stack.enter_context(tempfile.TemporaryFile())
                 shutil.copyfileobj(pipe, file)
         except (OSError, ValueError, RuntimeError) as error:
             raise InputError(f"cannot read {name}: {getattr(error, 'strerror', None) or error}") from error

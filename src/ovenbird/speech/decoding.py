@@ -1,4 +1,7 @@
-"""One window of audio to tokens: the language, the grammar of timestamps, and warmer tries when decoding fails."""
+"""One window of audio to tokens: the language, the grammar of timestamps, and warmer tries when decoding fails.
+
+A window does not see the text of the one before, because that would let one loop spread through a whole recording.
+"""
 
 import zlib
 from collections.abc import Sequence
@@ -17,16 +20,18 @@ from ovenbird.speech.tokens import Tokens
 
 _TEMPERATURES = (0.2, 0.4, 0.6, 0.8, 1.0)
 _LATEST_FIRST_TIMESTAMP = 50
-_SURE_LOGPROB, _UNSURE_LOGPROB = -0.7, -1.0
+_SURE_LOGPROB = -0.7
+_UNSURE_LOGPROB = -1.0
 _LIKELY_NO_SPEECH = 0.6
 # Text that compresses this well is a loop. People repeat themselves too, but then they stop, so text that ends is
 # given more room.
-_LOOP_RATIO, _ENDED_LOOP_RATIO = 2.4, 5.0
+_LOOP_RATIO = 2.4
+_ENDED_LOOP_RATIO = 5.0
 
 
 @dataclass(frozen=True)
 class Task:
-    """`language` is None where it is still to be detected."""
+    """What Whisper is asked to do with a recording. `language` is None where it is still to be detected."""
 
     language: str | None
     translate: bool
@@ -71,6 +76,8 @@ class Reading:
 
 
 class Decoder:
+    """Whisper's decoding of a window: greedy or by beam search, and then at higher temperatures if that fails."""
+
     def __init__(self, runner: Runner, tokens: Tokens, name: str) -> None:
         self._runner = runner
         self._tokens = tokens
@@ -152,16 +159,19 @@ class Decoder:
 
 def keep_timestamp_grammar(logits: np.ndarray, chosen: Sequence[int], tokens: Tokens) -> None:
     """Rule out what cannot follow `chosen`. A phrase is a timestamp, text, and a later timestamp."""
-    words, times = logits[: tokens.first_timestamp], logits[tokens.first_timestamp :]
+    words = logits[: tokens.first_timestamp]
+    times = logits[tokens.first_timestamp :]
     past = [token - tokens.first_timestamp for token in chosen if token >= tokens.first_timestamp]
     if not chosen:
-        words[:] = times[_LATEST_FIRST_TIMESTAMP + 1 :] = -np.inf
+        words[:] = -np.inf
+        times[_LATEST_FIRST_TIMESTAMP + 1 :] = -np.inf
     elif chosen[-1] < tokens.first_timestamp:  # inside a phrase
         times[: past[-1] + 1] = -np.inf
     elif len(past) % 2:  # at its start
         times[:] = -np.inf
     else:  # between two
-        words[: tokens.end] = times[: past[-1]] = -np.inf
+        words[: tokens.end] = -np.inf
+        times[: past[-1]] = -np.inf
     # The chance that a phrase ends here is spread over many timestamps.
     if times.max() > -np.inf and log_normaliser(times) > words.max():
         words[:] = -np.inf

@@ -12,7 +12,8 @@ _MIN_POWER = 1e-10
 _DECADES_KEPT = 8
 
 # Slaney's mel scale: linear up to 1 kHz, then logarithmic.
-_KNEE_HERTZ, _KNEE_MELS = 1000, 15
+_KNEE_HERTZ = 1000
+_KNEE_MELS = 15
 _GROWTH_PER_MEL = 6.4 ** (1 / 27)
 
 

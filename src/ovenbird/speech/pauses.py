@@ -25,7 +25,7 @@ _NEAR = 4 * SAMPLE_RATE // 5  # a start or an end as near as this to a cut lies 
 
 
 class Cuts:
-    """Times count samples. Until `shortened` is called there are no cuts, and they stay as they are."""
+    """The pauses that were cut out of a recording, in samples. There are none until `shortened` is called."""
 
     def __init__(self) -> None:
         self._places: list[int] = []  # in the shortened recording

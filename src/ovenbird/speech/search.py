@@ -16,7 +16,7 @@ Propose = Callable[[list[int], np.ndarray], list[tuple[int, float]]]
 
 
 class Hypothesis(NamedTuple):
-    """`tokens` leaves out the end token. If that came, `logprobs` has one more entry, for it."""
+    """A candidate text. `tokens` leaves out the end token; if that came, `logprobs` has one more entry, for it."""
 
     tokens: list[int]
     logprobs: list[float]
@@ -28,7 +28,7 @@ class Hypothesis(NamedTuple):
 
 
 class _Beam(Job):
-    """After each step it pauses until the other beams have their proposals too."""
+    """The job of one beam. After each step it pauses until the other beams have their proposals too."""
 
     def __init__(self, search: "BeamSearch", window: Window, prefix: list[int]) -> None:
         sequence = window.sequence(prefix)
@@ -56,7 +56,10 @@ class _Beam(Job):
 
 
 class BeamSearch:
-    """It ends when `width` hypotheses have reached the `end` token, or `gives_up` on the tokens of the best other."""
+    """A beam search over one window.
+
+    It ends when `width` hypotheses have reached the `end` token, or `gives_up` on the tokens of the best other.
+    """
 
     def __init__(self, width: int, end: int, propose: Propose, gives_up: Callable[[list[int]], bool]) -> None:
         self.propose = propose

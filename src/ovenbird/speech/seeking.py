@@ -19,9 +19,9 @@ _TIMESTAMP_STEP = FRAMES_PER_POSITION * HOP
 
 
 class Phrase(NamedTuple):
-    """`start` and `end` count samples from the start of the window. It is `closed` if a timestamp ended it.
+    """The words between two timestamps: the tokens of a reading from `first` on.
 
-    Its tokens are those of the reading from `first` on.
+    `start` and `end` count samples from the start of the window. It is `closed` if a timestamp ended it.
     """
 
     start: int
@@ -32,7 +32,7 @@ class Phrase(NamedTuple):
 
 
 class Stretch(NamedTuple):
-    """`start` and `length` count samples. There is no `reading` of a stretch that cannot hold speech."""
+    """A part of a recording that is done with, in samples. There is no `reading` of one that cannot hold speech."""
 
     start: int
     length: int
@@ -47,7 +47,7 @@ def windows(
     size = model.frames * HOP
     finished_at = 0  # the model has heard the sound up to this sample, and said that it had no more words for it
     while len(ahead := recording.peek(size + 1)):
-        samples, is_last = ahead[:size], len(ahead) <= size
+        samples = ahead[:size]
         power = mel_power(samples, model.frames, model.mel_bins)
         voiced = voice_activity(power[:, : len(samples) // HOP]) * HOP
         if not len(voiced):
@@ -55,9 +55,11 @@ def windows(
         elif voiced[0] > _SECOND:  # the model starts its first phrase within a second, wherever the speech is
             stretch = Stretch(recording.position, int(voiced[0]))
         else:
-            heard, interrupted = len(samples), not is_last
+            heard = len(samples)
+            interrupted = len(ahead) > size
             if heard - voiced[-1] > _SECOND:
-                heard, interrupted = int(voiced[-1]), False
+                heard = int(voiced[-1])
+                interrupted = False
                 power[:, heard // HOP :] = 0
             reading = read(log_mel(power), heard // HOP)
             is_speech = reading.is_speech if recording.position + heard > finished_at else reading.is_clearly_speech

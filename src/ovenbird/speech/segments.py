@@ -51,7 +51,10 @@ def _probability(reading: Reading, indices: list[int]) -> float:
 
 
 class TokenGroup(NamedTuple):
-    """`spoken` has the indices of the tokens with letters or digits. Pauses fall on the punctuation around them."""
+    """The tokens of one word.
+
+    `spoken` has the indices of those with letters or digits. Pauses fall on the punctuation around them.
+    """
 
     text: str
     spoken: list[int]

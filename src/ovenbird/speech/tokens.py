@@ -10,7 +10,8 @@ from ovenbird.vocabulary.importers.tokenizer_files import metadata_from_token_by
 from ovenbird.vocabulary.spelling import spell_bytes
 from ovenbird.vocabulary.vocabulary import Vocabulary
 
-_END, _START = "<|endoftext|>", "<|startoftranscript|>"
+_END = "<|endoftext|>"
+_START = "<|startoftranscript|>"
 _TASKS = ("<|translate|>", "<|transcribe|>", "<|startoflm|>", "<|startofprev|>", "<|nospeech|>", "<|notimestamps|>")
 _TIMESTAMPS = 1501
 _MIN_LANGUAGES = 99
@@ -23,12 +24,17 @@ _START_OF_A_NOTE = "♪".encode()[:2]
 
 
 class Tokens:
+    """Whisper's tokenizer, with the ids of its special tokens."""
+
     def __init__(self, vocabulary: Vocabulary, size: int, source: object) -> None:
-        end, last_task = vocabulary.find(_END), vocabulary.find(_TASKS[-1])
+        end = vocabulary.find(_END)
+        last_task = vocabulary.find(_TASKS[-1])
         if end is None or last_task is None or not end + len(_TASKS) < last_task < size - 2:
             raise ModelError(f"{source}: the tokenizer lacks Whisper's {_END} and {_TASKS[-1]}; download it again")
         self._vocabulary = vocabulary
-        self.end, self.start, self.first_timestamp = end, end + 1, last_task + 1
+        self.end = end
+        self.start = end + 1
+        self.first_timestamp = last_task + 1
         tasks = range(self.first_timestamp - len(_TASKS), self.first_timestamp)
         self.translate, self.transcribe, _, self.previous, self.no_speech, _ = tasks
         # An English-only model has the language tokens too, but was never trained on them.

@@ -145,7 +145,8 @@ class Transcriber:
     def _language(self, given: str | None) -> str | None:
         if given in (None, "", "auto"):
             return None
-        code, known = find_language(str(given)), self._tokens.languages or ["en"]
+        code = find_language(str(given))
+        known = self._tokens.languages or ["en"]
         if code not in known:
             problem = f"language {given!r:.40} is not one that {self.name} knows"
             raise OptionError(f"{problem}; use one of {', '.join(sorted(known))}", field="language")

@@ -20,7 +20,7 @@ LINE_WIDTH = 42  # characters, as most broadcasters have it
 
 @dataclass(frozen=True)
 class Word:
-    """`word` keeps its leading space and its punctuation. `probability` is the mean of its tokens'."""
+    """A timed word, with its leading space and its punctuation. `probability` is the mean of its tokens'."""
 
     word: str
     start: float
@@ -52,7 +52,7 @@ class Segment:
 
 @dataclass(frozen=True)
 class Transcript:
-    """`language` is the code of the one spoken, and `duration` the recording's length in seconds."""
+    """The text of a recording. `language` is the code of the one spoken, and `duration` is in seconds."""
 
     text: str
     language: str
@@ -88,6 +88,8 @@ class Transcript:
 
 
 class Cue(NamedTuple):
+    """One subtitle, and the seconds between which it is shown."""
+
     start: float
     end: float
     text: str

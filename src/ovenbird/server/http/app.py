@@ -68,6 +68,8 @@ def create_app(catalog: Catalog, metrics: Metrics) -> fastapi.FastAPI:
 
 
 class _App(fastapi.FastAPI):
+    """The application, with an OpenAPI description that covers its bodies."""
+
     def openapi(self) -> Json:
         """Bodies are parsed outside FastAPI, so it has to be told their schemas."""
         if self.openapi_schema:
