@@ -88,9 +88,7 @@ class VisionEncoder:
             tiles += 1
         return pieces
 
-    def inputs(
-        self, runner: ModelRunner, tokens: list[int], pictures: Iterable[Picture], salt: Salt
-    ) -> MediaInputs:
+    def inputs(self, runner: ModelRunner, tokens: list[int], pictures: Iterable[Picture], salt: Salt) -> MediaInputs:
         """The first call compiles the tower, and gives the language model its inputs for media."""
         if self._program is None:
             self._compile(runner)
