@@ -52,7 +52,9 @@ def assert_same_tokens(path, texts):
             count = llama_cpp.llama_tokenize(theirs, data, len(data), buffer, len(buffer), False, special)
             assert ours.encode(text, parse_special=special) == buffer[:count], ascii(text)
         assert ours.add_bos == llama_cpp.llama_vocab_get_add_bos(theirs)
-        assert ours.end_ids == {token for token in range(len(ours)) if llama_cpp.llama_vocab_is_eog(theirs, token)}
+        ends = {token for token in range(len(ours)) if llama_cpp.llama_vocab_is_eog(theirs, token)}
+        html_tag = set() if ours.is_control(ours.find("</s>")) else {ours.find("</s>")}  # llama.cpp stops at it too
+        assert ours.end_ids == ends - html_tag
 
 
 @pytest.mark.parametrize("names", FAMILIES, ids=lambda names: names.split()[0])
