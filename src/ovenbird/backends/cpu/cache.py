@@ -23,6 +23,7 @@ from ovenbird.graph import Axis
 from ovenbird.graph.ops import KVSlot, Slot
 
 _SKEW = 4096 + 64  # pages of a round size would all fall in the same sets of the processor's caches
+_LINE_BYTES = 64
 _SCALES = ".scales"
 
 
@@ -41,9 +42,7 @@ class CpuCache(HostCache):
         self._reservations: list[Reservation] = []
         self._places: dict[Slot, tuple[int, int]] = {}
         for group, capacity in zip(layout.groups, layout.capacities, strict=True):
-            sizes = [
-                self.page_layout(s).bytes if isinstance(s, KVSlot) else 4 * math.prod(s.shape) for s in group.slots
-            ]
+            sizes = [self._bytes_of(slot) for slot in group.slots]
             stride = sum(sizes) + _SKEW
             self._reservations.append(Reservation(capacity * stride))
             region = self._reservations[-1].memory.reshape(capacity, stride)
@@ -98,6 +97,12 @@ class CpuCache(HostCache):
                 self.pages[name + _SCALES][page_rows(table, start, start + len(scales))] = scales
         super().write(group, table, start, arrays)
 
+    def _bytes_of(self, slot: Slot) -> int:
+        """A state takes whole lines of the processor's cache, so that the next is aligned for the kernels."""
+        if isinstance(slot, KVSlot):
+            return self.page_layout(slot).bytes
+        return math.ceil(4 * math.prod(slot.shape) / _LINE_BYTES) * _LINE_BYTES
+
     def _store(self, group: int, table: Sequence[int], start: int, arrays: Mapping[str, np.ndarray]) -> None:
         """Float32 rows go through attention's own kernel, which is ten times as fast as NumPy's conversion."""
         described = self.layout.groups[group]
@@ -115,7 +120,8 @@ class CpuCache(HostCache):
     def _name_arrays(self, slot: Slot, memory: np.ndarray) -> None:
         """Enter views with the canonical axes in `pages`."""
         if not isinstance(slot, KVSlot):
-            self.pages[slot.key] = memory.view(np.float32).reshape(len(memory), *slot.shape)
+            values = memory.view(np.float32)[:, : math.prod(slot.shape)]
+            self.pages[slot.key] = values.reshape(len(memory), *slot.shape)
             return
         sections = self.page_layout(slot).sections
         parts = np.split(memory, np.cumsum([count * head.bytes for count, head in sections])[:-1], axis=1)

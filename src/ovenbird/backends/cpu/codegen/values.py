@@ -194,6 +194,11 @@ class Pointer:
         assert value.element == self.element, f"storing {value.element} through a pointer to {self.element}"
         builder().store(value.ir, self.ir, align=1)
 
+    def store_past_caches(self, value: Value) -> None:
+        """Write whole, aligned lines without reading them first. Another thread sees them only after a `fence`."""
+        store = builder().store(value.ir, self.ir, align=64)
+        store.set_metadata("nontemporal", builder().module.add_metadata([I32(1)]))
+
     def scatter(self, value: Value, stride: int) -> None:
         if stride == 1:
             return self.store(value)

@@ -4,9 +4,9 @@ import math
 from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
-from ovenbird.backends.cpu.codegen.control import Variable, loop, pieces, select, when
+from ovenbird.backends.cpu.codegen.control import Variable, fence, loop, pieces, select, when
 from ovenbird.backends.cpu.codegen.maths import exp, fma, maximum, minimum
 from ovenbird.backends.cpu.codegen.values import F32, I32, I64, Index, Pointer, Value, constant
 from ovenbird.backends.cpu.kernels.arguments import ByteRows, FloatRows, Floats, Ints, Many, Rows
@@ -153,7 +153,7 @@ class _MatrixRecurrence(Kernel):
                 if self.recalls:
                     recalled.value = fma(first_key[row], values, recalled.value)
 
-            for token, is_kept in _tokens(span, kept.first_drafted - 1):
+            for token, fate in _tokens(span, kept.first_drafted):
                 key, query = self._key_and_query(inputs, token, head)
                 next_key, _ = self._key_and_query(inputs, minimum(token + 1, span.end_row - 1), head)
                 decay, news = self._decay_and_news(inputs, token, columns, recalled.value)
@@ -167,11 +167,14 @@ class _MatrixRecurrence(Kernel):
                     answer.value = fma(query[row], updated, answer.value)
                     if self.recalls:
                         recalled.value = fma(next_key[row], updated, recalled.value)
-                    if is_kept:
+                    if fate == "drafted" and self.size % _LINE == 0:
+                        (target + row * self.size + column).store_past_caches(updated)
+                    elif fate != "overwritten":
                         (target + row * self.size + column).store(updated)
                         # Columns are strided, which the processor does not foresee. Fetch the next head in order.
                         _prefetch(target + head_values + column * self.depth + row * lanes, lanes, level=2)
                 (out + (token * self.heads + head) * self.size + column).store(self._result(answer.value))
+        fence()
 
     @abstractmethod
     def _key_and_query(self, inputs: Many[FloatRows], token: Value, head: Value) -> tuple[Pointer, Pointer]: ...
@@ -238,12 +241,13 @@ class GatedDeltaNet(_MatrixRecurrence):
         return answer * self.depth**-0.5
 
 
-def _tokens(span: SpanWords, first_kept: Value) -> Iterator[tuple[Value, bool]]:
-    """A loop over the span's rows. The body is emitted twice: for those whose state is not kept, then for the rest."""
-    with loop(span.first_row, first_kept) as token:
-        yield token, False
-    with loop(first_kept, span.end_row) as token:
-        yield token, True
+def _tokens(span: SpanWords, first_drafted: Value) -> Iterator[tuple[Value, Literal["overwritten", "kept", "drafted"]]]:
+    """A loop over the span's rows. The body is emitted once for each thing that may become of a row's state."""
+    with loop(span.first_row, first_drafted - 1) as token:
+        yield token, "overwritten"
+    yield first_drafted - 1, "kept"
+    with loop(first_drafted, span.end_row) as token:
+        yield token, "drafted"
 
 
 def _clear(values: Pointer, count: int) -> None:
