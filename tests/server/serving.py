@@ -113,7 +113,7 @@ class Server:
 
 @contextmanager
 def in_thread(catalog, **access):
-    access = Access(port=0, drain_seconds=5, **access)
+    access = Access(**{"port": 0, "drain_seconds": 5} | access)
     with standalone.bind(access) as listener:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 16)  # so that an unread stream soon stalls
         listener.listen()

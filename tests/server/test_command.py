@@ -2,6 +2,7 @@
 
 import os
 import socket
+from contextlib import ExitStack
 
 import psutil
 import pytest
@@ -10,7 +11,7 @@ from typer.testing import CliRunner
 from ovenbird.cli.app import build_app
 from ovenbird.server.catalog import Catalog
 from ovenbird.server.http import standalone
-from tests.server.serving import TINY_ARGUMENTS, in_process
+from tests.server.serving import HELLO, TINY_ARGUMENTS, in_process, in_thread, wait_until
 
 
 def listening(process):
@@ -28,6 +29,19 @@ def test_it_listens_on_loopback_and_sigterm_drains():
         server.process.terminate()
         assert list(stream)[-1].usage.completion_tokens == 300
         assert server.process.wait() == 0
+
+
+def test_what_outlasts_the_drain_time_is_dropped(catalog, gate, caplog):
+    with ExitStack() as connections:
+        with in_thread(catalog, drain_seconds=0.1) as server:
+            chat = connections.enter_context(server.send("/v1/chat/completions", {"messages": HELLO}))
+            gate.hold_at(1)
+            embedding = connections.enter_context(server.send("/v1/embeddings", {"input": ["a"] * 100}))
+            wait_until(lambda: server.sequences() > 1)
+        assert chat.recv(1) == embedding.recv(1) == b""
+    gate.open()
+    wait_until(lambda: not catalog.served["model"].slot.users)
+    assert (gate.steps, caplog.records) == (1, [])
 
 
 @pytest.mark.parametrize(

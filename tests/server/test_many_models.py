@@ -3,6 +3,7 @@
 import json
 import random
 import shutil
+import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -138,6 +139,17 @@ def test_a_request_that_leaves_while_it_waits_for_room_holds_up_nobody(two_of_th
         holder.let_go.set()
         holder.answer.result()
     assert loaded(server) == {"a", "b"}
+
+
+def test_a_query_that_leaves_while_it_waits_for_room_is_cancelled_too(two_of_three, monkeypatch):
+    server = two_of_three
+    holders = [Holder(server, name, monkeypatch) for name in "ab"]
+    with socket.create_connection(("127.0.0.1", server.port)) as connection:
+        connection.sendall(b"GET /props?model=c HTTP/1.1\r\nHost: 127.0.0.1\r\n\r\n")
+        wait_until(lambda: BUDGET.left < 0)
+    wait_until(lambda: BUDGET.left >= 0)
+    for holder in holders:
+        holder.let_go.set()
 
 
 def test_requests_go_on_beside_an_old_one_that_a_load_waits_for(two_of_three, monkeypatch):

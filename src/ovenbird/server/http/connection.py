@@ -1,7 +1,9 @@
 """Dropping a connection, which an ASGI application cannot do. To the routes it looks like a hang-up."""
 
 import asyncio
+import socket
 
+import uvicorn
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from ovenbird.server import limits
@@ -10,7 +12,7 @@ _STOPPING_SECONDS = 1  # at the end of the drain time, for dropped requests to e
 
 
 class Connection(H11Protocol):
-    """An HTTP connection that is dropped if its client stops reading, or as the drain time runs out."""
+    """An HTTP connection that is dropped if its client stops reading."""
 
     _watch: asyncio.TimerHandle | None = None
 
@@ -26,11 +28,6 @@ class Connection(H11Protocol):
         super().connection_lost(exc)
         self._stop_watching()
 
-    def shutdown(self) -> None:
-        super().shutdown()
-        drain_seconds = self.config.timeout_graceful_shutdown or 0
-        self.loop.call_later(max(drain_seconds - _STOPPING_SECONDS, drain_seconds / 2), self.transport.abort)
-
     def _expect_progress(self) -> None:
         unsent = self.transport.get_write_buffer_size()
         self._watch = self.loop.call_later(limits.READER_IDLE_SECONDS, self._drop_if_stalled, unsent)
@@ -44,3 +41,19 @@ class Connection(H11Protocol):
     def _stop_watching(self) -> None:
         if self._watch:
             self._watch.cancel()
+
+
+class DrainingServer(uvicorn.Server):
+    """A server that drops the connections which are left as its drain time runs out."""
+
+    def __init__(self, config: uvicorn.Config, drain_seconds: float) -> None:
+        super().__init__(config)
+        self._patience = max(drain_seconds - _STOPPING_SECONDS, drain_seconds / 2)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        asyncio.get_running_loop().call_later(self._patience, self._drop_all)
+        await super().shutdown(sockets)
+
+    def _drop_all(self) -> None:
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()

@@ -112,7 +112,8 @@ class _Connection:
 
         async def watch() -> None:
             await body.read.wait()
-            await receive()  # After the body, only a disconnection can come.
+            while (await receive())["type"] != "http.disconnect":
+                pass
             if not answered:
                 answering.cancel()
 
@@ -132,8 +133,12 @@ class _Body:
         self._limit = limits.UPLOAD_BYTES if self._is_upload else limits.BODY_BYTES
         self._announced = int(Headers(scope=scope).get("content-length", 0))
         self._received = 0
+        if scope["method"] in ("GET", "HEAD"):  # No route would read it, so the watch for a hang-up starts at once.
+            self.read.set()
 
     async def receive(self) -> Message:
+        if self.read.is_set():
+            return {"type": "http.request"}
         self._check(self._announced)
         try:
             async with asyncio.timeout(limits.BODY_IDLE_SECONDS):

@@ -14,7 +14,7 @@ from ovenbird.base.errors import OptionError
 from ovenbird.server.catalog import Catalog
 from ovenbird.server.config import Access, Models
 from ovenbird.server.http.app import create_app
-from ovenbird.server.http.connection import Connection
+from ovenbird.server.http.connection import Connection, DrainingServer
 from ovenbird.server.http.guards import guard
 from ovenbird.server.http.metrics import Metrics
 
@@ -58,6 +58,5 @@ def build_server(catalog: Catalog, access: Access) -> uvicorn.Server:
         log_config=None,
         access_log=False,
         timeout_keep_alive=75,  # Longer than clients keep a connection, so that it never closes under a request.
-        timeout_graceful_shutdown=access.drain_seconds,
     )
-    return uvicorn.Server(config)
+    return DrainingServer(config, access.drain_seconds)
