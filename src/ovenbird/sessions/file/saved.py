@@ -1,4 +1,4 @@
-"""Saving a session and loading it again. docs/sessions.md describes the format, which must never change meaning."""
+"""Saving a session and loading it again."""
 
 import hashlib
 import io
