@@ -36,7 +36,7 @@ def check(*spans):
         ({"tokens": [9, 0]}, {"tokens": [10, 0]}),
         ({"tokens": [0, 1]}, {"tokens": [1, -1]}),
         ({"tokens": [0] * 4}, {"tokens": [0] * 5}),
-        ({"tokens": [0], "outputs": 0}, {"tokens": [], "outputs": 0}),
+        ({"tokens": [0], "start": 1, "outputs": 0}, {"tokens": [], "start": 1, "outputs": 0}),
         ({"start": 0}, {"start": -1}),
         ({"start": 63, "full": [1, 2]}, {"start": 64, "full": [1, 2, 3]}),
         ({"outputs": 1}, {"outputs": 2}),
@@ -121,3 +121,12 @@ def test_constant_indices_are_checked_once():
     guard(4)
     with pytest.raises(InputError, match="constant"):
         guard(5)
+
+
+def test_an_input_may_name_only_experts_that_exist():
+    experts = g.constant(np.zeros((3, 2, 2), np.float32))
+    product = g.mul_mat_id(experts, g.input("x", (1, 1, 2)), g.input("chosen", (1, 1), "int32"))
+    guard = Guard(Graph({"product": product}), LAYOUT, LIMITS)
+    guard.check(Batch(), {"x": np.zeros((1, 1, 2)), "chosen": [[2]]})
+    with pytest.raises(InputError, match="from 0 to 2,"):
+        guard.check(Batch(), {"x": np.zeros((1, 1, 2)), "chosen": [[3]]})

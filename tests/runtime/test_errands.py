@@ -2,6 +2,7 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor, wait
+from types import SimpleNamespace
 
 import pytest
 
@@ -159,3 +160,37 @@ def test_an_import_takes_no_pages_from_a_job_and_keeps_the_state_that_it_replace
     driver.retire(job.sequence)
     assert driver.allocate(sequence, 64)
     assert sequence.branch_points == {32} == {snapshot.length for snapshot in sequence.snapshots}
+
+
+def test_a_borrower_waits_for_the_step_goes_before_the_next_and_holds_it_back(toy, driver, elsewhere):
+    def borrow():
+        with driver.exclusive():
+            borrowing()
+            return len(toy.steps)
+
+    toy.program.after_step = stepping = Gate()
+    borrowing = Gate()
+    job = toy.job(text(5), 3)
+    running = elsewhere(driver.run, [job])
+    assert stepping.entered.wait(PATIENCE)
+    assert elsewhere(driver.stats).result(PATIENCE)["running"] == 1  # a step does not hold the lock
+    borrowed = elsewhere(borrow)
+    while not driver._borrowers:
+        assert not borrowing.entered.wait(0.001)
+    stepping.opened.set()
+    assert borrowing.entered.wait(PATIENCE)
+    driver.resume(job)  # which wakes the caller that would step
+    assert waits_for(borrowing, borrowed) == 1
+    running.result(PATIENCE)
+
+
+def test_a_store_is_asked_before_a_job_s_first_step_and_closing_waits_for_its_writes(toy, driver, elsewhere):
+    fetched, writing = [], Gate()
+    toy.scheduler.store = SimpleNamespace(
+        fetch=lambda job: None if job in fetched else lambda: fetched.append(job),
+        next_stop=lambda job, stop: min(stop, job.sequence.computed + 32),
+        keep=lambda work, seconds: writing if work and work[0][0].done and 0 < seconds < PATIENCE else None,
+    )
+    driver.run([job := toy.job(text(40))])
+    assert fetched == [job] and toy.steps == [[(0, 32)], [(32, 40)]]
+    waits_for(writing, elsewhere(driver.close))

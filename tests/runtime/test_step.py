@@ -252,3 +252,20 @@ def test_a_text_is_computed_again_when_it_becomes_long_but_not_for_a_draft():
     assert toy.steps[:3] == [[(0, 6)], [(6, 7)], [(7, 10)]]
     assert [start for [(start, _)] in toy.steps].count(0) == 2
     assert job.sequence.namespace.is_long and not toy.cache.new_sequence(tokens=text(10)).namespace.is_long
+
+
+def test_a_drafter_that_writes_the_cache_gets_the_pages_for_its_longest_draft():
+    toy = Toy()
+    tables = []
+    job = toy.start(text(20), 4, lambda _: tables.append(len(job.sequence.pages.tables[0])) or [])
+    job.drafts_in_cache = True
+    toy.finish(job)
+    assert set(tables) == {2}
+
+
+def test_waiting_prompts_are_not_looked_up_at_every_step(monkeypatch):
+    toy = Toy(tokens=50, sequences=50, pages=200)
+    lookups, reuse = [], toy.cache.reuse_prefix
+    monkeypatch.setattr(toy.cache, "reuse_prefix", lambda *given: lookups.append(1) or reuse(*given))
+    toy.finish(*[toy.start(text(100, seed)) for seed in range(40)])
+    assert len(lookups) <= 40 + 2 * len(toy.steps)

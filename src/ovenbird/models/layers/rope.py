@@ -12,8 +12,9 @@ from ovenbird.models.reader import Reader
 
 @dataclass(frozen=True)
 class Rope:
-    """A `local` one belongs to a windowed layer: it has a base and a size of its own, and is never scaled.
+    """A layer's rotary position embedding.
 
+    A `local` one belongs to a windowed layer: it has a base and a size of its own, and is never scaled.
     `damping` stands in for the file's `yarn_log_multiplier`, which takes back some of YaRN's magnitude.
     """
 
@@ -22,12 +23,15 @@ class Rope:
     damping: float | None = None
 
     def apply(self, block: Reader, *tensors: g.Node) -> list[g.Node]:
-        model, head_size, suffix = block.block(None), tensors[0].dim(-1), "_swa" if self.local else ""
+        model = block.block(None)
+        head_size = tensors[0].dim(-1)
+        suffix = "_swa" if self.local else ""
         size = model.count(f"rope.dimension_count{suffix}", head_size, least=2, most=head_size)
         if size % 2:
             raise model.damaged(f"{model.prefix}rope.dimension_count{suffix} must be even, not {size}")
         base = model.number(f"rope.freq_base{suffix}", 10_000, least=1.001)
-        frequencies, magnitude = base_frequencies(base, size), 1.0
+        frequencies = base_frequencies(base, size)
+        magnitude = 1.0
         if not self.local:
             frequencies, magnitude = _stretched(model, frequencies / _factors(model, size // 2), base, self.damping)
         positions = model.positions
