@@ -1,12 +1,12 @@
 """A mixture of experts: each token goes through the few MLPs that a router picks for it."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 
 from ovenbird import graph as g
 from ovenbird.graph import Node
 from ovenbird.graph.ops import UnaryFunction
-from ovenbird.models.layers.basic import gated, linear, scaled, split, sum_heads
+from ovenbird.models.layers.basic import flatten, gated, linear, scaled, split
 from ovenbird.models.reader import Reader
 
 # GGUF's numbers for a router's gating function.
@@ -52,7 +52,10 @@ def expert_linear(block: Reader, name: str, x: Node, ids: Node, size: int) -> No
 
 
 def weighted_sum(results: Node, shares: Node) -> Node:
-    return sum_heads(g.mul(results, g.reshape(shares, (*shares.shape, 1))))
+    """Each result is weighted as it is added, so that a backend can do it all in one pass."""
+    count = results.dim(1)
+    parts = split(flatten(results), *[results.dim(2)] * count)
+    return reduce(g.add, map(g.mul, parts, split(shares, *[1] * count)))
 
 
 def mix(block: Reader, x: Node, ids: Node, shares: Node, activation: UnaryFunction | Gating = "silu") -> Node:
