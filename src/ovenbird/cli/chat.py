@@ -33,9 +33,10 @@ _HELP = """\
 /exit             leave, as Ctrl-D does
 Ctrl-C stops a reply. Alt-Enter starts a new line. Up and Down recall your messages."""
 _SHOWN_ON_RESUMING = 2
+_OVERFLOW = SETTINGS["overflow"]._replace(help="What to do when the context is full. Default: drop_oldest.")
 
 
-@with_flags(settings=SETTINGS, options=ENGINE)
+@with_flags(settings=SETTINGS | {"overflow": _OVERFLOW}, options=ENGINE)
 def chat(
     model: ModelArgument,
     system: Annotated[str | None, typer.Option(metavar="TEXT", help="A system message for a new conversation.")] = None,
