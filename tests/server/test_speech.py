@@ -1,10 +1,12 @@
 """Recordings take turns, and end with their requests."""
 
+import threading
+
 import numpy as np
 import pytest
 
 from ovenbird.speech import runner
-from tests.server.serving import serving, wait_until
+from tests.server.serving import PATIENCE, serving, wait_until
 from tests.speech.sounds import encoded, tone
 from tests.speech.toy import write_toy
 
@@ -30,3 +32,24 @@ def test_a_clip_does_not_wait_for_long_recordings_which_end_when_their_clients_l
             connection.close()
         wait_until(lambda: not served.slot.users)
     assert len(heard) < 200  # One recording has over 500 windows.
+
+
+def test_an_upload_stays_open_for_as_long_as_its_call_reads_it(tmp_path, monkeypatch):
+    upload = encoded(BEEP, "wav")
+    has_left = threading.Event()
+    read = []
+    with serving(write_toy(tmp_path / "toy"), options={"device": "reference"}) as server:
+        served = server.catalog.served["toy"]
+
+        def transcribe(file, **settings):
+            read.append(file.read(4))
+            assert has_left.wait(PATIENCE)
+            read.append(file.read())
+
+        monkeypatch.setattr(served.runner, "transcribe", transcribe)
+        with server.send(PATH, {}, files={"file": upload}):
+            wait_until(lambda: read)
+        wait_until(lambda: server.metric("ovenbird_requests_total", status="499"))
+        has_left.set()
+        wait_until(lambda: not served.slot.users)
+    assert b"".join(read) == upload

@@ -2,6 +2,8 @@
 
 import asyncio
 import math
+import os
+from contextlib import ExitStack
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import ConfigDict, Field, WithJsonSchema
@@ -56,9 +58,12 @@ class TranscriptionRequest(Request):
         loop = asyncio.get_running_loop()
         segments: asyncio.Queue[Segment | None] = asyncio.Queue()
 
+        # The upload is closed when the request ends, and a cancelled call may go on reading for a moment.
+        recording = os.fdopen(os.dup(self.file.fileno()), "rb")
+
         def transcribe() -> Transcript:
             return served.runner.transcribe(
-                self.file,
+                recording,
                 language=self.language or None,
                 translate=self.TASK == "translate",
                 prompt=self.prompt,
@@ -69,16 +74,16 @@ class TranscriptionRequest(Request):
                 on_segment=lambda segment: loop.call_soon_threadsafe(segments.put_nowait, segment),
             )
 
-        working = asyncio.create_task(served.run(transcribe))
-        working.add_done_callback(lambda _: segments.put_nowait(None))
-        try:
+        with served.running(transcribe) as call, ExitStack() as cleanup:
+            call.add_done_callback(lambda _: recording.close())
+            working = asyncio.wrap_future(call)
+            cleanup.callback(working.cancel)
+            working.add_done_callback(lambda _: segments.put_nowait(None))
             started = False
             while self.stream and (segment := await segments.get()):
                 yield {"type": "transcript.text.delta", "delta": segment.text if started else segment.text.lstrip()}
                 started = True
             transcript = await working
-        finally:
-            working.cancel()
         if self.stream:
             yield {"type": "transcript.text.done", "text": transcript.text}
         else:
