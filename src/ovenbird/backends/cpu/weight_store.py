@@ -16,9 +16,10 @@ from ovenbird.backends.cpu.compiler import Compiler, Routine
 from ovenbird.backends.cpu.kernels.batch_words import encode_batch
 from ovenbird.backends.cpu.kernels.bfloat16_matmul import Bfloat16Matmul
 from ovenbird.backends.cpu.kernels.float_matmul import FloatMatmul
-from ovenbird.backends.cpu.kernels.packing import Pack
+from ovenbird.backends.cpu.kernels.kernel import Kernel
+from ovenbird.backends.cpu.kernels.packing import Pack, ReadAndPack
 from ovenbird.backends.cpu.kernels.quant_matmul import QuantMatmul
-from ovenbird.backends.cpu.kernels.reading import Read, source_of
+from ovenbird.backends.cpu.kernels.reading import source_of
 from ovenbird.backends.cpu.kernels.strips import PLANES
 from ovenbird.backends.cpu.plan import Plan, Step
 from ovenbird.backends.cpu.weights.blocks import BFLOAT16, BFLOAT16_PAIRS, Encoding, Quant
@@ -34,7 +35,7 @@ from ovenbird.formats.tensor import Tensor
 
 log = logging.getLogger(__name__)
 
-_PIECE_BYTES = 8 << 20  # read and packed at a time, so that no large tensor is ever in memory twice
+_PIECE_BYTES = 8 << 20  # packed and released at a time, so that no large tensor is ever in memory twice
 _WRITTEN_BYTES = 32 << 20  # to the cache at a time. Linux keeps what comes in large writes in huge pages
 _SHARE_OF_MEMORY = 0.8  # that weights may take; the rest is for the KV cache and activations
 _DENSE_SHARE = 0.5  # of that room, for a mixture's other weights; the rest caches the experts in use
@@ -175,31 +176,38 @@ class WeightStore:
 
 
 class _Packer:
-    """Packs matrices a piece at a time. A piece that lies in a user's file is first read into one reused buffer."""
+    """Packs matrices so that none is ever in memory twice: straight from a user's file, or a piece at a time."""
 
     def __init__(self, compiler: Compiler, threads: int) -> None:
         self._compiler = compiler
         self._threads = threads
         self._no_batch = encode_batch(Batch(), 0, threads)
-        self._buffer = reserve(_PIECE_BYTES, huge_pages=True)
 
     def pack(self, tensor: Tensor, packing: Packing, strips: range, memory: np.ndarray) -> None:
         """Pack these strips into `memory`, of which each plane has an equal part."""
+        plane_stride = len(memory) // PLANES
+        if isinstance(tensor.stored, FileRange):
+            self._run(
+                ReadAndPack(packing.encoding, tensor.row_bytes),
+                source=source_of(tensor.stored),
+                rows=packing.rows,
+                blocks=packing.blocks,
+                first=strips.start,
+                strips=len(strips),
+                planes=(memory.ctypes.data, plane_stride),
+            )
+            tensor.stored.file.check_unchanged()
+            return
         for strip, piece in _pieces(tensor, packing, strips):
             target = memory[(strip - strips.start) * packing.panel_bytes :]
-            steps, source = self._fetch(piece)
-            step = Step(
-                "pack",
+            self._run(
                 Pack(packing.encoding),
-                source=(source, piece.row_bytes),
+                source=(Buffer.over(piece.data), piece.row_bytes),
                 rows=piece.rows,
                 blocks=packing.blocks,
-                planes=(target.ctypes.data, len(memory) // PLANES),
+                planes=(target.ctypes.data, plane_stride),
             )
-            Plan([*steps, step], self._compiler, self._threads).run(self._no_batch.buffer_info()[0])
             piece.release()
-            if piece.file:
-                piece.file.check_unchanged()
 
     def write(self, tensor: Tensor, packing: Packing, file: BinaryIO) -> None:
         """Append the packed matrix to a file. A large one is never in memory whole."""
@@ -219,14 +227,8 @@ class _Packer:
                 file.write(panels[: len(strips) * packing.panel_bytes].data)
         file.write(bytes(start + packing.size - file.tell()))
 
-    def _fetch(self, piece: Tensor) -> tuple[list[Step], Buffer]:
-        """The steps that bring a piece into memory, if it is not there, and where it then is."""
-        if not isinstance(piece.stored, FileRange):
-            return [], Buffer.over(piece.stored)
-        if piece.nbytes > len(self._buffer):
-            self._buffer = reserve(piece.nbytes, huge_pages=True)
-        buffer = Buffer.over(self._buffer)
-        return [Step("read", Read(), source=source_of(piece.stored), size=piece.nbytes, out=buffer)], buffer
+    def _run(self, kernel: Kernel, **arguments: object) -> None:
+        Plan([Step("pack", kernel, **arguments)], self._compiler, self._threads).run(self._no_batch.buffer_info()[0])
 
 
 def _pieces(tensor: Tensor, packing: Packing, strips: range) -> Iterator[tuple[int, Tensor]]:

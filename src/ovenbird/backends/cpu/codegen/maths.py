@@ -68,6 +68,16 @@ def fold_each(vectors: Sequence[Value], combine: Callable[[Value, Value], Value]
     return vectors[0]
 
 
+def transposed(rows: Sequence[Value]) -> Sequence[Value]:
+    """A square of vectors with its rows and columns exchanged, by perfect shuffles."""
+    size = len(rows)
+    half = size // 2
+    zips = [[lane // 2 + lane % 2 * size + start for lane in range(size)] for start in (0, half)]
+    for _ in range(half.bit_length()):
+        rows = [a.pick(lanes, b) for a, b in zip(rows[:half], rows[half:], strict=True) for lanes in zips]
+    return rows
+
+
 def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     """Coefficients from the constant term up."""
     total: Operand = coefficients[-1]

@@ -1,17 +1,14 @@
 """Kernels that read weights as their file has them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ovenbird.backends.cpu.codegen.control import loop, pieces
-from ovenbird.backends.cpu.codegen.maths import ceil_div, clamp, isa, minimum
+from ovenbird.backends.cpu.codegen.maths import ceil_div, clamp, isa, minimum, transposed
 from ovenbird.backends.cpu.codegen.values import F32, I8, I32, I64, Pointer, Value, vector
-from ovenbird.backends.cpu.kernels.arguments import (
-    ByteRows,
-    Floats,
-    Ints,
-)
+from ovenbird.backends.cpu.kernels.arguments import ByteRows, Floats, Ints, Rows
 from ovenbird.backends.cpu.kernels.kernel import WIDTH, Call, Extent, Kernel
-from ovenbird.backends.cpu.kernels.strips import LINE, PLANES
+from ovenbird.backends.cpu.kernels.reading import Source
+from ovenbird.backends.cpu.kernels.strips import LINE, MAX_LANES, PLANES
 from ovenbird.backends.cpu.weights.blocks import Block, Encoding, Float, Quant
 from ovenbird.backends.cpu.weights.packed import packed_block, packed_size
 
@@ -27,27 +24,70 @@ class Pack(Kernel):
         return self.encoding.size * LINE
 
     def run(self, call: Call, source: ByteRows, rows: Value, blocks: Value, planes: ByteRows) -> None:
-        encoding, lanes = self.encoding, isa().lanes
+        lanes = isa().lanes
         strip = call.chunk_of(ceil_div(rows, PLANES * lanes))
         with loop(0, PLANES) as plane:
             firsts = [source.at(minimum((strip * PLANES + plane) * lanes + lane, rows - 1)) for lane in range(lanes)]
-            with loop(0, blocks) as block:
-                sources = [first + block * encoding.size for first in firsts]
-                target = planes.at(plane) + (strip * blocks + block) * (packed_size(encoding) * lanes)
-                if isinstance(encoding, Quant):
-                    _pack_block(encoding, sources, target, call.scratch.view(I8))
-                else:
-                    target.view(encoding.element).store(vector([at.view(encoding.element).load() for at in sources]))
+            _pack_panel(self.encoding, firsts, blocks, planes.at(plane), strip, call.scratch.view(I8))
 
 
-def _pack_block(quant: Quant, sources: list[Pointer], target: Pointer, scratch: Pointer) -> None:
+@dataclass(frozen=True)
+class ReadAndPack(Kernel):
+    """`Pack` for a matrix, or a stack of experts, that lies in a user's file. A panel's rows never leave the cache."""
+
+    encoding: Encoding
+    row_bytes: int = field(repr=False, compare=False)  # the code does not depend on it
+
+    @property
+    def scratch_bytes(self) -> int:
+        return self.encoding.size * LINE + MAX_LANES * self.row_bytes
+
+    def run(
+        self, call: Call, source: Source, rows: Value, blocks: Value, first: Value, strips: Value, planes: ByteRows
+    ) -> None:
+        """`rows` counts those of one expert. It packs `strips` from `first`, numbered through the whole stack."""
+        lanes = isa().lanes
+        scratch = call.scratch.view(I8)
+        panel = Rows(scratch + self.encoding.size * LINE, blocks * self.encoding.size)
+        chunk = call.chunk_of(strips)
+        strips_each = ceil_div(rows, PLANES * lanes)
+        expert = (first + chunk) // strips_each
+        strip = (first + chunk) % strips_each
+        with loop(0, PLANES) as plane:
+            row = minimum((strip * PLANES + plane) * lanes, rows - 1)
+            count = minimum(rows - row, lanes)
+            source.read(panel.first, (expert * rows + row) * panel.stride, count * panel.stride)
+            firsts = [panel.at(minimum(lane, count - 1)) for lane in range(lanes)]
+            _pack_panel(self.encoding, firsts, blocks, planes.at(plane), chunk, scratch)
+
+
+def _pack_panel(
+    encoding: Encoding, rows: list[Pointer], blocks: Value, plane: Pointer, strip: Value, scratch: Pointer
+) -> None:
+    with loop(0, blocks) as block:
+        sources = [row + block * encoding.size for row in rows]
+        target = plane + (strip * blocks + block) * (packed_size(encoding) * len(rows))
+        if isinstance(encoding, Quant):
+            packed_block(encoding, target).fill(_interleave(encoding, sources, scratch))
+        else:
+            target.view(encoding.element).store(vector([at.view(encoding.element).load() for at in sources]))
+
+
+def _interleave(quant: Quant, sources: list[Pointer], target: Pointer) -> Block:
+    """One block of each of a panel's rows, as a block whose elements have a lane for each row."""
+    lanes = len(sources)
     rows = [Block(quant.fields, source, 1) for source in sources]
-    interleaved = Block(quant.fields, scratch, len(rows))
-    for field in quant.fields:
-        with loop(0, field.count) as index:
-            elements = vector([row.at(field.name, index).load() for row in rows])
-            interleaved.at(field.name, index).store(elements)
-    packed_block(quant, target).fill(interleaved)
+    interleaved = Block(quant.fields, target, lanes)
+    for each in quant.fields:
+        if each.count % lanes == 0:
+            with loop(0, each.count, lanes) as index:
+                square = transposed([row.at(each.name, index).load(lanes) for row in rows])
+                for offset, elements in enumerate(square):
+                    interleaved.at(each.name, index + offset).store(elements)
+        else:
+            with loop(0, each.count) as index:
+                interleaved.at(each.name, index).store(vector([row.at(each.name, index).load() for row in rows]))
+    return interleaved
 
 
 @dataclass(frozen=True)

@@ -5,14 +5,12 @@ from typing import NamedTuple
 
 from ovenbird.backends.cpu.buffers import Buffer
 from ovenbird.backends.cpu.codegen.control import Variable, call_address, loop, repeat, when
-from ovenbird.backends.cpu.codegen.maths import ceil_div, clamp, minimum
-from ovenbird.backends.cpu.codegen.values import I8, I64, Index, Pointer, Value
+from ovenbird.backends.cpu.codegen.maths import clamp
+from ovenbird.backends.cpu.codegen.values import I64, Index, Pointer, Value
 from ovenbird.backends.cpu.kernels.arguments import ByteRows, Ints
 from ovenbird.backends.cpu.kernels.kernel import Call, Extent, Kernel
 from ovenbird.base.pread import native_pread
 from ovenbird.formats.open_file import FileRange
-
-_CHUNK_BYTES = 128 << 10
 
 
 class Source(NamedTuple):
@@ -43,15 +41,6 @@ def source_of(stored: FileRange) -> dict[str, object]:
         "start": stored.start,
         "failed": Buffer.over(stored.file.read_failed),
     }
-
-
-@dataclass(frozen=True)
-class Read(Kernel):
-    """Copies the first `size` bytes."""
-
-    def run(self, call: Call, source: Source, size: Value, out: Ints) -> None:
-        offset = call.chunk_of(ceil_div(size, _CHUNK_BYTES)) * _CHUNK_BYTES
-        source.read(out.view(I8) + offset, offset, minimum(size - offset, _CHUNK_BYTES))
 
 
 @dataclass(frozen=True)

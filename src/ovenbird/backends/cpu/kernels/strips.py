@@ -12,7 +12,8 @@ from ovenbird.backends.cpu.codegen.values import F32, I8, Index, Pointer, Value
 from ovenbird.backends.cpu.compiler import Routine
 
 PLANES = 4
-LINE = 64
+LINE = 64  # bytes in a line of the cache, and in the widest vector
+MAX_LANES = LINE // 4
 
 
 class Strip(NamedTuple):
