@@ -120,7 +120,7 @@ class Avx512Vnni(AvxVnni):
     features = X86.features | {"avx512f", "avx512bw", "avx512vl", "avx512vnni"}
     lanes = 16
     sum_registers = 24
-    float_tiles = (6, 3, 2, 1)
+    float_tiles = (12, 6, 4, 3, 2, 1)
     token_tiles = (8, 4, 2, 1)
     few_tokens = 8
     token_group = 48

@@ -26,21 +26,18 @@ from ovenbird.backends.cpu.codegen.maths import (
     unclamped_exp,
 )
 from ovenbird.backends.cpu.codegen.values import F32, I32, I64, Index, Pointer, Value, as_value, constant, vector
-from ovenbird.backends.cpu.kernels.arguments import (
-    ByteRows,
-    FloatRows,
-    Floats,
-    IntRows,
-    Rows,
-)
+from ovenbird.backends.cpu.kernels.arguments import ByteRows, FloatRows, Floats, IntRows, Rows
 from ovenbird.backends.cpu.kernels.float_matmul import Tile
 from ovenbird.backends.cpu.kernels.kernel import WIDTH, Call, Extent, Kernel
 from ovenbird.backends.cpu.kernels.pages import PageLayout
+from ovenbird.backends.cpu.kernels.strips import MAX_LANES
 from ovenbird.graph.ops import AttentionInput
 
 SEGMENT = 4 * PAGE_TOKENS
 SPLIT_TOKENS = 4  # the most tokens whose segments are ever shared between threads
 _BLOCK_ROWS = 24  # queries that take their turns on a page while it is in the first-level cache
+_MIXED_VECTORS = 4  # of a value's columns in one tile, if that is more than WIDTH
+_MAX_MIXED = _MIXED_VECTORS * MAX_LANES
 _JOINED_HEADS = 4  # in one chunk of `JoinSegments`
 _SQUARE = 8  # tokens and columns that are transposed at once
 _NOTHING = -1e30  # the top score of no keys: finite, so that differences are too
@@ -175,7 +172,7 @@ class Attend(Kernel):
     @property
     def scratch_bytes(self) -> int:
         rows = self.block_tokens * self.shape.group_size
-        return 4 * (SEGMENT * WIDTH + rows * (SEGMENT + 2 * self.shape.partial_floats))
+        return 4 * (SEGMENT * _MAX_MIXED + rows * (SEGMENT + 2 * self.shape.partial_floats))
 
     def run(self, call: Call, q: FloatRows, pages: ByteRows, out: Floats, partials: Floats, variants: Extras) -> None:
         shape = self.shape
@@ -214,8 +211,15 @@ class _Block:
     ) -> None:
         self._extras = extras
         self._uncached_keys = as_value(kernel.shape.keys or call.length(kernel.shape.extent))
-        self.kernel, self.shape, self.layout = kernel, kernel.shape, kernel.shape.layout
-        self._q, self._pages, self._head, self._first = q, pages, head, first
+        self.kernel = kernel
+        self.shape = kernel.shape
+        self.layout = kernel.shape.layout
+        self._q = q
+        self._pages = pages
+        self._head = head
+        self._first = first
+        # A segment of larger heads would push the keys in use out of the first-level cache.
+        self._prefetch_level = 1 if self.layout.keys.size < 128 else 2
         self._span = call.batch.span_of(first) if self.shape.group is not None else None
         self.end = minimum(end, self._span.end_row) if self._span else end
         if self.shape.shares_keys:
@@ -227,7 +231,7 @@ class _Block:
             with loop(first, self.end) as token:
                 furthest.value = maximum(furthest.value, self._visible(token)[1])
             self.high = furthest.value
-        self._latent_values = Rows(call.scratch, WIDTH)  # [token, column]
+        self._latent_values = Rows(call.scratch, _MAX_MIXED)  # [token, column]
         self._scores = Rows(self._latent_values.at(SEGMENT), SEGMENT)
         self._partials = self._scores.at(kernel.block_tokens * self.shape.group_size)
 
@@ -265,10 +269,11 @@ class _Block:
                     self._score([row + offset for offset in range(size)], position)
             with loop(0, self.rows) as row:
                 self._weigh(row, page_starts)
-            for column, width in pieces(self.layout.values.size, WIDTH):
+            for column, width in pieces(self.layout.values.size, max(WIDTH, _MIXED_VECTORS * isa().lanes)):
                 if self.layout.latent:
                     self._transpose_values(column, width, page_starts)
-                for row, size in tiles(0, self.rows, isa().float_tiles):
+                most = isa().sum_registers // math.ceil(width / isa().lanes)
+                for row, size in tiles(0, self.rows, [size for size in isa().float_tiles if size <= most]):
                     self._mix([row + offset for offset in range(size)], column, width, page_starts, low)
             with loop(0, self.rows) as row:
                 self.running(row).absorb(self._latest(row))
@@ -295,7 +300,7 @@ class _Block:
         queries = [self._q.at(self.token_of(row)) + self.head_of(row) * layout.keys.size for row in rows]
         tile = Tile(len(rows), PAGE_TOKENS)
         with loop(0, layout.keys.size) as column:
-            layout.keys.address(ahead, 0, column).prefetch()
+            layout.keys.address(ahead, 0, column).prefetch(self._prefetch_level)
             tile.add([query[column] for query in queries], lambda at, lanes: layout.keys.load(keys, at, column, lanes))
         tile.store([self._scores.at(row) + position % SEGMENT for row in rows])
 
@@ -376,7 +381,8 @@ class _Block:
             weights = [self._scores.at(row) + position % SEGMENT for row in rows]
             with loop(maximum(low - position, 0), minimum(page_starts[1] - position, PAGE_TOKENS)) as token:
                 if not layout.latent:
-                    layout.values.address(ahead, token, column).prefetch()
+                    for at in range(0, width, WIDTH):
+                        layout.values.address(ahead, token, column + at).prefetch(self._prefetch_level)
                 tile.add([each[token] for each in weights], partial(stored, values, position, token))
         tile.store([self._latest(row).values + column for row in rows])
 
