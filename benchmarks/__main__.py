@@ -18,13 +18,13 @@ def main() -> None:
     home = platformdirs.user_cache_path("ovenbird-benchmarks")
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("races", nargs="+", choices=[*names, "models", "report"], metavar="RACE", help=(
-        f"{', '.join(names)}; `models` only makes the files, and `report` writes the results as a table and a chart"
+        f"{', '.join(names)}; `models` only makes the files, and `report` writes the results as a table"
     ))  # fmt: skip
     parser.add_argument("--files", nargs="+", choices=FILES, default=(), metavar="FILE", help=", ".join(FILES))
     parser.add_argument("--models", type=Path, default=home, help="the models' folder (default: %(default)s)")
     parser.add_argument("--results", type=Path, help="the JSON file to update (default: results.json among the models)")
     parser.add_argument("--threads", type=int, default=usable_cores(), help="for each side (default: %(default)s)")
-    parser.add_argument("--rounds", type=int, default=5, help="figures to publish need at least the default of 5")
+    parser.add_argument("--rounds", type=int, default=3, help="of each race (default: %(default)s)")
     parser.add_argument("--ik", type=Path, metavar="PATH", help="the llama-bench of ik_llama.cpp, as a peer")
     arguments = parser.parse_args()
     if min(arguments.threads, arguments.rounds) < 1:

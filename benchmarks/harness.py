@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from benchmarks.models import ensure_model
+from ovenbird import Engine
 
 T = TypeVar("T")
 
@@ -20,6 +21,8 @@ _prompts = count()
 
 @dataclass(frozen=True)
 class Setup:
+    """The settings of one run of the benchmark, from its command line."""
+
     folder: Path
     threads: int
     rounds: int
@@ -30,6 +33,10 @@ class Setup:
         """The GGUF file of a name in `benchmarks.models.FILES`, made on first use."""
         return ensure_model(self.folder, name)
 
+    def open(self, model: Path, **options: object) -> Engine:
+        """Without drafts: random weights repeat themselves, which would flatter the decode."""
+        return Engine(model, threads=self.threads, draft="off", **options)
+
     def chosen(self, *usual: str) -> Sequence[str]:
         """The files that the command line names, or else the race's usual ones."""
         return self.files or usual
@@ -37,7 +44,7 @@ class Setup:
 
 @dataclass(frozen=True)
 class Result:
-    """Each side's figure in each round. The target applies to ours / peer, or with `difference` to ours - peer."""
+    """A race's figures, for each side and round. The target is for ours / peer, or with `difference` ours - peer."""
 
     work: str
     file: str
@@ -49,7 +56,6 @@ class Result:
     at_most: float | None = None
     difference: bool = False
     note: str = ""
-    exact: bool = False  # the same in every round, so one is enough
 
     @property
     def figures(self) -> list[float]:

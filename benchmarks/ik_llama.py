@@ -1,6 +1,6 @@
 """ik_llama.cpp as the peer, through its own `llama-bench`, which times neither loading nor sampling."""
 
-import json
+import re
 import subprocess
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +10,7 @@ NAME = "ik_llama.cpp"
 
 @dataclass(frozen=True)
 class IkLlama:
-    """`repack` is its `-rtr`: interleaving the weights as they are loaded."""
+    """One way to run the peer on a model. `repack` is its `-rtr`: interleaving the weights as they are loaded."""
 
     program: Path
     model: Path
@@ -21,29 +21,24 @@ class IkLlama:
     def note(self) -> str:
         return f"`-rtr {self.repack:d}`"
 
-    def prefill(self, prompt: int) -> float:
-        return self._speeds("-p", prompt, "-n", 0)[0]
-
-    def decode(self, prompt: int, reply: int) -> float:
-        """The speed of the reply alone."""
-        return self._speeds("-p", 0, "-n", 0, "-gp", f"{prompt},{reply}")[0]
-
-    def trial(self) -> list[float]:
-        """A short prefill and a short decode."""
-        return self._speeds("-p", 256, "-n", 16)
-
-    def _speeds(self, *tests: object) -> list[float]:
-        options = ("-m", self.model, "-t", self.threads, "-fa", 1, "-rtr", int(self.repack), "-r", 1, "-o", "json")
-        done = subprocess.run([self.program, *map(str, options + tests)], capture_output=True, text=True, check=False)
+    def round(self, prompt: int, reply: int) -> tuple[float, float]:
+        """The speeds of a prefill and of the decode after it. The first is in the log: it is what `-p` would report."""
+        options = ["-m", self.model, "-t", self.threads, "-fa", 1, "-rtr", int(self.repack), "-r", 1, "-o", "json"]
+        options += ["-v", "-p", 0, "-n", 0, "-gp", f"{prompt},{reply}"]
+        done = subprocess.run(
+            [self.program, *map(str, options)], capture_output=True, text=True, errors="replace", check=False
+        )
         if done.returncode:
             raise RuntimeError(f"{self.program} failed with status {done.returncode}:\n{done.stderr[-2000:]}")
-        results, _ = json.JSONDecoder().raw_decode(done.stdout, done.stdout.index("[\n"))  # it logs there too
-        return [result["avg_ts"] for result in results]
+        log = done.stdout + done.stderr
+        ((milliseconds, tokens),) = re.findall(r"prompt eval time = +([\d.]+) ms / +(\d+) tokens", log)
+        assert int(tokens) == prompt
+        (decode,) = re.findall(r'"avg_ts": ([\d.]+)', log)
+        return 1000 * prompt / float(milliseconds), float(decode)
 
 
-def best_settings(program: Path | None, model: Path, threads: int) -> tuple[IkLlama, IkLlama]:
-    """The faster way to run it for prefill, and for decode."""
+def settings(program: Path | None, model: Path, threads: int) -> list[IkLlama]:
+    """Without repacking, and with it."""
     if program is None:
         raise SystemExit(f"this race needs --ik, the path of the llama-bench of {NAME}")
-    trials = {peer: peer.trial() for peer in (IkLlama(program, model, threads, repack) for repack in (False, True))}
-    return max(trials, key=lambda peer: trials[peer][0]), max(trials, key=lambda peer: trials[peer][1])
+    return [IkLlama(program, model, threads, repack) for repack in (False, True)]

@@ -68,6 +68,8 @@ class Peer:
 
 
 class Context:
+    """A llama.cpp context: the cache of some sequences, and a batch to feed them with."""
+
     def __init__(self, handle: llama.llama_context_p | None, vocabulary_size: int, flash: bool) -> None:
         if not handle:
             raise RuntimeError("llama.cpp could not make a context")

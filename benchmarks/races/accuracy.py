@@ -35,7 +35,7 @@ def _race(setup: Setup, file: str) -> Iterator[Result]:
         pairs = zip(exact, map(_log_softmax, map(logits_of, chunks)), strict=True)
         return [1000 * float(np.mean([(np.exp(p) * (p - q)).sum(axis=1, dtype=np.float64) for p, q in pairs]))]
 
-    with Engine(path, threads=setup.threads) as engine:
+    with setup.open(path) as engine:
         ours = divergence(engine.logits)
     with Peer(path, setup.threads) as peer:
         context = peer.context(CONTEXT, flash=False)  # its flash attention sums in float16, and is less exact
@@ -47,11 +47,11 @@ def _race(setup: Setup, file: str) -> Iterator[Result]:
 
         theirs = divergence(peer_logits)
     note = f"{len(chunks) * CONTEXT:,} tokens of Python's language reference"
-    yield Result(WORK, file, "millinats", ours, theirs, at_most=1.15, note=note, exact=True)
+    yield Result(WORK, file, "millinats", ours, theirs, at_most=1.15, note=note)
     if file == "360M-Q8_0":
-        with Engine(path, threads=setup.threads, cache_type="q8_0") as engine:
+        with setup.open(path, cache_type="q8_0") as engine:
             quantised = divergence(engine.logits)
-        yield Result(f"{WORK}, Q8_0 cache", file, "millinats", quantised, ours, "float16 cache", exact=True)
+        yield Result(f"{WORK}, Q8_0 cache", file, "millinats", quantised, ours, "float16 cache")
 
 
 def _log_softmax(logits: np.ndarray) -> np.ndarray:

@@ -14,7 +14,7 @@ _SPIN = "import os; parent = os.getppid(); print(flush=True)\nwhile os.getppid()
 
 def run(setup: Setup) -> Iterator[Result]:
     for file in setup.chosen("360M-Q4_0"):
-        with Engine(setup.model(file), threads=setup.threads) as engine:
+        with setup.open(setup.model(file)) as engine:
             generation.our_round(engine, prompt=32, reply=4)
             rounds = alternate(setup.rounds, lambda: _disturbed(engine), lambda: generation.our_round(engine))
         for phase, work in enumerate(("Prefill", "Decode")):

@@ -6,7 +6,6 @@ from itertools import count
 from benchmarks import generation
 from benchmarks.harness import Result, Setup, alternate
 from benchmarks.llama import Peer
-from ovenbird import Engine
 
 DEPTH = 2048
 
@@ -18,7 +17,7 @@ def run(setup: Setup) -> Iterator[Result]:
 
 def _race(setup: Setup, file: str) -> Result:
     path, seeds = setup.model(file), count(1)
-    with Engine(path, threads=setup.threads) as engine, Peer(path, setup.threads) as peer:
+    with setup.open(path) as engine, Peer(path, setup.threads) as peer:
         contexts = [peer.context(DEPTH + generation.REPLY_TOKENS, flash=flash) for flash in (True, False)]
         for context in contexts:
             generation.peer_prefill(context, DEPTH)

@@ -9,7 +9,6 @@ import numpy as np
 from benchmarks import generation
 from benchmarks.harness import Result, Setup, alternate, fresh_prompt
 from benchmarks.models import SMALL
-from ovenbird import Engine
 from ovenbird.backends.openvino.devices import has_bfloat16
 
 PEER = "openvino-genai"
@@ -30,7 +29,7 @@ def _race(setup: Setup, file: str, precision: str) -> Iterator[Result]:
 
     path, option = setup.model(file), "" if precision == "f32" else f', `precision="{precision}"`'
     peer = openvino_genai.LLMPipeline(path, "CPU", INFERENCE_NUM_THREADS=setup.threads)
-    with Engine(path, device="openvino", threads=setup.threads, precision=precision) as engine:
+    with setup.open(path, device="openvino", precision=precision) as engine:
         generation.our_round(engine, prompt=96, reply=2)
         _peer_round(peer, prompt=96, reply=2)
         ours, theirs = alternate(setup.rounds, lambda: generation.our_round(engine), lambda: _peer_round(peer))

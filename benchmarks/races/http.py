@@ -25,7 +25,7 @@ Messages = list[dict[str, str]]
 def run(setup: Setup) -> Iterator[Result]:
     for file in setup.chosen("360M-Q4_0"):
         path = setup.model(file)
-        with Engine(path, threads=setup.threads) as engine, _server(path, setup.threads) as port:
+        with setup.open(path) as engine, _server(path, setup.threads) as port:
             sides = [_side(partial(_over_http, port)), _side(partial(_in_process, engine))]
             alternate(1, *sides)
             speeds = alternate(setup.rounds, *sides)
@@ -66,6 +66,7 @@ def _over_http(port: int, messages: Messages) -> int:
 @contextmanager
 def _server(path: Path, threads: int) -> Iterator[int]:
     command = [sys.executable, "-m", "ovenbird", "serve", str(path), "--port", "0", "--threads", str(threads)]
+    command += ["--draft", "off"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
             assert process.stderr

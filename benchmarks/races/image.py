@@ -27,7 +27,7 @@ _seeds = count()
 
 def run(setup: Setup) -> Iterator[Result]:
     model, projector = _files(setup.folder)
-    with Engine(model, mmproj=projector, threads=setup.threads) as engine, ExitStack() as resources:
+    with setup.open(model, mmproj=projector) as engine, ExitStack() as resources:
         peer = resources.enter_context(Peer(model, setup.threads))
         peers = [_llama_cpp(peer, projector, setup.threads, flash, resources) for flash in (True, False)]
         trials = {side: side() for side in peers}

@@ -57,7 +57,7 @@ def _in_a_process(side: Callable[..., _Round], *arguments: object) -> _Round:
 
 def _ours(model: Path, threads: int, cache: str, budget: str) -> _Round:
     os.environ["OVENBIRD_MEMORY"] = budget
-    with Engine(model, threads=threads, cache_dir=cache, context_length=256) as engine:
+    with Engine(model, threads=threads, cache_dir=cache, context_length=256, draft="off") as engine:
         session = engine.session(seed=0, ignore_eos=True)
         session.add_query_chunk(_PROMPT)
         session.predict(max_tokens=1)

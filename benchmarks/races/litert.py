@@ -22,7 +22,7 @@ def run(setup: Setup) -> Iterator[Result]:
     backend = litert_lm.Backend.CPU(thread_count=setup.threads)
     with (
         tempfile.TemporaryDirectory() as cache,
-        Engine(path, threads=setup.threads) as engine,
+        setup.open(path) as engine,
         litert_lm.Engine(str(path), backend, cache_dir=cache, enable_benchmark=True) as peer,
     ):
         # The peer takes only text, adds a start token and cannot ignore its stops. A count never reaches one.

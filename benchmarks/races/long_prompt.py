@@ -1,26 +1,18 @@
-"""Prefill of 8,000 tokens against ik_llama.cpp. Attention is most of the work."""
+"""The `ik` race with a prompt of 8,000 tokens, where attention is much of the work."""
 
+import math
 from collections.abc import Iterator
-from functools import partial
 
-from benchmarks import generation, ik_llama
-from benchmarks.harness import Result, Setup, alternate
-from benchmarks.report import LONG_PROMPT
-from ovenbird import Engine
+from benchmarks import ik_llama
+from benchmarks.harness import Result, Setup
+from benchmarks.races.ik import race
 
 TOKENS = 8000
 
 
 def run(setup: Setup) -> Iterator[Result]:
-    for file in setup.chosen("360M-Q4_0"):
-        peer, _ = ik_llama.best_settings(setup.ik, setup.model(file), setup.threads)
-        with Engine(setup.model(file), threads=setup.threads) as engine:
-            _prefill(engine, 32)
-            speeds = alternate(setup.rounds, partial(_prefill, engine, TOKENS), partial(peer.prefill, TOKENS))
-        yield Result(LONG_PROMPT, file, "tok/s", *speeds, ik_llama.NAME, at_least=1.8, note=peer.note)
-
-
-def _prefill(engine: Engine, length: int) -> float:
-    speed, session = generation.our_prefill(engine, length)
-    session.close()
-    return speed
+    for file in setup.chosen("Qwen3.5-4B-Q4_K_M"):
+        peers = ik_llama.settings(setup.ik, setup.model(file), setup.threads)
+        # A round takes minutes, so a short trial chooses one setting.
+        best = max(peers, key=lambda peer: math.prod(peer.round(512, 64)))
+        yield from race(setup, file, [best], targets=(2.0, 1.15), prompt=TOKENS)

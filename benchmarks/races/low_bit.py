@@ -16,4 +16,4 @@ def run(setup: Setup) -> Iterator[Result]:
         size = setup.model(file).stat().st_size / 2**20
         peak = start.peak_megabytes(setup, setup.model(file))
         target = round(1.15 + 200 / size, 2)
-        yield Result("Peak memory", file, "MiB", [peak], [size], "the file", at_most=target, exact=True)
+        yield Result("Peak memory", file, "MiB", [peak], [size], "the file", at_most=target)

@@ -22,5 +22,5 @@ def run(setup: Setup) -> Iterator[Result]:
 
 
 def _open_and_decode(model: Path, **options: object) -> tuple[float, float]:
-    with Engine(model, **options) as engine:
+    with Engine(model, draft="off", **options) as engine:
         return engine.startup.compile, generation.our_round(engine, prompt=8, reply=24)[1]

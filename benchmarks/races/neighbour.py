@@ -7,7 +7,6 @@ from itertools import count
 
 from benchmarks import generation
 from benchmarks.harness import Result, Setup, alternate
-from ovenbird import Engine
 
 
 def run(setup: Setup) -> Iterator[Result]:
@@ -18,7 +17,7 @@ def run(setup: Setup) -> Iterator[Result]:
 def _race(setup: Setup, file: str) -> Result:
     path = setup.model(file)
     seeds = count(1)
-    with Engine(path, threads=setup.threads) as chat, Engine(path, threads=setup.threads) as bulk:
+    with setup.open(path) as chat, setup.open(path) as bulk:
         _, session = generation.our_prefill(chat, 32)
 
         def decode() -> float:

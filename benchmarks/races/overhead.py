@@ -6,7 +6,7 @@ from unittest.mock import patch
 
 from benchmarks import generation
 from benchmarks.harness import Result, Setup
-from ovenbird import Engine, Session
+from ovenbird import Session
 from ovenbird.backends.cpu.threads.pool import POOL
 
 WAYS = {
@@ -19,7 +19,7 @@ WAYS = {
 
 def run(setup: Setup) -> Iterator[Result]:
     for file in setup.chosen("360M-Q4_0"):
-        with Engine(setup.model(file), threads=setup.threads) as engine:
+        with setup.open(setup.model(file)) as engine:
             _, session = generation.our_prefill(engine)
             for way, settings in WAYS.items():
                 outside, whole = zip(*(step_times(session, settings) for _ in range(setup.rounds)), strict=True)

@@ -23,7 +23,7 @@ def run(setup: Setup) -> Iterator[Result]:
 
 def together(setup: Setup, file: str) -> Result:
     path = setup.model(file)
-    with Engine(path, threads=setup.threads) as engine, Peer(path, setup.threads) as peer:
+    with setup.open(path) as engine, Peer(path, setup.threads) as peer:
         contexts = [peer.context(PROMPT_TOKENS + REPLY_TOKENS, flash=f, sequences=SESSIONS) for f in (True, False)]
         decoders = {context: peer_batch(context) for context in contexts}
         best = max(contexts, key=lambda context: max(decoders[context](4) for _ in range(3)))
@@ -63,7 +63,7 @@ def peer_batch(context: Context) -> Callable[..., float]:
 
 def restore(setup: Setup, file: str) -> Result:
     """Each side ends with one new token. A restored cache lands in untouched memory, as after a restart."""
-    with Engine(setup.model(file), threads=setup.threads) as engine, tempfile.TemporaryDirectory() as folder:
+    with setup.open(setup.model(file)) as engine, tempfile.TemporaryDirectory() as folder:
         path, kept = Path(folder) / "session", [generation.our_prefill(engine, RESTORED_TOKENS)[1]]
         kept[0].save(path)
 

@@ -7,7 +7,6 @@ from benchmarks.generation import PROMPT_TOKENS, REPLY_TOKENS
 from benchmarks.harness import Result, Setup, alternate
 from benchmarks.llama import Peer
 from benchmarks.models import FLOATS, MIXTURES, SMALL
-from ovenbird import Engine
 
 
 def run(setup: Setup) -> Iterator[Result]:
@@ -17,7 +16,7 @@ def run(setup: Setup) -> Iterator[Result]:
 
 def race(setup: Setup, file: str, prompt: int = PROMPT_TOKENS, reply: int = REPLY_TOKENS) -> Iterator[Result]:
     path, target = setup.model(file), 1.1 if file in SMALL else 1.3 if file in MIXTURES else 1.0
-    with Engine(path, threads=setup.threads) as engine, Peer(path, setup.threads) as peer:
+    with setup.open(path) as engine, Peer(path, setup.threads) as peer:
         contexts = [peer.context(prompt + reply, flash=flash) for flash in (True, False)]
         for_prefill = max(contexts, key=lambda context: generation.peer_prefill(context, prompt))
         peer_decode, for_decode = generation.better_decoder(contexts)

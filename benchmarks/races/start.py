@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from benchmarks.harness import Result, Setup, alternate
 
+_TARGETS = {"1B-Q4_K_M": 0.8, "Qwen3.5-35B-A3B-Q4_K_M": 1.0}
 _PROMPT = "What is the capital of France? Answer in one short sentence."
 _OURS = """
 from ovenbird import Engine
@@ -41,13 +42,18 @@ class _Start(NamedTuple):
 
 
 def run(setup: Setup) -> Iterator[Result]:
-    for file in setup.chosen("1B-Q4_K_M"):
+    for file in setup.chosen(*_TARGETS):
         first, warm, peer = _race(setup, setup.model(file))
-        (first_times, _), (times, peaks), (peer_times, peer_peaks) = (zip(*s, strict=True) for s in (first, warm, peer))
+        first_times, _ = zip(*first, strict=True)
+        times, peaks = zip(*warm, strict=True)
+        peer_times, peer_peaks = zip(*peer, strict=True)
         name = "llama-cpp-python"
-        yield Result("Warm start to first token", file, "s", times, peer_times, name, at_most=0.8)
+        yield Result("Warm start to first token", file, "s", times, peer_times, name, at_most=_TARGETS.get(file))
         yield Result("First start to first token", file, "s", first_times, peer_times, name, at_most=8, difference=True)
         yield Result("Peak memory of a warm start", file, "MiB", peaks, peer_peaks, name, at_most=0.9)
+        size = setup.model(file).stat().st_size / 2**20
+        sizes = [size] * len(peaks)
+        yield Result("Peak memory of a warm start", file, "MiB", peaks, sizes, "the file", at_most=1.15 + 200 / size)
 
 
 def peak_megabytes(setup: Setup, model: Path) -> float:

@@ -6,7 +6,7 @@ from itertools import count
 
 from benchmarks import generation
 from benchmarks.harness import Result, Setup, alternate, seconds
-from ovenbird import Engine, Session
+from ovenbird import Session
 
 PROMPT_TOKENS = 32
 STEPS = 16
@@ -17,7 +17,7 @@ _seeds = count(1)  # so that no round finds an earlier one's tokens in the prefi
 
 def run(setup: Setup) -> Iterator[Result]:
     for file in setup.chosen("1B-Q4_K_M"):
-        with Engine(setup.model(file), threads=setup.threads) as engine:
+        with setup.open(setup.model(file)) as engine:
             sessions = [generation.our_prefill(engine, PROMPT_TOKENS)[1] for _ in range(max(TARGETS))]
             sides = [partial(_step_milliseconds, sessions[:size]) for size in (1, *TARGETS)]
             alone, *together = alternate(setup.rounds, *sides)

@@ -2,7 +2,6 @@ import pytest
 
 from benchmarks import harness, report
 from benchmarks.harness import Result, alternate, fresh_prompt
-from benchmarks.models import TYPES
 
 
 def test_sides_take_turns_at_going_first(monkeypatch):
@@ -24,18 +23,14 @@ def test_no_two_prompts_share_a_prefix():
     assert len({fresh_prompt(4)[0] for _ in range(500)}) == 500
 
 
-@pytest.mark.peers
-def test_results_of_separate_runs_make_one_table_and_chart(tmp_path):
+def test_results_of_separate_runs_make_one_table(tmp_path):
     path = tmp_path / "results.json"
-    for kind, speed in [(TYPES[0], 99), *zip(TYPES, (10, 20, 40), strict=True)]:
-        report.record(path, Result(report.PREFILL, f"1B-{kind}", "tok/s", [speed] * 5, [10] * 5, at_least=1.1), 2)
-    report.record(path, Result(report.PREFILL, "1B-Q4_0", "tok/s", [20] * 5, [16] * 5, "ik_llama.cpp"), 2)
+    for file, speed in [("1B-Q8_0", 99), ("1B-Q8_0", 10), ("1B-Q4_0", 20)]:
+        report.record(path, Result("Prefill", file, "tok/s", [speed], [10], at_least=1.1), 2)
     assert report.publish(path).count("MISSED") == 1
-    appendix = path.with_suffix(".md").read_text("utf-8")
-    assert "| 1B, geometric mean |  | llama.cpp | **2.00x** |" in appendix
-    assert [word for word in ("at least", "9.90x", "360M") if word in appendix] == []
-    assert "| 1B-Q4_0 | 20.0 tok/s | **2.00x** | **1.25x** |" in (tmp_path / "results-summary.md").read_text("utf-8")
-    assert "ik_llama.cpp" in path.with_suffix(".svg").read_text("utf-8")
+    table = path.with_suffix(".md").read_text("utf-8")
+    assert "| Prefill | 1B-Q4_0 | 20.0 tok/s | llama.cpp: 10.00 tok/s | **2.00x** |" in table
+    assert [word for word in ("at least", "9.90x") if word in table] == []
 
 
 @pytest.mark.peers

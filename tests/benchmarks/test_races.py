@@ -1,13 +1,15 @@
 """The races take minutes on real models, so this checks on a tiny one only that they run. Nothing is timed here."""
 
 import importlib
+from dataclasses import replace
 
 import pytest
 
 from benchmarks import models, random_models
 from benchmarks.harness import Setup
+from ovenbird import Engine
 from ovenbird.formats.gguf import read_gguf
-from tests.support import SMOLLM
+from tests.support import SMOLLM, relative_error
 
 pytestmark = pytest.mark.peers
 
@@ -30,7 +32,7 @@ def test_a_models_types_are_made_together_and_nothing_else_is_left(setup):
 
 
 @pytest.mark.parametrize(
-    ("race", "results"), [("speed", 2), ("depth", 1), ("busy", 2), ("start", 3), ("steps", 3), ("neighbour", 1)]
+    ("race", "results"), [("speed", 2), ("depth", 1), ("busy", 2), ("start", 4), ("steps", 3), ("neighbour", 1)]
 )
 def test_a_race_gives_a_figure_for_each_side(setup, race, results):
     found = list(importlib.import_module(f"benchmarks.races.{race}").run(setup))
@@ -40,3 +42,22 @@ def test_a_race_gives_a_figure_for_each_side(setup, race, results):
 def test_both_sides_are_close_to_the_reference(setup):
     (result,) = importlib.import_module("benchmarks.races.accuracy").run(setup)
     assert 0 < min(*result.ours, *result.peer) <= max(*result.ours, *result.peer) < 0.1
+
+
+@pytest.mark.parametrize("file", models.HEADLINE)
+def test_a_headline_shape_has_the_tensors_that_its_architecture_needs(file, tmp_path, monkeypatch):
+    """With its real heads, but narrow and with few experts."""
+    from benchmarks.llama import Peer
+
+    name = file.rpartition("-")[0]
+    design = random_models.DESIGNS[name]
+    extra = design.extra | ({"expert_count": 8} if "expert_count" in design.extra else {})
+    narrow = replace(design, vocabulary=50_000, width=256, hidden=256, extra=extra)
+    monkeypatch.setitem(random_models.DESIGNS, name, narrow)
+    monkeypatch.setattr(models, "SMOLLM", SMOLLM)
+    path = models.ensure_model(tmp_path, file)
+    tokens = [1000, 2000, 3000]
+    with Engine(path, device="reference") as engine, Peer(path, 1) as peer:
+        context = peer.context(32, flash=False)
+        context.feed(tokens, outputs=3)
+        assert relative_error(context.logits(3), engine.logits(tokens)) < 0.15
