@@ -24,7 +24,7 @@ from ovenbird.backends.cpu.weights.blocks import RUN, Quant
 from ovenbird.backends.cpu.weights.packed import PackedBlock, packed_block, packed_size
 
 TILE_TOKENS = 3
-MAX_TOKENS = 96  # in one call
+MAX_TOKENS = 192  # in one call
 # The scratch memory, in rows of one vector for each plane: a block's quads, factors and floats, then the totals.
 _QUADS_AT = 0
 _FACTORS_AT = COLUMNS // 4

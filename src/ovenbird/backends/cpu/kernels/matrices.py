@@ -110,10 +110,16 @@ class MulMatByExpert(_Matmuls):
         matrix, strip = self._find_strip(matrices, chunk % strips)
         width = PLANES * isa().lanes
         sorted_results = Rows(call.scratch + _ROUTINE_SCRATCH_BYTES // 4, width)
+
+        def place_of(token: Value) -> Pointer:
+            return matrix.results(strip, pair_at[first + token].to(I64)).first
+
+        with loop(0, tokens) as token:
+            for line in range(0, width, LINE // 4):
+                (place_of(token) + line).prefetch(level=2)
         matrix.multiply(strip, self._tokens_from(call, x, first), tokens, sorted_results, call.scratch, expert)
         with loop(0, tokens) as token:
-            pair = pair_at[first + token].to(I64)
-            matrix.results(strip, pair).first.store(sorted_results.at(token).load(width))
+            place_of(token).store(sorted_results.at(token).load(width))
 
 
 @dataclass(frozen=True)
