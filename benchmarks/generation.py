@@ -12,7 +12,8 @@ REPLY_TOKENS = 64
 
 def our_prefill(engine: Engine, length: int = PROMPT_TOKENS) -> tuple[float, Session]:
     """The speed up to the first sampled token of a new session, and that session."""
-    prompt, session = fresh_prompt(length), engine.session(seed=0, ignore_eos=True)
+    prompt = fresh_prompt(length)
+    session = engine.session(seed=0, ignore_eos=True)
 
     def prefill() -> None:
         session.add_query_chunk(prompt)

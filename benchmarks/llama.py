@@ -48,7 +48,9 @@ class Peer:
     def context(self, length: int, *, flash: bool, sequences: int = 1) -> "Context":
         """An empty, warmed-up context with room for `length` tokens in each sequence."""
         options = llama.llama_context_default_params()
-        options.n_ctx, options.n_seq_max, options.n_batch = length * sequences, sequences, BATCH
+        options.n_ctx = length * sequences
+        options.n_seq_max = sequences
+        options.n_batch = BATCH
         options.n_threads = options.n_threads_batch = self._threads
         options.flash_attn_type = llama.LLAMA_FLASH_ATTN_TYPE_ENABLED if flash else llama.LLAMA_FLASH_ATTN_TYPE_DISABLED
         options.swa_full = False  # as in llama.cpp's own tools
@@ -74,7 +76,8 @@ class Context:
         if not handle:
             raise RuntimeError("llama.cpp could not make a context")
         self.flash = flash
-        self.handle, self._vocabulary_size = handle, vocabulary_size
+        self.handle = handle
+        self._vocabulary_size = vocabulary_size
         self._memory = llama.llama_get_memory(handle)
         self._batch = llama.llama_batch_init(BATCH, 0, 1)
 
@@ -82,8 +85,11 @@ class Context:
         """One `llama_decode` of rows of (token, position, sequence, whether its logits are wanted)."""
         batch = self._batch
         for index, (token, position, sequence, wanted) in enumerate(rows):
-            batch.token[index], batch.pos[index], batch.logits[index] = token, position, wanted
-            batch.n_seq_id[index], batch.seq_id[index][0] = 1, sequence
+            batch.token[index] = token
+            batch.pos[index] = position
+            batch.logits[index] = wanted
+            batch.n_seq_id[index] = 1
+            batch.seq_id[index][0] = sequence
             batch.n_tokens = index + 1
         if status := llama.llama_decode(self.handle, batch):
             raise RuntimeError(f"llama_decode failed with status {status}")
@@ -91,7 +97,8 @@ class Context:
 
     def feed(self, tokens: Sequence[int], sequence: int = 0, *, outputs: int = 1) -> None:
         """Append up to `BATCH` tokens to a sequence, with logits for the last `outputs` of them."""
-        start, first_wanted = llama.llama_memory_seq_pos_max(self._memory, sequence) + 1, len(tokens) - outputs
+        start = llama.llama_memory_seq_pos_max(self._memory, sequence) + 1
+        first_wanted = len(tokens) - outputs
         self.decode((token, start + index, sequence, index >= first_wanted) for index, token in enumerate(tokens))
 
     def logits(self, outputs: int) -> np.ndarray:

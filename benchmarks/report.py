@@ -80,7 +80,8 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 
 def _machine(threads: int) -> str:
-    processor, versions = platform.processor() or platform.machine(), []
+    processor = platform.processor() or platform.machine()
+    versions = []
     with suppress(OSError, IndexError):
         processor = Path("/proc/cpuinfo").read_text().split("model name")[1].splitlines()[0].strip(":\t ")
     for package in _PACKAGES:

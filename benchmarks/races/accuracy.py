@@ -15,7 +15,8 @@ from benchmarks.models import TYPES
 from ovenbird import Engine
 from ovenbird.cli.perplexity import cut_into_chunks
 
-CONTEXT, CHUNKS = 512, 4
+CONTEXT = 512
+CHUNKS = 4
 TEXT = " ".join(topics["specialnames"].split())  # English prose that comes with Python
 WORK = "Divergence from `reference`"
 

@@ -16,7 +16,8 @@ def run(setup: Setup) -> Iterator[Result]:
 
 
 def _race(setup: Setup, file: str) -> Result:
-    path, seeds = setup.model(file), count(1)
+    path = setup.model(file)
+    seeds = count(1)
     with setup.open(path) as engine, Peer(path, setup.threads) as peer:
         contexts = [peer.context(DEPTH + generation.REPLY_TOKENS, flash=flash) for flash in (True, False)]
         for context in contexts:

@@ -27,7 +27,8 @@ def run(setup: Setup) -> Iterator[Result]:
 def _race(setup: Setup, file: str, precision: str) -> Iterator[Result]:
     import openvino_genai
 
-    path, option = setup.model(file), "" if precision == "f32" else f', `precision="{precision}"`'
+    path = setup.model(file)
+    option = "" if precision == "f32" else f', `precision="{precision}"`'
     peer = openvino_genai.LLMPipeline(path, "CPU", INFERENCE_NUM_THREADS=setup.threads)
     with setup.open(path, device="openvino", precision=precision) as engine:
         generation.our_round(engine, prompt=96, reply=2)

@@ -67,6 +67,7 @@ def _race(setup: Setup, file: str, folder: Path) -> Iterator[Result]:
     yield Result("OpenVINO warm start to first token", file, "s", times, peer_times, PEER, at_most=round(1 / 1.5, 3))
     for cold_times, cold_sizes in cold:
         yield Result("OpenVINO warm start to first token", file, "s", times, cold_times, "a cold start", at_most=0.75)
-        work, larger = "OpenVINO memory after the first answer", list(map(max, sizes, cold_sizes))
+        work = "OpenVINO memory after the first answer"
+        larger = list(map(max, sizes, cold_sizes))
         most = min(1.0, _MAX_GIGABYTES / max(peer_sizes))
         yield Result(work, file, "GB", larger, peer_sizes, PEER, at_most=most, note="the larger of warm and cold")

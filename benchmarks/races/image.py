@@ -43,7 +43,8 @@ def run(setup: Setup) -> Iterator[Result]:
 
 def _files(folder: Path) -> tuple[Path, Path]:
     folder.mkdir(parents=True, exist_ok=True)
-    model, projector = folder / f"{FILE}.gguf", folder / f"mmproj-{FILE}.gguf"
+    model = folder / f"{FILE}.gguf"
+    projector = folder / f"mmproj-{FILE}.gguf"
     for path, write in ((model, converted.write_gguf), (projector, converted.write_projector)):
         if not path.exists():
             write(locate(MODEL), path, "q8_0")

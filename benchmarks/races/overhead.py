@@ -28,7 +28,8 @@ def run(setup: Setup) -> Iterator[Result]:
 
 def step_times(parent: Session, settings: dict[str, float]) -> tuple[float, float]:
     """The mean microseconds outside native code, and in all."""
-    native, run = 0.0, POOL.run
+    native = 0.0
+    run = POOL.run
 
     def timed_run(*arguments: int) -> None:
         nonlocal native

@@ -37,7 +37,8 @@ def run(setup: Setup) -> Iterator[Result]:
         transcribe(short)  # fills the cache
         found = alternate(setup.rounds, partial(transcribe, long), partial(transcribe, short))
     (times, peaks), (short_times, short_peaks) = (zip(*side, strict=True) for side in found)
-    file, other = "whisper-base-Q8_0", "one minute"
+    file = "whisper-base-Q8_0"
+    other = "one minute"
     yield Result("Transcribe ten minutes", file, "s", times, short_times, other, at_most=11.0)
     yield Result("Peak memory for ten minutes", file, "MiB", peaks, short_peaks, other, at_most=1.1)
 

@@ -64,7 +64,8 @@ def peer_batch(context: Context) -> Callable[..., float]:
 def restore(setup: Setup, file: str) -> Result:
     """Each side ends with one new token. A restored cache lands in untouched memory, as after a restart."""
     with setup.open(setup.model(file)) as engine, tempfile.TemporaryDirectory() as folder:
-        path, kept = Path(folder) / "session", [generation.our_prefill(engine, RESTORED_TOKENS)[1]]
+        path = Path(folder) / "session"
+        kept = [generation.our_prefill(engine, RESTORED_TOKENS)[1]]
         kept[0].save(path)
 
         def load() -> None:

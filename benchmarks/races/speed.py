@@ -15,7 +15,8 @@ def run(setup: Setup) -> Iterator[Result]:
 
 
 def race(setup: Setup, file: str, prompt: int = PROMPT_TOKENS, reply: int = REPLY_TOKENS) -> Iterator[Result]:
-    path, target = setup.model(file), 1.1 if file in SMALL else 1.3 if file in MIXTURES else 1.0
+    path = setup.model(file)
+    target = 1.1 if file in SMALL else 1.3 if file in MIXTURES else 1.0
     with setup.open(path) as engine, Peer(path, setup.threads) as peer:
         contexts = [peer.context(prompt + reply, flash=flash) for flash in (True, False)]
         for_prefill = max(contexts, key=lambda context: generation.peer_prefill(context, prompt))

@@ -10,9 +10,7 @@ from ovenbird.backends.cpu.codegen.maths import isa
 from ovenbird.backends.cpu.codegen.values import I8, I32, Pointer, Value, constant
 from ovenbird.backends.cpu.compiler import Compiler
 from ovenbird.backends.cpu.isa.choice import candidates
-from ovenbird.backends.cpu.kernels.arguments import (
-    ByteRows,
-)
+from ovenbird.backends.cpu.kernels.arguments import ByteRows
 from ovenbird.backends.cpu.kernels.batch_words import encode_batch
 from ovenbird.backends.cpu.kernels.kernel import Call, Kernel
 from ovenbird.backends.cpu.kernels.strips import LINE, PLANES
@@ -53,7 +51,8 @@ class _Multiply(Kernel):
 
     def run(self, call: Call, chunks: Value) -> None:
         call.chunk_of(chunks)
-        lanes, words = isa().lanes, call.scratch.view(I32)
+        lanes = isa().lanes
+        words = call.scratch.view(I32)
         tokens = [words + 512 + token * _QUADS for token in range(isa().token_tiles[0])]
         panels = [partial(_quad, words + panel * _QUADS * lanes) for panel in range(2)]
         with loop(0, _TILES) as tile:
@@ -77,7 +76,8 @@ def measure_machine(threads: int, options: Options | None = None) -> tuple[float
     no_batch = encode_batch(Batch(), 0, threads)
 
     def fastest(kernel: Kernel, **arguments: object) -> float:
-        plan, times = Plan([Step("", kernel, **arguments)], compiler, threads), []
+        plan = Plan([Step("", kernel, **arguments)], compiler, threads)
+        times = []
         for _ in range(_ROUNDS):
             started = time.perf_counter()
             plan.run(no_batch.buffer_info()[0])

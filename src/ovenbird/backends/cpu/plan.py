@@ -33,7 +33,8 @@ class Plan:
     """Steps with their code loaded and their addresses fixed. Every storage must have its memory by now."""
 
     def __init__(self, steps: Sequence[Step], compiler: Compiler, threads: int) -> None:
-        self._steps, self._threads = steps, threads
+        self._steps = steps
+        self._threads = threads
 
         def word(argument: Word) -> int:
             if isinstance(argument, Buffer):
@@ -61,7 +62,8 @@ class Plan:
     def run_timed(self, batch_address: int, seconds: defaultdict[str, float]) -> None:
         """Run, and add each step's time to that of its label."""
         ticks = self._words[shared.PLAN_HEADER_WORDS + shared.STEP_TICKS :: shared.STEP_WORDS]
-        ticks[:], self._words[shared.PLAN_TIMED] = 0, 1
+        ticks[:] = 0
+        self._words[shared.PLAN_TIMED] = 1
         started = time.perf_counter()
         self.run(batch_address)
         tick = (time.perf_counter() - started) / max(ticks.sum(), 1)

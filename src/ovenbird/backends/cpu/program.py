@@ -59,7 +59,8 @@ class _Compiled:
     def __init__(self, lowering: Lowering, compiler: Compiler, threads: int, keys: Sequence[str]) -> None:
         buffers = lower(lowering)
         allocate(lowering.steps, buffers.values())
-        self.setup, self.steps = Plan(lowering.setup, compiler, threads), Plan(lowering.steps, compiler, threads)
+        self.setup = Plan(lowering.setup, compiler, threads)
+        self.steps = Plan(lowering.steps, compiler, threads)
         self.set_up = False
         nodes = lowering.graph.outputs
         self.outputs = [
@@ -73,7 +74,9 @@ class CpuProgram:
         run_steps = partial(_run_once, compiler, options.thread_count)
         self._memory = CpuCache(layout, run_steps, quantised=options.cache_type == "q8_0")
         self.cache: Cache = self._memory
-        self._compiler, self._threads, self._groups = compiler, options.thread_count, len(layout.groups)
+        self._compiler = compiler
+        self._threads = options.thread_count
+        self._groups = len(layout.groups)
         self._weights = WeightStore(compiler, self._threads, options.map_weights)
         self._batch_fields = {field: np.zeros(limits.tokens, "i").data for field in get_args(ops.BatchField)}
         self._seconds: defaultdict[str, float] | None = None
@@ -90,7 +93,8 @@ class CpuProgram:
         guard = Guard(graph, self.cache.layout, self.limits)
         graph = rewrite(graph, self._passes)
         self._weights.keep(filter(None, map(constant_matrix, graph.nodes)))
-        self._graph, self._guard = graph, guard
+        self._graph = graph
+        self._guard = guard
         self._files = {table.file for table in map(stored_table, graph.nodes) if table and table.file}
         self._inputs = {key: self._room_for(node) for key, node in graph.inputs.items()}
         self._leaves: dict[ops.Op, Buffer] = {}
@@ -124,13 +128,16 @@ class CpuProgram:
         return {key: values[: lengths[axis]] for key, axis, values in compiled.outputs}
 
     def profile(self, enabled: bool) -> Mapping[str, float]:
-        seconds, self._seconds = self._seconds, defaultdict(float) if enabled else None
+        seconds = self._seconds
+        self._seconds = defaultdict(float) if enabled else None
         return dict(seconds or {})
 
     def close(self) -> None:
         if self._open:
             self._open = False
-            self._compiled, self._leaves, self._weights.matrices = {}, {}, {}
+            self._compiled = {}
+            self._leaves = {}
+            self._weights.matrices = {}
             self._memory.release()
             POOL.leave()
 

@@ -23,7 +23,8 @@ from ovenbird.formats.tensor import BLOCK_SIZES, Tensor, TensorType
 log = logging.getLogger(__name__)
 
 MakeProgram = Callable[[g.Graph, Options, CacheLayout, Limits, Compiler], Program]
-_ROWS, _COLUMNS = 70, 512
+_ROWS = 70
+_COLUMNS = 512
 _TOKEN_COUNTS = (*range(1, 9), 15, 22, 25)  # between them they take every path and every size of tile
 _TOLERANCE = 0.03
 
@@ -50,7 +51,8 @@ def _agrees(compiler: Compiler, kind: TensorType, make_program: MakeProgram) -> 
     random = np.random.default_rng(0)
     weight = g.weight(random_tensor(kind, (_ROWS, _COLUMNS), random))
     graph = g.Graph({"y": g.mul_mat(weight, g.input("x", (g.Axis.TOKENS, _COLUMNS)))})
-    layout, limits = CacheLayout((), ()), Limits(max(_TOKEN_COUNTS), 1, max(_TOKEN_COUNTS))
+    layout = CacheLayout((), ())
+    limits = Limits(max(_TOKEN_COUNTS), 1, max(_TOKEN_COUNTS))
     with closing(make_program(graph, Options(threads=1, map_weights=False), layout, limits, compiler)) as program:
         for tokens in _TOKEN_COUNTS:
             batch = Batch([Span([0] * tokens, 0, ())])

@@ -130,7 +130,8 @@ class WeightStore:
 
     def _packing(self, tensor: Tensor) -> Packing:
         *experts, rows, columns = tensor.shape
-        isa, encoding = self._compiler.isa, encoding_of(tensor)
+        isa = self._compiler.isa
+        encoding = encoding_of(tensor)
         if isa.multiplies_bfloat16 and encoding is BFLOAT16 and columns % 2 == 0:
             encoding = BFLOAT16_PAIRS
         return Packing(encoding, rows, columns, isa.lanes, math.prod(experts))

@@ -39,7 +39,8 @@ class Loop:
     """An endless loop, for `repeat`."""
 
     def __init__(self) -> None:
-        self.head, self.exit = builder().append_basic_block(), builder().append_basic_block()
+        self.head = builder().append_basic_block()
+        self.exit = builder().append_basic_block()
 
     def leave_if(self, condition: Value) -> None:
         rest = builder().append_basic_block()

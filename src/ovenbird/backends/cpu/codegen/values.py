@@ -10,8 +10,11 @@ from llvmlite import ir
 
 Type = Any  # an llvmlite type
 BOOL, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
-F16, F32, F64 = ir.HalfType(), ir.FloatType(), ir.DoubleType()
-VOID, ADDRESS = ir.VoidType(), ir.PointerType()
+F16 = ir.HalfType()
+F32 = ir.FloatType()
+F64 = ir.DoubleType()
+VOID = ir.VoidType()
+ADDRESS = ir.PointerType()
 _FLOAT_BITS = {F16: 16, F32: 32, F64: 64}
 
 current_builder: ContextVar[Any] = ContextVar("builder")
@@ -56,14 +59,24 @@ class Value:
 
     __add__ = __radd__ = _arithmetic("add", "fadd")
     __mul__ = __rmul__ = _arithmetic("mul", "fmul")
-    __sub__, __rsub__ = _arithmetic("sub", "fsub"), _arithmetic("sub", "fsub", swapped=True)
-    __truediv__, __rtruediv__ = _arithmetic("", "fdiv"), _arithmetic("", "fdiv", swapped=True)
-    __floordiv__, __rfloordiv__ = _arithmetic("udiv"), _arithmetic("udiv", swapped=True)
+    __sub__ = _arithmetic("sub", "fsub")
+    __rsub__ = _arithmetic("sub", "fsub", swapped=True)
+    __truediv__ = _arithmetic("", "fdiv")
+    __rtruediv__ = _arithmetic("", "fdiv", swapped=True)
+    __floordiv__ = _arithmetic("udiv")
+    __rfloordiv__ = _arithmetic("udiv", swapped=True)
     __mod__ = _arithmetic("urem")
-    __and__, __or__, __xor__ = _arithmetic("and_"), _arithmetic("or_"), _arithmetic("xor")
-    __lshift__, __rshift__ = _arithmetic("shl"), _arithmetic("lshr")
-    __lt__, __le__, __gt__, __ge__ = _comparison("<"), _comparison("<="), _comparison(">"), _comparison(">=")
-    equals, differs = _comparison("=="), _comparison("!=")
+    __and__ = _arithmetic("and_")
+    __or__ = _arithmetic("or_")
+    __xor__ = _arithmetic("xor")
+    __lshift__ = _arithmetic("shl")
+    __rshift__ = _arithmetic("lshr")
+    __lt__ = _comparison("<")
+    __le__ = _comparison("<=")
+    __gt__ = _comparison(">")
+    __ge__ = _comparison(">=")
+    equals = _comparison("==")
+    differs = _comparison("!=")
 
     def __neg__(self) -> Value:
         return Value((builder().fneg if self.is_float else builder().neg)(self.ir))
@@ -133,7 +146,8 @@ def vector(items: Sequence[Value] | Sequence[float], element: Type = None) -> Va
 def alike(*operands: Operand) -> list[Value]:
     """The operands, all with the type of the widest."""
     values = [operand for operand in operands if isinstance(operand, Value)] or [as_value(operands[0])]
-    element, lanes = values[0].element, max(value.lanes for value in values)
+    element = values[0].element
+    lanes = max(value.lanes for value in values)
     return [each.spread(lanes) if isinstance(each, Value) else constant(each, element, lanes) for each in operands]
 
 

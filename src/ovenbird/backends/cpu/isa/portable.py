@@ -92,7 +92,8 @@ class Isa:
 
     def add_products(self, total: Value, weights: Value, x: Value) -> Value:
         """In each lane, `total` plus the products of four bytes of weights and four of `x`."""
-        w, x = weights.view(I16), x.view(I16)
+        w = weights.view(I16)
+        x = x.view(I16)
         pairs = ((w & 255) * _shift_signed(x << 8, 8) + (w >> 8) * _shift_signed(x, 8)).view(I32)
         return total + _shift_signed(pairs << 16, 16) + _shift_signed(pairs, 16)
 
@@ -107,7 +108,8 @@ class Isa:
 
     def look_up(self, table: Sequence[int], quad: Value) -> Value:
         """Each byte, from 0 to 15, replaced by its entry."""
-        entries, indices = vector(table, I8), quad.view(I8)
+        entries = vector(table, I8)
+        indices = quad.view(I8)
         return vector([entries[indices[lane]] for lane in range(indices.lanes)]).view(I32)
 
     def gather(self, table: Pointer, indices: Value) -> Value:

@@ -56,7 +56,8 @@ class _Partial(NamedTuple):
         self.weigh(as_value(_NOTHING), as_value(0.0))
 
     def weigh(self, top: Value, total: Value) -> None:
-        self.values[self.size], self.values[self.size + 1] = top, total
+        self.values[self.size] = top
+        self.values[self.size + 1] = total
 
     def absorb(self, later: "_Partial") -> None:
         """Absorbing nothing, or into nothing, changes no bit."""
@@ -177,12 +178,14 @@ class Attend(Kernel):
     def run(self, call: Call, q: FloatRows, pages: ByteRows, out: Floats, partials: Floats, variants: Extras) -> None:
         shape = self.shape
         extras = _Extras(variants, shape.extras)
-        tokens, parts = call.length(shape.extent), shape.pieces_per_query(call)
+        tokens = call.length(shape.extent)
+        parts = shape.pieces_per_query(call)
         sequences = call.batch.spans if shape.group is not None and not shape.shares_keys else 1
         each = select(parts > 1, 1, clamp(tokens // sequences, 1, self.block_tokens))
         blocks = ceil_div(tokens, each)
         chunk = call.chunk_of(shape.layout.heads * blocks * parts)
-        head, part = chunk // parts // blocks, chunk % parts
+        head = chunk // parts // blocks
+        part = chunk % parts
         first = Variable(chunk // parts % blocks * each)
         end = minimum(first.value + each, tokens)
         with repeat() as over_spans:
@@ -225,7 +228,8 @@ class _Block:
         if self.shape.shares_keys:
             self.end = self._end_of_sharing(call, end)
         self.rows = (self.end - first) * self.shape.group_size
-        self.low, self.high = self._visible(first)[0], self._visible(self.end - 1)[1]
+        self.low = self._visible(first)[0]
+        self.high = self._visible(self.end - 1)[1]
         if extras.lookahead:  # then the last token need not see furthest
             furthest = Variable(self.high)
             with loop(first, self.end) as token:
@@ -237,7 +241,9 @@ class _Block:
 
     def _end_of_sharing(self, call: Call, limit: Value) -> Value:
         """The block takes in the following sequences, for as long as they have all of the range on the same pages."""
-        own, group, within = self._span, self.shape.group, self.shape.within
+        own = self._span
+        group = self.shape.group
+        within = self.shape.within
         assert own and group is not None and within
         end = Variable(self.end)
         with repeat() as joining:
@@ -262,7 +268,8 @@ class _Block:
         with loop(0, self.rows) as row:
             self.running(row).clear()
         with loop(first_segment * SEGMENT, end_segment * SEGMENT, SEGMENT) as start:
-            low, high = maximum(self.low, start), minimum(self.high, start + SEGMENT)
+            low = maximum(self.low, start)
+            high = minimum(self.high, start + SEGMENT)
             page_starts = (low // PAGE_TOKENS * PAGE_TOKENS, high, PAGE_TOKENS)
             with self._pages_in_use(page_starts) as position:
                 for row, size in tiles(0, self.rows, isa().float_tiles):
@@ -291,7 +298,8 @@ class _Block:
 
     def _score(self, rows: list[Value], position: Value) -> None:
         """The queries by one page of keys. Its values are needed next, so they are fetched meanwhile."""
-        layout, page = self.layout, self._page(position)
+        layout = self.layout
+        page = self._page(position)
         keys = layout.keys_of(page, self._head)
         if layout.latent:  # its values are in the keys, so the next page is fetched instead
             ahead = layout.keys_of(self._page(minimum(position + PAGE_TOKENS, self.high - 1)), self._head)
@@ -368,7 +376,8 @@ class _Block:
         self, rows: list[Value], column: Index, width: int, page_starts: tuple[Value, Value, int], low: Value
     ) -> None:
         """The weights by some columns of the segment's values, while the next segment's keys are fetched."""
-        layout, tile = self.layout, Tile(len(rows), width)
+        layout = self.layout
+        tile = Tile(len(rows), width)
 
         def stored(values: Pointer, position: Value, token: Value, at: int, lanes: int) -> Value:
             if layout.latent:
@@ -397,7 +406,8 @@ class _Block:
         return low, high
 
     def _reach(self, token: Value) -> tuple[Value, Value]:
-        shape, span = self.shape, self._span
+        shape = self.shape
+        span = self._span
         if span is None:
             return as_value(0), self._uncached_keys
         position = span.position(token)
@@ -410,7 +420,8 @@ class _Block:
         return low, position + 1 if shape.causal else end
 
     def _page(self, position: Value) -> Pointer:
-        entry, group = position // PAGE_TOKENS, self.shape.group
+        entry = position // PAGE_TOKENS
+        group = self.shape.group
         return self._pages.at(self._span.page(group, entry) if self._span and group is not None else entry)
 
 

@@ -6,10 +6,7 @@ from dataclasses import dataclass
 from ovenbird.backends.cpu.codegen.control import loop, select
 from ovenbird.backends.cpu.codegen.maths import ceil_div, minimum
 from ovenbird.backends.cpu.codegen.values import Pointer, Value, as_value
-from ovenbird.backends.cpu.kernels.arguments import (
-    Floats,
-    Rows,
-)
+from ovenbird.backends.cpu.kernels.arguments import Floats, Rows
 from ovenbird.backends.cpu.kernels.kernel import Call, Extent, Kernel
 from ovenbird.backends.cpu.kernels.matrices import Matrix
 from ovenbird.graph import ops
@@ -34,13 +31,16 @@ class Patches:
         return self.shape[1] * math.prod(self.sweep.kernel)
 
     def gather(self, x: Pointer, patch: Value, out: Pointer) -> None:
-        sweep, taps = self.sweep, math.prod(self.sweep.kernel)
+        sweep = self.sweep
+        taps = math.prod(self.sweep.kernel)
         places: list[Value] = []
         for positions in reversed(sweep.positions(self.shape[2:])):
             places.insert(0, patch % positions)
             patch //= positions
         with loop(0, taps) as tap:
-            offset, inside, rest = patch * self.strides[0], as_value(0).equals(0), tap
+            offset = patch * self.strides[0]
+            inside = as_value(0).equals(0)
+            rest = tap
             for axis in reversed(range(len(places))):
                 at = places[axis] * sweep.stride[axis] + rest % sweep.kernel[axis] * sweep.dilation[axis]
                 at -= sweep.padding[axis]

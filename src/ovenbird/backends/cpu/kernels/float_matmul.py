@@ -62,7 +62,8 @@ class FloatMatmul(StripMatmul):
                 self._multiply_tile(strip, plane, planes, [first + row for row in range(size)])
 
     def _multiply_tile(self, strip: Strip, first_plane: Value, planes: int, tokens: list[Value]) -> None:
-        encoding, lanes = self.encoding, isa().lanes
+        encoding = self.encoding
+        lanes = isa().lanes
         rows = [(strip.x + token * strip.x_stride).view(F32) for token in tokens]
         panels = [strip.panel(first_plane + plane).view(encoding.element) for plane in range(planes)]
         tile = Tile(len(tokens), planes * lanes)

@@ -87,14 +87,16 @@ class FusedRows(Kernel):
                 blocks = self.target.blocks_of(out, row, call.length(self.extent))
                 self.target.quantise_row(read, self.columns, blocks, call.scratch)
             else:
-                first, stride = self._row_of(out, self.target, row), self.target.strides[-1]
+                first = self._row_of(out, self.target, row)
+                stride = self.target.strides[-1]
                 for column, lanes in pieces(self.columns, WIDTH):
                     (first + column * stride).scatter(read(column, lanes), stride)
 
     def _reader(self, expression: Expression, operands: Iterator[Pointer], row: Value) -> Reader:
         """Row ops make their passes over the row here, so that every op is element-wise afterwards."""
         if isinstance(expression, Operand):
-            first, stride = self._row_of(next(operands), expression, row), expression.strides[-1]
+            first = self._row_of(next(operands), expression, row)
+            stride = expression.strides[-1]
             return lambda column, lanes: (first + column * stride).gather(lanes, stride)
         inputs = [self._reader(source, operands, row) for source in expression.inputs]
         x = inputs[0]

@@ -41,7 +41,8 @@ class Call:
 
     def share_of(self, extent: Extent, row_values: int) -> tuple[Value, Value]:
         """`chunk_of` for work that splits by rows: this call's first row, and its end."""
-        total, each = self.length(extent), max(1, _CHUNK_VALUES // row_values)
+        total = self.length(extent)
+        each = max(1, _CHUNK_VALUES // row_values)
         first = self.chunk_of(ceil_div(total, each)) * each
         return first, minimum(first + each, total)
 

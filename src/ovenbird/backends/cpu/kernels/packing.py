@@ -101,7 +101,8 @@ class GetRows(Kernel):
     def run(self, call: Call, table: ByteRows, rows: Value, ids: Ints, out: Floats) -> None:
         encoding = self.encoding
         with loop(*call.share_of(self.extent, self.columns)) as index:
-            source, target = table.at(clamp(ids[index].to(I64), 0, rows - 1)), out + index * self.columns
+            source = table.at(clamp(ids[index].to(I64), 0, rows - 1))
+            target = out + index * self.columns
             if isinstance(encoding, Float):
                 for column, lanes in pieces(self.columns, WIDTH):
                     (target + column).store(encoding.widen((source.view(encoding.element) + column).load(lanes)))

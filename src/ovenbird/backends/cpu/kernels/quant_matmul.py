@@ -94,7 +94,8 @@ class _Emitter:
 
     def _tile(self, panels: Sequence[Panel], plane: Index, block: Value, run: Value, token: Index, size: int) -> None:
         """Add one run of a pair of panels to the totals of `size` tokens."""
-        quant, lanes = self.quant, self.lanes
+        quant = self.quant
+        lanes = self.lanes
         packed = self._packed(block, plane)
         x = self.strip.x + (block * quant.runs + run) * self.strip.x_stride
         tokens = [ActivationBlock(x + (token + row) * BLOCK_BYTES) for row in range(size)]

@@ -8,12 +8,7 @@ import numpy as np
 from ovenbird.backends.cpu.codegen.control import loop, pieces
 from ovenbird.backends.cpu.codegen.maths import fma, sin_of_turns
 from ovenbird.backends.cpu.codegen.values import F64, constant
-from ovenbird.backends.cpu.kernels.arguments import (
-    Doubles,
-    FloatRows,
-    Floats,
-    Ints,
-)
+from ovenbird.backends.cpu.kernels.arguments import Doubles, FloatRows, Floats, Ints
 from ovenbird.backends.cpu.kernels.kernel import WIDTH, Call, Extent, Kernel
 from ovenbird.graph import ops
 
@@ -57,7 +52,8 @@ class Rope(Kernel):
     def run(self, call: Call, x: FloatRows, angles: Floats, out: Floats) -> None:
         half = self.rotated // 2
         with loop(*call.share_of(self.extent, self.heads * self.size)) as token, loop(0, self.heads) as head:
-            source, target = x.at(token) + head * self.size, out + (token * self.heads + head) * self.size
+            source = x.at(token) + head * self.size
+            target = out + (token * self.heads + head) * self.size
             cosines = angles + token * (2 * self.rotated)
             for start, length in [(0, self.rotated)] if self.interleaved else [(0, half), (half, half)]:
                 for offset, lanes in pieces(length, WIDTH):
@@ -67,7 +63,8 @@ class Rope(Kernel):
                         partners = values.pick(lane ^ 1 for lane in range(lanes))
                     else:
                         partners = (source + (half - start) + offset).load(lanes)
-                    cos, sin = (cosines + column).load(lanes), (cosines + self.rotated + column).load(lanes)
+                    cos = (cosines + column).load(lanes)
+                    sin = (cosines + self.rotated + column).load(lanes)
                     (target + column).store(fma(partners, sin, values * cos))
             for offset, lanes in pieces(self.size - self.rotated, WIDTH):
                 (target + self.rotated + offset).store((source + self.rotated + offset).load(lanes))

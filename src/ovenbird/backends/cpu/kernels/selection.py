@@ -6,12 +6,7 @@ from dataclasses import dataclass
 from ovenbird.backends.cpu.codegen.control import Variable, loop, repeat
 from ovenbird.backends.cpu.codegen.maths import clamp, maximum, minimum
 from ovenbird.backends.cpu.codegen.values import I32, I64
-from ovenbird.backends.cpu.kernels.arguments import (
-    FloatRows,
-    Floats,
-    IntRows,
-    Ints,
-)
+from ovenbird.backends.cpu.kernels.arguments import FloatRows, Floats, IntRows, Ints
 from ovenbird.backends.cpu.kernels.kernel import Call, Extent, Kernel
 
 
@@ -28,7 +23,8 @@ class TopK(Kernel):
         return 8 * (self.count + 1)
 
     def run(self, call: Call, x: FloatRows, out: Ints) -> None:
-        best, indices = call.scratch, (call.scratch + self.count + 1).view(I32)
+        best = call.scratch
+        indices = (call.scratch + self.count + 1).view(I32)
         with loop(*call.share_of(self.extent, self.columns)) as row:
             with loop(0, self.columns) as column:
                 value = maximum(x.at(row)[column], -math.inf)
@@ -36,9 +32,11 @@ class TopK(Kernel):
                 with repeat() as rising:
                     rising.leave_if(place.value.equals(0))
                     rising.leave_if(best[place.value - 1] >= value)
-                    best[place.value], indices[place.value] = best[place.value - 1], indices[place.value - 1]
+                    best[place.value] = best[place.value - 1]
+                    indices[place.value] = indices[place.value - 1]
                     place.value -= 1
-                best[place.value], indices[place.value] = value, column.to(I32)
+                best[place.value] = value
+                indices[place.value] = column.to(I32)
             with loop(0, self.count) as rank:
                 out[row * self.count + rank] = indices[rank]
 

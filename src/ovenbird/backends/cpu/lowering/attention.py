@@ -5,9 +5,7 @@ from dataclasses import replace
 
 from ovenbird.backends.cache import PAGE_TOKENS
 from ovenbird.backends.cpu.buffers import ITEM, Buffer
-from ovenbird.backends.cpu.kernels.arguments import (
-    StridedRows,
-)
+from ovenbird.backends.cpu.kernels.arguments import StridedRows
 from ovenbird.backends.cpu.kernels.attention import SPLIT_TOKENS, Attend, AttentionShape, Extras, JoinSegments
 from ovenbird.backends.cpu.kernels.pages import PageLayout, StoreKeys
 from ovenbird.backends.cpu.kernels.sparse import ChooseBlocks

@@ -76,13 +76,15 @@ class Lowering:
             fixed = isinstance(node.op, ops.Weight) or getattr(node.op, "held", bool(node.inputs))
             if fixed and not node.dynamic_axis and self._steady.issuperset(node.inputs):
                 self._steady.add(node)
-        self._label, self._making_steady = "", False
+        self._label = ""
+        self._making_steady = False
 
     @contextmanager
     def making(self, *nodes: Node, label: str = "") -> Iterator[None]:
         """Steps and buffers made inside the block serve to compute values from `nodes`, and are steady if they are."""
         before = self._label, self._making_steady
-        self._label, self._making_steady = label or nodes[0].op.name, self._steady.issuperset(nodes)
+        self._label = label or nodes[0].op.name
+        self._making_steady = self._steady.issuperset(nodes)
         yield
         self._label, self._making_steady = before
 

@@ -72,7 +72,8 @@ def conv(lowering: Lowering, node: Node, op: ops.Conv) -> Buffer:
 
 
 def im2col(lowering: Lowering, node: Node, op: ops.Im2col) -> Buffer:
-    (x,), out = node.inputs, lowering.allocate(node.shape)
+    (x,) = node.inputs
+    out = lowering.allocate(node.shape)
     lowering.add(convolution.Im2col(_patches(lowering, x, op.sweep)), x=lowering.buffer(x), out=out)
     return out
 
@@ -84,7 +85,8 @@ def _patches(lowering: Lowering, x: Node, sweep: ops.Sweep) -> convolution.Patch
 def _mul_stack(lowering: Lowering, node: Node) -> Buffer:
     stack, x = node.inputs
     packing = Packing(FLOAT32, stack.dim(1), stack.dim(2), lowering.isa.lanes)
-    (rows, stride), out = lowering.rows(x), _result(lowering, node, packing)
+    (rows, stride) = lowering.rows(x)
+    out = _result(lowering, node, packing)
     for index in range(stack.dim(0)):
         packed = _pack_values(lowering, stack, packing, index)
         x_part, out_part = (part.window(part.shape, part.strides, index * part.strides[0]) for part in (rows, out))

@@ -66,7 +66,8 @@ class Block:
     def __init__(self, fields: Sequence[Field], address: Pointer, lanes: int) -> None:
         offsets = accumulate((each.size * lanes for each in fields), initial=0)
         self._places = {each.name: (offset, each.element) for each, offset in zip(fields, offsets, strict=False)}
-        self._address, self._lanes = address, lanes
+        self._address = address
+        self._lanes = lanes
 
     def at(self, name: str, index: Index = 0) -> Pointer:
         offset, element = self._places[name]

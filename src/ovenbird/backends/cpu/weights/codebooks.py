@@ -176,7 +176,8 @@ def _read_iq3_s(block: Block, run: Index) -> Run:
     return Run(entries, block("signs", run), [block("factors") >> as_value(4 * run).to(I32) & 15])
 
 
-_D, _SIGNS = Field("d", I16), Field("signs", I32, 8)
+_D = Field("d", I16)
+_SIGNS = Field("signs", I32, 8)
 _IQ1 = (-9, -7, -1, 1, 7, 9)
 _IQ2 = (8, 25, 43)
 

@@ -100,7 +100,8 @@ class _CodebookBlock(PackedBlock):
         ]
 
     def fill(self, source: Block) -> None:
-        quant, book = self.quant, self.quant.book
+        quant = self.quant
+        book = self.quant.book
         self.at("d").store(book.half_scale(source))
         for field in self.fields_of(quant)[1:]:
             with loop(0, field.count) as index:

@@ -7,7 +7,8 @@ from ovenbird.backends.cpu.codegen.values import F32, I8, I16, I32, Value
 from ovenbird.backends.cpu.weights.blocks import BFLOAT16, FLOAT16, FLOAT32, RUN, Block, Encoding, Field, Quant, Scaling
 from ovenbird.backends.cpu.weights.codebooks import CODEBOOK_QUANTS
 
-_D, _M = Field("d", I16), Field("m", I16)
+_D = Field("d", I16)
+_M = Field("m", I16)
 
 
 def _integers(name: str, size: int) -> Field:
