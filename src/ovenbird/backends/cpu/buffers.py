@@ -15,6 +15,8 @@ ITEM = 4  # float32 and int32 alike
 
 @dataclass(eq=False)
 class Storage:
+    """A block of memory, which may get its place only when the plan's arena is laid out."""
+
     size: int
     memory: np.ndarray | None = None
 
@@ -26,7 +28,7 @@ class Storage:
 
 @dataclass(frozen=True, eq=False)
 class Buffer:
-    """Strides and offset count items."""
+    """A tensor as a strided view of a storage. Strides and offset count items."""
 
     storage: Storage
     shape: Shape

@@ -30,7 +30,7 @@ class Step:
 
 
 class Plan:
-    """Steps with their code loaded and their addresses fixed. Every storage must have its memory by now."""
+    """A list of steps with their code loaded and their addresses fixed. Every storage must have its memory by now."""
 
     def __init__(self, steps: Sequence[Step], compiler: Compiler, threads: int) -> None:
         self._steps = steps

@@ -69,6 +69,8 @@ class _Compiled:
 
 
 class CpuProgram:
+    """A graph compiled for this processor, with its packed weights and its KV cache."""
+
     def __init__(self, graph: Graph, options: Options, layout: CacheLayout, limits: Limits, compiler: Compiler) -> None:
         self.limits = limits
         run_steps = partial(_run_once, compiler, options.thread_count)

@@ -44,7 +44,7 @@ _PLANE_SKEW = 320  # keeps a strip's panels out of the same sets of the cache
 
 @dataclass(frozen=True)
 class Packing:
-    """Where the strips of a matrix, or of a stack of experts, lie in its memory."""
+    """The packed layout of one matrix, or of a stack of experts: see kernels/strips.py."""
 
     encoding: Encoding
     rows: int

@@ -12,6 +12,8 @@ _ROWS_OF_TOKEN = ((0, 1, 4, 5), (2, 3, 6, 7))  # from two squares to a panel's s
 
 @dataclass(frozen=True)
 class NeonDotprod(ModernIsa):
+    """Arm's NEON with `sdot`, the 8-bit dot product."""
+
     name = "neon-dotprod"
     features = frozenset({"neon", "dotprod"})
     sum_registers = 24
@@ -38,7 +40,7 @@ class NeonDotprod(ModernIsa):
 
 @dataclass(frozen=True)
 class NeonI8mm(NeonDotprod):
-    """`smmla` multiplies two tokens by two rows over eight columns, which is twice the work of an `sdot`."""
+    """NEON with `smmla`, which multiplies two tokens by two rows over eight columns: twice the work of an `sdot`."""
 
     name = "neon-i8mm"
     features = NeonDotprod.features | {"i8mm"}

@@ -28,6 +28,8 @@ _MAX_PAIR_SUM = 128  # of two adjacent activations' sum: see kernels/activations
 
 @dataclass(frozen=True)
 class X86(ModernIsa):
+    """The base of x86-64's instruction sets: 16 registers of 256 bits, with FMA and F16C."""
+
     features = frozenset({"avx2", "fma", "f16c"})
     lanes = 8
     sum_registers = 12
@@ -47,7 +49,7 @@ class X86(ModernIsa):
 
 @dataclass(frozen=True)
 class Avx2(X86):
-    """Without VNNI, bytes are multiplied into 16-bit sums of pairs, and a second multiplication widens those.
+    """AVX2 without VNNI: bytes are multiplied into 16-bit sums of pairs, and a second multiplication widens those.
 
     Sums stay in 16 bits for as many quads as cannot overflow, which saves up to one instruction in three.
     """
@@ -102,6 +104,8 @@ def _widen(pairs: Value, factors: Value) -> Value:
 
 @dataclass(frozen=True)
 class AvxVnni(X86):
+    """AVX2 with `vpdpbusd`, the 8-bit dot product."""
+
     name = "avx-vnni"
     features = X86.features | {"avxvnni"}
 
@@ -116,6 +120,8 @@ class AvxVnni(X86):
 
 @dataclass(frozen=True)
 class Avx512Vnni(AvxVnni):
+    """AVX-512 with the 8-bit and 16-bit dot products: 32 registers of 512 bits."""
+
     name = "avx512-vnni"
     features = X86.features | {"avx512f", "avx512bw", "avx512vl", "avx512vnni"}
     lanes = 16
@@ -135,7 +141,10 @@ class Avx512Vnni(AvxVnni):
 
 @dataclass(frozen=True)
 class Avx512Bf16(Avx512Vnni):
-    """llvmlite has no bfloat16 type, so a pair is a 32-bit integer, and these instructions are written out."""
+    """AVX-512 with the bfloat16 dot product.
+
+    llvmlite has no bfloat16 type, so a pair is a 32-bit integer, and these instructions are written out.
+    """
 
     name = "avx512-bf16"
     features = Avx512Vnni.features | {"avx512bf16"}

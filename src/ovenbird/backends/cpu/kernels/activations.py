@@ -53,7 +53,7 @@ def quantiser_scratch_bytes(columns: int) -> int:
 
 
 class ActivationBlock:
-    """The integers, their multiplier, and the multiplied sums of all and of each half, for weights with an offset."""
+    """A run of one token: its integers, their multiplier, and the multiplied sums of all and of each half."""
 
     def __init__(self, address: Pointer) -> None:
         self.integers = address

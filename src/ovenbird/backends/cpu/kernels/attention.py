@@ -1,7 +1,8 @@
 """Attention over pages, reading each once for all the query heads and nearby tokens that share it.
 
-Keys are taken in segments fixed by absolute position. Each segment gives a partial result of its own, and those are
-folded from left to right, so the bits are the same whether one thread does them all or, for a lone token, many.
+The softmax is online, as in FlashAttention: keys are taken in segments, and no row of scores is ever whole. Segments
+are fixed by absolute position. Each gives a partial result of its own, and those are folded from left to right, so the
+bits are the same whether one thread does them all or, for a lone token, many.
 """
 
 import math
@@ -36,8 +37,8 @@ from ovenbird.graph.ops import AttentionInput
 SEGMENT = 4 * PAGE_TOKENS
 SPLIT_TOKENS = 4  # the most tokens whose segments are ever shared between threads
 _BLOCK_ROWS = 24  # queries that take their turns on a page while it is in the first-level cache
-_MIXED_VECTORS = 4  # of a value's columns in one tile, if that is more than WIDTH
-_MAX_MIXED = _MIXED_VECTORS * MAX_LANES
+_VALUE_VECTORS = 4  # of a value's columns in one tile, if that is more than WIDTH
+_MAX_VALUE_COLUMNS = _VALUE_VECTORS * MAX_LANES
 _JOINED_HEADS = 4  # in one chunk of `JoinSegments`
 _SQUARE = 8  # tokens and columns that are transposed at once
 _NOTHING = -1e30  # the top score of no keys: finite, so that differences are too
@@ -45,7 +46,7 @@ _NEGLIGIBLE = -50.0  # a weight below exp of this is zero, which keeps subnormal
 
 
 class _Partial(NamedTuple):
-    """A query's result over some keys: the weighted sum of values, then the top score and the sum of the weights."""
+    """The state of a query's online softmax: the weighted sum of values, the top score and the sum of the weights."""
 
     values: Pointer
     size: int
@@ -84,9 +85,10 @@ class _Partial(NamedTuple):
 
 @dataclass(frozen=True)
 class AttentionShape:
-    """`group` is the cache group whose tables apply.
+    """The sizes and the mask of one attention.
 
-    Without one the keys are in consecutive pages, and there are `keys` of them, or else one for each query.
+    `group` is the cache group whose tables apply. Without one the keys are in consecutive pages, and there are `keys`
+    of them, or else one for each query.
     """
 
     extent: Extent
@@ -158,7 +160,7 @@ class _Extras:
 
 @dataclass(frozen=True)
 class Attend(Kernel):
-    """Writes `out`, or `partials` for `JoinSegments` if there are too few queries to keep the threads busy."""
+    """Paged attention. It writes `out`, or `partials` for `JoinSegments` if too few queries keep the threads busy."""
 
     shape: AttentionShape
     scale: float
@@ -173,7 +175,7 @@ class Attend(Kernel):
     @property
     def scratch_bytes(self) -> int:
         rows = self.block_tokens * self.shape.group_size
-        return 4 * (SEGMENT * _MAX_MIXED + rows * (SEGMENT + 2 * self.shape.partial_floats))
+        return 4 * (SEGMENT * _MAX_VALUE_COLUMNS + rows * (SEGMENT + 2 * self.shape.partial_floats))
 
     def run(self, call: Call, q: FloatRows, pages: ByteRows, out: Floats, partials: Floats, variants: Extras) -> None:
         shape = self.shape
@@ -193,7 +195,7 @@ class Attend(Kernel):
             block = _Block(self, call, q, pages, extras, head, first.value, end)
             oldest = block.low // SEGMENT + part
             newest = ceil_div(block.high, SEGMENT)
-            block.attend(oldest, select(parts > 1, minimum(oldest + 1, newest), newest))
+            block.online_softmax(oldest, select(parts > 1, minimum(oldest + 1, newest), newest))
             with loop(0, block.rows) as row:
                 query = block.token_of(row) * shape.heads + block.head_of(row)
                 with when(parts.equals(1)):
@@ -235,7 +237,7 @@ class _Block:
             with loop(first, self.end) as token:
                 furthest.value = maximum(furthest.value, self._visible(token)[1])
             self.high = furthest.value
-        self._latent_values = Rows(call.scratch, _MAX_MIXED)  # [token, column]
+        self._latent_values = Rows(call.scratch, _MAX_VALUE_COLUMNS)  # [token, column]
         self._scores = Rows(self._latent_values.at(SEGMENT), SEGMENT)
         self._partials = self._scores.at(kernel.block_tokens * self.shape.group_size)
 
@@ -264,7 +266,8 @@ class _Block:
     def running(self, row: Value) -> _Partial:
         return self.shape.partial(self._partials, row * 2)
 
-    def attend(self, first_segment: Value, end_segment: Value) -> None:
+    def online_softmax(self, first_segment: Value, end_segment: Value) -> None:
+        """For each segment: score its keys, weigh its values, and fold the result into the running one."""
         with loop(0, self.rows) as row:
             self.running(row).clear()
         with loop(first_segment * SEGMENT, end_segment * SEGMENT, SEGMENT) as start:
@@ -275,13 +278,13 @@ class _Block:
                 for row, size in tiles(0, self.rows, isa().float_tiles):
                     self._score([row + offset for offset in range(size)], position)
             with loop(0, self.rows) as row:
-                self._weigh(row, page_starts)
-            for column, width in pieces(self.layout.values.size, max(WIDTH, _MIXED_VECTORS * isa().lanes)):
+                self._softmax_weights(row, page_starts)
+            for column, width in pieces(self.layout.values.size, max(WIDTH, _VALUE_VECTORS * isa().lanes)):
                 if self.layout.latent:
                     self._transpose_values(column, width, page_starts)
                 most = isa().sum_registers // math.ceil(width / isa().lanes)
                 for row, size in tiles(0, self.rows, [size for size in isa().float_tiles if size <= most]):
-                    self._mix([row + offset for offset in range(size)], column, width, page_starts, low)
+                    self._weighted_sum([row + offset for offset in range(size)], column, width, page_starts, low)
             with loop(0, self.rows) as row:
                 self.running(row).absorb(self._latest(row))
 
@@ -312,7 +315,7 @@ class _Block:
             tile.add([query[column] for query in queries], lambda at, lanes: layout.keys.load(keys, at, column, lanes))
         tile.store([self._scores.at(row) + position % SEGMENT for row in rows])
 
-    def _weigh(self, row: Value, page_starts: tuple[Value, Value, int]) -> None:
+    def _softmax_weights(self, row: Value, page_starts: tuple[Value, Value, int]) -> None:
         """Turn a row's scores into weights, which are exactly zero for keys that it must not see."""
         low, high = self._visible(self.token_of(row))
         is_plain = self.kernel.scale > 0 and not (self.kernel.soft_cap or self._extras.bias or self._extras.chosen)
@@ -362,7 +365,7 @@ class _Block:
         return (padded + PAGE_TOKENS + first).load(PAGE_TOKENS)
 
     def _transpose_values(self, column: Index, width: int, page_starts: tuple[Value, Value, int]) -> None:
-        """Copy some columns of a segment's latent keys, which lie as [column, token], to where `_mix` reads values."""
+        """Copy some columns of a segment's latent keys, which lie as [column, token], to where values are read."""
         layout = self.layout
         with self._pages_in_use(page_starts) as position, loop(0, PAGE_TOKENS, _SQUARE) as token:
             keys = layout.keys_of(self._page(position), self._head)
@@ -372,7 +375,7 @@ class _Block:
                 for offset, values in enumerate(_transposed(square)):
                     (self._latent_values.at(position % SEGMENT + token + offset) + first).store(values)
 
-    def _mix(
+    def _weighted_sum(
         self, rows: list[Value], column: Index, width: int, page_starts: tuple[Value, Value, int], low: Value
     ) -> None:
         """The weights by some columns of the segment's values, while the next segment's keys are fetched."""
@@ -440,7 +443,7 @@ def _transposed(rows: list[Value]) -> list[Value]:
 
 @dataclass(frozen=True)
 class JoinSegments(Kernel):
-    """Finishes what `Attend` left in pieces, if it did."""
+    """The last step of the online softmax, where `Attend` shared a query's segments between threads."""
 
     shape: AttentionShape
 

@@ -17,7 +17,7 @@ _STRETCH = 16  # pairs of activations that are rounded at a time
 
 @dataclass(frozen=True)
 class Bfloat16Matmul(StripMatmul):
-    """The stride of `x` is the bytes between tokens. A block is a pair of columns."""
+    """The matmul routine for bfloat16. The stride of `x` is the bytes between tokens. A block is a pair of columns."""
 
     def multiply(self, strip: Strip) -> None:
         rounded = local_array(I32, FLOAT_TILE_TOKENS * _STRETCH)

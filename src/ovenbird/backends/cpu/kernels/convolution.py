@@ -54,6 +54,8 @@ class Patches:
 
 @dataclass(frozen=True)
 class Im2col(Kernel):
+    """The kernel that writes each patch of a convolution's input as a row."""
+
     patches: Patches
 
     def run(self, call: Call, x: Floats, out: Floats) -> None:
@@ -64,7 +66,7 @@ class Im2col(Kernel):
 
 @dataclass(frozen=True)
 class Convolve(Kernel):
-    """Gathers a few patches, and multiplies them by a matrix of floats."""
+    """A convolution, which gathers a few patches at a time and multiplies them by a matrix of floats."""
 
     patches: Patches
 

@@ -18,7 +18,7 @@ FLOAT_TILE_TOKENS = 6
 
 
 class Tile:
-    """Float sums of a few rows, kept in registers. A row is `width` values, in as many vectors as that takes."""
+    """A register tile: the float sums of a few rows. A row is `width` values, in as many vectors as that takes."""
 
     def __init__(self, rows: int, width: int, multiply_add: Callable[[Value, Value, Value], Value] = fma) -> None:
         lanes = isa().lanes
@@ -49,7 +49,7 @@ def next_strip_panel(strip: Strip, first_token: Value, block_bytes: int) -> Poin
 
 @dataclass(frozen=True)
 class FloatMatmul(StripMatmul):
-    """The stride of `x` is the bytes between tokens."""
+    """The matmul routine of a float type. The stride of `x` is the bytes between tokens."""
 
     encoding: Float
 

@@ -43,13 +43,15 @@ _FUNCTIONS: dict[str, Callable[..., Value]] = {
 
 @dataclass(frozen=True)
 class Operand:
-    """The next of the kernel's operands. A stride of 0 broadcasts."""
+    """A leaf of an expression: the next of the kernel's operands. A stride of 0 broadcasts."""
 
     strides: tuple[int, ...]
 
 
 @dataclass(frozen=True)
 class Apply:
+    """A node of an expression: an op and its inputs."""
+
     op: ops.Op
     inputs: tuple["Apply | Operand", ...]
 
@@ -60,9 +62,10 @@ Reader = Callable[[Index, int], Value]  # from a first column and a number of la
 
 @dataclass(frozen=True)
 class FusedRows(Kernel):
-    """`operands` are the expression's, from left to right.
+    """A fused kernel, which evaluates an expression row by row.
 
-    `lengths` are those of every axis but the first, whose length `extent` counts in.
+    `operands` are the expression's, from left to right. `lengths` are those of every axis but the first, whose length
+    `extent` counts in.
     """
 
     extent: Extent

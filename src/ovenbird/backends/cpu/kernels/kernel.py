@@ -48,7 +48,10 @@ class Call:
 
 
 class Kernel(Routine):
-    """Called with COUNT_CHUNKS it returns the number of chunks. Its results never depend on how they are shared."""
+    """A routine that does one chunk of a step. Its results never depend on how the chunks are shared out.
+
+    Called with COUNT_CHUNKS, it returns their number.
+    """
 
     signature = (I64, I32, int, F32)
 

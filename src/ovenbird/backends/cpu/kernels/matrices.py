@@ -97,16 +97,16 @@ class MulMat(_Matmuls):
 
 @dataclass(frozen=True)
 class MulMatByExpert(_Matmuls):
-    """A matmul of activations that are sorted by expert, in the runs that `Route` found. Its results are unsorted."""
+    """A matmul of activations that are sorted by expert, in the groups that `Route` found. Its results are unsorted."""
 
     @property
     def scratch_bytes(self) -> int:
         return _ROUTINE_SCRATCH_BYTES + Isa.token_group * PLANES * LINE
 
-    def run(self, call: Call, x: FloatRows, runs: Ints, pair_at: Ints, matrices: Many[Matrix]) -> None:
+    def run(self, call: Call, x: FloatRows, groups: Ints, pair_at: Ints, matrices: Many[Matrix]) -> None:
         strips = self._strips(matrices)
-        chunk = call.chunk_of(runs[0].to(I64) * strips)
-        expert, first, tokens = (runs[chunk // strips * 3 + word].to(I64) for word in (1, 2, 3))
+        chunk = call.chunk_of(groups[0].to(I64) * strips)
+        expert, first, tokens = (groups[chunk // strips * 3 + word].to(I64) for word in (1, 2, 3))
         matrix, strip = self._find_strip(matrices, chunk % strips)
         width = PLANES * isa().lanes
         sorted_results = Rows(call.scratch + _ROUTINE_SCRATCH_BYTES // 4, width)
@@ -124,7 +124,7 @@ class MulMatByExpert(_Matmuls):
 
 @dataclass(frozen=True)
 class GatherQuantised(Kernel):
-    """Copies the rows that `ids` name out of the quantised activations of `source_extent` rows."""
+    """A gather of the rows that `ids` name, out of the quantised activations of `source_extent` rows."""
 
     extent: Extent
     source_extent: Extent
@@ -144,8 +144,8 @@ class GatherQuantised(Kernel):
 class Route(Kernel):
     """A counting sort of the (token, choice) pairs by expert.
 
-    It writes the pair at each sorted place, that pair's token, and the number of runs followed by each one's expert,
-    first place and length.
+    It writes the pair at each sorted place, that pair's token, and the number of groups followed by each one's expert,
+    first place and length. A group is as many of one expert's pairs as a matmul routine takes at once.
     """
 
     extent: Extent
@@ -155,7 +155,7 @@ class Route(Kernel):
     def scratch_bytes(self) -> int:
         return 8 * self.experts
 
-    def run(self, call: Call, ids: Ints, chosen: Value, pair_at: Ints, token_at: Ints, runs: Ints) -> None:
+    def run(self, call: Call, ids: Ints, chosen: Value, pair_at: Ints, token_at: Ints, groups: Ints) -> None:
         pairs = call.length(self.extent)
         call.chunk_of(1)
         counts = call.scratch.view(I64)
@@ -168,16 +168,16 @@ class Route(Kernel):
         with loop(0, pairs) as pair:
             counts[expert_of(pair)] += 1
         place = Variable(0)
-        run = Variable(0)
+        group = Variable(0)
         with loop(0, self.experts) as expert:
             end = place.value + counts[expert]
             counts[expert] = place.value
             with loop(place.value, end, isa().token_group) as first:
                 for word, number in enumerate((expert, first, minimum(end - first, isa().token_group)), 1):
-                    runs[run.value * 3 + word] = number.to(I32)
-                run.value += 1
+                    groups[group.value * 3 + word] = number.to(I32)
+                group.value += 1
             place.value = end
-        runs[0] = run.value.to(I32)
+        groups[0] = group.value.to(I32)
         with loop(0, pairs) as pair:
             at = counts[expert_of(pair)]
             counts[expert_of(pair)] = at + 1

@@ -15,7 +15,7 @@ from ovenbird.backends.cpu.weights.packed import packed_block, packed_size
 
 @dataclass(frozen=True)
 class Pack(Kernel):
-    """Interleaves rows into the strips that matmuls read. The last row fills up the last strip."""
+    """The kernel that interleaves rows into the strips that matmuls read. The last row fills up the last strip."""
 
     encoding: Encoding
 
@@ -33,7 +33,7 @@ class Pack(Kernel):
 
 @dataclass(frozen=True)
 class ReadAndPack(Kernel):
-    """`Pack` for a matrix, or a stack of experts, that lies in a user's file. A panel's rows never leave the cache."""
+    """The kernel that packs a matrix, or a stack of experts, from a user's file. It reads one panel at a time."""
 
     encoding: Encoding
     row_bytes: int = field(repr=False, compare=False)  # the code does not depend on it
@@ -92,7 +92,7 @@ def _interleave(quant: Quant, sources: list[Pointer], target: Pointer) -> Block:
 
 @dataclass(frozen=True)
 class GetRows(Kernel):
-    """Copies the rows that `ids` name, as floats. An id beyond the table's `rows` gives the nearest row."""
+    """A gather of the rows that `ids` name, as floats. An id beyond the table's `rows` gives the nearest row."""
 
     extent: Extent
     encoding: Encoding

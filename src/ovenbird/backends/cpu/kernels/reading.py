@@ -45,7 +45,7 @@ def source_of(stored: FileRange) -> dict[str, object]:
 
 @dataclass(frozen=True)
 class ReadRows(Kernel):
-    """Copies the rows that `ids` name, as they are stored. An id beyond the table's `rows` gives the nearest row."""
+    """A gather of the rows that `ids` name, as stored. An id beyond the table's `rows` gives the nearest row."""
 
     extent: Extent
     columns: int

@@ -22,7 +22,7 @@ def turns_per_position(rope: ops.Rope, axes: int) -> np.ndarray:
 
 @dataclass(frozen=True)
 class RopeAngles(Kernel):
-    """From `turns_per_position` to each token's cosines, followed by its sines."""
+    """The kernel that turns `turns_per_position` into each token's cosines, followed by its sines."""
 
     extent: Extent
     rotated: int
@@ -43,6 +43,8 @@ class RopeAngles(Kernel):
 
 @dataclass(frozen=True)
 class Rope(Kernel):
+    """Rotary position embedding: the kernel that turns each head's pairs of values by their token's angles."""
+
     extent: Extent
     heads: int
     size: int

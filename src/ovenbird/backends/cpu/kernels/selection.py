@@ -43,6 +43,8 @@ class TopK(Kernel):
 
 @dataclass(frozen=True)
 class Take(Kernel):
+    """A gather within each row: the columns that its `ids` name."""
+
     extent: Extent
     columns: int
     count: int

@@ -15,7 +15,10 @@ from ovenbird.graph import Axis
 
 @dataclass(frozen=True)
 class ChooseBlocks(Kernel):
-    """A token's row of `out` has a word for each page, with a bit for each key in it that the token may see."""
+    """The kernel that chooses the blocks of keys that each token attends to.
+
+    A token's row of `out` has a word for each page, with a bit for each key in it that the token may see.
+    """
 
     layout: PageLayout
     group: int

@@ -49,7 +49,10 @@ def is_quantised(tensor: Tensor | None) -> bool:
 
 
 class Lowering:
-    """What depends only on weights and held inputs is steady: `setup` computes it when they change, not every run."""
+    """The state of one graph's lowering: each node's buffer, and the steps so far.
+
+    What depends only on weights and held inputs is steady: `setup` computes it when they change, not every run.
+    """
 
     def __init__(
         self,

@@ -29,7 +29,7 @@ def mul_mat(lowering: Lowering, node: Node, op: ops.MulMat) -> Buffer:
 
 
 def mul_mat_id(lowering: Lowering, node: Node, op: ops.MulMatId) -> Buffer:
-    """Sort the rows by expert, multiply each run by its matrix, and put the results back in order."""
+    """Sort the rows by expert, multiply each group by its matrix, and put the results back in order."""
     experts, x, ids = node.inputs
     extent = extent_of(ids.shape)
     rounding = _rounding(lowering, node)
@@ -37,12 +37,12 @@ def mul_mat_id(lowering: Lowering, node: Node, op: ops.MulMatId) -> Buffer:
 
     def route() -> dict[str, Buffer]:
         tables = {name: lowering.allocate(ids.shape) for name in ("pair_at", "token_at")}
-        tables["runs"] = lowering.allocate((1 + 3 * pairs,))
+        tables["groups"] = lowering.allocate((1 + 3 * pairs,))
         with lowering.making(node, label="route"):
             lowering.add(Route(extent, experts.dim(0)), ids=lowering.dense(ids), chosen=ids.dim(1), **tables)
         return tables
 
-    pair_at, token_at, runs = lowering.once((ids, experts.dim(0), lowering.is_steady(node)), route).values()
+    pair_at, token_at, groups = lowering.once((ids, experts.dim(0), lowering.is_steady(node)), route).values()
     order = pair_at if x.dim(1) > 1 else token_at
     with lowering.making(node, label="route"):
         if rounding:
@@ -53,7 +53,9 @@ def mul_mat_id(lowering: Lowering, node: Node, op: ops.MulMatId) -> Buffer:
             sorted_x = gather(lowering, lowering.rows(x), pairs, order, (*ids.shape, x.dim(2)), 2)
     matrices = _sibling_matrices(lowering, node)
     rows = (sorted_x, x.dim(2))
-    lowering.add(MulMatByExpert(extent, rounding, len(matrices)), x=rows, runs=runs, pair_at=pair_at, matrices=matrices)
+    lowering.add(
+        MulMatByExpert(extent, rounding, len(matrices)), x=rows, groups=groups, pair_at=pair_at, matrices=matrices
+    )
     return lowering.buffers[node]
 
 

@@ -71,7 +71,10 @@ class _Crew:
 
 
 class ThreadPool:
-    """Runs each plan on its calling thread and as many workers as it asks for. Plans share the workers by time."""
+    """The process's worker threads.
+
+    Runs each plan on its calling thread and as many workers as it asks for. Plans share the workers by time.
+    """
 
     def __init__(self) -> None:
         self._lock = threading.RLock()

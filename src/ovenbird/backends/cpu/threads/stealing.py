@@ -65,7 +65,7 @@ _CONTESTED_CHUNKS = 16  # dealt to a thread at a time while other plans want the
 
 @dataclass(frozen=True)
 class Lead(Routine):
-    """Runs a plan. One that wants a single thread needs no turn, and runs beside any other."""
+    """The calling thread's routine, which runs a plan. A plan for one thread needs no turn, and runs beside others."""
 
     signature = (I64, I64, int)
 
@@ -125,7 +125,7 @@ OPEN, CLOSE, READ_CLOCK = range(3)
 
 @dataclass(frozen=True)
 class Control(Routine):
-    """Makes a pool ready, or tells its workers to end. Returns the ticks of the processor's clock."""
+    """The routine that makes a pool ready, or tells its workers to end. It returns the processor clock's ticks."""
 
     signature = (I64, int)
 

@@ -28,7 +28,9 @@ class Field:
 
 @dataclass(frozen=True, eq=False)
 class Quant:
-    """weight = scale * (table[integer] - offset) - minimum, with a scale and a minimum for each `group` weights.
+    """A quant type: the fields of its blocks, and how to read weights from them.
+
+    weight = scale * (table[integer] - offset) - minimum, with a scale and a minimum for each `group` weights.
 
     `quad(block, column)` gives the `bits`-bit integers of four columns, one in each byte. `scaling(block, index)`
     gives a group's scale and its minimum, if it has one. Integers of 8 bits are signed.

@@ -33,7 +33,10 @@ class Run(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Codebook:
-    """`levels` are the values that occur in it, in order, and `read` finds a run in a block of the file."""
+    """A table of short vectors of weights, which a type's blocks refer to by number.
+
+    `levels` are the values that occur in it, in order, and `read` finds a run in a block of the file.
+    """
 
     name: str
     levels: tuple[int, ...]
@@ -77,6 +80,8 @@ class Codebook:
 
 @dataclass(frozen=True, eq=False)
 class CodebookQuant(Quant):
+    """A quant type whose blocks hold entries of a codebook, as the IQ1, IQ2 and IQ3 types do."""
+
     book: Codebook = field(kw_only=True, repr=False)
 
 

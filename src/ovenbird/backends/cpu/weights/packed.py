@@ -17,7 +17,10 @@ _SIGN_BITS = 0x80808080
 
 
 class PackedBlock(Block, ABC):
-    """weight = scale * (integer - offset) - minimum. No integer is above `largest`."""
+    """One block of each of a panel's rows, as the matmul reads it.
+
+    weight = scale * (integer - offset) - minimum. No integer is above `largest`.
+    """
 
     def __init__(self, quant: Quant, address: Pointer) -> None:
         super().__init__(self.fields_of(quant), address, isa().lanes)
