@@ -1,6 +1,7 @@
 """Models with a drafter of their own, trained by tests/fixtures/make_drafters.py on a language that defeats lookup."""
 
 import io
+import json
 import logging
 import shutil
 
@@ -25,7 +26,7 @@ from tests.engines import TEMPLATE, memory_for, started
 from tests.media.cases import conversation
 from tests.support import fixture_path, relative_error, write_gguf
 
-KINDS = ("qwen35", "qwen4exp", "glm47-flash", "gemma4")
+KINDS = ("qwen35", "qwen4exp", "glm47-flash", "gemma4", "eagle3")
 GREEDY = {"temperature": 0, "max_tokens": 48}
 
 
@@ -80,26 +81,27 @@ def drafter_logits(engine, tokens, known=40):
     return np.array(rows)
 
 
-def assert_drafts_as_transformers(engine, kind):
+def assert_drafts_as_trained(engine, kind):
     logits = drafter_logits(engine, expected(kind, "tokens").tolist())
     assert relative_error(logits, expected(kind, "guesses")) < 0.003
 
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("form", ["model.gguf", "checkpoint"])
-def test_the_drafters_logits_are_those_of_transformers(kind, form, tmp_path):
-    with engine_of(folder(kind) / form, chunk_size=16) as engine:
-        assert_drafts_as_transformers(engine, kind)
+def test_the_drafters_logits_are_those_that_it_had_in_training(kind, form, tmp_path):
+    draft = folder(kind) / "checkpoint-eagle3" if (kind, form) == ("eagle3", "checkpoint") else None
+    with engine_of(folder(kind) / form, chunk_size=16, draft=draft) as engine:
+        assert_drafts_as_trained(engine, kind)
 
 
 @pytest.mark.parametrize(("kind", "file"), [("qwen35", "model"), ("glm47-flash", "model"), ("gemma4", "mtp-model")])
 def test_the_reference_drafts_when_it_is_given_the_drafter(kind, file, tmp_path):
     drafter = folder(kind) / f"{file}.gguf" if kind == "gemma4" else split_off_drafter(kind, tmp_path)[1]
     with engine_of(kind, device="reference", draft=drafter) as engine:
-        assert_drafts_as_transformers(engine, kind)
+        assert_drafts_as_trained(engine, kind)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", KINDS[:-1])
 def test_conversion_gives_the_tensors_and_counts_of_llama_cpps(kind, tmp_path):
     names = ("checkpoint-assistant", "mtp-model.gguf") if kind == "gemma4" else ("checkpoint", "model.gguf")
     convert_checkpoint(folder(kind) / names[0], tmp_path / "ours.gguf")
@@ -213,18 +215,32 @@ def test_an_adapter_changes_the_model_and_never_the_drafter_of_the_same_name(kin
     assert ours.usage.accepted_tokens > 0
 
 
-def test_pictures_change_no_reply(three, tmp_path):
-    """The model that sees gets a copy of its last layer as its drafter."""
-    seeing = fixture_path("vision/qwen35")
-    model = read_gguf(seeing / "model.gguf")
-    layers, width = (model.metadata[f"qwen35.{key}"] for key in ("block_count", "embedding_length"))
+def with_last_layer_as_drafter(source, target):
+    model = read_gguf(source)
+    name = model.metadata["general.architecture"]
+    layers, width = (model.metadata[f"{name}.{key}"] for key in ("block_count", "embedding_length"))
     last = f"blk.{layers - 1}."
     added = {name.removeprefix(last): tensor for name, tensor in model.tensors.items() if name.startswith(last)}
     added["nextn.eh_proj.weight"] = Tensor.from_array("", np.hstack([np.eye(width)] * 2))
     added |= dict.fromkeys(("nextn.enorm.weight", "nextn.hnorm.weight"), Tensor.from_array("", np.ones(width)))
-    metadata = model.metadata | {"qwen35.block_count": layers + 1, "qwen35.nextn_predict_layers": 1}
+    metadata = model.metadata | {f"{name}.block_count": layers + 1, f"{name}.nextn_predict_layers": 1}
     tensors = {**model.tensors, **{f"blk.{layers}.{name}": tensor for name, tensor in added.items()}}
-    path = write_gguf(tmp_path / "model.gguf", metadata, tensors)
+    return write_gguf(target, metadata, tensors)
+
+
+def test_every_other_job_gives_what_it_gives_without_the_drafter(three, tmp_path):
+    path = with_last_layer_as_drafter(fixture_path("models/qwen35moe/model.gguf"), tmp_path / "model.gguf")
+    with engine_of(path) as drafting, engine_of(path, draft="off") as plain:
+        np.testing.assert_array_equal(drafting.logits(prompt()), plain.logits(prompt()))
+        np.testing.assert_array_equal(drafting.embed([prompt()]), plain.embed([prompt()]))
+        ours, theirs = (started(engine, prompt(), prompt_logprobs=0).predict() for engine in (drafting, plain))
+    assert (ours.tokens, ours.prompt_logprobs) == (theirs.tokens, theirs.prompt_logprobs)
+    assert ours.usage.drafted_tokens > 0
+
+
+def test_pictures_change_no_reply(three, tmp_path):
+    seeing = fixture_path("vision/qwen35")
+    path = with_last_layer_as_drafter(seeing / "model.gguf", tmp_path / "model.gguf")
     replies = []
     for draft in ("auto", "off"):
         with Engine(path, mmproj=seeing / "mmproj.gguf", threads=1, draft=draft) as engine:
@@ -250,11 +266,11 @@ def test_a_drafter_beside_the_model_is_taken_if_it_is_named_for_it(tmp_path):
     model, drafter = split_off_drafter("qwen35", tmp_path)
     other = shutil.copy(model, tmp_path / "Other-Q8_0.gguf")
     with engine_of(model) as engine:
-        assert_drafts_as_transformers(engine, "qwen35")
+        assert_drafts_as_trained(engine, "qwen35")
     with engine_of(other) as engine:
         assert engine._runner.drafting is None
     with engine_of(other, draft=drafter) as engine:
-        assert_drafts_as_transformers(engine, "qwen35")
+        assert_drafts_as_trained(engine, "qwen35")
 
 
 @pytest.mark.parametrize("fault", ["cut", "other architecture", "other width", "missing tensor"])
@@ -311,10 +327,36 @@ def test_the_spare_tensors_of_published_drafters_are_left_out(kind, form, spare,
     assert (tmp_path / "with.gguf").read_bytes() == (tmp_path / "without.gguf").read_bytes()
 
 
+@pytest.mark.parametrize("layout", ["speculators", "nested"])
+def test_other_layouts_of_an_eagle_checkpoint(layout, tmp_path):
+    source = folder("eagle3") / "checkpoint-eagle3"
+    config = json.loads((source / "config.json").read_text())
+    layers = {"eagle_aux_hidden_state_layer_ids": config.pop("eagle_aux_hidden_state_layer_ids")}
+    tensors = load_file(source / "model.safetensors")
+    if layout == "nested":
+        config["eagle_config"] = layers
+    else:
+        outer = {key: config.pop(key) for key in ("draft_vocab_size", "architectures")}
+        config = outer | layers | {"transformer_layer_config": config, "norm_before_residual": False}
+        tensors = {name.replace("midlayer", "layers.0"): values for name, values in tensors.items()}
+        tensors["embed_tokens.weight"] = (
+            read_gguf(folder("eagle3") / "model.gguf").tensors["token_embd.weight"].to_array()
+        )
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    save_file(tensors, tmp_path / "model.safetensors")
+    with engine_of("eagle3", draft=tmp_path) as engine:
+        assert_drafts_as_trained(engine, "eagle3")
+
+
+def test_an_eagle_drafter_of_another_model_is_refused():
+    with pytest.raises(ModelError, match=r"eagle3-model\.gguf.*blk\.2\.out"):
+        engine_of("glm47-flash", draft=folder("eagle3") / "eagle3-model.gguf")
+
+
 def test_convert_keeps_an_assistant_beside_its_model(tmp_path):
     invoke("convert", folder("gemma4") / "checkpoint", tmp_path / "tiny.gguf")
     with engine_of(tmp_path / "tiny.gguf") as engine:
-        assert_drafts_as_transformers(engine, "gemma4")
+        assert_drafts_as_trained(engine, "gemma4")
 
 
 def test_a_drafter_is_no_model_and_needs_our_kernels():
@@ -350,7 +392,7 @@ def test_the_commonest_tokens_include_characters_and_endings_wherever_they_lie()
     vocabulary.find = {".": 236_761}.get
     vocabulary.end_ids = {1, 262_000}
     assert drafters.common_tokens(vocabulary, 262_100) == [
-        range(32_768),
+        range(31_744),
         range(236_544, 237_568),
         range(261_120, 262_100),
     ]

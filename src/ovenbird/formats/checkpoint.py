@@ -35,12 +35,13 @@ def read_json(path: Path, kind: type = dict) -> Any:
     return value
 
 
-def is_assistant(folder: Path) -> bool:
-    """Whether this is the checkpoint of a Gemma 4 model's drafter."""
+def is_drafter_checkpoint(folder: Path) -> bool:
+    """Whether this is a Gemma 4 assistant or an EAGLE-3 drafter, which are no models by themselves."""
     try:
-        return read_json(folder / "config.json").get("model_type") in ("gemma4_assistant", "gemma4_unified_assistant")
+        config = read_json(folder / "config.json")
     except ModelError:
         return False
+    return "draft_vocab_size" in config or config.get("model_type") in ("gemma4_assistant", "gemma4_unified_assistant")
 
 
 def is_whisper_checkpoint(folder: Path) -> bool:

@@ -12,6 +12,7 @@ from ovenbird.loading.convert_output import QUANTIZE_TYPES, Progress, chosen_typ
 from ovenbird.loading.generation_config import generation_metadata, read_generation_config
 from ovenbird.loading.sentence_transformers import MODULE_FILES, convert_modules
 from ovenbird.models import Architecture, architectures, build_model
+from ovenbird.models.architecture import ANY
 from ovenbird.models.convert.classifier import is_cross_encoder
 from ovenbird.models.convert.config import Config
 from ovenbird.models.convert.conversion import Conversion
@@ -83,13 +84,16 @@ def _plan(folder: Path, architecture: Architecture, conversion: Conversion) -> d
     assert architecture.convert
     architecture.convert(conversion)
     convert_modules(folder, conversion, architecture)
-    _settle_output(conversion)
+    if architecture.drafts_for != ANY:
+        _settle_output(conversion)
     conversion.config.check_leftovers()
     if conversion.has_drafter:
         conversion.metadata = counting_prediction_layer(conversion.metadata, conversion.layers)
     metadata: dict[str, Any] = {"general.architecture": architecture.name}
     for key, value in conversion.metadata.items():
         metadata[key if key.startswith("tokenizer.") else f"{architecture.name}.{key}"] = value
+    if architecture.drafts_for == ANY:  # it has no tokenizer
+        return metadata
     if architecture.drafts_for:  # it can be checked only against its model
         return metadata | metadata_from_folder(folder, conversion.config.count("vocab_size"))
     outlines = {name: planned.outline(name) for name, planned in conversion.tensors.items()}
@@ -119,7 +123,8 @@ def _read_config(folder: Path) -> tuple[Architecture, Config]:
     has_head = any(head in str(outer.values.get("architectures")) for head in _HEADS)
     if has_head and not (architecture.has_cross_encoders and is_cross_encoder(outer)):
         raise outer.unsupported(f"the head of {outer.values['architectures']!s:.80}")
-    check_custom_code(outer, architecture.custom_code, embeds=(folder / "modules.json").exists())
+    if not architecture.drafts_for:  # the code of a drafter cannot change a reply
+        check_custom_code(outer, architecture.custom_code, embeds=(folder / "modules.json").exists())
     return architecture, config
 
 

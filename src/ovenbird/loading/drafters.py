@@ -1,4 +1,4 @@
-"""Finding and opening a model's own drafter: in the model's file, in an `mtp-` file beside it, or an assistant.
+"""Finding and opening a model's own drafter: in the model's file, in a file beside it, or in a checkpoint of its own.
 
 A wrong drafter only makes replies slower. So one that was not asked for by name, and does not fit, is passed over.
 """
@@ -14,7 +14,7 @@ from ovenbird.backends.program import Program
 from ovenbird.base.disk_cache import DiskCache, owned_by
 from ovenbird.base.errors import GraphError, ModelError
 from ovenbird.base.options import Options
-from ovenbird.formats.checkpoint import is_assistant
+from ovenbird.formats.checkpoint import is_drafter_checkpoint
 from ovenbird.formats.gguf import read_gguf
 from ovenbird.formats.model_file import ModelFile
 from ovenbird.loading import hub_cache
@@ -28,7 +28,7 @@ from ovenbird.vocabulary.vocabulary import Vocabulary
 log = logging.getLogger(__name__)
 
 _SMALL_VOCABULARY = 16_384  # whose head is not worth trimming
-_MAX_COMMON = 32_768
+_SHARE = 8  # one token in so many is common: 31,000 of Qwen3.5's
 _BLOCK = 1024  # tokens
 
 
@@ -71,7 +71,7 @@ def holds_drafter(source: Source) -> bool:
     """Whether this is a drafter that needs its model, and no model itself."""
     if source.format is GGUF:
         return is_drafter(read_gguf(source.path))
-    return is_assistant(source.path)
+    return is_drafter_checkpoint(source.path)
 
 
 def find_assistant(source: Source) -> Source | None:
@@ -80,7 +80,7 @@ def find_assistant(source: Source) -> Source | None:
     folder = source.path.absolute()
     places = hub_cache.snapshots(name) if hub_cache.snapshot_of(folder / "config.json") else []
     places.append(folder.with_name(folder.name + ASSISTANT))
-    return next((Source(name, place) for place in places if is_assistant(place)), None)
+    return next((Source(name, place) for place in places if is_drafter_checkpoint(place)), None)
 
 
 def common_tokens(vocabulary: Vocabulary, size: int) -> list[range]:
@@ -92,7 +92,7 @@ def common_tokens(vocabulary: Vocabulary, size: int) -> list[range]:
     if size <= _SMALL_VOCABULARY:
         return []
     characters = [vocabulary.find(chr(code)) for code in range(ord("!"), ord("~") + 1)]
-    blocks = set(range(min(_MAX_COMMON, size // 4) // _BLOCK))
+    blocks = set(range(size // _SHARE // _BLOCK))
     blocks.update(token // _BLOCK for token in (*characters, *vocabulary.end_ids) if token is not None and token < size)
     runs = [list(run) for kept, run in groupby(range(max(blocks) + 1), blocks.__contains__) if kept]
     return [range(run[0] * _BLOCK, min((run[-1] + 1) * _BLOCK, size)) for run in runs]

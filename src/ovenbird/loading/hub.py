@@ -12,7 +12,7 @@ from typing import Any
 
 from ovenbird.base.errors import ModelError
 from ovenbird.base.progress import reporter
-from ovenbird.formats.checkpoint import WEIGHTS, is_whisper_checkpoint, read_json, weight_files
+from ovenbird.formats.checkpoint import WEIGHTS, is_drafter_checkpoint, is_whisper_checkpoint, read_json, weight_files
 from ovenbird.loading import hub_cache
 from ovenbird.loading.hub_files import ASSISTANT, Reference, is_checkpoint, pick_files, rank_drafters, rank_projectors
 
@@ -64,8 +64,8 @@ def _sweep(repository: str) -> None:
 def find_complete(reference: Reference, snapshot: Path) -> Path | None:
     listing = hub_cache.listing(snapshot)
     if is_checkpoint(reference, listing):
-        whole = listing.issuperset(weight_files(snapshot)) and not _VOCABULARIES.isdisjoint(listing)
-        return snapshot if whole else None
+        has_vocabulary = not _VOCABULARIES.isdisjoint(listing) or is_drafter_checkpoint(snapshot)
+        return snapshot if has_vocabulary and listing.issuperset(weight_files(snapshot)) else None
     files = pick_files(reference, listing)
     return snapshot / files[0] if listing.issuperset(files) else None
 
@@ -94,7 +94,7 @@ def _download_checkpoint(reference: Reference, listing: list[str]) -> Path:
     for file in listing:
         if file != "config.json" and any(fnmatchcase(file, pattern) for pattern in CHECKPOINT_FILES):
             _download_file(reference, file)
-    if is_language_model:
+    if is_language_model and not is_drafter_checkpoint(folder):
         check_tokenizer(folder)
         _download_assistant(reference, folder)
     for file in [WEIGHTS] if WEIGHTS in listing else weight_files(folder):

@@ -92,9 +92,9 @@ def shortest_pick(file: str, listing: Collection[str]) -> str:
 
 
 def base_name(file: str) -> str:
-    """What the files of one model have in common: the name, less the shard, the quantisation, "mmproj" and "mtp"."""
+    """What the files of one model have in common: the name, less the shard, the quantisation and a companion's mark."""
     name = _unsharded(PurePosixPath(file).name)
-    name = re.sub("^mtp-|mmproj[-._]|[-._]?mmproj", "", name, flags=re.IGNORECASE)
+    name = re.sub("^(?:mtp|eagle3)-|mmproj[-._]|[-._]?mmproj", "", name, flags=re.IGNORECASE)
     return _QUANTISATION.sub("", f"-{name}").removesuffix(".gguf").strip("-._").lower()
 
 
@@ -105,7 +105,7 @@ def rank_projectors(model: str, listing: Collection[str]) -> list[str]:
 
 def rank_drafters(model: str, listing: Collection[str]) -> list[str]:
     """The files of a model's own drafter, ranked as its projectors are."""
-    return _rank_companions(model, listing, "mtp-")
+    return _rank_companions(model, listing, "mtp-") + _rank_companions(model, listing, "eagle3-")
 
 
 def _rank_companions(model: str, listing: Collection[str], mark: str) -> list[str]:

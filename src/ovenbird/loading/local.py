@@ -9,7 +9,7 @@ from typing import Literal
 
 from ovenbird.base.disk_cache import DiskCache, Entry
 from ovenbird.base.errors import ModelError
-from ovenbird.formats.checkpoint import is_assistant, weight_files
+from ovenbird.formats.checkpoint import is_drafter_checkpoint, weight_files
 from ovenbird.formats.gguf import SHARD_NAME
 from ovenbird.loading import hub, hub_cache, hub_files
 from ovenbird.loading.convert import check_checkpoint
@@ -79,7 +79,7 @@ def remove(name: str, cache_folder: Path) -> Removal:
     elif (reference := Reference.parse(name)) and _has_files(reference.repository):
         _remove_download(reference, cache, removal)
         assistant = Reference(reference.repository + hub_files.ASSISTANT, None)
-        if not reference.pick and any(map(is_assistant, hub_cache.snapshots(assistant.repository))):
+        if not reference.pick and any(map(is_drafter_checkpoint, hub_cache.snapshots(assistant.repository))):
             _remove_download(assistant, cache, removal)
     elif not (name and _remove_copies({path.resolve()}, cache, removal)):  # a copy can outlast its original
         raise ModelError(f"{name} is not on this machine; `ovenbird list` shows what is")
@@ -93,7 +93,9 @@ def _in_hub_cache() -> Iterator[LocalModel]:
             models = hub_files.model_files(listing)
             picks = {hub_files.shortest_pick(key, listing): files for key, files in models.items()}
             found: list[tuple[Reference, list[str]]] = [(Reference(repository, pick), picks[pick]) for pick in picks]
-            if hub_files.is_checkpoint(whole := Reference(repository, None), listing) and not is_assistant(snapshot):
+            if hub_files.is_checkpoint(whole := Reference(repository, None), listing) and not is_drafter_checkpoint(
+                snapshot
+            ):
                 found.append((whole, sorted(listing.difference(*models.values()))))
             for reference, files in found:
                 with suppress(ModelError, OSError):

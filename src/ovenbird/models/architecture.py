@@ -10,6 +10,8 @@ from ovenbird.models.convert.conversion import Conversion
 from ovenbird.models.layers.prediction import Prediction
 from ovenbird.models.reader import Reader
 
+ANY = "*"
+
 
 @dataclass(frozen=True, eq=False)
 class Architecture:
@@ -35,7 +37,7 @@ class Architecture:
     float32_tensors: tuple[str, ...] = ()  # parts of the names of its own matrices that are never quantised
     interleaves_pairs: bool = False  # conversion reorders the rows of Q and K, so an adapter's must follow
     build_drafter: Callable[[Reader, Reader], Prediction] | None = None  # from the drafter's file and the model's
-    drafts_for: str | None = None  # it is no model, but the drafter of those with this architecture
+    drafts_for: str | None = None  # it is no model, but the drafter of those with this architecture, or of `ANY`
     two_way_tokens: int = 0  # the usual size of a picture whose tokens see each other
     takes_deep_features: bool = False  # a picture's features are also added after the first layers
     has_cross_encoders: bool = False  # its checkpoints may be classifiers that score a query and a document

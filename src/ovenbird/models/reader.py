@@ -13,7 +13,7 @@ from ovenbird import graph as g
 from ovenbird.formats.fields import Fields
 from ovenbird.formats.model_file import ModelFile
 from ovenbird.formats.quants import FLOAT_TYPES, FORMATS
-from ovenbird.formats.tensor import Tensor
+from ovenbird.formats.tensor import Tensor, TensorType
 from ovenbird.models.media import MediaPorts
 
 log = logging.getLogger(__name__)
@@ -109,6 +109,13 @@ class Reader(Fields):
     def array(self, name: str, *shape: int) -> np.ndarray:
         """The values of a small tensor that shapes the graph, such as RoPE's factors."""
         return self.tensor(name, *shape).to_array().astype(np.float64)
+
+    def integers(self, name: str) -> np.ndarray:
+        """A vector of whole numbers, stored as such or as floats."""
+        tensor = self._tensors.get(self.name(name))
+        if tensor is None or tensor.type != TensorType.I64 or not tensor.nbytes:
+            return np.nan_to_num(self.tensor(name, None).to_array()).clip(-1, 2**31).astype(np.int64)
+        return tensor.data.view("<i8")
 
     def skip(self, *names: str) -> None:
         """Declare that these tensors, if they are there, have no effect."""

@@ -1,9 +1,7 @@
-"""Drafts from a model's own drafter: a multi-token-prediction layer, or an assistant."""
+"""Drafts from a model's own drafter: a multi-token-prediction layer, an assistant, or EAGLE-3."""
 
 from collections.abc import Iterator
 from itertools import count
-
-import numpy as np
 
 from ovenbird.generation.speculation.drafter import Drafter, Guess, guess_from
 from ovenbird.graph.passes.drafter import COMMON_LOGITS, LOGITS
@@ -16,7 +14,7 @@ _MAX_RARE_SHARE = 0.15  # beyond it, the guesses that are lost cost more than th
 
 
 class OwnDrafter(Drafter):
-    """A small network that was trained with the model, and guesses from its hidden state.
+    """A small network that was trained for the model, and guesses from its hidden state.
 
     The head is a large part of its work, so it guesses among the commonest tokens, unless the text has many others.
     """
@@ -25,7 +23,6 @@ class OwnDrafter(Drafter):
         self.writes_cache = forward.drafter.has_cache
         self._forward = forward
         self._settings = settings
-        self._common = forward.drafter.common
 
     def guesses(self, job: Job) -> Iterator[Guess]:
         sequence = job.sequence
@@ -33,24 +30,17 @@ class OwnDrafter(Drafter):
         if features is None:
             return
         output = COMMON_LOGITS if self._is_common(sequence.tokens[-_RECENT_TOKENS:]) else LOGITS
+        ids = self._forward.drafter.tokens.get(output)
         token = sequence.tokens[-1]
         for ahead in count():
             if (guessed := self._forward.guess(job, token, ahead, features, output)) is None:
                 return
             logits, features = guessed
             token, kind = guess_from(logits, self._settings, len(sequence.tokens) + ahead)
-            if output == COMMON_LOGITS:
-                token = self._common_token(token)
+            if ids is not None:
+                token = ids.item(token)
             yield Guess(token, kind)
 
     def _is_common(self, tokens: list[int]) -> bool:
-        ids = np.array(tokens)
-        common = sum(np.count_nonzero((ids >= run.start) & (ids < run.stop)) for run in self._common)
-        return bool(common >= (1 - _MAX_RARE_SHARE) * len(tokens))
-
-    def _common_token(self, index: int) -> int:
-        for run in self._common:
-            if index < len(run):
-                break
-            index -= len(run)
-        return run[index]
+        common = self._forward.drafter.common
+        return sum(token in common for token in tokens) >= (1 - _MAX_RARE_SHARE) * len(tokens)

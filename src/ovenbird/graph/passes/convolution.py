@@ -1,4 +1,10 @@
-"""`im2col`, `mul_mat` and a bias, as ggml's models write a convolution, become one `conv`."""
+"""`im2col`, `mul_mat` and a bias, as ggml's models write a convolution, become one `conv`.
+
+The fused op never builds the whole patch matrix. The pass takes 1-D and 2-D convolutions with any stride, padding,
+dilation and batch, and the operands of `mul_mat` in either order. It looks through reshapes and float16 casts, and
+keeps their rounding. The chain stays if its weights are not constant or its patches have another reader. Only the
+addition stays if it is not one constant per channel, or if the product has another reader or is cast first.
+"""
 
 import math
 from collections.abc import Callable

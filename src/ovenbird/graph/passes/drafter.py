@@ -7,6 +7,8 @@ further slots of the same pages, and whatever shares, cuts or saves a cache does
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from operator import itemgetter
+from typing import NamedTuple
 
 from ovenbird import graph as g
 from ovenbird.base.errors import GraphError
@@ -30,6 +32,13 @@ STORED = f"{DRAFTER}stored"  # only puts its keys and values in the cache
 _OUTPUT_ROWS = ops.BatchInput("output_rows")
 
 
+class Features(NamedTuple):
+    """What a drafter reads of its model: the outputs or nodes with these `names`, made one by `fuse`."""
+
+    names: tuple[str, ...] = ("hidden",)
+    fuse: Callable[[list[Node]], Node] = itemgetter(0)
+
+
 def with_own_slot(drafter: Graph) -> Graph:
     """The drafter with its cache under a name of its own, and with the output `STORED` if it has one."""
 
@@ -51,18 +60,22 @@ def with_own_slot(drafter: Graph) -> Graph:
     return Graph({**drafter.outputs, STORED: Node(ops.StoreKeys(slot), (k,) if slot.latent else (k, v), k.shape)})
 
 
-def with_drafter(model: Graph, drafter: Graph, reads: str) -> Graph:
-    """Both graphs as one. `reads` names the model's output or node that is the drafter's features."""
-    features = model.outputs.get(reads) or next((node for node in model.nodes if node.name == reads), None)
-    if features is None or features.row_size != drafter.inputs[PREVIOUS].row_size:
-        raise GraphError("the drafter was made for a model of another width")
+def with_drafter(model: Graph, drafter: Graph, features: Features) -> Graph:
+    """Both graphs as one."""
+    nodes = {**{node.name: node for node in model.nodes}, **model.outputs}
+    if missing := set(features.names) - nodes.keys():
+        raise GraphError(f"the drafter reads {min(missing)}, which the model lacks")
+    read = [nodes[name] for name in features.names]
     outputs = dict(model.outputs)
     if STORED in drafter.outputs:
-        everywhere = _for_every_token(features)
         rows = next(node for node in model.nodes if node.op == _OUTPUT_ROWS)
-        outputs = _substituted(model, {features: g.get_rows(everywhere, rows)})
-        features = everywhere
-    outputs[FEATURES] = g.reshape(features, (features.shape[0], -1))
+        whole = {node: _for_every_token(node) for node in read if node.dynamic_axis == Axis.OUTPUTS}
+        outputs = _substituted(model, {node: g.get_rows(whole[node], rows) for node in whole})
+        read = [whole.get(node, node) for node in read]
+    fused = features.fuse(read)
+    if fused.row_size != drafter.inputs[PREVIOUS].row_size:
+        raise GraphError("the drafter was made for a model of another width")
+    outputs[FEATURES] = g.reshape(fused, (fused.shape[0], -1))
     leaves = {node.op: node for node in model.nodes if not node.inputs}
     shared = {node: leaves[node.op] for node in drafter.nodes if not node.inputs and node.op in leaves}
     return Graph(outputs | _substituted(drafter, shared))

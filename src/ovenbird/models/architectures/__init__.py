@@ -90,6 +90,8 @@ def _unknown(fields: Fields, key: str, value: object, known: Iterable[str]) -> M
 
 
 def _text_part(values: Mapping[str, Any]) -> Mapping[str, Any]:
+    if isinstance(layer := values.get("transformer_layer_config"), dict):  # a drafter from the speculators library
+        return {"norm_before_residual": True, **values, **layer}
     text = values.get("text_config")
     is_wrapper = any(values.get("model_type") in each.wrappers for each in all_architectures())
     if not isinstance(text, dict) or not is_wrapper:

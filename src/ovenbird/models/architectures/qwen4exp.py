@@ -10,7 +10,7 @@ from ovenbird.formats.tensor import TensorType
 from ovenbird.graph import Node
 from ovenbird.graph.builder.sequence import MAX_TAPS
 from ovenbird.graph.ops import UnaryFunction
-from ovenbird.graph.passes.drafter import PREVIOUS
+from ovenbird.graph.passes.drafter import PREVIOUS, Features
 from ovenbird.models.architecture import Architecture
 from ovenbird.models.architectures import qwen35, qwen35moe
 from ovenbird.models.convert.conversion import Conversion, Planned
@@ -111,7 +111,7 @@ def build_drafter(model: Reader, target: Reader) -> Prediction:
     streams = _hyper_connection(block, "hc_attn", linear(block, "nextn.eh_proj", joined, model.width), qwen35.attention)
     streams = _hyper_connection(block, "hc_ffn", streams, mlp)
     logits = shared_head(model, _merge_streams(block, "nextn.hc_head", streams))
-    return Prediction(logits, flatten(streams), reads=f"blk.{model.layers - 1}.out")
+    return Prediction(logits, flatten(streams), Features((f"blk.{model.layers - 1}.out",)))
 
 
 def _merge_streams(block: Reader, name: str, streams: Node) -> Node:

@@ -124,6 +124,7 @@ class Conversion:
         predictors = self.config.count("num_nextn_predict_layers", 0, least=0)  # layers that only draft tokens
         for full_name, tensor in self._checkpoint.items():
             name = _PREFIXES.sub("", full_name, count=1)
+            name = name.replace("midlayer.", "layers.0.")  # as EAGLE-3 calls its only one
             prefix = ""
             if layer := _IN_LAYER.fullmatch(name):
                 if self.layers + self.has_drafter <= int(layer[1]) < self.layers + predictors:

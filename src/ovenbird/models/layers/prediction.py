@@ -5,20 +5,23 @@ GGUF calls it "nextn", and numbers it after the model's layers. Of several, the 
 
 from typing import NamedTuple
 
+import numpy as np
+
 from ovenbird import graph as g
 from ovenbird.graph import Axis, Node
-from ovenbird.graph.passes.drafter import PREVIOUS
+from ovenbird.graph.passes.drafter import PREVIOUS, Features
 from ovenbird.models.layers.basic import linear, rms_norm
 from ovenbird.models.layers.stack import Part, embed, embedding_table
 from ovenbird.models.reader import Reader
 
 
 class Prediction(NamedTuple):
-    """The outputs of a drafter, and the name of the model's output or node that it `reads` as its features."""
+    """The outputs of a drafter, and what it reads. A head with only some of the model's `tokens` lists them."""
 
     logits: Node
     hidden: Node
-    reads: str = "hidden"
+    features: Features = Features()
+    tokens: np.ndarray | None = None
 
 
 def predict(model: Reader, layer: Part) -> Prediction:
