@@ -38,7 +38,7 @@ class _Read(Kernel):
         total = Variable(constant(0, I8, LINE))
         with loop(start, start + _CHUNK_BYTES, LINE) as offset:
             for plane in range(PLANES):
-                (planes.at(plane) + offset + isa().read_ahead).prefetch()
+                (planes.at(plane) + offset + isa().read_ahead(1)).prefetch()
                 total.value += (planes.at(plane) + offset).load(LINE)
         call.scratch.view(I8).store(total.value)
 
