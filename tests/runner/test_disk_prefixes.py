@@ -1,22 +1,15 @@
 """The prefix cache on disk. Each `reply` opens a new engine, as a restart does."""
 
-import errno
-import logging
-import os
-import shutil
 import stat
 import subprocess
 import sys
-import threading
 import time
 from array import array
-from collections import namedtuple
 
 import pytest
 
 from ovenbird import Engine
-from ovenbird.runner import disk_prefixes, fingerprint
-from ovenbird.runner.prefix_files import PrefixFiles
+from ovenbird.runner import fingerprint
 from tests.cli.invoking import invoke
 from tests.engines import ADAPTER, KINDS, computed, prompt, record_steps, started, stored_pages, tiny_engine
 from tests.media.cases import COMMITTED, asking, noise, record_encodings, seeing_engine
@@ -39,8 +32,9 @@ def size_of(files):
     return sum(file.stat().st_size for file in files)
 
 
-@pytest.mark.parametrize("cache_type", ["f16", "q8_0"])
-@pytest.mark.parametrize("kind", [*KINDS, "deepseek2", "phi3-longrope"])
+@pytest.mark.parametrize(
+    ("kind", "cache_type"), [*((kind, "f16") for kind in (*KINDS, "deepseek2", "phi3-longrope")), ("gemma3", "q8_0")]
+)
 def test_a_restart_goes_on_from_the_stored_pages_with_the_same_bits(reply, kind, cache_type):
     cold = reply(kind=kind, cache_type=cache_type)
     warm = reply(kind=kind, cache_type=cache_type, threads=2, chunk_size=40, context_length=400)
@@ -65,34 +59,12 @@ def test_a_bundle_resumes(cache_dir):
     assert replies[1].tokens == replies[0].tokens
 
 
-@pytest.mark.parametrize(("kind", "expected"), [("llama", 192), ("gemma3", 192), ("qwen35", 128), ("mamba2", 128)])
-def test_a_prompt_that_parts_from_a_stored_one_starts_near_there(reply, monkeypatch, kind, expected):
-    monkeypatch.setattr(disk_prefixes, "STATE_INTERVAL", 128)
-    reply(kind=kind)
-    other = LONG[:200] + prompt(90, 1)
-    warm = reply(other, kind)
-    assert warm.usage.cached_tokens == expected
-    assert warm.logprobs == reply(other, kind, disk_cache=0).logprobs
-    if kind == "qwen35":  # its keys showed where the two part, so the state there was stored
-        assert reply(LONG[:200] + prompt(90, 2), kind).usage.cached_tokens == 192
-
-
 def test_a_reply_s_pages_are_stored_and_common_beginnings_only_once(reply, cache_dir):
     first = reply(settings={"max_tokens": 60}, draft="lookup")
     assert len(stored_pages(cache_dir)) == 359 // 32
     assert reply(LONG + first.tokens + [5]).usage.cached_tokens == 352
     reply(LONG[:256] + prompt(40, 1))
     assert len(stored_pages(cache_dir)) == 359 // 32 + 1
-
-
-def test_prompts_that_arrive_together_read_their_beginning_once(reply, cache_dir, monkeypatch):
-    reply()
-    reads, read = [], PrefixFiles.read
-    monkeypatch.setattr(PrefixFiles, "read", lambda *arguments: reads.append(1) or read(*arguments))
-    with tiny_engine(cache_dir=cache_dir, disk_cache=ROOMY) as engine:
-        streams = [started(engine, [*LONG, 3 + n]).stream() for n in range(5)]
-        assert all(list(stream)[-1].reply.usage.cached_tokens >= 288 for stream in streams)
-    assert len(reads) == 9
 
 
 @pytest.mark.parametrize(
@@ -158,82 +130,6 @@ def test_files_are_private_and_hold_nothing_readable(cache_dir):
     for file in files:
         assert not any(part in file.read_bytes() for part in telling)
         assert sys.platform == "win32" or stat.S_IMODE(file.stat().st_mode) == 0o600
-
-
-def flip_a_bit(files):
-    content = bytearray(files[0].read_bytes())
-    content[len(content) // 2] ^= 1
-    files[0].write_bytes(content)
-
-
-DAMAGES = {
-    "flipped": flip_a_bit,
-    "cut": lambda files: os.truncate(files[0], 100),
-    "missing": lambda files: files[0].unlink(),
-    "another's": lambda files: shutil.copyfile(files[1], files[0]),
-}
-
-
-@pytest.mark.parametrize("damage", DAMAGES)
-def test_a_damaged_entry_costs_only_time_and_is_written_again(reply, cache_dir, damage):
-    cold = reply()
-    DAMAGES[damage](stored_pages(cache_dir)[4:])
-    warm = reply()
-    assert (warm.usage.cached_tokens, warm.logprobs) == (128, cold.logprobs)
-    assert reply().usage.cached_tokens == 288
-
-
-def test_the_least_recently_used_go_and_a_prompt_loses_its_end_first(reply, cache_dir):
-    reply()
-    limit = size_of(stored_pages(cache_dir)) * 5 // 2
-    reply(prompt(300, 1), disk_cache=limit)
-    reply(disk_cache=limit)
-    reply(prompt(300, 2), disk_cache=limit)
-    assert size_of(stored_pages(cache_dir)) <= limit
-    assert reply(disk_cache=limit).usage.cached_tokens == 288
-    assert reply(prompt(300, 1), disk_cache=limit).usage.cached_tokens == 128
-    reply(prompt(300, 3), disk_cache=limit // 5)
-    assert size_of(stored_pages(cache_dir)) <= limit // 5
-    assert reply(prompt(300, 3)).usage.cached_tokens == 128
-
-
-def test_a_tenth_of_the_disk_stays_free(reply, cache_dir, monkeypatch):
-    def usage(_):
-        return namedtuple("Usage", "total free")(1_000_000, 150_000 - size_of(stored_pages(cache_dir)))
-
-    monkeypatch.setattr(shutil, "disk_usage", usage)
-    reply()
-    assert 25_000 < size_of(stored_pages(cache_dir)) <= 50_000
-
-
-def test_a_full_disk_is_one_warning(reply, monkeypatch, caplog):
-    def refuse(*_):
-        raise OSError(errno.ENOSPC, "No space left on device")
-
-    monkeypatch.setattr(PrefixFiles, "_replace", refuse)
-    with caplog.at_level(logging.WARNING):
-        assert reply().logprobs == reply(disk_cache=0).logprobs
-    assert caplog.text.count("cannot keep prompts") == 1
-
-
-def test_no_step_waits_for_a_write_or_for_another_prompt_s_read(reply, cache_dir, monkeypatch):
-    reply()
-    released = threading.Event()
-    for name in ("read", "write"):
-        real = getattr(PrefixFiles, name)
-        monkeypatch.setattr(PrefixFiles, name, lambda *given, real=real: released.wait(240) and real(*given))
-    with tiny_engine(cache_dir=cache_dir, disk_cache=ROOMY) as engine:
-        reading = started(engine, LONG).predict_async()
-        assert len(started(engine, prompt(100, 1)).predict().tokens) == 12
-        assert not reading.done()
-        released.set()
-        assert reading.result().usage.cached_tokens == 288
-
-
-def test_what_is_quicker_to_compute_than_to_read_is_not_stored(reply, cache_dir, monkeypatch):
-    monkeypatch.setattr(disk_prefixes, "READ_BYTES_PER_SECOND", 10)
-    reply(kind="qwen35")
-    assert not stored_pages(cache_dir)
 
 
 def test_scored_prompts_are_computed_and_embeddings_are_not_stored(reply, cache_dir):

@@ -48,7 +48,7 @@ class _Chain:
         self.namespace = sequence.namespace
         self.tokens = sequence.tokens[: len(sequence.tokens) - sequence.drafted]
         self.stored: set[_Entry] = set()
-        self.state_stops = set(sequence.branch_points)
+        self.state_stops = set(sequence.branch_points) or {len(self.tokens) - 1}
         self.computed = 0  # after its latest step
         self.saved_pages = 0
         self._started = time.time_ns()

@@ -14,7 +14,8 @@ Weights are rearranged as they load, so that each SIMD lane sums one row and lan
 `kernels/strips.py` draws that layout. Activations are rounded to int8 once for each input. A prompt's products unpack
 some columns of weights once, and use them for a whole group of tokens; with few tokens they work straight from the
 packed weights. Any chain of element-wise and row ops is one kernel, which can also round its result for the next
-product. A whole step is one native call.
+product. A whole step is one native call. The first time that a weight type's product is compiled for a processor, it is
+compared with `reference`, and if it is wrong the next instruction set is used.
 
 Same bits: a sequence's logits must not depend on its batch, on its chunks or on the thread count. So a new kernel
 keeps to these rules.
