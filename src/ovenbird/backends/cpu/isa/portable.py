@@ -18,6 +18,7 @@ from ovenbird.backends.cpu.codegen.values import (
     Value,
     builder,
     constant,
+    constant_array,
     intrinsic,
     vector,
 )
@@ -112,8 +113,9 @@ class Isa:
         indices = quad.view(I8)
         return vector([entries[indices[lane]] for lane in range(indices.lanes)]).view(I32)
 
-    def gather(self, table: Pointer, indices: Value) -> Value:
-        """The table's entry for each lane. AVX2's own instruction for this is slower than separate loads."""
+    def gather(self, name: str, words: bytes, indices: Value) -> Value:
+        """A constant table's word for each lane. AVX2's own instruction for this is slower than separate loads."""
+        table = constant_array(name, words, I32)
         return vector([table[indices[lane]] for lane in range(indices.lanes)])
 
     def fma(self, a: Value, b: Value, c: Value) -> Value:

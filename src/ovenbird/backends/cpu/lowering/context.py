@@ -6,6 +6,7 @@ weight and the quantisation after them are one pass over memory.
 """
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Literal, TypeVar
@@ -48,29 +49,16 @@ def is_quantised(tensor: Tensor | None) -> bool:
     return tensor is not None and isinstance(encoding_of(tensor), Quant)
 
 
-class Lowering:
-    """The state of one graph's lowering: each node's buffer, and the steps so far.
+class Fusion(ABC):
+    """The part of a graph's lowering that cpu and gpu share: each node's buffer, and which nodes are fused.
 
     What depends only on weights and held inputs is steady: `setup` computes it when they change, not every run.
     """
 
-    def __init__(
-        self,
-        graph: Graph,
-        limits: Limits,
-        cache: CpuCache,
-        matrices: Mapping[Tensor, PackedMatrix],
-        leaf: Callable[[Node], Buffer],
-        isa: Isa,
-    ) -> None:
+    def __init__(self, graph: Graph, limits: Limits, leaf: Callable[[Node], Buffer]) -> None:
         self.graph = graph
         self.limits = limits
-        self.cache = cache
-        self.matrices = matrices
-        self.isa = isa
         self.buffers: dict[Node, Buffer] = {}
-        self.setup: list[Step] = []
-        self.steps: list[Step] = []
         self._leaf = leaf
         self._shared: dict[Hashable, Any] = {}
         self._chain_depths: dict[Node, int] = {}
@@ -94,12 +82,11 @@ class Lowering:
     def is_steady(self, node: Node) -> bool:
         return node in self._steady
 
-    def add(self, kernel: Kernel, /, **arguments: object) -> None:
-        (self.setup if self._making_steady else self.steps).append(Step(self._label, kernel, **arguments))
+    @abstractmethod
+    def add_fused(self, rows: FusedRows, out: Buffer, operands: list[Buffer]) -> None: ...
 
-    def allocate(self, shape: Shape) -> Buffer:
-        size = ITEM * self.capacity(extent_of(shape))
-        return Buffer(Storage(size, reserve(size) if self._making_steady else None), shape, dense_strides(shape))
+    @abstractmethod
+    def allocate(self, shape: Shape) -> Buffer: ...
 
     def capacity(self, extent: Extent) -> int:
         return extent.rows * (self.limits.tokens if extent.axis else 1)
@@ -162,5 +149,35 @@ class Lowering:
             return operand(operands[-1])
 
         kernel = FusedRows(extent_of(shape[:-1]), fixed_lengths(shape[1:]), expression(source), into or operand(target))
-        self.add(kernel, out=target, operands=operands)
+        self.add_fused(kernel, target, operands)
         return target
+
+
+class Lowering(Fusion):
+    """The state of one graph's lowering to cpu's kernels: the steps so far."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        limits: Limits,
+        cache: CpuCache,
+        matrices: Mapping[Tensor, PackedMatrix],
+        leaf: Callable[[Node], Buffer],
+        isa: Isa,
+    ) -> None:
+        super().__init__(graph, limits, leaf)
+        self.cache = cache
+        self.matrices = matrices
+        self.isa = isa
+        self.setup: list[Step] = []
+        self.steps: list[Step] = []
+
+    def add(self, kernel: Kernel, /, **arguments: object) -> None:
+        (self.setup if self._making_steady else self.steps).append(Step(self._label, kernel, **arguments))
+
+    def allocate(self, shape: Shape) -> Buffer:
+        size = ITEM * self.capacity(extent_of(shape))
+        return Buffer(Storage(size, reserve(size) if self._making_steady else None), shape, dense_strides(shape))
+
+    def add_fused(self, rows: FusedRows, out: Buffer, operands: list[Buffer]) -> None:
+        self.add(rows, out=out, operands=operands)

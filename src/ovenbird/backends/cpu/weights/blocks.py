@@ -1,4 +1,8 @@
-"""The vocabulary in which quant types are described, and how a kernel reads the fields of their blocks."""
+"""The vocabulary in which quant types are described, and how a kernel reads the fields of their blocks.
+
+The gpu backend runs the same descriptions on values of its own. So they may use only a block's methods, a value's
+operators, `to` and `view`, and the instruction set's `from_half` and `gather`.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ovenbird.backends.cpu.codegen.maths import isa
-from ovenbird.backends.cpu.codegen.values import F32, I8, I16, I32, Index, Value, as_value, constant_array
+from ovenbird.backends.cpu.codegen.values import F32, I8, I16, I32, Index, Value
 from ovenbird.backends.cpu.weights import bit_fields
 from ovenbird.backends.cpu.weights.blocks import RUN, Block, Field, Quant, Scaling
 from ovenbird.formats.quants import codebook_values
@@ -64,8 +64,8 @@ class Codebook:
 
     def word(self, entries: Sequence[Value], signs: Value | None, index: int) -> Value:
         """The 4-bit codes of a run's columns from 8 * `index`, from their entries and the `transpose_signs`."""
-        table = constant_array(self.name, self._codes, I32)
-        codes = reduce(or_, (isa().gather(table, entry) << 4 * half for half, entry in enumerate(entries)))
+        found = (isa().gather(self.name, self._codes, entry) for entry in entries)
+        codes = reduce(or_, (each << 4 * half for half, each in enumerate(found)))
         return codes if signs is None else codes | signs << 3 - index & 0x88888888
 
     @cached_property
@@ -117,6 +117,10 @@ def _unsigned(block: Block, name: str, index: Index) -> Value:
     return block(name, index).to(I32, signed=False)
 
 
+def _narrow(index: Index) -> Index:
+    return index if isinstance(index, int) else index.to(I32)
+
+
 def _split(word: Value, bits: int, count: int) -> list[Value]:
     return [word >> bits * index & (1 << bits) - 1 for index in range(count)]
 
@@ -146,7 +150,7 @@ def _read_iq1_s(block: Block, run: Index) -> Run:
 
 def _read_iq1_m(block: Block, run: Index) -> Run:
     entries = _with_high(_bytes(block, "low", run), _unsigned(block, "high", run), 4)
-    factors = _unsigned(block, "factors", run // 2) >> as_value(run % 2 * 6).to(I32)
+    factors = _unsigned(block, "factors", run // 2) >> _narrow(run % 2 * 6)
     return Run(entries, None, _split(factors, 3, 2))
 
 
@@ -178,7 +182,7 @@ def _read_iq3_xxs(block: Block, run: Index) -> Run:
 
 def _read_iq3_s(block: Block, run: Index) -> Run:
     entries = _with_high(_bytes(block, "low", 2 * run, 2), _unsigned(block, "high", run), 1)
-    return Run(entries, block("signs", run), [block("factors") >> as_value(4 * run).to(I32) & 15])
+    return Run(entries, block("signs", run), [block("factors") >> _narrow(4 * run) & 15])
 
 
 _D = Field("d", I16)

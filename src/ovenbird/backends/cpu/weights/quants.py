@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-from ovenbird.backends.cpu.codegen.control import select
 from ovenbird.backends.cpu.codegen.values import F32, I8, I16, I32, Value
 from ovenbird.backends.cpu.weights.blocks import BFLOAT16, FLOAT16, FLOAT32, RUN, Block, Encoding, Field, Quant, Scaling
 from ovenbird.backends.cpu.weights.codebooks import CODEBOOK_QUANTS
@@ -43,8 +42,9 @@ def _trits(block: Block, column: int) -> Value:
     """A byte is a fraction of 256 with five base-3 digits. Stretches of 32, 16 and 4 bytes give a digit at a time."""
     first_column, first_byte, size = next(s for s in ((240, 48, 4), (160, 32, 16), (0, 0, 32)) if s[0] <= column)
     digit, byte = divmod(column - first_column, size)
-    fractions = block("q", (first_byte + byte) // 4).view(I8) * 3**digit
-    return (fractions.to(I16, signed=False) * 3 >> 8).to(I8).view(I32)
+    word = block("q", (first_byte + byte) // 4)
+    even, odd = (((word >> shift & 0x00FF00FF) * 3**digit & 0x00FF00FF) * 3 for shift in (0, 8))
+    return even >> 8 & 0x00030003 | odd & 0x03000300
 
 
 def _scale(block: Block, group: int) -> Scaling:
@@ -127,7 +127,8 @@ def _iq4_xs_scaling(block: Block, group: int) -> Scaling:
 def _mxfp4_scaling(block: Block, group: int) -> Scaling:
     """2 ** (e - 128): half the format's scale, as the table holds doubled values."""
     exponent = block("e").to(I32, signed=False)
-    return select(exponent < 2, exponent + 1 << 21, exponent - 1 << 23).view(F32), None
+    subnormal = (exponent < 2).to(I32, signed=False)
+    return (exponent - 1 + 2 * subnormal << 23 - 2 * subnormal).view(F32), None
 
 
 _IQ4_TABLE = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
