@@ -6,9 +6,11 @@ MAX_TOKENS = 64
 
 # The first few tokens ride on the reading of the weights, and the rest are bound by arithmetic.
 _FIRST_GUESS = [1.0, *[0.05] * 3, *[0.15] * (MAX_TOKENS - 4)]
-_LEARNING_RATE = 0.25
+_FIRST_RATE = 0.3  # of learning, which slows as a size is compared more often
+_LEAST_RATE = 0.04
+_SLOWING = 0.97
 _MAX_SURPRISE = 0.6  # one step that the system interrupted must not count for much
-_USES_OF_A_REFERENCE = 4
+_USES_OF_A_REFERENCE = 3
 _PLAIN_EVERY = 64  # steps, and more often at first. With no step of another size, there is nothing to compare
 _DOUBT_EVERY = 256
 
@@ -22,6 +24,7 @@ class StepCosts:
     def __init__(self) -> None:
         self._extra = _FIRST_GUESS.copy()  # what each token adds, as a share of a step with one
         self._relative = [0.0, *accumulate(self._extra)]
+        self._rates = [_FIRST_RATE] * MAX_TOKENS
         self._unit = 0.0  # the seconds of a step with one token
         self._latest: tuple[int, float] | None = None
         self._references: list[tuple[int, float]] = []
@@ -63,7 +66,9 @@ class StepCosts:
         error = self._relative[few] * longer / shorter - expected
         error = min(max(error, -_MAX_SURPRISE * expected), _MAX_SURPRISE * expected)
         for index in range(few, many):
-            self._extra[index] = max(0.0, self._extra[index] + _LEARNING_RATE * error / (many - few))
+            rate = self._rates[index]
+            self._extra[index] = max(0.0, self._extra[index] + rate * error / (many - few))
+            self._rates[index] = max(_LEAST_RATE, rate * _SLOWING)
         self._relative = [0.0, *accumulate(self._extra)]
 
     def _doubt(self) -> None:

@@ -19,7 +19,7 @@ class LookupDrafter(Drafter):
     next guess is that the copy goes on after it. That is the kind with no matching token.
     """
 
-    chances = (0.3, 0.15, 0.3, 0.5, 0.65, 0.8, 0.93)
+    chances = (0.3, 0.12, 0.25, 0.4, 0.5, 0.7, 0.9)
     free = True
 
     def __init__(self) -> None:

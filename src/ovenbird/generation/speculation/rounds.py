@@ -12,6 +12,8 @@ from ovenbird.runtime.job import Job
 
 log = logging.getLogger(__name__)
 
+_MARGIN = 1.03  # estimates err, so a draft must promise a little more than a plain step
+
 Choose = Callable[[np.ndarray], tuple[int, bool]]  # from logits to the reply's next token, and whether it is the last
 Round = Generator[list[int], np.ndarray, None]
 
@@ -31,7 +33,7 @@ class Speculation:
         The step serves other replies too. So this yields its draft to the scheduler, and is sent the logits.
         """
         # Draft. Each drafter may improve on the best plan so far, and the first plan is to have no draft.
-        best = Plan(1 / costs[0], [])
+        best = Plan(_MARGIN / costs[0], [])
         for planner in self._planners.copy():
             try:
                 plan = planner.plan(job, costs, best.speed)
