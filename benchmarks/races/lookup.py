@@ -1,9 +1,10 @@
 """Greedy decode with the default drafts against `draft="off"`, where the reply copies its prompt and where not."""
 
+import time
 from collections.abc import Iterator
 from functools import partial
 
-from benchmarks.harness import Result, Setup, alternate
+from benchmarks.harness import Result, Setup
 from ovenbird import Engine, Reply
 
 REPLY_TOKENS = 160
@@ -36,18 +37,32 @@ def run(setup: Setup) -> Iterator[Result]:
         with opened() as guessing, opened(draft="off") as plain:
             for task, (question, target) in TASKS.items():
                 messages = [{"role": "user", "content": question}]
-                sides = [partial(e.chat, messages, temperature=0, max_tokens=REPLY_TOKENS) for e in (guessing, plain)]
-                for side in sides:
-                    side()
-                ours, theirs = alternate(setup.rounds, *sides)
-                assert ours[0].tokens == theirs[0].tokens, "speculation must not change the reply"
-                usage = ours[0].usage
-                note = (
-                    f"{usage.completion_tokens} tokens; {usage.accepted_tokens} of {usage.drafted_tokens} guesses right"
-                )
-                speeds = ([decode_speed(reply) for reply in side] for side in (ours, theirs))
+                in_turns(messages, guessing, plain)
+                rounds = [in_turns(messages, guessing, plain) for _ in range(setup.rounds)]
+                (ours, _), (theirs, _) = rounds[0]
+                assert ours.tokens == theirs.tokens, "speculation must not change the reply"
+                usage = ours.usage
+                note = f"{len(ours.tokens)} tokens; {usage.accepted_tokens} of {usage.drafted_tokens} guesses right"
+                speeds = ([speed for _, speed in side] for side in zip(*rounds, strict=True))
                 yield Result(f"Lookup, {task}", file, "tok/s", *speeds, "no drafts", at_least=target, note=note)
 
 
-def decode_speed(reply: Reply) -> float:
-    return (len(reply.tokens) - 1) / (reply.timings.total - reply.timings.first_token)
+def in_turns(messages: list[dict[str, str]], *engines: Engine, length: int = REPLY_TOKENS) -> list[tuple[Reply, float]]:
+    """Each engine's reply, and its tokens a second after the first.
+
+    The machine's speed drifts within a reply by more than the few percent that are to be measured. So the engines take
+    turns step by step: whichever has written least goes next.
+    """
+    streams = [engine.chat(messages, stream=True, temperature=0, max_tokens=length) for engine in engines]
+    written = [len(next(stream).tokens) for stream in streams]
+    seconds = [0.0] * len(engines)
+    replies: dict[int, Reply] = {}
+    while waiting := [side for side in range(len(engines)) if side not in replies]:
+        side = min(waiting, key=written.__getitem__)
+        started = time.perf_counter()
+        chunk = next(streams[side])
+        seconds[side] += time.perf_counter() - started
+        written[side] += len(chunk.tokens)
+        if chunk.reply:
+            replies[side] = chunk.reply
+    return [(replies[side], (written[side] - 1) / seconds[side]) for side in range(len(engines))]

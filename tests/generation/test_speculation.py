@@ -60,7 +60,9 @@ def test_a_device_whose_bits_depend_on_the_batch_drafts_only_when_asked(draft, d
     assert (reply.usage.drafted_tokens > 0) == drafts
 
 
-@pytest.mark.parametrize("kind", ["qwen35", "mamba2", "lfm2", "qwen4exp", "gemma3"])
+@pytest.mark.parametrize(
+    "kind", ["qwen35", "mamba2", "lfm2", pytest.param("qwen4exp", marks=pytest.mark.peers), "gemma3"]
+)
 def test_a_wrong_draft_is_taken_back_with_nothing_computed_or_copied_again(kind):
     settings = {"max_tokens": 60, "logprobs": 1}
     plain = alone(prompt(5), kind, **settings)

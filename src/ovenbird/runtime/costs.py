@@ -65,10 +65,10 @@ class StepCosts:
         expected = self._relative[many]
         error = self._relative[few] * longer / shorter - expected
         error = min(max(error, -_MAX_SURPRISE * expected), _MAX_SURPRISE * expected)
+        rate = self._rates[few]
+        self._rates[few] = max(_LEAST_RATE, rate * _SLOWING)
         for index in range(few, many):
-            rate = self._rates[index]
             self._extra[index] = max(0.0, self._extra[index] + rate * error / (many - few))
-            self._rates[index] = max(_LEAST_RATE, rate * _SLOWING)
         self._relative = [0.0, *accumulate(self._extra)]
 
     def _doubt(self) -> None:
