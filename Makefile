@@ -6,7 +6,7 @@ PARSERS ?= gguf_files whisper_files bundles sessions tool_calls
 BIN = .venv/bin
 PEERS_BIN = .venv-peers/bin
 
-.PHONY: run test lint test-peers test-arm test-windows test-npu fuzz bench
+.PHONY: run test lint test-peers test-gpu test-arm test-windows test-npu fuzz bench
 
 run: .venv/base
 	@$(BIN)/ovenbird run HuggingFaceTB/SmolLM2-135M-Instruct "$$PROMPT" --quantize q8_0 --temperature 0
@@ -41,6 +41,10 @@ test-windows: .venv/base
 # Needs the same. Intel's NPU compiler comes only with OpenVINO for Windows.
 test-npu: .venv/base
 	PYTHON=$(BIN)/python tests/systems/under_wine.sh .venv-windows -m pytest -q tests/systems/npu_compiler.py
+
+# Needs micromamba. It runs all of the gpu backend's tests on a software driver; `make test` runs a few on any adapter.
+test-gpu: .venv/test
+	tests/systems/on_software_gpu.sh .venv-vulkan $(BIN)/pytest -q -n 2 -m "" tests/backends/gpu
 
 fuzz: .venv/test
 	$(BIN)/python -m pip install -q --group fuzz

@@ -12,10 +12,11 @@ from ovenbird.graph import Graph, ops
 
 _BACKENDS = {
     "cpu": "ovenbird.backends.cpu.program",
+    "gpu": "ovenbird.backends.gpu.backend",
     "reference": "ovenbird.backends.reference.program",
     "openvino": "ovenbird.backends.openvino.program",
 }
-_ROLLING_BACK = ("cpu", "reference")
+_ROLLING_BACK = ("cpu", "gpu", "reference")
 DEFAULT_CHUNK = 512
 _MAX_SEQUENCES = 256
 _KV_SHARES = {"f16": 1.0, "q8_0": 34 / 64}
@@ -29,7 +30,7 @@ def compile_graph(graph: Graph, options: Options, context: int, *, chunk: int | 
     chunk = chunk or options.chunk_size or DEFAULT_CHUNK
     memory = options.cache_memory or BUDGET.cache_share(resident_bytes(graph))
     kv_share = _KV_SHARES[options.cache_type]
-    rolls_back = options.backend in _ROLLING_BACK
+    rolls_back = options.backend in _ROLLING_BACK and not options.splits_graph
     layout = CacheLayout.plan(
         graph.slots, context=context, chunk=chunk, memory=memory, kv_share=kv_share, rolls_back=rolls_back
     )
@@ -41,7 +42,7 @@ def find_backend(options: Options) -> Backend:
         backend: Backend = importlib.import_module(module).BACKEND
         if backend.has_devices or options.device == options.backend:
             return backend
-    message = f"there is no device {options.device!r}; use cpu, reference, openvino or openvino:NAME"
+    message = f"there is no device {options.device!r}; use cpu, gpu, gpu:NAME, reference, openvino or openvino:NAME"
     raise DeviceError(message, field="device")
 
 

@@ -19,7 +19,7 @@ REQUANTIZE_SCHEMES = ("q4_128", "q4_row", "q8_row")
 MAX_THREADS = 256
 MAX_CONTEXT = 1 << 24
 _SWITCH = Domain(bool, "True or False", bool)
-_OPENVINO_ONLY = ("mode", "offload_layers", "requantize", "device_properties")
+_OPENVINO_ONLY = ("mode", "requantize", "device_properties")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,7 +29,7 @@ class Options:
     device: str = declare(
         "cpu",
         instance("a name such as 'cpu' or 'openvino:GPU'", str),
-        "Where the model runs: cpu, reference (plain NumPy), openvino, or openvino:NAME such as openvino:GPU.",
+        "Where the model runs: cpu, gpu, gpu:NAME, reference (plain NumPy), openvino, or openvino:NAME.",
     )
     context_length: int | None = declare(
         None,
@@ -101,8 +101,9 @@ class Options:
         None, one_of(*MODES), "OpenVINO only: dynamic, static or stateful.", unset="what suits the device"
     )
     offload_layers: int | None = declare(
-        None, whole(0, 1 << 16), "OpenVINO only: this many layers run on the device, and the rest on cpu.", unset="all"
+        None, whole(0, 1 << 16), "On gpu or OpenVINO: this many layers run there, and the rest on cpu.", unset="all"
     )
+    cpu_experts: bool = declare(False, _SWITCH, "On gpu: a mixture's experts stay on cpu, and the rest moves.")
     requantize: str | None = declare(
         None,
         one_of(*REQUANTIZE_SCHEMES),
@@ -122,6 +123,16 @@ class Options:
             if self.backend != "openvino" and getattr(self, name) not in (None, {}):
                 message = f"{name} applies to OpenVINO devices only; leave it out or set device='openvino'"
                 raise OptionError(message, field=name)
+        if self.offload_layers is not None and self.backend not in ("gpu", "openvino"):
+            message = "offload_layers applies to gpu and OpenVINO devices only; leave it out or set device='gpu'"
+            raise OptionError(message, field="offload_layers")
+        if self.cpu_experts and self.backend != "gpu":
+            raise OptionError("cpu_experts applies to gpu only; leave it out or set device='gpu'", field="cpu_experts")
+
+    @property
+    def splits_graph(self) -> bool:
+        """Whether part of a model is to stay on cpu."""
+        return self.offload_layers is not None or self.cpu_experts
 
     @property
     def backend(self) -> str:

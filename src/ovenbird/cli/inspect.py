@@ -4,6 +4,7 @@ import json
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from ovenbird.base.errors import DeviceError
@@ -100,6 +101,10 @@ def devices(as_json: JsonFlag = False) -> None:
         "cpu": f"kernels compiled for {host()[1]}, {usable_cores()} threads (the default)",
         "reference": "plain NumPy: slow, for checking the others",
     }
+    with suppress(DeviceError):  # wgpu has no wheel for this machine
+        from ovenbird.backends.gpu import device as gpu
+
+        found |= gpu.list_devices()
     missing = None
     try:
         from ovenbird.backends.openvino.devices import list_devices

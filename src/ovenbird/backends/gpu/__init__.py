@@ -1,0 +1,1 @@
+"""Any GPU, through WebGPU: kernels that are written in Python, emitted as WGSL and run by `wgpu`."""

@@ -1,0 +1,67 @@
+"""The state of one graph's lowering to a GPU. Which nodes are fused is decided as for cpu, by `Fusion`."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+from ovenbird.backends.cpu.buffers import ITEM, Buffer, Storage, dense_strides
+from ovenbird.backends.cpu.kernels.fused_rows import FusedRows
+from ovenbird.backends.cpu.kernels.kernel import Extent
+from ovenbird.backends.cpu.lowering.context import Fusion, extent_of
+from ovenbird.backends.gpu.cache import GpuCache
+from ovenbird.backends.gpu.device import Resident
+from ovenbird.backends.gpu.kernels.kernel import Kernel
+from ovenbird.backends.gpu.kernels.rows import Rows
+from ovenbird.backends.gpu.weights import Part
+from ovenbird.backends.program import Limits
+from ovenbird.formats.tensor import Tensor
+from ovenbird.graph import Axis, Graph, Node
+from ovenbird.graph.node import Shape
+
+
+class LookUp(NamedTuple):
+    """Rows of a table that stays in its file, such as the embeddings: the host reads them, and writes them to `out`."""
+
+    table: Tensor
+    ids: Buffer
+    out: Buffer
+
+
+class Step(NamedTuple):
+    """One thing for a plan to do. A profile shows its time under `label`."""
+
+    label: str
+    action: Kernel | LookUp
+
+
+class Lowering(Fusion):
+    """The steps so far, for batches with up to `output_rows` results."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        limits: Limits,
+        output_rows: int,
+        cache: GpuCache,
+        matrices: Mapping[Tensor, Sequence[Part]],
+        leaf: Callable[[Node], Buffer],
+    ) -> None:
+        super().__init__(graph, limits, leaf)
+        self.output_rows = output_rows
+        self.cache = cache
+        self.matrices = matrices
+        self.setup: list[Step] = []
+        self.steps: list[Step] = []
+
+    def add(self, *actions: Kernel | LookUp) -> None:
+        (self.setup if self._making_steady else self.steps).extend(Step(self._label, each) for each in actions)
+
+    def add_fused(self, rows: FusedRows, out: Buffer, operands: list[Buffer]) -> None:
+        self.add(Rows(rows, out, tuple(operands)))
+
+    def allocate(self, shape: Shape, *, alone: bool = False) -> Buffer:
+        """Unless it is `alone` or steady, the buffer shares its memory with others whose lives it does not overlap."""
+        size = ITEM * self.capacity(extent_of(shape))
+        return Buffer(Resident(size) if alone or self._making_steady else Storage(size), shape, dense_strides(shape))
+
+    def capacity(self, extent: Extent) -> int:
+        return extent.rows * self.output_rows if extent.axis is Axis.OUTPUTS else super().capacity(extent)

@@ -1,0 +1,215 @@
+"""Matrices on the device: the file's own bytes, reordered so that neighbouring threads read neighbouring memory.
+
+A thread decodes one row, a *unit* of up to 256 columns at a time. A unit has its blocks' fields, widest first so that
+all are aligned, and is cut into vectors of up to 16 bytes. The same vector of 32 rows, a *strip*, lies side by side:
+
+    [expert][strip][unit][vector][row of the strip][word of the vector]
+
+What the bytes mean is said once, in `cpu.weights`. Those descriptions run here on WGSL's values.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache, cached_property
+from itertools import accumulate, product
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ovenbird.backends.cpu.buffers import ITEM, Buffer, dense_strides
+from ovenbird.backends.cpu.codegen.maths import current_isa
+from ovenbird.backends.cpu.codegen.values import F32, I32, bits_of
+from ovenbird.backends.cpu.weights.blocks import RUN, Block, Encoding, Field, Float, Quant
+from ovenbird.backends.cpu.weights.quants import ENCODINGS
+from ovenbird.backends.gpu.device import Device
+from ovenbird.backends.gpu.wgsl.arrays import Array
+from ovenbird.backends.gpu.wgsl.maths import unpack_halves
+from ovenbird.backends.gpu.wgsl.values import Index, Value, emit, select, vector
+from ovenbird.formats.open_file import PIECE_BYTES
+from ovenbird.formats.tensor import Tensor
+
+STRIP = 32
+_MAX_UNIT = 256
+_MAX_PADDING = 1.04
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How rows of so many `columns` of one type are arranged."""
+
+    encoding: Encoding
+    columns: int
+
+    @property
+    def unit(self) -> int:
+        """Its columns. A row of floats is filled up with zeros to a whole number of units."""
+        return math.gcd(self.columns, _MAX_UNIT) if isinstance(self.encoding, Quant) else RUN
+
+    @property
+    def units(self) -> int:
+        return -(-self.columns // self.unit)
+
+    @property
+    def blocks(self) -> int:
+        """Those in a unit."""
+        return self.unit // self.encoding.values
+
+    @property
+    def fields(self) -> tuple[Field, ...]:
+        return self.encoding.fields if isinstance(self.encoding, Quant) else (Field("value", self.encoding.element),)
+
+    @cached_property
+    def places(self) -> dict[str, tuple[Field, int]]:
+        """Each field, and the byte of a unit at which its blocks' copies of it start."""
+        fields = sorted(self.fields, key=lambda field: -bits_of(field.element))
+        starts = accumulate((field.size * self.blocks for field in fields), initial=0)
+        return {field.name: (field, start) for field, start in zip(fields, starts, strict=False)}
+
+    @cached_property
+    def lanes(self) -> int:
+        """The words in a vector: as many as waste little memory."""
+        words = self.blocks * self.encoding.size / ITEM
+        return next((n for n in (4, 2) if math.ceil(words / n) * n <= _MAX_PADDING * words), 1)
+
+    @property
+    def vectors(self) -> int:
+        return math.ceil(self.blocks * self.encoding.size / ITEM / self.lanes)
+
+    @property
+    def strip_shape(self) -> tuple[int, ...]:
+        return self.units, self.vectors, STRIP, self.lanes
+
+    def arrange(self, rows: Tensor) -> np.ndarray:
+        """The strips of these rows. Rows of zeros fill up the last."""
+        stored = rows.data.reshape(rows.rows, -1)
+        missing = self.units * self.blocks * self.encoding.size - stored.shape[1]
+        if missing or len(stored) % STRIP:
+            stored = np.pad(stored, ((0, -len(stored) % STRIP), (0, missing)))
+        blocks = stored.reshape(-1, self.blocks, self.encoding.size)
+        units = np.zeros((len(blocks), self.vectors * self.lanes * ITEM), np.uint8)
+        source = 0
+        for field in self.fields:
+            start = self.places[field.name][1]
+            copies = blocks[..., source : source + field.size].reshape(len(blocks), -1)
+            units[:, start : start + copies.shape[1]] = copies
+            source += field.size
+        vectors = units.view(f"V{self.lanes * ITEM}").reshape(-1, STRIP, self.units * self.vectors)
+        return np.ascontiguousarray(vectors.swapaxes(1, 2)).view(np.uint8)
+
+
+class Part(NamedTuple):
+    """As much of a matrix, or of a stack of experts' matrices, as fits one binding."""
+
+    layout: Layout
+    words: Buffer
+    experts: range
+    rows: range
+
+    @property
+    def strips(self) -> int:
+        return -(-len(self.rows) // STRIP)
+
+    def quads(self, expert: Index, row: Value, unit: Value, run: int) -> list[Value]:
+        """The 32 weights of one run of a unit, as vectors of four. `expert` and `row` count from this part's first."""
+        layout = self.layout
+        words = Array(self.words, I32, layout.lanes)
+
+        def word(index: int) -> Value:
+            return words[expert, row // STRIP, unit, index // layout.lanes, row % STRIP, 0][index % layout.lanes]
+
+        with _decoding():
+            return [_quad(layout, word, column) for column in range(run * RUN, (run + 1) * RUN, 4)]
+
+
+def upload(device: Device, tensor: Tensor) -> list[Part]:
+    """Put a matrix [rows, columns], or a stack of them, on the device."""
+    *_, rows, columns = tensor.shape
+    layout = Layout(ENCODINGS[tensor.type.name], columns)
+    strip_bytes = ITEM * math.prod(layout.strip_shape)
+    most_strips = max(1, device.binding_bytes // strip_bytes)
+    most_experts = max(1, most_strips // -(-rows // STRIP))
+    parts = []
+    for experts, own in product(_cut(range(tensor.rows // rows), most_experts), _cut(range(rows), most_strips * STRIP)):
+        shape = (len(experts), -(-len(own) // STRIP), *layout.strip_shape)
+        storage = device.resident(ITEM * math.prod(shape))
+        offset = 0
+        for expert, piece in product(experts, _cut(own, max(1, PIECE_BYTES // strip_bytes) * STRIP)):
+            stored = tensor.slice_rows(expert * rows + piece.start, expert * rows + piece.stop)
+            strips = layout.arrange(stored)
+            stored.release()
+            device.upload(storage.handle, strips, offset)
+            offset += strips.nbytes
+        parts.append(Part(layout, Buffer(storage, shape, dense_strides(shape)), experts, own))
+    return parts
+
+
+def _cut(whole: range, most: int) -> list[range]:
+    return [whole[start : start + most] for start in range(0, len(whole), most)]
+
+
+class _Block(Block):
+    """One block of a unit, whose words a function loads."""
+
+    def __init__(self, layout: Layout, word: Callable[[int], Value], number: int) -> None:
+        self._layout = layout
+        self._word = word
+        self._number = number
+
+    def __call__(self, name: str, index: Any = 0) -> Any:
+        field, start = self._layout.places[name]
+        bits = bits_of(field.element)
+        byte = start + self._number * field.size + index * bits // 8
+        word = self._word(byte // ITEM)
+        if bits == 32:
+            return word.view(field.element)
+        return Value((word >> byte % ITEM * 8 & (1 << bits) - 1).text, field.element)
+
+
+def _quad(layout: Layout, word: Callable[[int], Value], column: int) -> Value:
+    encoding: Any = layout.encoding  # its functions are annotated with cpu's values
+    if isinstance(layout.encoding, Float):
+        return vector([encoding.widen(_Block(layout, word, column + lane)("value")) for lane in range(4)])
+    number, column = divmod(column, encoding.values)
+    block = _Block(layout, word, number)
+    integers = encoding.quad(block, column)
+    if encoding.table:
+        levels = _look_up(encoding.table, emit(f"unpack4xU8({integers})", I32, 4)).to(F32)
+    else:
+        levels = emit(f"vec4<f32>({'unpack4xI8' if encoding.bits == 8 else 'unpack4xU8'}({integers}))", F32, 4)
+    scale, minimum = encoding.scaling(block, column // encoding.group)
+    weights = (levels - encoding.offset) * scale
+    return weights if minimum is None else weights - minimum
+
+
+def _look_up(table: tuple[int, ...], indices: Value) -> Value:
+    """In a table of 16 signed bytes. They are held in four words, as a GPU would keep an indexed array in memory."""
+    words = (np.array(table) + 128).astype(np.uint8).view("<u4").tolist()
+    even = (indices & 4).equals(0)
+    chosen = select(indices < 8, select(even, words[0], words[1]), select(even, words[2], words[3]))
+    return (chosen >> (indices & 3) * 8 & 255) - 128
+
+
+class _Instructions:
+    """What the descriptions of weight types need of an instruction set."""
+
+    def from_half(self, bits: Value) -> Value:
+        return unpack_halves(bits)[0]
+
+    def gather(self, name: str, words: bytes, indices: Value) -> Value:
+        return Array(_codebook(words), I32)[indices]
+
+
+@cache
+def _codebook(words: bytes) -> Buffer:
+    return Buffer.over(np.frombuffer(words, np.int32))
+
+
+@contextmanager
+def _decoding() -> Iterator[None]:
+    token = current_isa.set(_Instructions())
+    try:
+        yield
+    finally:
+        current_isa.reset(token)

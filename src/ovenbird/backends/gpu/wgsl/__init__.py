@@ -1,0 +1,1 @@
+"""The language of the kernels: Python whose operators write a WGSL shader."""
