@@ -85,4 +85,4 @@ def test_what_the_cases_leave_out(test, gpu):
 @slow
 @pytest.mark.parametrize("case", ["ssm_conv", "ssm_scan", "gated_delta_net", "ngram_ids"])
 def test_a_state_is_kept_after_each_drafted_token(case, gpu):
-    drafted.test_each_state_is_that_of_a_run_which_stopped_there(gpu, case, 4, 2)
+    drafted.test_each_state_is_that_of_a_run_which_stopped_there(gpu, case, 4, 6)
