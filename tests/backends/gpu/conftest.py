@@ -1,9 +1,10 @@
 import pytest
 
-from ovenbird.backends.gpu.device import adapters, find_adapter, open_device, subgroup_choices
+from ovenbird.backends.gpu.device import adapters, find_adapter, open_device
+from ovenbird.backends.gpu.kernels.tiles import Tile
 
 
-@pytest.fixture(scope="session", autouse=True)
+@pytest.fixture(scope="session")
 def gpu():
     """The best adapter's name as a device, even if it is a software one."""
     if not adapters():
@@ -12,11 +13,11 @@ def gpu():
 
 
 @pytest.fixture(params=["subgroups", "portable"])
-def features(request, monkeypatch):
+def features(request, gpu, monkeypatch):
     """Runs a test with the adapter's optional features, and without."""
     if request.param == "portable":
         monkeypatch.setenv("OVENBIRD_ISA", "portable")
-    elif "subgroup" not in adapters()[0].handle.features:
+    elif not adapters()[0].has_subgroups:
         pytest.skip("this adapter has no subgroups")
 
 
@@ -24,4 +25,15 @@ def features(request, monkeypatch):
 def device(gpu):
     """The open adapter that programs on `gpu` use."""
     adapter = find_adapter(gpu)
-    return open_device(adapter, subgroups=subgroup_choices(adapter)[0])
+    return open_device(adapter, subgroups=adapter.has_subgroups)
+
+
+@pytest.fixture(autouse=True)
+def use_tile(monkeypatch):
+    """A function that puts a tile in place of the trial's choice. By default it is one that rounds nothing."""
+
+    def use(tile):
+        monkeypatch.setattr("ovenbird.backends.gpu.self_check.choose_tile", lambda device, disk: tile)
+
+    use(Tile())
+    return use

@@ -9,7 +9,9 @@ from ovenbird import graph as g
 from ovenbird.backends.cache import CacheLayout
 from ovenbird.backends.cpu.self_check import random_tensor
 from ovenbird.backends.gpu.kernels.kernel import Kernel, write_shader
+from ovenbird.backends.gpu.kernels.tiles import Tile
 from ovenbird.backends.gpu.program import GpuProgram
+from ovenbird.backends.gpu.tuning import TILES
 from ovenbird.backends.program import Limits
 from tests.backends.gpu.test_weights import KINDS
 from tests.backends.op_cases import CASES, per_token
@@ -30,11 +32,11 @@ COMPLAINTS = """async sources => {
 }"""
 
 
-def shaders_of(outputs, device):
+def shaders_of(outputs, tile, device):
     """Those of every form of each kernel, with subgroups and without."""
     graph = g.Graph(outputs)
     layout = CacheLayout.plan(graph.slots, context=64, chunk=64, memory=1 << 20)
-    with closing(GpuProgram(device, graph, layout, Limits(64, 4, 64), [])) as program:
+    with closing(GpuProgram(device, tile, graph, layout, Limits(64, 4, 64), [])) as program:
         plan = program._plan(tuple(outputs), 1)
         for _, kernel in plan._setup + plan._steps:
             if isinstance(kernel, Kernel):
@@ -52,7 +54,9 @@ def test_chromium_accepts_the_kernels(device):
     for kind in KINDS:
         weight = g.weight(random_tensor(kind, (32, 256), np.random.default_rng(0)))
         graphs.append({"y": g.mul_mat(weight, per_token(256))})
-    sources = sorted({source for outputs in graphs for source in shaders_of(outputs, device)})
+    variants = [(outputs, Tile(packed=packed)) for outputs in graphs for packed in (False, True)]
+    variants += [(CASES["weights-experts"](), tile) for tile in TILES]
+    sources = sorted({source for variant in variants for source in shaders_of(*variant, device)})
     arguments = [*(each for each in OFFLINE if each != "--disable-gpu"), *SOFTWARE_WEBGPU]
     with sync_api.sync_playwright() as playwright:
         page = playwright.chromium.launch(executable_path=BROWSER, args=arguments).new_page()

@@ -41,6 +41,23 @@ def test_heads_that_are_wider_than_a_workgroup(gpu):
 
 
 @slow
+@pytest.mark.parametrize("name", ["attention-window", "attention_with_sinks", "sparse_attention", "latent_attention"])
+def test_a_long_context(name, gpu, monkeypatch):
+    """Each segment of the context then has several tiles."""
+    monkeypatch.setattr("tests.backends.op_cases.CONTEXT", 1200)
+    assert_matches_reference(CASES[name](), gpu, 1e-3, [(1100,), (1,), (3,)])
+
+
+@slow
+def test_a_recurrence_of_a_real_size(gpu, monkeypatch):
+    monkeypatch.setattr("tests.backends.op_cases.CONTEXT", 512)
+    q, k = (g.scale(g.rms_norm(per_token(1, 128, seed=seed), 1e-6), 128**-0.5) for seed in (1, 2))
+    gate, beta = g.scale(g.unary("softplus", per_token(2)), -0.1), g.unary("sigmoid", per_token(2, seed=1))
+    outputs = {"out": g.gated_delta_net(q, k, per_token(2, 128), gate, beta, key="state")}
+    assert_matches_reference(outputs, gpu, 2e-5, [(511,), (1,)])
+
+
+@slow
 def test_what_is_added_to_a_product_may_be_its_sibling(gpu):
     x = per_token(64)
     first, second, third = (g.mul_mat(constant(64, 64, seed=seed), x) for seed in range(3))

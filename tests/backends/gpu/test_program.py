@@ -2,6 +2,7 @@
 
 from collections import Counter
 from contextlib import closing
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from ovenbird.backends.batch import Batch, Span
 from ovenbird.backends.gpu import device as devices
 from ovenbird.backends.gpu.kernels import rows
 from ovenbird.backends.gpu.wgsl import reductions
+from ovenbird.backends.gpu.wgsl.shader import Shader
 from ovenbird.backends.standalone import lone_tables
 from ovenbird.base.options import Options
 from ovenbird.models import build_model
@@ -27,7 +29,7 @@ NORM = {"y": g.rms_norm(constant(3, 100), 1e-5)}
 
 @pytest.fixture
 def calls(device, monkeypatch):
-    """Counts the calls of some of wgpu's methods."""
+    """Counts dispatches, and the calls of some of wgpu's methods."""
     counts = Counter()
 
     def count(owner, name):
@@ -39,7 +41,11 @@ def calls(device, monkeypatch):
 
         monkeypatch.setattr(owner, name, counting)
 
-    count(type(device.commands().begin_compute_pass()), "dispatch_workgroups")
+    def commands(dispatches=(), record=device.commands):
+        counts["dispatches"] += len(dispatches)
+        return record(dispatches)
+
+    monkeypatch.setattr(device, "commands", commands)
     count(type(device.handle.queue), "submit")
     count(type(device.handle), "_create_buffer")  # which wgpu's own helpers call too
     count(type(device.handle), "create_bind_group")
@@ -72,7 +78,7 @@ def test_decode_is_one_submission_of_few_dispatches_and_makes_nothing(start, per
     two = tiny("llama")
     one = edited(two, {"block_count": 1}, {name: None for name in two.tensors if name.startswith("blk.1.")})
     fewer, more = (calls_in_a_step(file, gpu, calls, start) for file in (one, two))
-    assert more.pop("dispatch_workgroups") - fewer["dispatch_workgroups"] == per_layer
+    assert more.pop("dispatches") - fewer["dispatches"] == per_layer
     assert more == {"submit": 1}
 
 
@@ -128,12 +134,12 @@ def test_wrong_kernels_are_refused(gpu, fresh_devices, monkeypatch, tmp_path):
 
 @slow
 def test_wrong_subgroups_give_way_to_workgroup_memory(gpu, fresh_devices, monkeypatch, tmp_path, caplog):
-    if devices.subgroup_choices(devices.find_adapter(gpu)) == [False]:
+    if not devices.find_adapter(gpu).has_subgroups:
         pytest.skip("this adapter has no subgroups")
     monkeypatch.setattr(rows, "SUM", reductions.SUM._replace(subgroup_function="subgroupMax"))
     actual = run_graph(NORM, device=gpu, cache_dir=tmp_path)["y"]
     np.testing.assert_allclose(actual, run_graph(NORM, device="reference")["y"], rtol=1e-5)
-    assert "without subgroups" in caplog.text
+    assert "trying plainer kernels" in caplog.text
 
 
 def test_a_tensor_beyond_a_binding_is_refused_with_advice(gpu, device):
@@ -170,7 +176,14 @@ def test_a_lost_device_loses_no_tokens_and_can_be_opened_again(gpu, fresh_device
         assert started(engine, prompt(5)).predict().tokens == reply.tokens
 
 
-def test_a_forked_process_is_refused_before_it_can_hang(gpu, device, monkeypatch):
-    monkeypatch.setattr(device, "_process", 0)
-    with pytest.raises(DeviceError, match="forked"), device.errors():
-        pass
+def test_an_invalid_dispatch_is_an_error(fresh_devices, device):
+    shader = Shader(1, subgroups=False)
+    pipeline = device.compile(shader)
+    too_wide = devices.Dispatch(pipeline.handle, device.bind(pipeline, []), (2**31, 1))
+    with pytest.raises(DeviceError, match="failed"), device.errors():
+        device.submit(device.commands([too_wide]))
+
+
+def test_a_forked_process_is_refused_before_it_can_hang(device):
+    with pytest.raises(DeviceError, match="forked"):
+        devices.Device(replace(device.adapter, process=0), subgroups=False)

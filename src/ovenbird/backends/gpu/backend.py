@@ -8,9 +8,9 @@ from ovenbird.backends.compose.split import Placement, SplitProgram
 from ovenbird.backends.cpu import program as cpu
 from ovenbird.backends.cpu.buffers import ITEM
 from ovenbird.backends.gpu.cache import fit_layout
-from ovenbird.backends.gpu.device import Device, Handle, find_adapter, identity, subgroup_choices
+from ovenbird.backends.gpu.device import Device, Handle, find_adapter, identity
 from ovenbird.backends.gpu.program import PASSES, GpuProgram
-from ovenbird.backends.gpu.self_check import sound_device
+from ovenbird.backends.gpu.self_check import is_portable, sound_device
 from ovenbird.backends.program import Backend, Limits, Program
 from ovenbird.base.disk_cache import DiskCache
 from ovenbird.base.options import Options
@@ -20,14 +20,14 @@ log = logging.getLogger(__name__)
 
 
 def compile_graph(graph: Graph, options: Options, layout: CacheLayout, limits: Limits) -> Program:
-    device = sound_device(find_adapter(options.device), graph, DiskCache(options.cache_folder))
-    log.info("gpu is %s, %s subgroups", device.adapter.label, "with" if device.subgroups else "without")
+    device, tile = sound_device(find_adapter(options.device), graph, DiskCache(options.cache_folder))
+    log.info("gpu is %s, %s subgroups, and %s", device.adapter.label, "with" if device.subgroups else "without", tile)
     layout = fit_layout(layout, device)
     limits = _fit_limits(limits, graph, device)
     scratch: list[Handle] = []
 
     def on_gpu(part: Graph, layout: CacheLayout) -> Program:
-        return GpuProgram(device, part, layout, limits, scratch)
+        return GpuProgram(device, tile, part, layout, limits, scratch)
 
     def on_cpu(part: Graph, layout: CacheLayout) -> Program:
         return cpu.compile_graph(
@@ -42,7 +42,7 @@ def compile_graph(graph: Graph, options: Options, layout: CacheLayout, limits: L
 
 def machine(options: Options) -> object:
     adapter = find_adapter(options.device)
-    return identity(adapter), subgroup_choices(adapter), options.splits_graph and cpu.machine(options)
+    return identity(adapter), is_portable(), options.splits_graph and cpu.machine(options)
 
 
 def _is_expert_work(node: Node) -> bool:

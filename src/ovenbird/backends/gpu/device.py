@@ -3,18 +3,20 @@
 import os
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ovenbird.backends.cpu.buffers import Storage
-from ovenbird.backends.gpu.wgsl.shader import Shader
+from ovenbird.backends.gpu.wgsl.shader import GRID_WIDTH, Shader
+from ovenbird.base.code import code_digest
 from ovenbird.base.errors import DeviceError
 
 try:
     import wgpu
+    from wgpu.backends.wgpu_native import ffi, lib
 except ImportError as error:
     message = f"device='gpu' needs wgpu, which has wheels for x86-64 and 64-bit Arm ({error})"
     raise DeviceError(message, field="device") from error
@@ -43,10 +45,15 @@ class Adapter:
     api: str
     driver: str
     handle: Handle
+    process: int = field(default_factory=os.getpid)  # the one that found it
 
     @property
     def label(self) -> str:
         return f"{self.name} on {self.api}"
+
+    @property
+    def has_subgroups(self) -> bool:
+        return "subgroup" in self.handle.features
 
 
 @cache
@@ -81,14 +88,9 @@ def list_devices() -> dict[str, str]:
 
 
 def identity(adapter: Adapter) -> object:
-    """All that decides what a shader computes."""
-    return adapter.label, adapter.driver, wgpu.__version__
-
-
-def subgroup_choices(adapter: Adapter) -> list[bool]:
-    """Whether to use subgroups, in the order to try."""
-    wanted = os.environ.get("OVENBIRD_ISA") != "portable"
-    return [True, False] if wanted and "subgroup" in adapter.handle.features else [False]
+    """All that decides what the kernels compute on an adapter."""
+    code = code_digest("ovenbird.backends.gpu", "ovenbird.backends.cpu.weights")
+    return adapter.label, adapter.driver, wgpu.__version__, code
 
 
 @dataclass(eq=False)
@@ -110,13 +112,25 @@ class Pipeline(NamedTuple):
     layout: Handle
 
 
+class Dispatch(NamedTuple):
+    """A pipeline with its buffers, and the workgroups to run it on. `work` is roughly its multiplications."""
+
+    pipeline: Handle
+    bindings: Handle
+    grid: tuple[int, int]
+    work: int = 0
+
+
+def grid_of(workgroups: int) -> tuple[int, int]:
+    return min(workgroups, GRID_WIDTH), -(-workgroups // GRID_WIDTH)
+
+
 class Device:
     """An open adapter. `binding_bytes` is the most that a kernel can see of one buffer."""
 
     def __init__(self, adapter: Adapter, *, subgroups: bool) -> None:
         self.adapter = adapter
         self.subgroups = subgroups
-        self._process = os.getpid()
         with self.errors():
             self.handle = adapter.handle.request_device_sync(required_features=["subgroup"] if subgroups else [])
         limits = self.handle.limits
@@ -127,7 +141,7 @@ class Device:
     @contextmanager
     def errors(self) -> Iterator[None]:
         """Turn wgpu's errors into ours. It reports a request that failed later as a `RuntimeError`."""
-        if os.getpid() != self._process:
+        if os.getpid() != self.adapter.process:
             advice = "open the model only after the fork, or start workers with 'spawn'"
             raise DeviceError(f"a GPU cannot be used by a process that was forked after it was opened; {advice}")
         try:
@@ -177,8 +191,22 @@ class Device:
         """The bytes of each (buffer, offset, size), one after another."""
         return self.finish(self.commands(), parts, self.allocate_readable(sum(size for _, _, size in parts)))
 
-    def commands(self) -> Handle:
-        return self.handle.create_command_encoder()
+    def commands(self, dispatches: Sequence[Dispatch] = ()) -> Handle:
+        """A command encoder that starts with these dispatches.
+
+        They are most of the host's work in a step, so they go straight to the C library, past wgpu's Python wrappers.
+        It reports their errors only when the commands are finished, so none is missed.
+        """
+        commands = self.handle.create_command_encoder()
+        if dispatches:
+            computing = commands.begin_compute_pass()
+            native = computing._internal
+            for pipeline, bindings, (width, height), _ in dispatches:
+                lib.wgpuComputePassEncoderSetPipeline(native, pipeline._internal)
+                lib.wgpuComputePassEncoderSetBindGroup(native, 0, bindings._internal, 0, ffi.NULL)
+                lib.wgpuComputePassEncoderDispatchWorkgroups(native, width, height, 1)
+            computing.end()
+        return commands
 
     def submit(self, commands: Handle) -> None:
         self.handle.queue.submit([commands.finish()])

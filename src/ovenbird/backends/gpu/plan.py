@@ -3,7 +3,6 @@
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
 
 import numpy as np
 
@@ -11,25 +10,15 @@ from ovenbird.backends.cpu.buffers import ITEM, Buffer, Storage, fixed_lengths
 from ovenbird.backends.cpu.kernels.kernel import Extent
 from ovenbird.backends.cpu.lowering.context import extent_of
 from ovenbird.backends.gpu.batch_words import BatchWords, Sizes
-from ovenbird.backends.gpu.device import Device, Handle, Resident
+from ovenbird.backends.gpu.device import Device, Dispatch, Handle, Resident, grid_of
 from ovenbird.backends.gpu.kernels.kernel import Kernel, compile_kernel, signature
 from ovenbird.backends.gpu.lowering import lower
 from ovenbird.backends.gpu.lowering.context import LookUp, Lowering, Step
-from ovenbird.backends.gpu.wgsl.shader import GRID_WIDTH
 from ovenbird.graph.node import DType
 
 # Windows resets a GPU that is busy for two seconds. A slow one does this many multiplications in half a second.
 _MAX_WORK = 5 * 10**10
 _MAX_SCHEDULES = 64
-
-
-class Dispatch(NamedTuple):
-    """A kernel as one size of batch runs it."""
-
-    pipeline: Handle
-    bindings: Handle
-    grid: tuple[int, int]
-    work: int
 
 
 Schedule = list[tuple[str, Dispatch | LookUp]]
@@ -87,8 +76,7 @@ class Plan:
             if isinstance(action, LookUp):
                 schedule.append((label, action))
             elif count := action.workgroups(sizes):
-                grid = (min(count, GRID_WIDTH), -(-count // GRID_WIDTH))
-                schedule.append((label, Dispatch(*self._bind(action), grid, action.work(sizes))))
+                schedule.append((label, Dispatch(*self._bind(action), grid_of(count), action.work(sizes))))
         return schedule
 
     def _bind(self, kernel: Kernel) -> tuple[Handle, Handle]:
@@ -110,29 +98,23 @@ class Plan:
 
     def _record(self, schedule: Schedule, sizes: Sizes) -> Handle:
         """The commands, not yet submitted. Earlier ones are, if there is much work or the host needs their results."""
-        commands = self._device.commands()
-        computing = commands.begin_compute_pass()
+        pending: list[Dispatch] = []
         work = 0
         for _, action in schedule:
             if isinstance(action, LookUp):
                 must_submit = action.ids.storage.memory is None
             else:
-                must_submit = work > 0 and work + action.work > _MAX_WORK
-            if must_submit:
-                computing.end()
-                self._device.submit(commands)
-                commands = self._device.commands()
-                computing = commands.begin_compute_pass()
+                must_submit = work + action.work > _MAX_WORK
+            if must_submit and pending:
+                self._device.submit(self._device.commands(pending))
+                pending = []
                 work = 0
             if isinstance(action, LookUp):
                 self._look_up(action, sizes)
             else:
-                computing.set_pipeline(action.pipeline)
-                computing.set_bind_group(0, action.bindings)
-                computing.dispatch_workgroups(*action.grid)
+                pending.append(action)
                 work += action.work
-        computing.end()
-        return commands
+        return self._device.commands(pending)
 
     def _run_timed(self, schedule: Schedule, sizes: Sizes, seconds: defaultdict[str, float]) -> None:
         for entry in schedule:

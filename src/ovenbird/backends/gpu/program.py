@@ -14,6 +14,7 @@ from ovenbird.backends.cpu.lowering.indexing import stored_table
 from ovenbird.backends.gpu.batch_words import BatchWords
 from ovenbird.backends.gpu.cache import GpuCache
 from ovenbird.backends.gpu.device import Device, Handle, handle_of
+from ovenbird.backends.gpu.kernels.tiles import Tile
 from ovenbird.backends.gpu.lowering.context import Lowering
 from ovenbird.backends.gpu.lowering.matmul import matrix_of
 from ovenbird.backends.gpu.plan import Plan
@@ -33,10 +34,11 @@ class GpuProgram:
     """A program whose steps are dispatches of WGSL kernels. Programs that run in turn may share their `scratch`."""
 
     def __init__(
-        self, device: Device, graph: Graph, layout: CacheLayout, limits: Limits, scratch: list[Handle]
+        self, device: Device, tile: Tile, graph: Graph, layout: CacheLayout, limits: Limits, scratch: list[Handle]
     ) -> None:
         self.limits = limits
         self._device = device
+        self._tile = tile
         self._plans: dict[tuple[str, ...], Plan] = {}
         with device.errors():
             self._memory = GpuCache(device, layout, partial(_forget_bindings, self._plans))
@@ -96,7 +98,7 @@ class GpuProgram:
             self._plans.pop(keys, None)
             room = min(max(_FIRST_OUTPUT_ROWS, 1 << (output_rows - 1).bit_length()), self.limits.tokens)
             lowering = Lowering(
-                self._graph.for_outputs(keys), self.limits, room, self._memory, self._matrices, self._leaf
+                self._graph.for_outputs(keys), self.limits, room, self._tile, self._memory, self._matrices, self._leaf
             )
             self._plans[keys] = Plan(self._device, lowering, keys, self._batch, self._scratch)
         return self._plans[keys]

@@ -21,12 +21,12 @@ import numpy as np
 from ovenbird.backends.cpu.buffers import ITEM, Buffer, dense_strides
 from ovenbird.backends.cpu.codegen.maths import current_isa
 from ovenbird.backends.cpu.codegen.values import F32, I32, bits_of
-from ovenbird.backends.cpu.weights.blocks import RUN, Block, Encoding, Field, Float, Quant
+from ovenbird.backends.cpu.weights.blocks import RUN, Block, Encoding, Field, Quant
 from ovenbird.backends.cpu.weights.quants import ENCODINGS
 from ovenbird.backends.gpu.device import Device
 from ovenbird.backends.gpu.wgsl.arrays import Array
 from ovenbird.backends.gpu.wgsl.maths import unpack_halves
-from ovenbird.backends.gpu.wgsl.values import Index, Value, emit, select, vector
+from ovenbird.backends.gpu.wgsl.values import Index, Value, as_value, emit, select, vector
 from ovenbird.formats.open_file import PIECE_BYTES
 from ovenbird.formats.tensor import Tensor
 
@@ -99,6 +99,18 @@ class Layout:
         return np.ascontiguousarray(vectors.swapaxes(1, 2)).view(np.uint8)
 
 
+class Quad(NamedTuple):
+    """Four quantised weights: each is one of the signed `bytes` of a word, times `scale`, plus `base`."""
+
+    bytes: Value
+    scale: Value
+    base: Value
+
+    @property
+    def levels(self) -> Value:
+        return emit(f"vec4<f32>(unpack4xI8({self.bytes}))", F32, 4)
+
+
 class Part(NamedTuple):
     """As much of a matrix, or of a stack of experts' matrices, as fits one binding."""
 
@@ -111,16 +123,27 @@ class Part(NamedTuple):
     def strips(self) -> int:
         return -(-len(self.rows) // STRIP)
 
-    def quads(self, expert: Index, row: Value, unit: Value, run: int) -> list[Value]:
+    def floats(self, expert: Index, row: Value, unit: Value, run: int) -> list[Value]:
         """The 32 weights of one run of a unit, as vectors of four. `expert` and `row` count from this part's first."""
-        layout = self.layout
-        words = Array(self.words, I32, layout.lanes)
-
-        def word(index: int) -> Value:
-            return words[expert, row // STRIP, unit, index // layout.lanes, row % STRIP, 0][index % layout.lanes]
-
+        encoding: Any = self.layout.encoding  # its functions are annotated with cpu's values
+        if isinstance(self.layout.encoding, Quant):
+            return [quad.levels * quad.scale + quad.base for quad in self.integers(expert, row, unit, run)]
+        word = self._reader(expert, row, unit)
         with _decoding():
-            return [_quad(layout, word, column) for column in range(run * RUN, (run + 1) * RUN, 4)]
+            values = [encoding.widen(_Block(self.layout, word, column)("value")) for column in range(RUN)]
+        return [vector(values[first : first + 4]) for first in range(0, RUN, 4)]
+
+    def integers(self, expert: Index, row: Value, unit: Value, run: int) -> list[Quad]:
+        """The same of a quantised type, not yet scaled."""
+        word = self._reader(expert, row, unit)
+        with _decoding():
+            return [_quad(self.layout, word, column) for column in range(run * RUN, (run + 1) * RUN, 4)]
+
+    def _reader(self, expert: Index, row: Value, unit: Value) -> Callable[[int], Value]:
+        """A function that loads a word of this row's unit."""
+        lanes = self.layout.lanes
+        words = Array(self.words, I32, lanes)
+        return lambda index: words[expert, row // STRIP, unit, index // lanes, row % STRIP, 0][index % lanes]
 
 
 def upload(device: Device, tensor: Tensor) -> list[Part]:
@@ -167,20 +190,16 @@ class _Block(Block):
         return Value((word >> byte % ITEM * 8 & (1 << bits) - 1).text, field.element)
 
 
-def _quad(layout: Layout, word: Callable[[int], Value], column: int) -> Value:
-    encoding: Any = layout.encoding  # its functions are annotated with cpu's values
-    if isinstance(layout.encoding, Float):
-        return vector([encoding.widen(_Block(layout, word, column + lane)("value")) for lane in range(4)])
-    number, column = divmod(column, encoding.values)
+def _quad(layout: Layout, word: Callable[[int], Value], column: int) -> Quad:
+    quant: Any = layout.encoding
+    number, column = divmod(column, quant.values)
     block = _Block(layout, word, number)
-    integers = encoding.quad(block, column)
-    if encoding.table:
-        levels = _look_up(encoding.table, emit(f"unpack4xU8({integers})", I32, 4)).to(F32)
-    else:
-        levels = emit(f"vec4<f32>({'unpack4xI8' if encoding.bits == 8 else 'unpack4xU8'}({integers}))", F32, 4)
-    scale, minimum = encoding.scaling(block, column // encoding.group)
-    weights = (levels - encoding.offset) * scale
-    return weights if minimum is None else weights - minimum
+    integers = quant.quad(block, column)
+    if quant.table:
+        integers = emit(f"pack4xU8({_look_up(quant.table, emit(f'unpack4xU8({integers})', I32, 4))})", I32)
+    scale, minimum = quant.scaling(block, column // quant.group)
+    base = scale * -quant.offset if quant.offset else as_value(0.0)
+    return Quad(integers, scale, base if minimum is None else base - minimum)
 
 
 def _look_up(table: tuple[int, ...], indices: Value) -> Value:

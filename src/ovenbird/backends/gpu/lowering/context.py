@@ -11,6 +11,7 @@ from ovenbird.backends.gpu.cache import GpuCache
 from ovenbird.backends.gpu.device import Resident
 from ovenbird.backends.gpu.kernels.kernel import Kernel
 from ovenbird.backends.gpu.kernels.rows import Rows
+from ovenbird.backends.gpu.kernels.tiles import Tile
 from ovenbird.backends.gpu.weights import Part
 from ovenbird.backends.program import Limits
 from ovenbird.formats.tensor import Tensor
@@ -41,12 +42,14 @@ class Lowering(Fusion):
         graph: Graph,
         limits: Limits,
         output_rows: int,
+        tile: Tile,
         cache: GpuCache,
         matrices: Mapping[Tensor, Sequence[Part]],
         leaf: Callable[[Node], Buffer],
     ) -> None:
         super().__init__(graph, limits, leaf)
         self.output_rows = output_rows
+        self.tile = tile
         self.cache = cache
         self.matrices = matrices
         self.setup: list[Step] = []

@@ -1,11 +1,14 @@
 """Matmuls and convolutions. Each gets a kernel for every size of batch, and a step dispatches the one that suits it."""
 
 import sys
+from functools import cache
 
-from ovenbird.backends.cpu.buffers import Buffer
+from ovenbird.backends.cpu.buffers import Buffer, fixed_lengths
 from ovenbird.backends.cpu.lowering.context import constant_matrix, extent_of
+from ovenbird.backends.cpu.weights.blocks import RUN, Quant
 from ovenbird.backends.gpu.kernels.indexing import Im2col
-from ovenbird.backends.gpu.kernels.matmul import MatVec, PlainMatmul, Product, Route, TiledMatmul
+from ovenbird.backends.gpu.kernels.matmul import MatVec, PlainMatmul, Product
+from ovenbird.backends.gpu.kernels.tiles import ROUNDED_RUN_WORDS, PackedMatmul, RoundRuns, Route, TiledMatmul
 from ovenbird.backends.gpu.lowering.context import Lowering
 from ovenbird.formats.tensor import Tensor
 from ovenbird.graph import Node, ops
@@ -49,7 +52,7 @@ def mul_mat_id(lowering: Lowering, node: Node, op: ops.MulMatId) -> Buffer:
     routes = lowering.once((ids, experts.dim(0), lowering.is_steady(node)), route)
     products = _sibling_products(lowering, node)
     lowering.add(*(MatVec(tokens, range(many.start), few, ids=chosen) for few in _in_dispatches(products)))
-    lowering.add(*(TiledMatmul(tokens, many, product, routes) for product in products))
+    _add_tiled(lowering, lowering.buffer(x), ids.shape, many, products, routes)
     return lowering.buffers[node]
 
 
@@ -70,7 +73,25 @@ def im2col(lowering: Lowering, node: Node, op: ops.Im2col) -> Buffer:
 def _multiply(lowering: Lowering, x: Buffer, products: list[Product]) -> None:
     for few in _in_dispatches(products):
         lowering.add(MatVec(x, range(2), few), MatVec(x, range(2, _TILED_FROM), few, _FEW_TOKENS))
-    lowering.add(*(TiledMatmul(x, range(_TILED_FROM, sys.maxsize), product) for product in products))
+    _add_tiled(lowering, x, x.shape[:-1], range(_TILED_FROM, sys.maxsize), products)
+
+
+def _add_tiled(
+    lowering: Lowering, x: Buffer, tokens: Shape, counts: range, products: list[Product], routes: Buffer | None = None
+) -> None:
+    """`tokens` is the shape that the rows of `x` are broadcast to."""
+
+    @cache
+    def rounded() -> Buffer:
+        out = lowering.allocate((*x.shape[:-1], fixed_lengths(x.shape)[-1] // RUN * ROUNDED_RUN_WORDS))
+        lowering.add(RoundRuns(x, out, extent_of(tokens), counts))
+        return out
+
+    for product in products:
+        packed = lowering.tile.packed and isinstance(product.part.layout.encoding, Quant)
+        rows = rounded() if packed else x
+        kernel = PackedMatmul if packed else TiledMatmul
+        lowering.add(kernel(_broadcast(rows, (*tokens, rows.shape[-1])), counts, product, lowering.tile, routes))
 
 
 def _in_dispatches(products: list[Product]) -> list[tuple[Product, ...]]:
