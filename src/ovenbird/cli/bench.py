@@ -55,7 +55,11 @@ def bench(
     if checked.device.lower() in ("cpu", "openvino", "openvino:cpu"):
         from ovenbird.backends.cpu.limits import measure_machine
 
-        _add_shares(report, engine.graph, *measure_machine(checked.thread_count, checked))
+        _add_shares(report, engine.graph, *measure_machine(checked.thread_count, checked), "integer")
+    elif checked.backend == "gpu":
+        from ovenbird.backends.gpu.limits import measure_device
+
+        _add_shares(report, engine.graph, *measure_device(checked), "float")
     (show_json if as_json else _show_report)(report)
 
 
@@ -88,8 +92,8 @@ def _seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def _add_shares(report: Report, graph: "Graph | None", bandwidth: float, peak: float) -> None:
-    report["machine"] = {"read_bytes_per_second": bandwidth, "integer_operations_per_second": peak}
+def _add_shares(report: Report, graph: "Graph | None", bandwidth: float, peak: float, arithmetic: str) -> None:
+    report["machine"] = {"read_bytes_per_second": bandwidth, f"{arithmetic}_operations_per_second": peak}
     if graph is None:
         return
     for phase in _PHASES:
@@ -97,7 +101,7 @@ def _add_shares(report: Report, graph: "Graph | None", bandwidth: float, peak: f
         step = result["tokens"] if phase == "prefill" else 1
         read, operations = (amount / step * result["tokens_per_second"] for amount in step_cost(graph, step))
         result |= {"bytes_per_second": read, "share_of_bandwidth": read / bandwidth}
-        result |= {"operations_per_second": operations, "share_of_integer_peak": operations / peak}
+        result |= {"operations_per_second": operations, f"share_of_{arithmetic}_peak": operations / peak}
 
 
 def step_cost(graph: "Graph", tokens: int) -> tuple[float, float]:
@@ -118,16 +122,17 @@ def step_cost(graph: "Graph", tokens: int) -> tuple[float, float]:
 def _show_report(report: Report) -> None:
     start = f"load {report['load_seconds']:.2f} s, compile {report['compile_seconds']:.2f} s"
     show(f"{report['model']} on {report['device']}, {report['threads']} threads; {start}")
+    arithmetic = "float" if report["device"].startswith("gpu") else "integer"
     if machine := report.get("machine"):
         bandwidth, peak = (limit / 1e9 for limit in machine.values())
-        show(f"this machine reads {bandwidth:.1f} GB/s and peaks at {peak:,.0f} integer GOP/s")
+        show(f"this machine reads {bandwidth:.1f} GB/s and peaks at {peak:,.0f} {arithmetic} GOP/s")
     header = ["", "tokens", "tokens/s"]
     rows = [[phase, report[phase]["tokens"], f"{report[phase]['tokens_per_second']:,.1f}"] for phase in _PHASES]
     if "bytes_per_second" in report["decode"]:
         header += ["weights GB/s", "of bandwidth", "GOP/s", "of peak"]
         for row, result in zip(rows, map(report.__getitem__, _PHASES), strict=True):
             row += [f"{result['bytes_per_second'] / 1e9:.1f}", f"{result['share_of_bandwidth']:.0%}"]
-            row += [f"{result['operations_per_second'] / 1e9:.1f}", f"{result['share_of_integer_peak']:.0%}"]
+            row += [f"{result['operations_per_second'] / 1e9:.1f}", f"{result[f'share_of_{arithmetic}_peak']:.0%}"]
     show()
     show_table(header, rows, numbers=range(1, len(header)))
     for phase in _PHASES:

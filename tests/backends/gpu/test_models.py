@@ -1,5 +1,7 @@
 """Whole models on a GPU, through the tests that they pass on the other backends."""
 
+import json
+
 import pytest
 
 from tests.backends.gpu.test_ops import slow
@@ -79,6 +81,14 @@ def test_sessions_in_any_order_equal_a_lone_run_on_cpu(kind, gpu):
 @slow
 def test_compare_finds_no_fault(gpu):
     invoke("compare", fixture_path("models/llama/model.gguf"), "--device", gpu)
+
+
+@slow
+def test_devices_lists_it_and_bench_sets_it_against_its_own_limits(gpu):
+    assert gpu in json.loads(invoke("devices", "--json").stdout)
+    bench = ("bench", fixture_path("models/llama/model.gguf"), "--prompt-tokens", 16, "--max-tokens", 2, "--rounds", 1)
+    shown = invoke(*bench, "--device", gpu, "--profile").stdout
+    assert "of bandwidth" in shown and "float GOP/s" in shown and "mul_mat" in shown
 
 
 @slow
