@@ -83,7 +83,7 @@ def test_clearing_spares_other_peoples_files(tmp_path):
 
 def test_small_entries_do_not_each_cost_a_look_at_all_the_others(tmp_path, monkeypatch):
     cache, looks = DiskCache(tmp_path), []
-    monkeypatch.setattr(cache, "entries", lambda real=cache.entries: looks.append(1) or real())
+    monkeypatch.setattr(cache, "trim", lambda keep, real=cache.trim: looks.append(1) or real(keep))
     for number in range(50):
         store(cache, str(number), b"a kernel")
     assert len(looks) == 1

@@ -11,7 +11,8 @@ from tests.backends.test_ops import assert_matches_reference
 
 
 def test_the_table_has_every_op():
-    assert set(g.ops.Op.__subclasses__()) - set(LOWERINGS) == {g.ops.Weight, g.ops.NgramIds}
+    # `StoreKeys` belongs to a model's own drafter, which this device refuses.
+    assert set(g.ops.Op.__subclasses__()) - set(LOWERINGS) == {g.ops.Weight, g.ops.NgramIds, g.ops.StoreKeys}
 
 
 def test_an_attribute_that_no_lowering_knows_is_left_to_cpu(monkeypatch):
