@@ -7,12 +7,14 @@ from concurrent.futures import ProcessPoolExecutor
 import llvmlite.binding as llvm
 import pytest
 
+from ovenbird import Engine
 from ovenbird import graph as g
 from ovenbird.backends.cpu.compiler import Compiler, Routine, build_module, host
 from ovenbird.backends.cpu.isa import choice
 from ovenbird.backends.cpu.isa.arm import NeonDotprod, NeonI8mm
 from ovenbird.backends.cpu.isa.portable import Isa
 from tests.backends.op_cases import CASES, run_steps
+from tests.support import fixture_path
 
 TARGETS = {
     "apple": (NeonDotprod(), "arm64-apple-macosx", "apple-m1"),
@@ -22,13 +24,15 @@ TARGETS = {
 X86_ONLY = {"Bfloat16Matmul"}
 
 
-def routines_of_the_op_cases():
-    """They are found by running the cases with the portable kernels, whose vectors are as wide as NEON's."""
+def routines_in_use():
+    """They are found by running the op cases with the portable kernels, whose vectors are as wide as NEON's."""
     routines, address = {}, Compiler.address
     choice.FASTEST_FIRST = [Isa()]
     Compiler.address = lambda self, routine: routines.setdefault(routine, address(self, routine))
     for build in CASES.values():
         run_steps(g.Graph(build()), "cpu")
+    with Engine(fixture_path("models/llama/model.gguf")) as engine:  # for the kernels that read a file
+        engine.complete([1, 2, 3], max_tokens=1)
     return list(routines)
 
 
@@ -50,7 +54,7 @@ def link_all(target):
     empty.triple = triple
     linker, emitter = llvm.create_mcjit_compiler(empty, machine()), machine()
     linked = set()
-    for number, routine in enumerate(routines_of_the_op_cases()):
+    for number, routine in enumerate(routines_in_use()):
         code = emitter.emit_object(build_module(routine, f"routine{number}", isa, emitter))
         linker.add_object_file(llvm.ObjectFileRef.from_data(code))
         linker.finalize_object()
