@@ -7,7 +7,7 @@ import numpy as np
 from filelock import FileLock
 
 from benchmarks import random_models
-from ovenbird.backends.cpu.self_check import random_tensor
+from ovenbird.backends.shared.weights.samples import random_tensor
 from ovenbird.base.files import atomic_path
 from ovenbird.formats.tensor import TensorType
 from ovenbird.loading.sources import locate

@@ -1,9 +1,8 @@
 import pytest
 
-from ovenbird.backends.cpu.buffers import Buffer, Storage
-from ovenbird.backends.cpu.kernels.kernel import Extent
 from ovenbird.backends.cpu.kernels.selection import TopK
 from ovenbird.backends.cpu.plan import Step
+from ovenbird.backends.shared.buffers import Buffer, Extent, Storage
 
 KERNEL = TopK(Extent(None), 8, 2)
 X, OUT = (Buffer(Storage(32), (8,), (1,)) for _ in range(2))

@@ -15,7 +15,7 @@ from ovenbird.backends.cpu.isa.x86 import Avx2, Avx512Bf16, Avx512Vnni, AvxVnni
 from ovenbird.backends.cpu.kernels.bfloat16_matmul import Bfloat16Matmul
 from ovenbird.backends.cpu.kernels.float_matmul import FloatMatmul
 from ovenbird.backends.cpu.kernels.quant_matmul import QuantMatmul
-from ovenbird.backends.cpu.weights.quants import ENCODINGS
+from ovenbird.backends.shared.weights.quants import ENCODINGS
 from ovenbird.formats.tensor import Tensor, TensorType
 from tests.backends.op_cases import values
 from tests.backends.test_ops import assert_matches_reference

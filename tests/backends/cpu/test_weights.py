@@ -7,9 +7,9 @@ import pytest
 
 from ovenbird import graph as g
 from ovenbird import run_graph
-from ovenbird.backends.cpu.self_check import random_tensor
-from ovenbird.backends.cpu.weights.packed import packed_size
-from ovenbird.backends.cpu.weights.quants import ENCODINGS
+from ovenbird.backends.cpu.packed import packed_size
+from ovenbird.backends.shared.weights.quants import ENCODINGS
+from ovenbird.backends.shared.weights.samples import random_tensor
 from ovenbird.formats.quants import FLOAT_TYPES, FORMATS, loaded_bytes
 from ovenbird.formats.tensor import Tensor, TensorType
 from tests.support import relative_error

@@ -7,12 +7,12 @@ import pytest
 
 from ovenbird import graph as g
 from ovenbird.backends.cache import CacheLayout
-from ovenbird.backends.cpu.self_check import random_tensor
 from ovenbird.backends.gpu.kernels.kernel import Kernel, write_shader
 from ovenbird.backends.gpu.kernels.tiles import Tile
 from ovenbird.backends.gpu.program import GpuProgram
 from ovenbird.backends.gpu.tuning import TILES
 from ovenbird.backends.program import Limits
+from ovenbird.backends.shared.weights.samples import random_tensor
 from tests.backends.gpu.test_weights import KINDS
 from tests.backends.op_cases import CASES, per_token
 from tests.server.page.browsing import BROWSER, OFFLINE

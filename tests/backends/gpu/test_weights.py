@@ -5,10 +5,10 @@ import pytest
 
 from ovenbird import graph as g
 from ovenbird import run_graph
-from ovenbird.backends.cpu.self_check import random_tensor
-from ovenbird.backends.cpu.weights.quants import ENCODINGS
 from ovenbird.backends.gpu.kernels.tiles import Tile
 from ovenbird.backends.gpu.weights import Layout, upload
+from ovenbird.backends.shared.weights.quants import ENCODINGS
+from ovenbird.backends.shared.weights.samples import random_tensor
 from ovenbird.formats.quants import FLOAT_TYPES, FORMATS
 from ovenbird.formats.tensor import BLOCK_SIZES, TensorType
 from tests.backends.gpu.test_ops import assert_matches_reference

@@ -5,7 +5,7 @@ run-time argument. Machine code is cached by processor and by this package's cod
 
     codegen/    the kernel language: vector values with operators, typed pointers, `with loop(...)`
     isa/        one class for each instruction set, with the few primitives that differ
-    weights/    one description of each quant type, from which packing, products and look-ups are generated
+    packed.py   quantised blocks as the products read them, generated from the descriptions in `shared/weights`
     kernels/    the kernels, as frozen values that hold their shapes
     lowering/   from a graph to a plan's steps, with one function for each op
     threads/    the process's one pool, and the native code that walks a plan

@@ -7,7 +7,6 @@ import numpy as np
 
 from ovenbird.backends.batch import Batch, Span
 from ovenbird.backends.cache import PAGE_TOKENS, CacheLayout, HostCache, page_rows
-from ovenbird.backends.cpu.kernels.kernel import Extent
 from ovenbird.backends.cpu.kernels.pages import (
     MAX_SCALE,
     SCALE_GROUP,
@@ -18,6 +17,7 @@ from ovenbird.backends.cpu.kernels.pages import (
     StoreKeys,
 )
 from ovenbird.backends.cpu.plan import Step
+from ovenbird.backends.shared.buffers import Extent
 from ovenbird.base.reservation import Reservation
 from ovenbird.graph import Axis
 from ovenbird.graph.ops import KVSlot, Slot

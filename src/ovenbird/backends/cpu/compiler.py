@@ -12,10 +12,10 @@ import llvmlite
 import llvmlite.binding as llvm
 from llvmlite import ir
 
-from ovenbird.backends.cpu.codegen.maths import current_isa
-from ovenbird.backends.cpu.codegen.values import ADDRESS, I64, Pointer, Type, Value, current_builder
+from ovenbird.backends.cpu.codegen.values import ADDRESS, Pointer, Value, current_builder
 from ovenbird.backends.cpu.isa.choice import host
 from ovenbird.backends.cpu.isa.portable import Isa
+from ovenbird.backends.shared.language import I64, Type, current_isa
 from ovenbird.base.code import code_digest
 from ovenbird.base.disk_cache import DiskCache, cache_key
 from ovenbird.base.fork import Hooks, Rank, around_fork

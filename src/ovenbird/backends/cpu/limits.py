@@ -6,8 +6,7 @@ from functools import partial
 
 from ovenbird.backends.batch import Batch
 from ovenbird.backends.cpu.codegen.control import Variable, loop
-from ovenbird.backends.cpu.codegen.maths import isa
-from ovenbird.backends.cpu.codegen.values import I8, I32, Pointer, Value, constant
+from ovenbird.backends.cpu.codegen.values import Pointer, Value, constant
 from ovenbird.backends.cpu.compiler import Compiler
 from ovenbird.backends.cpu.isa.choice import candidates
 from ovenbird.backends.cpu.kernels.arguments import ByteRows
@@ -16,6 +15,7 @@ from ovenbird.backends.cpu.kernels.kernel import Call, Kernel
 from ovenbird.backends.cpu.kernels.strips import LINE, PLANES
 from ovenbird.backends.cpu.plan import Plan, Step
 from ovenbird.backends.cpu.threads.pool import POOL
+from ovenbird.backends.shared.language import I8, I32, isa
 from ovenbird.base.disk_cache import DiskCache
 from ovenbird.base.host import free_memory, reserve
 from ovenbird.base.options import Options

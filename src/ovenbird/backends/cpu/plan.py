@@ -7,13 +7,13 @@ from itertools import accumulate
 
 import numpy as np
 
-from ovenbird.backends.cpu.buffers import Buffer, Storage
 from ovenbird.backends.cpu.compiler import Compiler, Routine
 from ovenbird.backends.cpu.kernels.arguments import Word, write_arguments
 from ovenbird.backends.cpu.kernels.kernel import Kernel
 from ovenbird.backends.cpu.threads import shared
 from ovenbird.backends.cpu.threads.pool import POOL
 from ovenbird.backends.cpu.threads.turns import NEVER_RAN
+from ovenbird.backends.shared.buffers import Buffer, Storage
 from ovenbird.base.host import reserve
 from ovenbird.base.options import MAX_THREADS
 

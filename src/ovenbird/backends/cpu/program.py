@@ -11,20 +11,20 @@ import numpy as np
 
 from ovenbird.backends.batch import Batch
 from ovenbird.backends.cache import Cache, CacheLayout
-from ovenbird.backends.cpu.buffers import Buffer, fixed_lengths
 from ovenbird.backends.cpu.cache import CpuCache
 from ovenbird.backends.cpu.compiler import Compiler
 from ovenbird.backends.cpu.isa.choice import candidates, host
 from ovenbird.backends.cpu.kernels.batch_words import encode_batch
 from ovenbird.backends.cpu.lowering import lower
-from ovenbird.backends.cpu.lowering.context import Lowering, constant_matrix
-from ovenbird.backends.cpu.lowering.indexing import stored_table
+from ovenbird.backends.cpu.lowering.context import Lowering
 from ovenbird.backends.cpu.plan import Plan, Step, allocate
 from ovenbird.backends.cpu.self_check import first_sound
 from ovenbird.backends.cpu.threads.pool import POOL
 from ovenbird.backends.cpu.weight_store import WeightStore
 from ovenbird.backends.guard import Guard
 from ovenbird.backends.program import Arrays, Backend, Limits
+from ovenbird.backends.shared.buffers import Buffer, fixed_lengths
+from ovenbird.backends.shared.fusion import constant_matrix, stored_table
 from ovenbird.base.disk_cache import DiskCache
 from ovenbird.base.host import reserve
 from ovenbird.base.options import Options

@@ -1,7 +1,6 @@
 """Freshly compiled matmuls are checked against the reference backend before a model relies on them."""
 
 import logging
-import math
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from itertools import pairwise
@@ -12,13 +11,14 @@ from ovenbird import graph as g
 from ovenbird.backends.batch import Batch, Span
 from ovenbird.backends.cache import CacheLayout
 from ovenbird.backends.cpu.compiler import Compiler
-from ovenbird.backends.cpu.lowering.context import constant_matrix
-from ovenbird.backends.cpu.weight_store import encoding_of
 from ovenbird.backends.program import Limits, Program
 from ovenbird.backends.reference.program import ReferenceProgram
+from ovenbird.backends.shared.fusion import constant_matrix
+from ovenbird.backends.shared.weights.quants import encoding_of
+from ovenbird.backends.shared.weights.samples import random_tensor
 from ovenbird.base.disk_cache import cache_key
 from ovenbird.base.options import Options
-from ovenbird.formats.tensor import BLOCK_SIZES, Tensor, TensorType
+from ovenbird.formats.tensor import TensorType
 
 log = logging.getLogger(__name__)
 
@@ -63,13 +63,3 @@ def _agrees(compiler: Compiler, kind: TensorType, make_program: MakeProgram) -> 
             if not np.linalg.norm(actual - expected) <= _TOLERANCE * np.linalg.norm(expected):
                 return False
     return True
-
-
-def random_tensor(kind: TensorType, shape: tuple[int, ...], random: np.random.Generator, largest: float = 10) -> Tensor:
-    """Random bytes, kept to the blocks whose values are of an ordinary size."""
-    values, size = BLOCK_SIZES[kind]
-    blocks = random.integers(0, 256, (4096, size), np.uint8)
-    with np.errstate(all="ignore"):
-        peaks = np.abs(Tensor("", kind, (len(blocks), values), blocks.ravel()).to_array()).max(axis=1)
-    chosen = random.choice(blocks[(peaks > largest / 100) & (peaks < largest)], math.prod(shape) // values)
-    return Tensor("random", kind, shape, chosen.ravel())

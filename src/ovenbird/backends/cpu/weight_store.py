@@ -11,7 +11,6 @@ from typing import BinaryIO
 import numpy as np
 
 from ovenbird.backends.batch import Batch
-from ovenbird.backends.cpu.buffers import Buffer
 from ovenbird.backends.cpu.compiler import Compiler, Routine
 from ovenbird.backends.cpu.kernels.batch_words import encode_batch
 from ovenbird.backends.cpu.kernels.bfloat16_matmul import Bfloat16Matmul
@@ -21,10 +20,11 @@ from ovenbird.backends.cpu.kernels.packing import Pack, ReadAndPack
 from ovenbird.backends.cpu.kernels.quant_matmul import QuantMatmul
 from ovenbird.backends.cpu.kernels.reading import source_of
 from ovenbird.backends.cpu.kernels.strips import PLANES
+from ovenbird.backends.cpu.packed import packed_size
 from ovenbird.backends.cpu.plan import Plan, Step
-from ovenbird.backends.cpu.weights.blocks import BFLOAT16, BFLOAT16_PAIRS, Encoding, Quant
-from ovenbird.backends.cpu.weights.packed import packed_size
-from ovenbird.backends.cpu.weights.quants import ENCODINGS
+from ovenbird.backends.shared.buffers import Buffer
+from ovenbird.backends.shared.weights.blocks import BFLOAT16, BFLOAT16_PAIRS, Encoding, Quant
+from ovenbird.backends.shared.weights.quants import encoding_of
 from ovenbird.base.disk_cache import cache_key
 from ovenbird.base.errors import DeviceError
 from ovenbird.base.host import reserve
@@ -89,10 +89,6 @@ class Packing:
 
 
 PackedMatrix = tuple[Packing, Buffer]
-
-
-def encoding_of(tensor: Tensor) -> Encoding:
-    return ENCODINGS[tensor.type.name]
 
 
 class WeightStore:

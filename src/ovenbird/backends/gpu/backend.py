@@ -6,12 +6,12 @@ from dataclasses import replace
 from ovenbird.backends.cache import CacheLayout
 from ovenbird.backends.compose.split import Placement, SplitProgram
 from ovenbird.backends.cpu import program as cpu
-from ovenbird.backends.cpu.buffers import ITEM
 from ovenbird.backends.gpu.cache import fit_layout
 from ovenbird.backends.gpu.device import Device, Handle, find_adapter, identity
 from ovenbird.backends.gpu.program import PASSES, GpuProgram
 from ovenbird.backends.gpu.self_check import is_portable, sound_device
 from ovenbird.backends.program import Backend, Limits, Program
+from ovenbird.backends.shared.buffers import ITEM
 from ovenbird.base.disk_cache import DiskCache
 from ovenbird.base.options import Options
 from ovenbird.graph import Axis, Graph, Node, ops

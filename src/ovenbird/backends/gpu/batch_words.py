@@ -10,13 +10,12 @@ import numpy as np
 
 from ovenbird.backends.batch import Batch
 from ovenbird.backends.cache import PAGE_TOKENS, CacheLayout
-from ovenbird.backends.cpu.buffers import ITEM, Buffer
-from ovenbird.backends.cpu.codegen.values import I32
-from ovenbird.backends.cpu.kernels.kernel import Extent
 from ovenbird.backends.gpu.device import Device
 from ovenbird.backends.gpu.wgsl.arrays import Array
 from ovenbird.backends.gpu.wgsl.values import Index, Value, as_value
 from ovenbird.backends.program import Limits
+from ovenbird.backends.shared.buffers import ITEM, Buffer, Extent
+from ovenbird.backends.shared.language import I32
 from ovenbird.base.errors import DeviceError
 from ovenbird.graph import Axis, Node, ops
 

@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from ovenbird.backends.cache import FLOAT16_MAX, PAGE_TOKENS, CacheLayout, Group
-from ovenbird.backends.cpu.buffers import ITEM, Buffer, dense_strides
 from ovenbird.backends.gpu.device import Device, Resident
 from ovenbird.backends.gpu.kernels.pages import page_words, paged
+from ovenbird.backends.shared.buffers import ITEM, Buffer, dense_strides
 from ovenbird.base.errors import DeviceError
 
 _FIRST_PAGES = 4

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ovenbird.backends.cpu.buffers import Storage
 from ovenbird.backends.gpu.wgsl.shader import GRID_WIDTH, Shader
+from ovenbird.backends.shared.buffers import Storage
 from ovenbird.base.code import code_digest
 from ovenbird.base.errors import DeviceError
 
@@ -89,7 +89,7 @@ def list_devices() -> dict[str, str]:
 
 def identity(adapter: Adapter) -> object:
     """All that decides what the kernels compute on an adapter."""
-    code = code_digest("ovenbird.backends.gpu", "ovenbird.backends.cpu.weights")
+    code = code_digest("ovenbird.backends.gpu", "ovenbird.backends.shared")
     return adapter.label, adapter.driver, wgpu.__version__, code
 
 

@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass
 
-from ovenbird.backends.cpu.buffers import ITEM, Buffer, dense_strides, fixed_lengths
-from ovenbird.backends.cpu.codegen.values import F32
 from ovenbird.backends.gpu.batch_words import BatchWords
 from ovenbird.backends.gpu.device import find_adapter, open_device
 from ovenbird.backends.gpu.kernels.indexing import EachOutput
@@ -12,6 +10,8 @@ from ovenbird.backends.gpu.wgsl.arrays import Array, Indices
 from ovenbird.backends.gpu.wgsl.control import Variable, loop
 from ovenbird.backends.gpu.wgsl.maths import dot
 from ovenbird.backends.gpu.wgsl.values import as_value, vector
+from ovenbird.backends.shared.buffers import ITEM, Buffer, dense_strides, fixed_lengths
+from ovenbird.backends.shared.language import F32
 from ovenbird.base.options import Options
 
 _MAX_BYTES = 512 << 20  # more than a GPU's caches

@@ -6,14 +6,12 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from ovenbird.backends.cpu.buffers import ITEM, Buffer, Storage, fixed_lengths
-from ovenbird.backends.cpu.kernels.kernel import Extent
-from ovenbird.backends.cpu.lowering.context import extent_of
 from ovenbird.backends.gpu.batch_words import BatchWords, Sizes
 from ovenbird.backends.gpu.device import Device, Dispatch, Handle, Resident, grid_of
 from ovenbird.backends.gpu.kernels.kernel import Kernel, compile_kernel, signature
 from ovenbird.backends.gpu.lowering import lower
 from ovenbird.backends.gpu.lowering.context import LookUp, Lowering, Step
+from ovenbird.backends.shared.buffers import ITEM, Buffer, Extent, Storage, extent_of, fixed_lengths
 from ovenbird.graph.node import DType
 
 # Windows resets a GPU that is busy for two seconds. A slow one does this many multiplications in half a second.

@@ -9,8 +9,6 @@ import numpy as np
 
 from ovenbird.backends.batch import Batch
 from ovenbird.backends.cache import Cache, CacheLayout
-from ovenbird.backends.cpu.buffers import ITEM, Buffer, dense_strides, fixed_lengths
-from ovenbird.backends.cpu.lowering.indexing import stored_table
 from ovenbird.backends.gpu.batch_words import BatchWords
 from ovenbird.backends.gpu.cache import GpuCache
 from ovenbird.backends.gpu.device import Device, Handle, handle_of
@@ -21,6 +19,8 @@ from ovenbird.backends.gpu.plan import Plan
 from ovenbird.backends.gpu.weights import Part, upload
 from ovenbird.backends.guard import Guard
 from ovenbird.backends.program import Arrays, Limits
+from ovenbird.backends.shared.buffers import ITEM, Buffer, dense_strides, fixed_lengths
+from ovenbird.backends.shared.fusion import stored_table
 from ovenbird.formats.tensor import Tensor
 from ovenbird.graph import DType, Graph, Node, ops
 from ovenbird.graph.passes.convolution import CONVOLUTION

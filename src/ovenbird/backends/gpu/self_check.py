@@ -11,7 +11,6 @@ import numpy as np
 from ovenbird import graph as g
 from ovenbird.backends.batch import Batch, Span
 from ovenbird.backends.cache import CacheLayout
-from ovenbird.backends.cpu.self_check import random_tensor
 from ovenbird.backends.gpu.device import Adapter, Device, identity, open_device
 from ovenbird.backends.gpu.kernels.tiles import Tile
 from ovenbird.backends.gpu.lowering.matmul import matrix_of
@@ -19,6 +18,7 @@ from ovenbird.backends.gpu.program import GpuProgram
 from ovenbird.backends.gpu.tuning import choose_tile
 from ovenbird.backends.program import Limits
 from ovenbird.backends.reference.program import ReferenceProgram
+from ovenbird.backends.shared.weights.samples import random_tensor
 from ovenbird.backends.standalone import lone_tables
 from ovenbird.base.disk_cache import DiskCache, cache_key
 from ovenbird.base.errors import DeviceError

@@ -4,14 +4,14 @@ import json
 import logging
 import math
 
-from ovenbird.backends.cpu.buffers import ITEM, Buffer, dense_strides
-from ovenbird.backends.cpu.weights.blocks import RUN
-from ovenbird.backends.cpu.weights.quants import ENCODINGS
 from ovenbird.backends.gpu.device import Device, identity
 from ovenbird.backends.gpu.kernels.matmul import Product
 from ovenbird.backends.gpu.kernels.tiles import ROUNDED_RUN_WORDS, PackedMatmul, Tile, TiledMatmul
 from ovenbird.backends.gpu.timing import seconds_of
 from ovenbird.backends.gpu.weights import STRIP, Layout, Part
+from ovenbird.backends.shared.buffers import ITEM, Buffer, dense_strides
+from ovenbird.backends.shared.weights.blocks import RUN
+from ovenbird.backends.shared.weights.quants import ENCODINGS
 from ovenbird.base.disk_cache import DiskCache, cache_key
 
 log = logging.getLogger(__name__)

@@ -5,7 +5,7 @@ all are aligned, and is cut into vectors of up to 16 bytes. The same vector of 3
 
     [expert][strip][unit][vector][row of the strip][word of the vector]
 
-What the bytes mean is said once, in `cpu.weights`. Those descriptions run here on WGSL's values.
+What the bytes mean is said once, in `shared.weights`. Those descriptions run here on WGSL's values.
 """
 
 import math
@@ -18,15 +18,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ovenbird.backends.cpu.buffers import ITEM, Buffer, dense_strides
-from ovenbird.backends.cpu.codegen.maths import current_isa
-from ovenbird.backends.cpu.codegen.values import F32, I32, bits_of
-from ovenbird.backends.cpu.weights.blocks import RUN, Block, Encoding, Field, Quant
-from ovenbird.backends.cpu.weights.quants import ENCODINGS
 from ovenbird.backends.gpu.device import Device
 from ovenbird.backends.gpu.wgsl.arrays import Array
 from ovenbird.backends.gpu.wgsl.maths import unpack_halves
 from ovenbird.backends.gpu.wgsl.values import Index, Value, as_value, emit, select, vector
+from ovenbird.backends.shared.buffers import ITEM, Buffer, dense_strides
+from ovenbird.backends.shared.language import F32, I32, bits_of, current_isa
+from ovenbird.backends.shared.weights.blocks import RUN, Block, Encoding, Field, Quant
+from ovenbird.backends.shared.weights.quants import ENCODINGS
 from ovenbird.formats.open_file import PIECE_BYTES
 from ovenbird.formats.tensor import Tensor
 

@@ -5,7 +5,8 @@ from contextlib import contextmanager
 
 from llvmlite import ir
 
-from ovenbird.backends.cpu.codegen.values import I64, Index, Operand, Pointer, Type, Value, alike, as_value, builder
+from ovenbird.backends.cpu.codegen.values import Index, Operand, Pointer, Value, alike, as_value, builder
+from ovenbird.backends.shared.language import I64, Type
 
 
 class Variable:

@@ -2,16 +2,12 @@
 
 import math
 from collections.abc import Callable, Sequence
-from contextvars import ContextVar
 from functools import reduce
 from operator import add
-from typing import Any
 
 from ovenbird.backends.cpu.codegen.control import select
-from ovenbird.backends.cpu.codegen.values import F32, I32, Index, Operand, Value, alike, as_value, intrinsic
-
-current_isa: ContextVar[Any] = ContextVar("isa")  # an `Isa`, which is itself written in this language
-isa = current_isa.get
+from ovenbird.backends.cpu.codegen.values import Index, Operand, Value, alike, as_value, intrinsic
+from ovenbird.backends.shared.language import F32, I32, isa
 
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in a float's low bits
 _ROUNDER_BITS = 0x4B400000

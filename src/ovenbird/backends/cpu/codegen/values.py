@@ -8,21 +8,13 @@ from typing import Any
 
 from llvmlite import ir
 
-Type = Any  # an llvmlite type
-BOOL, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
-F16 = ir.HalfType()
-F32 = ir.FloatType()
-F64 = ir.DoubleType()
+from ovenbird.backends.shared.language import BOOL, F32, FLOAT_BITS, I8, I32, I64, Type, bits_of
+
 VOID = ir.VoidType()
 ADDRESS = ir.PointerType()
-_FLOAT_BITS = {F16: 16, F32: 32, F64: 64}
 
 current_builder: ContextVar[Any] = ContextVar("builder")
 builder = current_builder.get
-
-
-def bits_of(element: Type) -> int:
-    return _FLOAT_BITS.get(element) or element.width
 
 
 def type_of(element: Type, lanes: int | None) -> Type:
@@ -55,7 +47,7 @@ class Value:
         self.ir = value
         self.lanes: int = getattr(value.type, "count", 0)
         self.element: Type = value.type.element if self.lanes else value.type
-        self.is_float = self.element in _FLOAT_BITS
+        self.is_float = self.element in FLOAT_BITS
 
     __add__ = __radd__ = _arithmetic("add", "fadd")
     __mul__ = __rmul__ = _arithmetic("mul", "fmul")
@@ -107,9 +99,9 @@ class Value:
             return self
         wider = bits_of(element) > bits_of(self.element)
         if self.is_float:
-            cast = ("fpext" if wider else "fptrunc") if element in _FLOAT_BITS else "fptosi"
+            cast = ("fpext" if wider else "fptrunc") if element in FLOAT_BITS else "fptosi"
         else:
-            cast = "sitofp" if element in _FLOAT_BITS else ("sext" if signed else "zext") if wider else "trunc"
+            cast = "sitofp" if element in FLOAT_BITS else ("sext" if signed else "zext") if wider else "trunc"
         return Value(getattr(builder(), cast)(self.ir, type_of(element, self.lanes)))
 
     def view(self, element: Type) -> Value:
@@ -123,7 +115,7 @@ Index = Value | int
 
 
 def constant(number: float, element: Type, lanes: int | None = None) -> Value:
-    number = float(number) if element in _FLOAT_BITS else number
+    number = float(number) if element in FLOAT_BITS else number
     return Value(ir.Constant(type_of(element, lanes), [element(number)] * lanes if lanes else number))
 
 

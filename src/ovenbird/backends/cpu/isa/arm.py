@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ovenbird.backends.cpu.codegen.values import I8, I32, I64, Pointer, Value, call, constant, vector
+from ovenbird.backends.cpu.codegen.values import Pointer, Value, call, constant, vector
 from ovenbird.backends.cpu.isa.portable import ModernIsa, Panel
+from ovenbird.backends.shared.language import I8, I32, I64
 
 _ROW_PAIRS = ((0, 4, 1, 5), (2, 6, 3, 7))  # from two quads of four rows to eight columns of two
 _ROWS_OF_TOKEN = ((0, 1, 4, 5), (2, 3, 6, 7))  # from two squares to a panel's sums

@@ -8,11 +8,6 @@ from llvmlite import ir
 
 from ovenbird.backends.cpu.codegen.control import select
 from ovenbird.backends.cpu.codegen.values import (
-    F16,
-    F32,
-    I8,
-    I16,
-    I32,
     VOID,
     Pointer,
     Value,
@@ -22,6 +17,7 @@ from ovenbird.backends.cpu.codegen.values import (
     intrinsic,
     vector,
 )
+from ovenbird.backends.shared.language import F16, F32, I8, I16, I32
 
 # From a quad's number to a vector in which each 32-bit lane holds four adjacent weights of one row.
 Panel = Callable[[int], Value]

@@ -6,22 +6,9 @@ from typing import ClassVar
 
 from llvmlite import ir
 
-from ovenbird.backends.cpu.codegen.values import (
-    F32,
-    I8,
-    I16,
-    I32,
-    Pointer,
-    Type,
-    Value,
-    alike,
-    builder,
-    call,
-    constant,
-    type_of,
-    vector,
-)
+from ovenbird.backends.cpu.codegen.values import Pointer, Value, alike, builder, call, constant, type_of, vector
 from ovenbird.backends.cpu.isa.portable import Activations, ModernIsa, Panel, quads_of
+from ovenbird.backends.shared.language import F32, I8, I16, I32, Type
 
 _MAX_PAIR_SUM = 128  # of two adjacent activations' sum: see kernels/activations.py
 

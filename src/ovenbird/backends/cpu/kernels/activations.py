@@ -15,9 +15,10 @@ from dataclasses import dataclass, field
 
 from ovenbird.backends.cpu.codegen.control import Variable, loop, select
 from ovenbird.backends.cpu.codegen.maths import fold_lanes, maximum, minimum, round_to_int
-from ovenbird.backends.cpu.codegen.values import F32, I8, I32, Index, Pointer, Value, constant
+from ovenbird.backends.cpu.codegen.values import Index, Pointer, Value, constant
 from ovenbird.backends.cpu.kernels.arguments import Rows
-from ovenbird.backends.cpu.weights.blocks import RUN
+from ovenbird.backends.shared.language import F32, I8, I32
+from ovenbird.backends.shared.weights.blocks import RUN
 
 _SUMMED = (range(RUN), range(RUN // 2), range(RUN // 2, RUN))
 _PAIRED_MULTIPLIER, _MULTIPLIER, _SUMS = range(3)  # the words that follow a block's integers

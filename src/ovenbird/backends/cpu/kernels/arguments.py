@@ -15,9 +15,10 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import cache
 from typing import Annotated, Any, Generic, NamedTuple, TypeVar, get_args, get_origin, get_type_hints
 
-from ovenbird.backends.cpu.buffers import Buffer
-from ovenbird.backends.cpu.codegen.values import F32, F64, I8, I32, Index, Pointer, Value
+from ovenbird.backends.cpu.codegen.values import Index, Pointer, Value
 from ovenbird.backends.cpu.compiler import Routine
+from ovenbird.backends.shared.buffers import Buffer
+from ovenbird.backends.shared.language import F32, F64, I8, I32
 
 T = TypeVar("T")
 Word = Buffer | Routine | int

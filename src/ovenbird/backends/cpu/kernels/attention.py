@@ -20,18 +20,19 @@ from ovenbird.backends.cpu.codegen.maths import (
     exp,
     fma,
     fold_lanes,
-    isa,
     maximum,
     minimum,
     tanh,
     unclamped_exp,
 )
-from ovenbird.backends.cpu.codegen.values import F32, I32, I64, Index, Pointer, Value, as_value, constant, vector
+from ovenbird.backends.cpu.codegen.values import Index, Pointer, Value, as_value, constant, vector
 from ovenbird.backends.cpu.kernels.arguments import ByteRows, FloatRows, Floats, IntRows, Rows
 from ovenbird.backends.cpu.kernels.float_matmul import Tile
-from ovenbird.backends.cpu.kernels.kernel import WIDTH, Call, Extent, Kernel
+from ovenbird.backends.cpu.kernels.kernel import WIDTH, Call, Kernel
 from ovenbird.backends.cpu.kernels.pages import PageLayout
 from ovenbird.backends.cpu.kernels.strips import MAX_LANES
+from ovenbird.backends.shared.buffers import Extent
+from ovenbird.backends.shared.language import F32, I32, I64, isa
 from ovenbird.graph.ops import AttentionInput
 
 SEGMENT = 4 * PAGE_TOKENS

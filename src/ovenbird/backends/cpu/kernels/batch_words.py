@@ -4,7 +4,8 @@ from array import array
 
 from ovenbird.backends.batch import Batch
 from ovenbird.backends.cpu.codegen.control import Variable, repeat
-from ovenbird.backends.cpu.codegen.values import I64, Index, Pointer, Value
+from ovenbird.backends.cpu.codegen.values import Index, Pointer, Value
+from ovenbird.backends.shared.language import I64
 from ovenbird.graph import Axis
 
 _TOKENS, _OUTPUTS, _SPANS, _LONGEST, _THREADS, _SPAN_WORDS, _HEADER_WORDS = range(7)

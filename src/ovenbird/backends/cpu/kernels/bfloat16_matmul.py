@@ -6,11 +6,11 @@ One instruction multiplies two columns and adds them to a float32 sum, so the we
 from dataclasses import dataclass
 
 from ovenbird.backends.cpu.codegen.control import local_array, loop, tiles
-from ovenbird.backends.cpu.codegen.maths import isa
-from ovenbird.backends.cpu.codegen.values import F32, I8, I32, Pointer, Value
+from ovenbird.backends.cpu.codegen.values import Pointer, Value
 from ovenbird.backends.cpu.isa.x86 import Avx512Bf16
 from ovenbird.backends.cpu.kernels.float_matmul import FLOAT_TILE_TOKENS, Tile, next_strip_panel
 from ovenbird.backends.cpu.kernels.strips import PLANES, Strip, StripMatmul
+from ovenbird.backends.shared.language import F32, I8, I32, isa
 
 _STRETCH = 16  # pairs of activations that are rounded at a time
 

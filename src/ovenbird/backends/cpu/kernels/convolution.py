@@ -7,8 +7,9 @@ from ovenbird.backends.cpu.codegen.control import loop, select
 from ovenbird.backends.cpu.codegen.maths import ceil_div, minimum
 from ovenbird.backends.cpu.codegen.values import Pointer, Value, as_value
 from ovenbird.backends.cpu.kernels.arguments import Floats, Rows
-from ovenbird.backends.cpu.kernels.kernel import Call, Extent, Kernel
+from ovenbird.backends.cpu.kernels.kernel import Call, Kernel
 from ovenbird.backends.cpu.kernels.matrices import Matrix
+from ovenbird.backends.shared.buffers import Extent
 from ovenbird.graph import ops
 
 _PATCHES_AT_ONCE = 24

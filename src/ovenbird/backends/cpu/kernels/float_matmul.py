@@ -9,10 +9,11 @@ from functools import cache
 from itertools import product
 
 from ovenbird.backends.cpu.codegen.control import Variable, loop, tiles
-from ovenbird.backends.cpu.codegen.maths import fma, isa
-from ovenbird.backends.cpu.codegen.values import F32, I8, Pointer, Value, constant
+from ovenbird.backends.cpu.codegen.maths import fma
+from ovenbird.backends.cpu.codegen.values import Pointer, Value, constant
 from ovenbird.backends.cpu.kernels.strips import LINE, PLANES, Strip, StripMatmul
-from ovenbird.backends.cpu.weights.blocks import Float
+from ovenbird.backends.shared.language import F32, I8, isa
+from ovenbird.backends.shared.weights.blocks import Float
 
 FLOAT_TILE_TOKENS = 6
 

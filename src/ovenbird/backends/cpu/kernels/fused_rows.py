@@ -9,18 +9,17 @@ import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import count
-from typing import Literal
 
 from ovenbird.backends.cpu.codegen import maths
 from ovenbird.backends.cpu.codegen.control import Variable, loop, pieces
-from ovenbird.backends.cpu.codegen.maths import exp, fold_lanes, isa, maximum, sqrt
-from ovenbird.backends.cpu.codegen.values import F32, Index, Pointer, Value, constant
+from ovenbird.backends.cpu.codegen.maths import exp, fold_lanes, maximum, sqrt
+from ovenbird.backends.cpu.codegen.values import Index, Pointer, Value, constant
 from ovenbird.backends.cpu.kernels.activations import Rounding, quantiser_scratch_bytes
 from ovenbird.backends.cpu.kernels.arguments import Floats, Many
-from ovenbird.backends.cpu.kernels.kernel import WIDTH, Call, Extent, Kernel
+from ovenbird.backends.cpu.kernels.kernel import WIDTH, Call, Kernel
+from ovenbird.backends.shared.fusion import Chain, Expression, Operand
+from ovenbird.backends.shared.language import F32, isa
 from ovenbird.graph import ops
-
-FUSABLE = (ops.Unary, ops.Binary, ops.Scale, ops.Clamp, ops.RmsNorm, ops.Norm, ops.SoftMax)
 
 _FUNCTIONS: dict[str, Callable[..., Value]] = {
     "add": operator.add,
@@ -41,41 +40,12 @@ _FUNCTIONS: dict[str, Callable[..., Value]] = {
 }
 
 
-@dataclass(frozen=True)
-class Operand:
-    """A leaf of an expression: the next of the kernel's operands. A stride of 0 broadcasts."""
-
-    strides: tuple[int, ...]
-
-
-@dataclass(frozen=True)
-class Apply:
-    """A node of an expression: an op and its inputs."""
-
-    op: ops.Op
-    inputs: tuple["Apply | Operand", ...]
-
-
-Expression = Apply | Operand
 Reader = Callable[[Index, int], Value]  # from a first column and a number of lanes to their values
 
 
 @dataclass(frozen=True)
-class FusedRows(Kernel):
-    """A fused kernel, which evaluates an expression row by row.
-
-    `operands` are the expression's, from left to right. `lengths` are those of every axis but the first, whose length
-    `extent` counts in.
-    """
-
-    extent: Extent
-    lengths: tuple[int, ...]
-    expression: Expression
-    target: Operand | Rounding | Literal["summed"]
-
-    @property
-    def columns(self) -> int:
-        return self.lengths[-1]
+class FusedRows(Chain, Kernel):
+    """The kernel of a chain."""
 
     @property
     def scratch_bytes(self) -> int:
@@ -90,6 +60,7 @@ class FusedRows(Kernel):
                 blocks = self.target.blocks_of(out, row, call.length(self.extent))
                 self.target.quantise_row(read, self.columns, blocks, call.scratch)
             else:
+                assert isinstance(self.target, Operand)
                 first = self._row_of(out, self.target, row)
                 stride = self.target.strides[-1]
                 for column, lanes in pieces(self.columns, WIDTH):

@@ -15,13 +15,14 @@ unpacked for the others. Integer sums are exact, so a token's bits do not depend
 from collections.abc import Callable
 
 from ovenbird.backends.cpu.codegen.control import Variable, loop, select, tiles, when
-from ovenbird.backends.cpu.codegen.maths import fma, isa, minimum
-from ovenbird.backends.cpu.codegen.values import F32, I16, I32, Index, Pointer, Value, constant
+from ovenbird.backends.cpu.codegen.maths import fma, minimum
+from ovenbird.backends.cpu.codegen.values import Index, Pointer, Value, constant
 from ovenbird.backends.cpu.kernels.strips import LINE, PLANES, Strip
 from ovenbird.backends.cpu.kernels.super_blocks import BY_SUPER_BLOCK, COLUMNS, SuperBlock
-from ovenbird.backends.cpu.weights.bit_fields import QUADS
-from ovenbird.backends.cpu.weights.blocks import RUN, Quant
-from ovenbird.backends.cpu.weights.packed import PackedBlock, packed_block, packed_size
+from ovenbird.backends.cpu.packed import PackedBlock, packed_block, packed_size
+from ovenbird.backends.shared.language import F32, I16, I32, isa
+from ovenbird.backends.shared.weights.bit_fields import QUADS
+from ovenbird.backends.shared.weights.blocks import RUN, Quant
 
 TILE_TOKENS = 3
 MAX_TOKENS = 192  # in one call

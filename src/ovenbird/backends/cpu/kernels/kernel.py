@@ -1,26 +1,20 @@
 """What every kernel is: a job in independent chunks that any thread may take."""
 
 from abc import abstractmethod
-from typing import Any, NamedTuple
+from typing import Any
 
 from ovenbird.backends.cpu.codegen.control import return_early
 from ovenbird.backends.cpu.codegen.maths import ceil_div, minimum
-from ovenbird.backends.cpu.codegen.values import F32, I32, I64, Index, Pointer, Value, as_value
+from ovenbird.backends.cpu.codegen.values import Index, Pointer, Value, as_value
 from ovenbird.backends.cpu.compiler import Routine
 from ovenbird.backends.cpu.kernels.arguments import read_arguments
 from ovenbird.backends.cpu.kernels.batch_words import BatchWords
-from ovenbird.graph import Axis
+from ovenbird.backends.shared.buffers import Extent
+from ovenbird.backends.shared.language import F32, I32, I64
 
 COUNT_CHUNKS = -1
 WIDTH = 32  # floats that a kernel handles at once: several registers, so that their latencies overlap
 _CHUNK_VALUES = 8192  # enough work to be worth handing to another thread
-
-
-class Extent(NamedTuple):
-    """A number of rows: `rows`, for each index of `axis` if there is one."""
-
-    axis: Axis | None
-    rows: int = 1
 
 
 class Call:

@@ -6,15 +6,17 @@ from operator import add
 from typing import NamedTuple
 
 from ovenbird.backends.cpu.codegen.control import Variable, call_address, loop, select
-from ovenbird.backends.cpu.codegen.maths import ceil_div, clamp, isa, maximum, minimum
-from ovenbird.backends.cpu.codegen.values import I32, I64, Index, Pointer, Value, as_value
+from ovenbird.backends.cpu.codegen.maths import ceil_div, clamp, maximum, minimum
+from ovenbird.backends.cpu.codegen.values import Index, Pointer, Value, as_value
 from ovenbird.backends.cpu.isa.portable import Isa
 from ovenbird.backends.cpu.kernels import k_matmul, quant_matmul
 from ovenbird.backends.cpu.kernels.activations import BY_RUN, Rounding
 from ovenbird.backends.cpu.kernels.arguments import ByteRows, Code, FloatRows, Floats, Ints, Many, Rows
 from ovenbird.backends.cpu.kernels.float_matmul import FLOAT_TILE_TOKENS
-from ovenbird.backends.cpu.kernels.kernel import Call, Extent, Kernel
+from ovenbird.backends.cpu.kernels.kernel import Call, Kernel
 from ovenbird.backends.cpu.kernels.strips import LINE, PLANES
+from ovenbird.backends.shared.buffers import Extent
+from ovenbird.backends.shared.language import I32, I64, isa
 
 _ROUTINE_SCRATCH_BYTES = max(quant_matmul.SCRATCH_BYTES, k_matmul.SCRATCH_BYTES)
 

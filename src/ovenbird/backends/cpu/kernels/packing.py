@@ -3,14 +3,16 @@
 from dataclasses import dataclass, field
 
 from ovenbird.backends.cpu.codegen.control import loop, pieces
-from ovenbird.backends.cpu.codegen.maths import ceil_div, clamp, isa, minimum, transposed
-from ovenbird.backends.cpu.codegen.values import F32, I8, I32, I64, Pointer, Value, vector
+from ovenbird.backends.cpu.codegen.maths import ceil_div, clamp, minimum, transposed
+from ovenbird.backends.cpu.codegen.values import Pointer, Value, vector
 from ovenbird.backends.cpu.kernels.arguments import ByteRows, Floats, Ints, Rows
-from ovenbird.backends.cpu.kernels.kernel import WIDTH, Call, Extent, Kernel
+from ovenbird.backends.cpu.kernels.kernel import WIDTH, Call, Kernel
 from ovenbird.backends.cpu.kernels.reading import Source
 from ovenbird.backends.cpu.kernels.strips import LINE, MAX_LANES, PLANES
-from ovenbird.backends.cpu.weights.blocks import Block, Encoding, Float, Quant
-from ovenbird.backends.cpu.weights.packed import packed_block, packed_size
+from ovenbird.backends.cpu.packed import InterleavedBlock, packed_block, packed_size
+from ovenbird.backends.shared.buffers import Extent
+from ovenbird.backends.shared.language import F32, I8, I32, I64, isa
+from ovenbird.backends.shared.weights.blocks import Block, Encoding, Float, Quant
 
 
 @dataclass(frozen=True)
@@ -76,8 +78,8 @@ def _pack_panel(
 def _interleave(quant: Quant, sources: list[Pointer], target: Pointer) -> Block:
     """One block of each of a panel's rows, as a block whose elements have a lane for each row."""
     lanes = len(sources)
-    rows = [Block(quant.fields, source, 1) for source in sources]
-    interleaved = Block(quant.fields, target, lanes)
+    rows = [InterleavedBlock(quant.fields, source, 1) for source in sources]
+    interleaved = InterleavedBlock(quant.fields, target, lanes)
     for each in quant.fields:
         if each.count % lanes == 0:
             with loop(0, each.count, lanes) as index:
@@ -112,7 +114,7 @@ class GetRows(Kernel):
 
 
 def _dequantise(quant: Quant, source: Pointer, target: Pointer) -> None:
-    block = Block(quant.fields, source, 1)
+    block = InterleavedBlock(quant.fields, source, 1)
     for group, start in enumerate(range(0, quant.values, quant.group)):
         quads = [quant.quad(block, column)[0] for column in range(start, start + quant.group, 4)]
         scale, base = quant.scaling(block, group)

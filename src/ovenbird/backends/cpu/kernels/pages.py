@@ -9,14 +9,16 @@ from dataclasses import dataclass
 
 from ovenbird.backends.cache import FLOAT16_MAX, PAGE_TOKENS
 from ovenbird.backends.cpu.codegen.control import loop, pieces
-from ovenbird.backends.cpu.codegen.maths import clamp, fold_lanes, isa, maximum, round_to_int
-from ovenbird.backends.cpu.codegen.values import F32, I8, I16, I32, Index, Pointer, Value, as_value
+from ovenbird.backends.cpu.codegen.maths import clamp, fold_lanes, maximum, round_to_int
+from ovenbird.backends.cpu.codegen.values import Index, Pointer, Value, as_value
 from ovenbird.backends.cpu.kernels.arguments import (
     ByteRows,
     FloatRows,
     Many,
 )
-from ovenbird.backends.cpu.kernels.kernel import Call, Extent, Kernel
+from ovenbird.backends.cpu.kernels.kernel import Call, Kernel
+from ovenbird.backends.shared.buffers import Extent
+from ovenbird.backends.shared.language import F32, I8, I16, I32, isa
 from ovenbird.graph.ops import KVSlot
 
 SCALE_GROUP = 32

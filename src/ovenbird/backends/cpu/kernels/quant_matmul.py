@@ -13,18 +13,19 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from ovenbird.backends.cpu.codegen.control import loop, tiles, when
-from ovenbird.backends.cpu.codegen.maths import fma, isa
-from ovenbird.backends.cpu.codegen.values import F32, I32, Index, Pointer, Value, constant
+from ovenbird.backends.cpu.codegen.maths import fma
+from ovenbird.backends.cpu.codegen.values import Index, Pointer, Value, constant
 from ovenbird.backends.cpu.isa.portable import Isa, Panel
 from ovenbird.backends.cpu.kernels.activations import BLOCK_BYTES, BY_RUN, ActivationBlock, Rounding, unit_of
 from ovenbird.backends.cpu.kernels.arguments import Rows
 from ovenbird.backends.cpu.kernels.k_matmul import KEmitter
 from ovenbird.backends.cpu.kernels.strips import LINE, PLANES, Strip, StripMatmul
 from ovenbird.backends.cpu.kernels.super_blocks import BY_SUPER_BLOCK
-from ovenbird.backends.cpu.weights.bit_fields import QUADS
-from ovenbird.backends.cpu.weights.blocks import RUN, Quant
-from ovenbird.backends.cpu.weights.codebooks import CodebookQuant
-from ovenbird.backends.cpu.weights.packed import PackedBlock, packed_block, packed_size
+from ovenbird.backends.cpu.packed import PackedBlock, packed_block, packed_size
+from ovenbird.backends.shared.language import F32, I32, isa
+from ovenbird.backends.shared.weights.bit_fields import QUADS
+from ovenbird.backends.shared.weights.blocks import RUN, Quant
+from ovenbird.backends.shared.weights.codebooks import CodebookQuant
 
 _MAX_GROUPS = 16
 _PAIR = 2

@@ -3,12 +3,13 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ovenbird.backends.cpu.buffers import Buffer
 from ovenbird.backends.cpu.codegen.control import Variable, call_address, loop, repeat, when
 from ovenbird.backends.cpu.codegen.maths import clamp
-from ovenbird.backends.cpu.codegen.values import I64, Index, Pointer, Value
+from ovenbird.backends.cpu.codegen.values import Index, Pointer, Value
 from ovenbird.backends.cpu.kernels.arguments import ByteRows, Ints
-from ovenbird.backends.cpu.kernels.kernel import Call, Extent, Kernel
+from ovenbird.backends.cpu.kernels.kernel import Call, Kernel
+from ovenbird.backends.shared.buffers import Buffer, Extent
+from ovenbird.backends.shared.language import I64
 from ovenbird.base.pread import native_pread
 from ovenbird.formats.open_file import FileRange
 

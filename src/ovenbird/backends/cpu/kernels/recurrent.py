@@ -8,10 +8,11 @@ from typing import ClassVar, Literal, NamedTuple
 
 from ovenbird.backends.cpu.codegen.control import Variable, fence, loop, pieces, select, when
 from ovenbird.backends.cpu.codegen.maths import exp, fma, maximum, minimum
-from ovenbird.backends.cpu.codegen.values import F32, I32, I64, Index, Pointer, Value, constant
+from ovenbird.backends.cpu.codegen.values import Index, Pointer, Value, constant
 from ovenbird.backends.cpu.kernels.arguments import ByteRows, FloatRows, Floats, Ints, Many, Rows
 from ovenbird.backends.cpu.kernels.batch_words import SpanWords
 from ovenbird.backends.cpu.kernels.kernel import WIDTH, Call, Kernel
+from ovenbird.backends.shared.language import F32, I32, I64
 from ovenbird.graph import ops
 
 _CHUNK_CHANNELS = 1024

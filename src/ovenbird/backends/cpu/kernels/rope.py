@@ -7,9 +7,11 @@ import numpy as np
 
 from ovenbird.backends.cpu.codegen.control import loop, pieces
 from ovenbird.backends.cpu.codegen.maths import fma, sin_of_turns
-from ovenbird.backends.cpu.codegen.values import F64, constant
+from ovenbird.backends.cpu.codegen.values import constant
 from ovenbird.backends.cpu.kernels.arguments import Doubles, FloatRows, Floats, Ints
-from ovenbird.backends.cpu.kernels.kernel import WIDTH, Call, Extent, Kernel
+from ovenbird.backends.cpu.kernels.kernel import WIDTH, Call, Kernel
+from ovenbird.backends.shared.buffers import Extent
+from ovenbird.backends.shared.language import F64
 from ovenbird.graph import ops
 
 

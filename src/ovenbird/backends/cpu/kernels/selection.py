@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 from ovenbird.backends.cpu.codegen.control import Variable, loop, repeat
 from ovenbird.backends.cpu.codegen.maths import clamp, maximum, minimum
-from ovenbird.backends.cpu.codegen.values import I32, I64
 from ovenbird.backends.cpu.kernels.arguments import FloatRows, Floats, IntRows, Ints
-from ovenbird.backends.cpu.kernels.kernel import Call, Extent, Kernel
+from ovenbird.backends.cpu.kernels.kernel import Call, Kernel
+from ovenbird.backends.shared.buffers import Extent
+from ovenbird.backends.shared.language import I32, I64
 
 
 @dataclass(frozen=True)

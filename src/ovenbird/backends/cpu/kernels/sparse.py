@@ -4,12 +4,13 @@ from dataclasses import dataclass
 
 from ovenbird.backends.cache import PAGE_TOKENS
 from ovenbird.backends.cpu.codegen.control import Variable, loop, pieces, select, when
-from ovenbird.backends.cpu.codegen.maths import ceil_div, fold_lanes, isa, maximum
-from ovenbird.backends.cpu.codegen.values import F32, I32, I64, Pointer, Value, constant
+from ovenbird.backends.cpu.codegen.maths import ceil_div, fold_lanes, maximum
+from ovenbird.backends.cpu.codegen.values import Pointer, Value, constant
 from ovenbird.backends.cpu.kernels.arguments import ByteRows, FloatRows, IntRows
 from ovenbird.backends.cpu.kernels.float_matmul import Tile
 from ovenbird.backends.cpu.kernels.kernel import WIDTH, Call, Kernel
 from ovenbird.backends.cpu.kernels.pages import PageLayout
+from ovenbird.backends.shared.language import F32, I32, I64, isa
 from ovenbird.graph import Axis
 
 

@@ -28,8 +28,9 @@ Every output is summed column by column in one order, however many tokens share 
 from abc import abstractmethod
 from typing import NamedTuple
 
-from ovenbird.backends.cpu.codegen.values import F32, I8, Index, Pointer, Value
+from ovenbird.backends.cpu.codegen.values import Index, Pointer, Value
 from ovenbird.backends.cpu.compiler import Routine
+from ovenbird.backends.shared.language import F32, I8
 
 PLANES = 4
 LINE = 64  # bytes in a line of the cache, and in the widest vector

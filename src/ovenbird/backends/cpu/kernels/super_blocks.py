@@ -10,10 +10,11 @@ from collections.abc import Callable
 
 from ovenbird.backends.cpu.codegen.control import loop, select
 from ovenbird.backends.cpu.codegen.maths import fold_each, fold_lanes, maximum, round_to_int
-from ovenbird.backends.cpu.codegen.values import F32, I8, I16, I32, Index, Pointer, Value, constant
+from ovenbird.backends.cpu.codegen.values import Index, Pointer, Value, constant
 from ovenbird.backends.cpu.kernels.activations import Rounding
 from ovenbird.backends.cpu.kernels.arguments import Rows
-from ovenbird.backends.cpu.weights.blocks import RUN
+from ovenbird.backends.shared.language import F32, I8, I16, I32
+from ovenbird.backends.shared.weights.blocks import RUN
 
 COLUMNS = 256
 _HALF = RUN // 2

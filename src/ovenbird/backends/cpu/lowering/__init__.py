@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 
-from ovenbird.backends.cpu.buffers import Buffer
 from ovenbird.backends.cpu.lowering import attention, indexing, matmul, sequence
 from ovenbird.backends.cpu.lowering.context import Lowering
+from ovenbird.backends.shared import views
+from ovenbird.backends.shared.buffers import Buffer
 from ovenbird.graph import ops
 
 LOWERINGS: dict[type[ops.Op], Callable[..., Buffer]] = {
+    **views.LOWERINGS,
     ops.MulMat: matmul.mul_mat,
     ops.MulMatId: matmul.mul_mat_id,
     ops.Conv: matmul.conv,
@@ -15,7 +17,6 @@ LOWERINGS: dict[type[ops.Op], Callable[..., Buffer]] = {
     ops.GetRows: indexing.get_rows,
     ops.TopK: indexing.top_k,
     ops.Take: indexing.take,
-    ops.HeadIds: indexing.head_ids,
     ops.Rope: sequence.rope,
     ops.Attention: attention.attention,
     ops.StoreKeys: sequence.store_keys,
@@ -23,13 +24,6 @@ LOWERINGS: dict[type[ops.Op], Callable[..., Buffer]] = {
     ops.SsmConv: sequence.ssm_conv,
     ops.SsmScan: sequence.ssm_scan,
     ops.GatedDeltaNet: sequence.gated_delta_net,
-    ops.Reshape: indexing.reshape,
-    ops.Permute: indexing.permute,
-    ops.Slice: indexing.narrow,
-    ops.View: indexing.view,
-    ops.Concat: indexing.concat,
-    ops.Write: indexing.write,
-    ops.SumRows: indexing.sum_rows,
 }
 
 

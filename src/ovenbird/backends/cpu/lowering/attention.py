@@ -4,12 +4,12 @@ import math
 from dataclasses import replace
 
 from ovenbird.backends.cache import PAGE_TOKENS
-from ovenbird.backends.cpu.buffers import ITEM, Buffer
 from ovenbird.backends.cpu.kernels.arguments import StridedRows
 from ovenbird.backends.cpu.kernels.attention import SPLIT_TOKENS, Attend, AttentionShape, Extras, JoinSegments
 from ovenbird.backends.cpu.kernels.pages import PageLayout, StoreKeys
 from ovenbird.backends.cpu.kernels.sparse import ChooseBlocks
-from ovenbird.backends.cpu.lowering.context import Lowering, extent_of
+from ovenbird.backends.cpu.lowering.context import Lowering
+from ovenbird.backends.shared.buffers import ITEM, Buffer, extent_of
 from ovenbird.graph import Axis, Node, ops
 
 _ABSENT = (0, 0)

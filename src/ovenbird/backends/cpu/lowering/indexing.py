@@ -1,18 +1,18 @@
-"""Ops that pick or rearrange values. Views cost nothing unless a reader needs its values dense."""
+"""Ops that pick values."""
 
 import math
 
 import numpy as np
 
-from ovenbird.backends.cpu.buffers import ITEM, Buffer
 from ovenbird.backends.cpu.kernels.packing import GetRows
 from ovenbird.backends.cpu.kernels.reading import ReadRows, source_of
 from ovenbird.backends.cpu.kernels.selection import Take, TopK
-from ovenbird.backends.cpu.lowering.context import Lowering, extent_of
-from ovenbird.backends.cpu.weight_store import encoding_of
-from ovenbird.backends.cpu.weights.blocks import FLOAT32
+from ovenbird.backends.cpu.lowering.context import Lowering
+from ovenbird.backends.shared.buffers import ITEM, Buffer, extent_of
+from ovenbird.backends.shared.fusion import stored_table
+from ovenbird.backends.shared.weights.blocks import FLOAT32
+from ovenbird.backends.shared.weights.quants import encoding_of
 from ovenbird.formats.open_file import FileRange
-from ovenbird.formats.tensor import Tensor
 from ovenbird.graph import Node, ops
 from ovenbird.graph.node import Shape
 
@@ -43,18 +43,6 @@ def get_rows(lowering: Lowering, node: Node, op: ops.GetRows) -> Buffer:
     return out
 
 
-def stored_table(node: Node) -> Tensor | None:
-    """The weight that a look-up reads where it is stored, so that only the rows in use take memory.
-
-    A table with a row for each expert is small and all in use, so it is loaded like a norm's weight.
-    """
-    if not isinstance(node.op, ops.GetRows):
-        return None
-    table, ids = node.inputs
-    by_expert = isinstance(ids.view_origin.op, ops.TopK)
-    return table.op.tensor if isinstance(table.op, ops.Weight) and not by_expert else None
-
-
 def gather(lowering: Lowering, rows: tuple[Buffer, int], count: int, ids: Buffer, shape: Shape, id_axes: int) -> Buffer:
     """The rows with the given ids, out of `count`. The first `id_axes` axes of the result's shape are the ids'."""
     out = lowering.allocate(shape)
@@ -76,50 +64,3 @@ def take(lowering: Lowering, node: Node, op: ops.Take) -> Buffer:
     kernel = Take(extent_of(x.shape[:-1]), x.dim(-1), node.dim(-1))
     lowering.add(kernel, x=lowering.rows(x), ids=lowering.rows(ids), out=out)
     return out
-
-
-def head_ids(lowering: Lowering, node: Node, op: ops.HeadIds) -> Buffer:
-    rows = lowering.capacity(extent_of(node.shape[:1]))
-    ids = Buffer.over(np.tile(np.arange(node.dim(1), dtype=np.int32), (rows, 1)))
-    return ids.window(node.shape, ids.strides)
-
-
-def reshape(lowering: Lowering, node: Node, op: ops.Reshape) -> Buffer:
-    (x,) = node.inputs
-    result = lowering.buffer(x).reshaped(node.shape) or lowering.dense(x).reshaped(node.shape)
-    assert result
-    return result
-
-
-def permute(lowering: Lowering, node: Node, op: ops.Permute) -> Buffer:
-    x = lowering.buffer(node.inputs[0])
-    return x.window(node.shape, tuple(x.strides[axis] for axis in op.axes))
-
-
-def narrow(lowering: Lowering, node: Node, op: ops.Slice) -> Buffer:
-    x = lowering.buffer(node.inputs[0])
-    return x.window(node.shape, x.strides, op.start * x.strides[op.axis])
-
-
-def view(lowering: Lowering, node: Node, op: ops.View) -> Buffer:
-    return lowering.dense(node.inputs[0]).window(node.shape, op.strides, op.offset)
-
-
-def concat(lowering: Lowering, node: Node, op: ops.Concat) -> Buffer:
-    out = lowering.allocate(node.shape)
-    start = 0
-    for part in node.inputs:
-        lowering.evaluate(part, out.window(part.shape, out.strides, start * out.strides[op.axis]))
-        start += part.dim(op.axis)
-    return out
-
-
-def write(lowering: Lowering, node: Node, op: ops.Write) -> Buffer:
-    x, values = node.inputs
-    out = lowering.evaluate(x, lowering.allocate(node.shape))
-    lowering.evaluate(values, out.window(values.shape, op.strides, op.offset))
-    return out
-
-
-def sum_rows(lowering: Lowering, node: Node, op: ops.SumRows) -> Buffer:
-    return lowering.evaluate(node.inputs[0], lowering.allocate(node.shape), "summed")

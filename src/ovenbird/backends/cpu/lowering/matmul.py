@@ -2,17 +2,19 @@
 
 import math
 
-from ovenbird.backends.cpu.buffers import ITEM, Buffer, fixed_lengths
 from ovenbird.backends.cpu.kernels import convolution
 from ovenbird.backends.cpu.kernels.activations import Rounding
-from ovenbird.backends.cpu.kernels.fused_rows import Apply, FusedRows, Operand
+from ovenbird.backends.cpu.kernels.fused_rows import FusedRows
 from ovenbird.backends.cpu.kernels.matrices import GatherQuantised, MulMat, MulMatByExpert, Route
 from ovenbird.backends.cpu.kernels.packing import Pack
 from ovenbird.backends.cpu.kernels.quant_matmul import rounding_for
-from ovenbird.backends.cpu.lowering.context import Lowering, constant_matrix, extent_of
+from ovenbird.backends.cpu.lowering.context import Lowering
 from ovenbird.backends.cpu.lowering.indexing import gather
-from ovenbird.backends.cpu.weight_store import PackedMatrix, Packing, encoding_of
-from ovenbird.backends.cpu.weights.blocks import FLOAT32, Quant
+from ovenbird.backends.cpu.weight_store import PackedMatrix, Packing
+from ovenbird.backends.shared.buffers import ITEM, Buffer, extent_of, fixed_lengths
+from ovenbird.backends.shared.fusion import Apply, Operand, constant_matrix
+from ovenbird.backends.shared.weights.blocks import FLOAT32, Quant
+from ovenbird.backends.shared.weights.quants import encoding_of
 from ovenbird.graph import Node, ops
 from ovenbird.graph.node import Shape
 

@@ -1,12 +1,12 @@
 """Ops that look along a sequence."""
 
-from ovenbird.backends.cpu.buffers import Buffer
 from ovenbird.backends.cpu.kernels import recurrent
 from ovenbird.backends.cpu.kernels.arguments import StridedRows
 from ovenbird.backends.cpu.kernels.kernel import Kernel
 from ovenbird.backends.cpu.kernels.pages import StoreKeys
 from ovenbird.backends.cpu.kernels.rope import Rope, RopeAngles, turns_per_position
-from ovenbird.backends.cpu.lowering.context import Lowering, extent_of
+from ovenbird.backends.cpu.lowering.context import Lowering
+from ovenbird.backends.shared.buffers import Buffer, extent_of
 from ovenbird.graph import Node, ops
 
 

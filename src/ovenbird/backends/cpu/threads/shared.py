@@ -4,7 +4,8 @@ import ctypes
 import sys
 
 from ovenbird.backends.cpu.codegen.control import call_address
-from ovenbird.backends.cpu.codegen.values import I64, Index, Pointer, Value, call
+from ovenbird.backends.cpu.codegen.values import Index, Pointer, Value, call
+from ovenbird.backends.shared.language import I64
 from ovenbird.base.options import MAX_THREADS
 
 # What different threads write lies this far apart, so that they share no cache line.

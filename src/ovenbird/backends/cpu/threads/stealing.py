@@ -24,8 +24,8 @@ from ovenbird.backends.cpu.codegen.control import (
     store_release,
     when,
 )
-from ovenbird.backends.cpu.codegen.maths import isa, minimum
-from ovenbird.backends.cpu.codegen.values import F32, I32, I64, Index, Pointer, Value
+from ovenbird.backends.cpu.codegen.maths import minimum
+from ovenbird.backends.cpu.codegen.values import Index, Pointer, Value
 from ovenbird.backends.cpu.compiler import Routine
 from ovenbird.backends.cpu.kernels.kernel import COUNT_CHUNKS
 from ovenbird.backends.cpu.threads import shared, turns
@@ -56,6 +56,7 @@ from ovenbird.backends.cpu.threads.shared import (
     line_of,
     ticks,
 )
+from ovenbird.backends.shared.language import F32, I32, I64, isa
 from ovenbird.base.options import MAX_THREADS
 
 _SPINS = 2000  # about 50 microseconds, after which a waiting thread offers its core to others

@@ -9,7 +9,7 @@ All of this is native code, which no Python signal handler can interrupt, so an 
 
 from ovenbird.backends.cpu.codegen.control import Variable, load_acquire, repeat, store_release, when
 from ovenbird.backends.cpu.codegen.maths import clamp, maximum
-from ovenbird.backends.cpu.codegen.values import I64, Pointer, Value
+from ovenbird.backends.cpu.codegen.values import Pointer, Value
 from ovenbird.backends.cpu.threads.shared import (
     BUSY,
     CONTESTED_UNTIL,
@@ -26,6 +26,7 @@ from ovenbird.backends.cpu.threads.shared import (
     release,
     ticks,
 )
+from ovenbird.backends.shared.language import I64
 
 SLICE_SECONDS = 0.004
 NEVER_RAN = 2**62  # a new plan's used time, which `take_turn` brings down to the present: it has no credit

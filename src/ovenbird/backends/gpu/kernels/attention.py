@@ -6,10 +6,6 @@ from operator import and_
 from typing import NamedTuple
 
 from ovenbird.backends.cache import PAGE_TOKENS
-from ovenbird.backends.cpu.buffers import Buffer, fixed_lengths
-from ovenbird.backends.cpu.codegen.values import F32, I32
-from ovenbird.backends.cpu.kernels.kernel import Extent
-from ovenbird.backends.cpu.lowering.context import extent_of
 from ovenbird.backends.gpu.batch_words import BatchWords, Sizes, SpanWords
 from ovenbird.backends.gpu.kernels.indexing import EachOutput
 from ovenbird.backends.gpu.kernels.kernel import Kernel
@@ -20,6 +16,8 @@ from ovenbird.backends.gpu.wgsl.control import Variable, barrier, loop, return_i
 from ovenbird.backends.gpu.wgsl.maths import LOWEST, ceil_div, clamp, dot, exp, maximum, minimum, tanh, unpack_halves
 from ovenbird.backends.gpu.wgsl.reductions import MAXIMUM, SUM, across_workgroup
 from ovenbird.backends.gpu.wgsl.values import Index, Value, as_value, select, vector
+from ovenbird.backends.shared.buffers import Buffer, Extent, extent_of, fixed_lengths
+from ovenbird.backends.shared.language import F32, I32
 from ovenbird.graph import ops
 
 SEGMENTS = 16

@@ -2,15 +2,14 @@
 
 from dataclasses import dataclass
 
-from ovenbird.backends.cpu.buffers import Buffer, fixed_lengths
-from ovenbird.backends.cpu.codegen.values import I32
-from ovenbird.backends.cpu.lowering.context import extent_of
 from ovenbird.backends.gpu.batch_words import BatchWords
 from ovenbird.backends.gpu.kernels.kernel import ForEach
 from ovenbird.backends.gpu.wgsl.arrays import Array, Indices, unravel
 from ovenbird.backends.gpu.wgsl.control import Variable, loop, when
 from ovenbird.backends.gpu.wgsl.maths import clamp
 from ovenbird.backends.gpu.wgsl.values import Value, as_value, select
+from ovenbird.backends.shared.buffers import Buffer, extent_of, fixed_lengths
+from ovenbird.backends.shared.language import I32
 from ovenbird.graph import ops
 from ovenbird.graph.node import Shape
 

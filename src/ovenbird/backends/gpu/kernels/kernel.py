@@ -4,14 +4,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Hashable
 from dataclasses import dataclass, fields
 
-from ovenbird.backends.cpu.buffers import Buffer, Storage
-from ovenbird.backends.cpu.kernels.kernel import Extent
-from ovenbird.backends.cpu.lowering.context import extent_of
 from ovenbird.backends.gpu.batch_words import BatchWords, Sizes
 from ovenbird.backends.gpu.device import Device, Pipeline
 from ovenbird.backends.gpu.wgsl.arrays import Indices, unravel
 from ovenbird.backends.gpu.wgsl.control import return_if, thread, workgroup
 from ovenbird.backends.gpu.wgsl.shader import Shader
+from ovenbird.backends.shared.buffers import Buffer, Extent, Storage, extent_of
 from ovenbird.graph.node import Shape
 
 

@@ -3,11 +3,6 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ovenbird.backends.cpu.buffers import Buffer, fixed_lengths
-from ovenbird.backends.cpu.codegen.values import F32, I32
-from ovenbird.backends.cpu.kernels.kernel import Extent
-from ovenbird.backends.cpu.lowering.context import extent_of
-from ovenbird.backends.cpu.weights.blocks import RUN
 from ovenbird.backends.gpu.batch_words import BatchWords, Sizes
 from ovenbird.backends.gpu.kernels.indexing import EachOutput
 from ovenbird.backends.gpu.kernels.kernel import Kernel
@@ -16,6 +11,9 @@ from ovenbird.backends.gpu.wgsl.arrays import Array, Indices, Local, is_aligned,
 from ovenbird.backends.gpu.wgsl.control import Variable, barrier, loop, return_if, thread, when, workgroup
 from ovenbird.backends.gpu.wgsl.maths import dot, minimum
 from ovenbird.backends.gpu.wgsl.values import Index, Value, select, vector
+from ovenbird.backends.shared.buffers import Buffer, Extent, extent_of, fixed_lengths
+from ovenbird.backends.shared.language import F32, I32
+from ovenbird.backends.shared.weights.blocks import RUN
 
 QUADS = RUN // 4
 _MAX_SLICES = 8

@@ -3,8 +3,6 @@
 from dataclasses import dataclass
 
 from ovenbird.backends.cache import FLOAT16_MAX, PAGE_TOKENS
-from ovenbird.backends.cpu.buffers import Buffer, Storage, fixed_lengths
-from ovenbird.backends.cpu.codegen.values import I32
 from ovenbird.backends.gpu.batch_words import BatchWords
 from ovenbird.backends.gpu.kernels.kernel import ForEach
 from ovenbird.backends.gpu.kernels.rope import Heads
@@ -12,6 +10,8 @@ from ovenbird.backends.gpu.wgsl.arrays import Array, Indices, unravel
 from ovenbird.backends.gpu.wgsl.control import when
 from ovenbird.backends.gpu.wgsl.maths import clamp, pack_halves, unpack_halves
 from ovenbird.backends.gpu.wgsl.values import Index, Value, as_value, vector
+from ovenbird.backends.shared.buffers import Buffer, Storage, fixed_lengths
+from ovenbird.backends.shared.language import I32
 from ovenbird.graph.node import Shape
 
 

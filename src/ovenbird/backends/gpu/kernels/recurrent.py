@@ -3,14 +3,14 @@
 from abc import abstractmethod
 from dataclasses import dataclass
 
-from ovenbird.backends.cpu.buffers import Buffer, fixed_lengths
-from ovenbird.backends.cpu.codegen.values import F32, I32
 from ovenbird.backends.gpu.batch_words import BatchWords, Sizes
 from ovenbird.backends.gpu.kernels.kernel import Kernel
 from ovenbird.backends.gpu.wgsl.arrays import Array, Local, unravel
 from ovenbird.backends.gpu.wgsl.control import Variable, loop, return_if, thread, when, workgroup
 from ovenbird.backends.gpu.wgsl.maths import exp
 from ovenbird.backends.gpu.wgsl.values import Index, Value, as_value, select
+from ovenbird.backends.shared.buffers import Buffer, fixed_lengths
+from ovenbird.backends.shared.language import F32, I32
 from ovenbird.graph import ops
 
 

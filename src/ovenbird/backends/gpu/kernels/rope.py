@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ovenbird.backends.cpu.buffers import Buffer, fixed_lengths
-from ovenbird.backends.cpu.codegen.values import F32, I32
 from ovenbird.backends.gpu.batch_words import BatchWords
 from ovenbird.backends.gpu.kernels.indexing import EachOutput
 from ovenbird.backends.gpu.wgsl.arrays import Array, Indices
 from ovenbird.backends.gpu.wgsl.maths import minimum, sin_of_turns
 from ovenbird.backends.gpu.wgsl.values import Index, Value, as_value, select, vector
+from ovenbird.backends.shared.buffers import Buffer, fixed_lengths
+from ovenbird.backends.shared.language import F32, I32
 from ovenbird.graph import ops
 
 

@@ -4,8 +4,6 @@ import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
-from ovenbird.backends.cpu.buffers import Buffer
-from ovenbird.backends.cpu.kernels.fused_rows import Apply, Expression, FusedRows, Operand
 from ovenbird.backends.gpu.batch_words import BatchWords, Sizes
 from ovenbird.backends.gpu.kernels.kernel import Kernel
 from ovenbird.backends.gpu.wgsl import maths
@@ -13,6 +11,8 @@ from ovenbird.backends.gpu.wgsl.arrays import Array, Indices, unravel
 from ovenbird.backends.gpu.wgsl.control import Variable, loop, return_if, thread, when, workgroup
 from ovenbird.backends.gpu.wgsl.reductions import MAXIMUM, SUM, Reduction, across_workgroup
 from ovenbird.backends.gpu.wgsl.values import Index, Value
+from ovenbird.backends.shared.buffers import Buffer
+from ovenbird.backends.shared.fusion import Apply, Chain, Expression, Operand
 from ovenbird.graph import ops
 
 Reader = Callable[[Index], Value]  # from a column to its value
@@ -45,7 +45,7 @@ class Rows(Kernel):
     Otherwise each value has a thread.
     """
 
-    chain: FusedRows
+    chain: Chain
     out: Buffer
     operands: tuple[Buffer, ...]
 

@@ -5,9 +5,6 @@ from dataclasses import dataclass
 from functools import partial
 
 from ovenbird.backends.cache import PAGE_TOKENS
-from ovenbird.backends.cpu.buffers import Buffer, fixed_lengths
-from ovenbird.backends.cpu.codegen.values import F32, I32
-from ovenbird.backends.cpu.kernels.kernel import Extent
 from ovenbird.backends.gpu.batch_words import BatchWords, Sizes, SpanWords
 from ovenbird.backends.gpu.kernels.kernel import Kernel
 from ovenbird.backends.gpu.kernels.pages import read_quad
@@ -17,6 +14,8 @@ from ovenbird.backends.gpu.wgsl.control import Variable, loop, thread, when, wor
 from ovenbird.backends.gpu.wgsl.maths import dot, maximum, minimum
 from ovenbird.backends.gpu.wgsl.reductions import SUM, across_workgroup
 from ovenbird.backends.gpu.wgsl.values import Value, as_value, select
+from ovenbird.backends.shared.buffers import Buffer, Extent, fixed_lengths
+from ovenbird.backends.shared.language import F32, I32
 from ovenbird.graph import Axis
 
 WORKGROUPS = 32  # each has a row of `scores`, which it uses for one token after another

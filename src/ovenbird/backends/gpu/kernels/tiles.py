@@ -4,11 +4,6 @@ from dataclasses import dataclass
 from functools import reduce
 from typing import ClassVar, NamedTuple
 
-from ovenbird.backends.cpu.buffers import Buffer, fixed_lengths
-from ovenbird.backends.cpu.codegen.values import F32, I32
-from ovenbird.backends.cpu.kernels.kernel import Extent
-from ovenbird.backends.cpu.lowering.context import extent_of
-from ovenbird.backends.cpu.weights.blocks import RUN, Quant
 from ovenbird.backends.gpu.batch_words import BatchWords, Sizes
 from ovenbird.backends.gpu.kernels.kernel import ForEach, Kernel
 from ovenbird.backends.gpu.kernels.matmul import QUADS, Matmul, Product, read_activations
@@ -16,6 +11,9 @@ from ovenbird.backends.gpu.wgsl.arrays import Array, Indices, Local, unravel
 from ovenbird.backends.gpu.wgsl.control import Variable, barrier, loop, return_if, thread, when, workgroup
 from ovenbird.backends.gpu.wgsl.maths import clamp, dot, maximum, minimum
 from ovenbird.backends.gpu.wgsl.values import Index, Value, call, emit, vector
+from ovenbird.backends.shared.buffers import Buffer, Extent, extent_of, fixed_lengths
+from ovenbird.backends.shared.language import F32, I32
+from ovenbird.backends.shared.weights.blocks import RUN, Quant
 from ovenbird.graph.node import Shape
 
 ROUNDED_RUN_WORDS = 12

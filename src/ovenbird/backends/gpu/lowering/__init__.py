@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 
-from ovenbird.backends.cpu.buffers import Buffer
-from ovenbird.backends.cpu.lowering import indexing as views
 from ovenbird.backends.gpu.lowering import indexing, matmul, sequence
 from ovenbird.backends.gpu.lowering.context import Lowering
+from ovenbird.backends.shared import views
+from ovenbird.backends.shared.buffers import Buffer
 from ovenbird.graph import ops
 
 LOWERINGS: dict[type[ops.Op], Callable[..., Buffer]] = {
+    **views.LOWERINGS,
     ops.MulMat: matmul.mul_mat,
     ops.MulMatId: matmul.mul_mat_id,
     ops.Conv: matmul.conv,
@@ -23,15 +24,6 @@ LOWERINGS: dict[type[ops.Op], Callable[..., Buffer]] = {
     ops.SsmConv: sequence.recurrence,
     ops.SsmScan: sequence.recurrence,
     ops.GatedDeltaNet: sequence.recurrence,
-    # These need nothing but strides and fused chains, and so are the same as on cpu.
-    ops.HeadIds: views.head_ids,
-    ops.Reshape: views.reshape,
-    ops.Permute: views.permute,
-    ops.Slice: views.narrow,
-    ops.View: views.view,
-    ops.Concat: views.concat,
-    ops.Write: views.write,
-    ops.SumRows: views.sum_rows,
 }
 
 

@@ -1,12 +1,8 @@
-"""The state of one graph's lowering to a GPU. Which nodes are fused is decided as for cpu, by `Fusion`."""
+"""The state of one graph's lowering to a GPU."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from ovenbird.backends.cpu.buffers import ITEM, Buffer, Storage, dense_strides
-from ovenbird.backends.cpu.kernels.fused_rows import FusedRows
-from ovenbird.backends.cpu.kernels.kernel import Extent
-from ovenbird.backends.cpu.lowering.context import Fusion, extent_of
 from ovenbird.backends.gpu.cache import GpuCache
 from ovenbird.backends.gpu.device import Resident
 from ovenbird.backends.gpu.kernels.kernel import Kernel
@@ -14,6 +10,8 @@ from ovenbird.backends.gpu.kernels.rows import Rows
 from ovenbird.backends.gpu.kernels.tiles import Tile
 from ovenbird.backends.gpu.weights import Part
 from ovenbird.backends.program import Limits
+from ovenbird.backends.shared.buffers import ITEM, Buffer, Extent, Storage, dense_strides, extent_of
+from ovenbird.backends.shared.fusion import Chain, Fusion
 from ovenbird.formats.tensor import Tensor
 from ovenbird.graph import Axis, Graph, Node
 from ovenbird.graph.node import Shape
@@ -58,8 +56,8 @@ class Lowering(Fusion):
     def add(self, *actions: Kernel | LookUp) -> None:
         (self.setup if self._making_steady else self.steps).extend(Step(self._label, each) for each in actions)
 
-    def add_fused(self, rows: FusedRows, out: Buffer, operands: list[Buffer]) -> None:
-        self.add(Rows(rows, out, tuple(operands)))
+    def add_fused(self, chain: Chain, out: Buffer, operands: list[Buffer]) -> None:
+        self.add(Rows(chain, out, tuple(operands)))
 
     def allocate(self, shape: Shape, *, alone: bool = False) -> Buffer:
         """Unless it is `alone` or steady, the buffer shares its memory with others whose lives it does not overlap."""

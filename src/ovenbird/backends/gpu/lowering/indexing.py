@@ -1,9 +1,9 @@
 """Ops that pick values."""
 
-from ovenbird.backends.cpu.buffers import Buffer
-from ovenbird.backends.cpu.lowering.indexing import stored_table
 from ovenbird.backends.gpu.kernels.indexing import GetRows, Take, TopK
 from ovenbird.backends.gpu.lowering.context import LookUp, Lowering
+from ovenbird.backends.shared.buffers import Buffer
+from ovenbird.backends.shared.fusion import stored_table
 from ovenbird.graph import Node, ops
 
 

@@ -3,13 +3,13 @@
 import sys
 from functools import cache
 
-from ovenbird.backends.cpu.buffers import Buffer, fixed_lengths
-from ovenbird.backends.cpu.lowering.context import constant_matrix, extent_of
-from ovenbird.backends.cpu.weights.blocks import RUN, Quant
 from ovenbird.backends.gpu.kernels.indexing import Im2col
 from ovenbird.backends.gpu.kernels.matmul import MatVec, PlainMatmul, Product
 from ovenbird.backends.gpu.kernels.tiles import ROUNDED_RUN_WORDS, PackedMatmul, RoundRuns, Route, TiledMatmul
 from ovenbird.backends.gpu.lowering.context import Lowering
+from ovenbird.backends.shared.buffers import Buffer, extent_of, fixed_lengths
+from ovenbird.backends.shared.fusion import constant_matrix
+from ovenbird.backends.shared.weights.blocks import RUN, Quant
 from ovenbird.formats.tensor import Tensor
 from ovenbird.graph import Node, ops
 from ovenbird.graph.node import Shape

@@ -3,13 +3,12 @@
 from dataclasses import replace
 
 from ovenbird.backends.cache import PAGE_TOKENS
-from ovenbird.backends.cpu.buffers import Buffer, dense_strides
-from ovenbird.backends.cpu.lowering.context import extent_of
 from ovenbird.backends.gpu.kernels import recurrent, sparse
 from ovenbird.backends.gpu.kernels.attention import SEGMENTS, SPLIT_TOKENS, Attend, Context, Extras, JoinSegments
 from ovenbird.backends.gpu.kernels.pages import StoreKeys, page_words, paged
 from ovenbird.backends.gpu.kernels.rope import Heads, RopeAngles, Rotate, rates_of
 from ovenbird.backends.gpu.lowering.context import Lowering
+from ovenbird.backends.shared.buffers import Buffer, dense_strides, extent_of
 from ovenbird.graph import Axis, Node, ops
 
 _RECURRENCES: dict[type[ops.Op], type[recurrent.Recurrence]] = {

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from ovenbird.backends.cpu.buffers import Buffer
-from ovenbird.backends.cpu.codegen.values import F32, I32, Type
 from ovenbird.backends.gpu.wgsl.shader import Binding, shader
 from ovenbird.backends.gpu.wgsl.values import Index, Operand, Value, as_value, emit, type_name
+from ovenbird.backends.shared.buffers import Buffer
+from ovenbird.backends.shared.language import F32, I32, Type
 from ovenbird.graph import Axis
 
 Indices = tuple[Index, ...]

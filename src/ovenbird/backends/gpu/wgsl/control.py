@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 
-from ovenbird.backends.cpu.codegen.values import I32
 from ovenbird.backends.gpu.wgsl.shader import GRID_WIDTH, shader
 from ovenbird.backends.gpu.wgsl.values import Index, Operand, Value, as_value, emit
+from ovenbird.backends.shared.language import I32
 
 
 class Variable:

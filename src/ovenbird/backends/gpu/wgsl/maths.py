@@ -3,8 +3,8 @@
 import math
 from collections.abc import Sequence
 
-from ovenbird.backends.cpu.codegen.values import F32, I32
 from ovenbird.backends.gpu.wgsl.values import Index, Operand, Value, alike, as_value, call, emit, select
+from ovenbird.backends.shared.language import F32, I32
 
 LOWEST = -1e30  # stands for minus infinity
 

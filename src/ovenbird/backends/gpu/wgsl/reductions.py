@@ -5,12 +5,12 @@ from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import NamedTuple
 
-from ovenbird.backends.cpu.codegen.values import F32, I32
 from ovenbird.backends.gpu.wgsl.arrays import Local
 from ovenbird.backends.gpu.wgsl.control import Variable, barrier, loop, thread, when
 from ovenbird.backends.gpu.wgsl.maths import LOWEST, maximum
 from ovenbird.backends.gpu.wgsl.shader import shader
 from ovenbird.backends.gpu.wgsl.values import Value, emit
+from ovenbird.backends.shared.language import F32, I32
 
 _NARROWEST_SUBGROUP = 4
 _FAN = 8

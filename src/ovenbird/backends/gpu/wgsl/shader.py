@@ -6,7 +6,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from itertools import count
 
-from ovenbird.backends.cpu.buffers import Storage
+from ovenbird.backends.shared.buffers import Storage
 
 GRID_WIDTH = 32768  # a dispatch has at most 65,535 workgroups a side, so longer ones are folded into rows of this many
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from ovenbird.backends.cpu.codegen.values import BOOL, F32, I32, Type, bits_of
 from ovenbird.backends.gpu.wgsl.shader import shader
+from ovenbird.backends.shared.language import BOOL, F32, I32, Type, bits_of
 
 _LARGEST = 3.4028234e38  # WGSL has no infinity
 

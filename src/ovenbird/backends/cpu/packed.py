@@ -3,20 +3,41 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import cache, reduce
+from itertools import accumulate
 from operator import or_
 
 from ovenbird.backends.cpu.codegen.control import loop
-from ovenbird.backends.cpu.codegen.maths import isa
-from ovenbird.backends.cpu.codegen.values import I16, I32, Index, Pointer, Value, as_value, constant
+from ovenbird.backends.cpu.codegen.values import Index, Pointer, Value, as_value, constant
 from ovenbird.backends.cpu.isa.portable import Panel
-from ovenbird.backends.cpu.weights import bit_fields
-from ovenbird.backends.cpu.weights.blocks import RUN, Block, Encoding, Field, Quant, Scaling
-from ovenbird.backends.cpu.weights.codebooks import FACTOR_BITS, CodebookQuant, transpose_signs
+from ovenbird.backends.shared.language import I16, I32, isa
+from ovenbird.backends.shared.weights import bit_fields
+from ovenbird.backends.shared.weights.blocks import RUN, Block, Encoding, Field, Quant, Scaling
+from ovenbird.backends.shared.weights.codebooks import FACTOR_BITS, CodebookQuant, transpose_signs
 
 _SIGN_BITS = 0x80808080
 
 
-class PackedBlock(Block, ABC):
+class InterleavedBlock(Block):
+    """The same block of `lanes` rows, interleaved element by element, so that one load reads an element of each.
+
+    With one lane, that is a block as the file has it.
+    """
+
+    def __init__(self, fields: Sequence[Field], address: Pointer, lanes: int) -> None:
+        offsets = accumulate((each.size * lanes for each in fields), initial=0)
+        self._places = {each.name: (offset, each.element) for each, offset in zip(fields, offsets, strict=False)}
+        self._address = address
+        self._lanes = lanes
+
+    def at(self, name: str, index: Index = 0) -> Pointer:
+        offset, element = self._places[name]
+        return (self._address + offset).view(element) + index * self._lanes
+
+    def __call__(self, name: str, index: Index = 0) -> Value:
+        return self.at(name, index).load(self._lanes)
+
+
+class PackedBlock(InterleavedBlock, ABC):
     """One block of each of a panel's rows, as the matmul reads it.
 
     weight = scale * (integer - offset) - minimum. No integer is above `largest`.

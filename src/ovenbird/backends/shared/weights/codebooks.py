@@ -14,10 +14,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ovenbird.backends.cpu.codegen.maths import isa
-from ovenbird.backends.cpu.codegen.values import F32, I8, I16, I32, Index, Value
-from ovenbird.backends.cpu.weights import bit_fields
-from ovenbird.backends.cpu.weights.blocks import RUN, Block, Field, Quant, Scaling
+from ovenbird.backends.shared.language import F32, I8, I16, I32, Index, Value, isa
+from ovenbird.backends.shared.weights import bit_fields
+from ovenbird.backends.shared.weights.blocks import RUN, Block, Field, Quant, Scaling
 from ovenbird.formats.quants import codebook_values
 
 FACTOR_BITS = 4

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
@@ -88,3 +89,15 @@ def fixed_lengths(shape: Shape) -> tuple[int, ...]:
 
 def dense_strides(shape: Shape) -> tuple[int, ...]:
     return tuple(math.prod(fixed_lengths(shape[axis + 1 :])) for axis in range(len(shape)))
+
+
+class Extent(NamedTuple):
+    """A number of rows: `rows`, for each index of `axis` if there is one."""
+
+    axis: Axis | None
+    rows: int = 1
+
+
+def extent_of(shape: Shape) -> Extent:
+    """The number of rows that the given leading axes span."""
+    return Extent(shape[0] if shape and isinstance(shape[0], Axis) else None, math.prod(fixed_lengths(shape)))

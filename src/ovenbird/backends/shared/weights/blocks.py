@@ -1,16 +1,15 @@
 """The vocabulary in which quant types are described, and how a kernel reads the fields of their blocks.
 
-The gpu backend runs the same descriptions on values of its own. So they may use only a block's methods, a value's
+Each backend runs the descriptions on values of its own. So they may use only a block's methods, a value's
 operators, `to` and `view`, and the instruction set's `from_half` and `gather`.
 """
 
-from collections.abc import Callable, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from itertools import accumulate
 
-from ovenbird.backends.cpu.codegen.maths import isa
-from ovenbird.backends.cpu.codegen.values import F32, I16, I32, Index, Pointer, Type, Value, bits_of
-from ovenbird.backends.cpu.weights import bit_fields
+from ovenbird.backends.shared.language import F32, I16, I32, Index, Type, Value, bits_of, isa
+from ovenbird.backends.shared.weights import bit_fields
 
 RUN = 32  # the weights that meet one block of activations
 Scaling = tuple[Value, Value | None]
@@ -63,25 +62,12 @@ class Quant:
         return sum(each.size for each in self.fields)
 
 
-class Block:
-    """The same block of `lanes` rows, interleaved element by element, so that one load reads an element of each.
+class Block(ABC):
+    """One block of a quant type, as a kernel reads it. Each backend has its own layout in memory."""
 
-    With one lane, that is a block as the file has it.
-    """
-
-    def __init__(self, fields: Sequence[Field], address: Pointer, lanes: int) -> None:
-        offsets = accumulate((each.size * lanes for each in fields), initial=0)
-        self._places = {each.name: (offset, each.element) for each, offset in zip(fields, offsets, strict=False)}
-        self._address = address
-        self._lanes = lanes
-
-    def at(self, name: str, index: Index = 0) -> Pointer:
-        offset, element = self._places[name]
-        return (self._address + offset).view(element) + index * self._lanes
-
+    @abstractmethod
     def __call__(self, name: str, index: Index = 0) -> Value:
         """One element of a field."""
-        return self.at(name, index).load(self._lanes)
 
     def half(self, name: str) -> Value:
         return isa().from_half(self(name))

@@ -2,9 +2,20 @@
 
 from collections.abc import Callable
 
-from ovenbird.backends.cpu.codegen.values import F32, I8, I16, I32, Value
-from ovenbird.backends.cpu.weights.blocks import BFLOAT16, FLOAT16, FLOAT32, RUN, Block, Encoding, Field, Quant, Scaling
-from ovenbird.backends.cpu.weights.codebooks import CODEBOOK_QUANTS
+from ovenbird.backends.shared.language import F32, I8, I16, I32, Value
+from ovenbird.backends.shared.weights.blocks import (
+    BFLOAT16,
+    FLOAT16,
+    FLOAT32,
+    RUN,
+    Block,
+    Encoding,
+    Field,
+    Quant,
+    Scaling,
+)
+from ovenbird.backends.shared.weights.codebooks import CODEBOOK_QUANTS
+from ovenbird.formats.tensor import Tensor
 
 _D = Field("d", I16)
 _M = Field("m", I16)
@@ -173,3 +184,7 @@ _ENCODINGS: tuple[Encoding, ...] = (
 )  # fmt: skip
 
 ENCODINGS = {encoding.name: encoding for encoding in _ENCODINGS}
+
+
+def encoding_of(tensor: Tensor) -> Encoding:
+    return ENCODINGS[tensor.type.name]

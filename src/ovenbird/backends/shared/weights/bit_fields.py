@@ -10,7 +10,7 @@ from itertools import groupby
 from operator import or_
 from typing import NamedTuple
 
-from ovenbird.backends.cpu.codegen.values import Value
+from ovenbird.backends.shared.language import Value
 
 QUADS = 8
 
