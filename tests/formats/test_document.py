@@ -6,12 +6,13 @@ from pypdf.generic import ArrayObject, DictionaryObject, NameObject, TextStringO
 
 from ovenbird import InputError
 from ovenbird.formats import document
-from ovenbird.formats.document import document_text
+from ovenbird.formats.document import Document
 from tests.formats.pdfs import pdf, saved, writer_of
 
 
 def text_of(data):
-    return document_text(data, "it")
+    [text] = Document.from_bytes(data, "it").parts(can_see=False)
+    return text
 
 
 def locked(password):
@@ -48,6 +49,7 @@ def test_a_text_file_that_mentions_the_signature_is_text():
         (lambda: locked("word"), "locked with a password"),
         (lambda: pdf("Mud")[:200], "damaged PDF"),
         (lambda: b"PK\3\4\xff", "not UTF-8"),
+        (lambda: "Mud".encode("utf-16-le"), "not UTF-8"),
     ],
 )
 def test_a_file_without_readable_text_says_why(make, cause):

@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from ovenbird.formats.document import document_text
+from ovenbird.formats.document import Document
 from ovenbird.server import attachments, generate
 from ovenbird.server.attachments import UNSEEN_PICTURE, file_part, readable
 from tests.formats.pdfs import pdf
@@ -111,12 +111,13 @@ def test_counting_tokens_reads_the_pdf_too(post):
 
 def test_a_pdf_is_parsed_once_for_each_client_and_off_the_event_loop(post, monkeypatch):
     threads = []
+    from_bytes = Document.from_bytes
 
     def recording(*arguments):
         threads.append(threading.current_thread().name)
-        return document_text(*arguments)
+        return from_bytes(*arguments)
 
-    monkeypatch.setattr(attachments, "document_text", recording)
+    monkeypatch.setattr(Document, "from_bytes", recording)
     turns = from_the_user(CHAT, file(CHAT, pdf("Only here")))
     post(CHAT, turns)
     post(CHAT, turns + LATER)

@@ -3,7 +3,7 @@
 import json
 import sys
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -13,6 +13,7 @@ import ovenbird
 from ovenbird.base.errors import InputError
 from ovenbird.cli.flags import ENGINE, SETTINGS, JsonFlag, ModelArgument, with_flags
 from ovenbird.cli.terminal import input_name, note, read_document, show, show_json
+from ovenbird.formats.document import Document, Part, joined
 
 if TYPE_CHECKING:
     from ovenbird.results import Chunk, Reply
@@ -39,13 +40,16 @@ def run(
             f"{'--image' if image else '--system'} needs the chat template, which --raw leaves out"
         )
     images = [image_part(path) for path in image or ()]
-    text = _read_prompt(prompt, file)
+    documents = _read_prompt(prompt, file)
     with ovenbird.Engine(model, **options) as engine, engine.session(**settings) as session:
+        can_see = engine.can_see and not raw
+        *earlier, last = joined(part for document in documents for part in document.parts(can_see=can_see))
         if raw:
-            session.add_query_chunk(text, parse_special=True)
+            session.add_query_chunk(str(last), parse_special=True)
         else:
             opening = [] if system is None else [{"role": "system", "content": system}]
-            session.add_messages([*opening, {"role": "user", "content": user_content(text, images)}])
+            content = [*images, *map(_content_part, [*earlier, last])] if images or earlier else last
+            session.add_messages([*opening, {"role": "user", "content": content}])
         if as_json:
             show_json(session.predict().to_dict())
             return
@@ -99,28 +103,33 @@ def timing_summary(reply: "Reply") -> str:
     return f"{prefill}, {decode}, sampling {timings.sampling:.2f} s"
 
 
-def _read_prompt(prompt: str | None, file: str | None) -> str:
-    """What is piped in, the file's text, then the prompt: a model follows an instruction best when it comes last."""
+def _read_prompt(prompt: str | None, file: str | None) -> list[Document]:
+    """What is piped in, the file, then the prompt: a model follows an instruction best when it comes last."""
     if prompt is None and file is None:
         if not _input_is_redirected():
             raise typer.BadParameter("give a PROMPT, --file or standard input; `ovenbird chat` is the interactive one")
         file = "-"
     if prompt == file == "-":
         raise typer.BadParameter("standard input can be read only once; give - as PROMPT or as --file")
-    document = _read_part(file) if file is not None else ""
-    if prompt == "-":
-        prompt = _read_part("-")
-    elif file not in ("-", "/dev/stdin") and _input_is_redirected():
-        document = "\n\n".join(filter(None, [_read_part("-"), document]))
-    if not document and not prompt:
-        raise InputError("the prompt is empty; give it as an argument, with --file or on standard input")
-    if not document and file is not None:
-        raise InputError(f"{input_name(file)} is empty; leave out --file")
-    return "\n\n".join(part for part in (document, prompt) if part)
+    documents = [_read_part(file)] if file is not None else []
+    if prompt != "-" and file not in ("-", "/dev/stdin") and _input_is_redirected():
+        documents.insert(0, _read_part("-"))
+    instruction = _read_part("-") if prompt == "-" else Document("the prompt", text=prompt or "")
+    if all(document.is_empty for document in documents):
+        if instruction.is_empty:
+            raise InputError("the prompt is empty; give it as an argument, with --file or on standard input")
+        if file is not None:
+            raise InputError(f"{input_name(file)} is empty; leave out --file")
+    return [*documents, instruction]
 
 
-def _read_part(file: str) -> str:
-    return read_document(file).removesuffix("\n")  # an editor's last line end is no part of the prompt
+def _read_part(file: str) -> Document:
+    document = read_document(file)
+    return replace(document, text=document.text.removesuffix("\n"))  # an editor's last line end is no part of it
+
+
+def _content_part(part: Part) -> dict[str, str]:
+    return {"type": "text", "text": part} if isinstance(part, str) else {"type": "image", "image": part.url}
 
 
 def _input_is_redirected() -> bool:

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, TextIO
 from ovenbird.base.errors import InputError
 from ovenbird.base.files import PRIVATE
 from ovenbird.base.progress import listening
-from ovenbird.formats.document import document_text, plain_text
+from ovenbird.formats.document import Document, plain_text
 
 if TYPE_CHECKING:
     from rich.progress import Progress, ProgressColumn
@@ -98,9 +98,9 @@ def read_text(path: str | Path) -> str:
     return plain_text(_read_bytes(path), input_name(path))
 
 
-def read_document(path: str | Path) -> str:
-    """As `read_text`, or the text of a PDF."""
-    return document_text(_read_bytes(path), input_name(path))
+def read_document(path: str | Path) -> Document:
+    """As `read_text`, or a PDF."""
+    return Document.from_bytes(_read_bytes(path), input_name(path))
 
 
 def input_name(path: str | Path) -> str:

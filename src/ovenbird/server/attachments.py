@@ -14,13 +14,14 @@ from typing import NamedTuple
 
 from ovenbird import InputError
 from ovenbird.base.cancellation import checkpoint
-from ovenbird.formats.document import MAX_PDF_SECONDS, document_text
+from ovenbird.formats.document import MAX_PDF_SECONDS, Document
 from ovenbird.server.request import Json
 
 MAX_FILE_CHARACTERS = 16_000_000  # in all the files of one request
+MAX_SCAN_CHARACTERS = 128 << 20  # likewise, of their scanned pages as data: URLs
 UNSEEN_PICTURE = "[A picture is left out here, because you cannot see pictures.]"
 
-_KEPT_CHARACTERS = 2 * MAX_FILE_CHARACTERS
+_KEPT_CHARACTERS = 2 * MAX_FILE_CHARACTERS + MAX_SCAN_CHARACTERS
 _LEAST_ENTRY = 1000  # characters, so that the number of entries is bounded too
 
 
@@ -33,39 +34,52 @@ def image_part(url: str) -> Json:
 
 
 def file_part(data: str, name: str | None) -> Json:
-    """A PDF or a text file, as base64 or a data: URL. `readable` puts its text in its place."""
+    """A PDF or a text file, as base64 or a data: URL. `readable` puts its content in its place."""
     return {"type": "file", "data": data, "name": f"the file {name!r:.100}" if name else "the file"}
 
 
 def readable(messages: Sequence[Json], *, can_see: bool, salt: str) -> list[Json]:
-    """The messages with each file's text, and with a note for what cannot be read. This can take seconds."""
+    """The messages with each file's content, and with a note for what cannot be read. This can take seconds."""
     newest = max((index for index, message in enumerate(messages) if message["role"] == "user"), default=None)
-    files = _FileReader(salt)
+    files = FileReader(salt, can_see=can_see)
 
-    def readable_part(part: Json, is_newest: bool) -> Json:
+    def readable_parts(part: Json, is_newest: bool) -> Sequence[Json]:
         if part["type"] == "image_url" and not can_see and not is_newest:
-            return text_part(UNSEEN_PICTURE)
+            return [text_part(UNSEEN_PICTURE)]
         if part["type"] != "file":
-            return part
+            return [part]
         try:
-            return text_part(files.text_of(part))
+            return files.parts_of(part)
         except InputError as error:
             if is_newest:
                 raise
-            return text_part(f"[A file is left out here, because {error}.]")
+            return [text_part(f"[A file is left out here, because {error}.]")]
 
     result = list(messages)
     for index, message in reversed(list(enumerate(messages))):  # The request's limits go to the newest files first.
         if isinstance(message["content"], list):
-            result[index] = message | {"content": [readable_part(part, index == newest) for part in message["content"]]}
+            parts = [new for part in message["content"] for new in readable_parts(part, index == newest)]
+            result[index] = message | {"content": parts}
     return result
 
 
 class _Outcome(NamedTuple):
-    """A file's text, or why it has none."""
+    """A file's content, or why it has none."""
 
-    text: str = ""
+    parts: Sequence[Json] = ()
     failure: str = ""
+
+    @property
+    def text_size(self) -> int:
+        return sum(len(part["text"]) for part in self.parts if part["type"] == "text")
+
+    @property
+    def scan_size(self) -> int:
+        return sum(len(part["image_url"]["url"]) for part in self.parts if part["type"] == "image_url")
+
+    @property
+    def kept_size(self) -> int:
+        return self.text_size + self.scan_size + _LEAST_ENTRY
 
 
 class _RecentFiles:
@@ -86,46 +100,52 @@ class _RecentFiles:
         with self._lock:
             if key not in self._outcomes:
                 self._outcomes[key] = outcome
-                self._characters += len(outcome.text) + _LEAST_ENTRY
+                self._characters += outcome.kept_size
             while self._characters > _KEPT_CHARACTERS:
                 _, oldest = self._outcomes.popitem(last=False)
-                self._characters -= len(oldest.text) + _LEAST_ENTRY
+                self._characters -= oldest.kept_size
 
 
 _recent = _RecentFiles()
 
 
-class _FileReader:
+class FileReader:
     """The reader of one request's files, which share its limits."""
 
-    def __init__(self, salt: str) -> None:
+    def __init__(self, salt: str, *, can_see: bool) -> None:
         self._salt = salt  # or a quick answer would tell one client that another has sent the same file
+        self._can_see = can_see
         self._deadline = time.thread_time() + MAX_PDF_SECONDS
-        self._characters = 0
+        self._text_size = 0
+        self._scan_size = 0
 
-    def text_of(self, part: Json) -> str:
+    def parts_of(self, part: Json) -> Sequence[Json]:
         checkpoint()
-        digest = hashlib.sha256(ascii((self._salt, part["name"])).encode())
+        digest = hashlib.sha256(ascii((self._salt, self._can_see, part["name"])).encode())
         digest.update(part["data"].encode())
         outcome = _recent.get(digest.digest())
         if outcome is None:
             if time.thread_time() > self._deadline:
                 raise InputError(f"the files together take more than {MAX_PDF_SECONDS} s to read")
-            outcome = _read(part["data"], part["name"])
+            outcome = _read(part["data"], part["name"], self._can_see)
             _recent.add(digest.digest(), outcome)
         if outcome.failure:
             raise InputError(outcome.failure)
-        self._characters += len(outcome.text)
-        if self._characters > MAX_FILE_CHARACTERS:
+        self._text_size += outcome.text_size
+        if self._text_size > MAX_FILE_CHARACTERS:
             raise InputError(f"the files together are over the limit of {MAX_FILE_CHARACTERS:,} characters")
-        return outcome.text
+        self._scan_size += outcome.scan_size
+        if outcome.scan_size and self._scan_size > MAX_SCAN_CHARACTERS:
+            raise InputError(f"the scanned pages together are over the limit of {MAX_SCAN_CHARACTERS >> 20} MiB")
+        return outcome.parts
 
 
-def _read(encoded: str, name: str) -> _Outcome:
+def _read(encoded: str, name: str, can_see: bool) -> _Outcome:
     try:
-        return _Outcome(document_text(_decoded(encoded, name), name))
+        parts = Document.from_bytes(_decoded(encoded, name), name).parts(can_see=can_see) or [""]
     except InputError as error:
         return _Outcome(failure=str(error))
+    return _Outcome([text_part(part) if isinstance(part, str) else image_part(part.url) for part in parts])
 
 
 def _decoded(encoded: str, name: str) -> bytes:
