@@ -112,7 +112,8 @@ def joined(parts: Iterable[Part]) -> list[Part]:
     """With neighbouring texts as one, and a blank line between them."""
     result: list[Part] = []
     for is_text, run in groupby(filter(None, parts), lambda part: isinstance(part, str)):
-        result += ["\n\n".join(map(str, run))] if is_text else run
+        neighbours = list(run)
+        result += ["\n\n".join(map(str, neighbours))] if is_text else neighbours
     return result
 
 
