@@ -4,6 +4,7 @@ from ovenbird.server.dialect import Dialect
 from ovenbird.server.openai.audio import TranscriptionRequest, TranslationRequest
 from ovenbird.server.openai.chat import ChatRequest
 from ovenbird.server.openai.completions import CompletionRequest
+from ovenbird.server.openai.documents import ExtractRequest, InputTokensRequest
 from ovenbird.server.openai.embeddings import EmbeddingRequest
 from ovenbird.server.openai.errors import error_body
 from ovenbird.server.openai.models import list_models, retrieve_model
@@ -14,10 +15,12 @@ from ovenbird.server.rerank import RerankRequest
 
 JSON_ENDPOINTS: dict[str, type[Request]] = {
     "/v1/chat/completions": ChatRequest,
+    "/v1/chat/completions/input_tokens": InputTokensRequest,
     "/v1/completions": CompletionRequest,
     "/v1/responses": ResponseRequest,
     "/v1/embeddings": EmbeddingRequest,
     **dict.fromkeys(("/v1/rerank", "/v1/reranking", "/v2/rerank"), RerankRequest),
+    "/extract": ExtractRequest,
     "/tokenize": TokenizeRequest,
     "/detokenize": DetokenizeRequest,
 }
