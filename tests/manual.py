@@ -1,12 +1,14 @@
-"""The manual's tables of options and settings. `python -m tests.manual` writes them from the declarations."""
+"""`python -m tests.manual` writes the tables and the types of options and settings, from their declarations."""
 
 import re
+import textwrap
 
 from ovenbird.base.options import OPTIONS
-from ovenbird.settings import SETTINGS
+from ovenbird.settings import FOR_SCORING, PER_SESSION, SETTINGS
 from tests.support import ROOT
 
 PAGE = ROOT / "docs/python.md"
+KEYWORDS = ROOT / "src/ovenbird/keywords.py"
 
 
 def table(kind, declarations):
@@ -24,5 +26,28 @@ def up_to_date(text):
     return text
 
 
+def typed_dict(header, purpose, declarations, names):
+    lines = [f"class {header}:", f'    """{purpose}"""', ""]
+    for name in names:
+        declared = declarations[name]
+        lines.append(f"    {name}: {declared.domain.annotation} | None")
+        lines += textwrap.wrap(f'"""{declared.help}"""', 120, initial_indent="    ", subsequent_indent="    ")
+    return "\n".join(lines) + "\n"
+
+
+def keywords():
+    """The module's docstring and imports stay as they are."""
+    opening, _, _ = KEYWORDS.read_text("utf-8").partition("\n\nclass ")
+    per_call = [name for name in SETTINGS if name not in PER_SESSION]
+    classes = [
+        typed_dict("EngineOptions(TypedDict, total=False)", "The options of `Engine`.", OPTIONS, OPTIONS),
+        typed_dict("CallSettings(TypedDict, total=False)", "The settings of one reply.", SETTINGS, per_call),
+        typed_dict("SessionSettings(CallSettings, total=False)", "The settings of a session.", SETTINGS, PER_SESSION),
+        typed_dict("ScoreSettings(TypedDict, total=False)", "Those of `score` and `choose`.", SETTINGS, FOR_SCORING),
+    ]
+    return "\n\n".join([opening, *classes])
+
+
 if __name__ == "__main__":
+    KEYWORDS.write_text(keywords(), "utf-8")
     PAGE.write_text(up_to_date(PAGE.read_text("utf-8")), "utf-8")

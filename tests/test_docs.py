@@ -38,6 +38,10 @@ def test_the_tables_of_options_and_settings_follow_the_declarations():
     assert text == manual.up_to_date(text), "run `python -m tests.manual`"
 
 
+def test_the_types_of_options_and_settings_follow_the_declarations():
+    assert manual.KEYWORDS.read_text("utf-8") == manual.keywords(), "run `python -m tests.manual`"
+
+
 @contextmanager
 def default_server():
     with subprocess.Popen([sys.executable, "-m", "ovenbird", "serve", SMOLLM]) as server:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Annotated, Literal
 
 import pytest
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, TypeAdapter
 
 from ovenbird import OptionError
 from ovenbird.schemas import schema_of, tool_of
@@ -125,3 +125,12 @@ def test_settings_take_classes_and_functions():
     assert settings.tools == [tool_of(greet), plain]
     with pytest.raises(OptionError, match=r"json_schema .*socket has no JSON Schema"):
         Settings().updated({"json_schema": socket.socket})
+
+
+@pytest.mark.parametrize(
+    "kind", [Literal["C", "F"], Unit, Annotated[list[Unit], Field(max_length=2)], Unit | None], ids=str
+)
+def test_a_reply_fits_any_type(engine, kind):
+    reply = engine.complete("The unit:", json_schema=kind, seed=1)
+    assert reply.finish_reason == "stop"
+    TypeAdapter(kind).validate_json(reply.text)

@@ -21,6 +21,7 @@ from ovenbird.base.errors import (
 if TYPE_CHECKING:
     from ovenbird.backends.standalone import run_graph
     from ovenbird.engine import Engine
+    from ovenbird.keywords import CallSettings, EngineOptions, ScoreSettings, SessionSettings
     from ovenbird.results import Chunk, Logprob, Reply, Startup, Stats, Timings, ToolCall, ToolCallDelta, Usage
     from ovenbird.session import Session
     from ovenbird.settings import Settings
@@ -32,10 +33,12 @@ __version__ = "0.1.0"
 
 __all__ = [
     "BusyError",
+    "CallSettings",
     "Chunk",
     "ContextOverflowError",
     "DeviceError",
     "Engine",
+    "EngineOptions",
     "GraphError",
     "InputError",
     "Logprob",
@@ -44,8 +47,10 @@ __all__ = [
     "OptionError",
     "OvenbirdError",
     "Reply",
+    "ScoreSettings",
     "Segment",
     "Session",
+    "SessionSettings",
     "Settings",
     "Startup",
     "StateError",
@@ -66,6 +71,7 @@ __all__ = [
 _HOMES = {
     "backends.standalone": ["run_graph"],
     "engine": ["Engine"],
+    "keywords": ["CallSettings", "EngineOptions", "ScoreSettings", "SessionSettings"],
     "results": ["Chunk", "Logprob", "Reply", "Startup", "Stats", "Timings", "ToolCall", "ToolCallDelta", "Usage"],
     "session": ["Session"],
     "settings": ["Settings"],
@@ -77,11 +83,15 @@ _HOMES = {
 logging.getLogger(__name__).addHandler(logging.NullHandler())
 
 
-def __getattr__(name: str) -> Any:
+def _import_on_first_use(name: str) -> Any:
     for home, names in _HOMES.items():
         if name in names:
             return getattr(importlib.import_module(f"{__name__}.{home}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+if not TYPE_CHECKING:  # a type checker would take any misspelt name for one that this provides
+    __getattr__ = _import_on_first_use
 
 
 def __dir__() -> list[str]:

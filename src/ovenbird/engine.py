@@ -4,27 +4,34 @@ import copy
 import logging
 import os
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Coroutine, Iterable, Mapping
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
 from types import MappingProxyType
-from typing import Any, Literal, Self, overload
+from typing import Any, Literal, Self, Unpack, overload
 
 import numpy as np
 
 from ovenbird.base.disk_cache import DiskCache
 from ovenbird.base.errors import ModelError, OptionError
 from ovenbird.base.options import MAX_CONTEXT, OPTIONS, Options
+from ovenbird.base.progress import listening
 from ovenbird.base.tokens import visible_ids
 from ovenbird.chat.conversation import Conversation
 from ovenbird.chat.editor import ConversationEditor
 from ovenbird.chat.template.chat_template import ChatTemplate
 from ovenbird.generation.generator import Generator
 from ovenbird.generation.speculation import start_with_drafters
-from ovenbird.generation.streams import Stream
+from ovenbird.generation.streams import StartingStream, Stream
 from ovenbird.graph import Graph
+from ovenbird.keywords import EngineOptions, ScoreSettings, SessionSettings
 from ovenbird.loading.model import Model
 from ovenbird.loading.readers import load_model
 from ovenbird.media.vision import VisionEncoder
 from ovenbird.results import Reply, Startup, Stats
+from ovenbird.retrieval import scoring
+from ovenbird.retrieval.classification import TextOrPair, classify
 from ovenbird.retrieval.embedding import Embedder
 from ovenbird.retrieval.inputs import InputEncoder
 from ovenbird.retrieval.reranking import Reranker
@@ -40,6 +47,7 @@ log = logging.getLogger(__name__)
 
 Messages = Iterable[Mapping[str, Any]]
 Text = str | Iterable[int]
+AwaitedReply = Coroutine[Any, Any, Reply]
 
 
 class Engine:
@@ -47,6 +55,7 @@ class Engine:
 
     `model` is a GGUF file, a checkpoint folder, a LiteRT bundle, a hub id or `ollama:NAME:TAG`.
     `options` are `device`, `context_length`, `threads` and the others in docs/python.md.
+    `progress` is called with a task's name, its bytes done and its bytes in all, during downloads and conversions.
     """
 
     def __init__(
@@ -55,16 +64,17 @@ class Engine:
         *,
         chat_template: str | None = None,
         draft: str | os.PathLike[str] | None = None,
-        **options: Any,
+        progress: Callable[[str, int, int], None] | None = None,
+        **options: Unpack[EngineOptions],
     ) -> None:
-        self._options = chosen = _checked(options, chat_template, draft)
+        self._options = chosen = _checked(options, chat_template, draft, progress)
         started = time.perf_counter()
-        loaded = load_model(model, chosen)
-        self._vision = VisionEncoder(loaded, chosen)
-        self._describe(loaded, chat_template)
-        load_seconds = time.perf_counter() - started
-
-        self._runner, self._new_drafters = start_with_drafters(loaded, chosen, "auto" if draft is None else draft)
+        with listening(progress) if progress else nullcontext():
+            loaded = load_model(model, chosen)
+            self._vision = VisionEncoder(loaded, chosen)
+            self._describe(loaded, chat_template)
+            load_seconds = time.perf_counter() - started
+            self._runner, self._new_drafters = start_with_drafters(loaded, chosen, "auto" if draft is None else draft)
         self.startup: Startup = Startup(load_seconds, time.perf_counter() - started - load_seconds)
         log.info("%s: loaded in %.2f s, compiled in %.2f s", self.name, self.startup.load, self.startup.compile)
         self.context_length: int = self._runner.context_length
@@ -84,7 +94,7 @@ class Engine:
         twin._wire()
         return twin
 
-    def session(self, **settings: Any) -> Session:
+    def session(self, **settings: Unpack[SessionSettings]) -> Session:
         """A new, empty session. It takes no cache until it computes."""
         self._model.check_generates()
         chosen = self.defaults.updated(settings)
@@ -99,28 +109,75 @@ class Engine:
         return self._session(self._files.load(path_or_file, lora))
 
     @overload
-    def chat(self, messages: Messages, *, stream: Literal[False] = False, **settings: Any) -> Reply: ...
+    def chat(
+        self, messages: Messages, *, stream: Literal[False] = False, **settings: Unpack[SessionSettings]
+    ) -> Reply: ...
     @overload
-    def chat(self, messages: Messages, *, stream: Literal[True], **settings: Any) -> Stream: ...
+    def chat(self, messages: Messages, *, stream: Literal[True], **settings: Unpack[SessionSettings]) -> Stream: ...
     def chat(self, messages: Messages, *, stream: bool = False, **settings: Any) -> Reply | Stream:
         """One reply to OpenAI-style messages, or with `stream` an iterator of its chunks."""
-        session = self.session(**settings)
-        session.add_messages(messages)
-        return _only_reply(session, stream)
+        return _only_reply(self._with_messages(messages, settings), stream)
 
     @overload
-    def complete(self, prompt: Text, *, stream: Literal[False] = False, **settings: Any) -> Reply: ...
+    def achat(
+        self, messages: Messages, *, stream: Literal[False] = False, **settings: Unpack[SessionSettings]
+    ) -> AwaitedReply: ...
     @overload
-    def complete(self, prompt: Text, *, stream: Literal[True], **settings: Any) -> Stream: ...
+    def achat(
+        self, messages: Messages, *, stream: Literal[True], **settings: Unpack[SessionSettings]
+    ) -> StartingStream: ...
+    def achat(self, messages: Messages, *, stream: bool = False, **settings: Any) -> AwaitedReply | StartingStream:
+        """`chat`, to await, or with `stream` for `async for`. Cancelling the task cancels the reply."""
+        return _only_awaited_reply(partial(self._with_messages, messages, settings), stream)
+
+    @overload
     def complete(
-        self, prompt: Text, *, stream: bool = False, parse_special: bool = False, **settings: Any
+        self, prompt: Text, *, stream: Literal[False] = False, **settings: Unpack[SessionSettings]
+    ) -> Reply: ...
+    @overload
+    def complete(self, prompt: Text, *, stream: Literal[True], **settings: Unpack[SessionSettings]) -> Stream: ...
+    def complete(
+        self, prompt: Text, *, stream: bool = False, parse_special: bool | None = False, **settings: Any
     ) -> Reply | Stream:
         """One continuation of raw text or token ids, with no chat template. `stream` is as for `chat`."""
-        session = self.session(**settings)
-        session.add_query_chunk(prompt, parse_special=parse_special)
-        return _only_reply(session, stream)
+        return _only_reply(self._with_prompt(prompt, settings | {"parse_special": parse_special}), stream)
 
-    def chat_tokens(self, messages: Messages, **settings: Any) -> list[int]:
+    @overload
+    def acomplete(
+        self, prompt: Text, *, stream: Literal[False] = False, **settings: Unpack[SessionSettings]
+    ) -> AwaitedReply: ...
+    @overload
+    def acomplete(
+        self, prompt: Text, *, stream: Literal[True], **settings: Unpack[SessionSettings]
+    ) -> StartingStream: ...
+    def acomplete(self, prompt: Text, *, stream: bool = False, **settings: Any) -> AwaitedReply | StartingStream:
+        """`complete`, as `achat` is `chat`."""
+        return _only_awaited_reply(partial(self._with_prompt, prompt, settings), stream)
+
+    def score(self, prompt: Text, continuations: Iterable[Text], **settings: Unpack[ScoreSettings]) -> np.ndarray:
+        """Each continuation's summed log-probability after the prompt: float32 `[len(continuations)]`.
+
+        Both are raw text or token ids. The prompt is computed once.
+        """
+        self._model.check_generates()
+        chosen = self.defaults.for_scoring(settings)
+        question = scoring.raw_question(self._editor, prompt, continuations, chosen.parse_special)
+        lora = self._adapters.acquire(chosen)
+        return scoring.score(self._runner.driver, namespace_of(chosen, lora), question).astype(np.float32)
+
+    def choose(self, messages: Messages, choices: Iterable[str], **settings: Unpack[ScoreSettings]) -> dict[str, float]:
+        """Each choice's probability of being the whole answer, given that one of them is. They sum to 1."""
+        self._model.check_generates()
+        chosen = self.defaults.for_scoring(settings)
+        listed = scoring.checked_choices(choices)
+        asked = self._editor.add_messages(Conversation(), listed_messages(messages), chosen)
+        question = scoring.chat_question(self._editor, asked, listed, chosen)
+        lora = self._adapters.acquire(chosen)
+        media = partial(self._generator.media, replace(asked, tokens=question.prompt), chosen)
+        scores = scoring.score(self._runner.driver, namespace_of(chosen, lora), question, media)
+        return dict(zip(listed, np.exp(scores - np.logaddexp.reduce(scores)).tolist(), strict=True))
+
+    def chat_tokens(self, messages: Messages, **settings: Unpack[SessionSettings]) -> list[int]:
         """The ids of the prompt that `chat` would answer, even if the context is too short for them."""
         chosen = self.defaults.updated(settings)
         editor = ConversationEditor(self._template, self._model.vocabulary, MAX_CONTEXT, "context_length")
@@ -163,6 +220,10 @@ class Engine:
         """The ids that `rerank` gives the model for one document, even if the context is too short for them."""
         return self._reranker.tokens(query, document, truncate)
 
+    def classify(self, texts: Iterable[TextOrPair], *, truncate: bool = False) -> list[dict[str, float]]:
+        """The probability of each of a classifier's `labels`, for each text or pair of texts."""
+        return list(classify(self._encoder, self._runner.driver, texts, truncate))
+
     def stats(self) -> Stats:
         """How many replies are running and queued, and how the cache's pages are held."""
         return Stats(**self._runner.driver.stats())
@@ -189,6 +250,16 @@ class Engine:
     def _session(self, state: State) -> Session:
         return Session(self._runner.driver, self._editor, self._generator, self._files, state)
 
+    def _with_messages(self, messages: Messages, settings: Mapping[str, Any]) -> Session:
+        session = self.session(**settings)
+        session.add_messages(messages)
+        return session
+
+    def _with_prompt(self, prompt: Text, settings: Mapping[str, Any]) -> Session:
+        session = self.session(**settings)
+        session.add_query_chunk(prompt, parse_special=session.settings.parse_special)
+        return session
+
     def _describe(self, model: Model, chat_template: str | None) -> None:
         self._model = model
         self.name: str = model.name
@@ -197,6 +268,7 @@ class Engine:
         self.width: int = model.width
         self.can_generate: bool = model.can_generate
         self.can_see: bool = model.projector is not None
+        self.labels: tuple[str, ...] = model.head.labels
         self.graph: Graph | None = model.graph
         self.metadata: Mapping[str, Any] = MappingProxyType(model.metadata)
         self.defaults: Settings = Settings().updated(model.defaults)
@@ -212,7 +284,7 @@ class Engine:
         self._generator = Generator(model, runner, self._editor, self._vision, self._new_drafters)
         disk = DiskCache(self._options.cache_folder)
         self._files = SessionFiles(model, runner, self._editor, self._adapters, self._vision, disk)
-        encoder = InputEncoder(model, runner.context_length, runner.limited_by)
+        self._encoder = encoder = InputEncoder(model, runner.context_length, runner.limited_by)
         self._embedder = Embedder(encoder, runner.driver)
         self._reranker = Reranker(encoder, runner.driver)
         self.embedding_width: int = self._embedder.width
@@ -223,10 +295,10 @@ def _weights_of(model: Model) -> object:
     return model.file.path if model.file else model.digest(), model.projector
 
 
-def _checked(options: Mapping[str, Any], chat_template: object, draft: object) -> Options:
+def _checked(options: Mapping[str, Any], chat_template: object, draft: object, progress: object) -> Options:
     if unknown := options.keys() - OPTIONS.keys():
         name = min(unknown)
-        message = f"an engine has no option {name!r}; it takes chat_template, draft, {', '.join(OPTIONS)}"
+        message = f"an engine has no option {name!r}; it takes chat_template, draft, progress, {', '.join(OPTIONS)}"
         raise OptionError(message, field=name)
     if not isinstance(chat_template, str | None):
         message = f"chat_template must be the text of a Jinja template, not {chat_template!r:.80}"
@@ -234,6 +306,9 @@ def _checked(options: Mapping[str, Any], chat_template: object, draft: object) -
     if not isinstance(draft, str | os.PathLike | None):
         message = f"draft must be 'auto', 'off', 'lookup' or the name of a smaller model, not {draft!r:.80}"
         raise OptionError(message, field="draft")
+    if progress is not None and not callable(progress):
+        message = f"progress must be a function of a task's name, its bytes done and in all, not {progress!r:.80}"
+        raise OptionError(message, field="progress")
     return Options(**{name: value for name, value in options.items() if value is not None})
 
 
@@ -242,3 +317,13 @@ def _only_reply(session: Session, stream: bool) -> Reply | Stream:
         return session.stream()  # which keeps the session open for as long as it is needed
     with session:
         return session.predict()
+
+
+def _only_awaited_reply(new_session: Callable[[], Session], stream: bool) -> AwaitedReply | StartingStream:
+    async def reply() -> Reply:
+        import asyncio
+
+        with await asyncio.to_thread(new_session) as session:
+            return await session.apredict()
+
+    return StartingStream(lambda: new_session().astream()) if stream else reply()

@@ -1,4 +1,4 @@
-"""JSON Schemas from Python's own descriptions of data: pydantic classes and annotated functions."""
+"""JSON Schemas from Python's own descriptions of data: types and annotated functions."""
 
 import functools
 import inspect
@@ -15,16 +15,23 @@ _GOOGLE_ENTRY = re.compile(r"(?P<name>\w+) *(\(.*?\))? *:(?P<text>.*)")
 _SPHINX_ENTRY = re.compile(r":param (.* )?(?P<name>\w+):(?P<text>.*)")
 
 
-def schema_of(model: type) -> dict[str, Any]:
-    """The JSON Schema of a pydantic class, a dataclass or a TypedDict."""
+def is_type(value: object) -> bool:
+    """Whether it is a class or another annotation, such as `Literal["a"]`, `list[Point]` or a `type` alias."""
+    is_alias = type(value).__name__ == "TypeAliasType"
+    return isinstance(value, type | typing.NewType) or typing.get_origin(value) is not None or is_alias
+
+
+def schema_of(model: Any) -> dict[str, Any]:
+    """The JSON Schema of a pydantic class, a dataclass, a TypedDict, an Enum, a Literal, or a type made of these."""
     import pydantic
 
     try:
-        if issubclass(model, pydantic.BaseModel):
+        if isinstance(model, type) and issubclass(model, pydantic.BaseModel):
             return model.model_json_schema()
         return pydantic.TypeAdapter(model).json_schema()
     except (pydantic.PydanticUserError, pydantic.PydanticUndefinedAnnotation) as error:
-        raise OptionError(f"the class {model.__name__} has no JSON Schema: {_first_line(error)}") from None
+        name = f"the class {model.__name__}" if isinstance(model, type) else f"the type {model}"
+        raise OptionError(f"{name} has no JSON Schema: {_first_line(error)}") from None
 
 
 def tool_of(function: Callable[..., Any]) -> dict[str, Any]:

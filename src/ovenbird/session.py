@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from numbers import Integral
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
 from ovenbird.base.errors import BusyError, InputError, StateError
 from ovenbird.base.signals import DeferredSignals
@@ -19,7 +19,8 @@ from ovenbird.chat.editor import ConversationEditor
 from ovenbird.chat.rewind import rewind
 from ovenbird.generation.generation import Generation
 from ovenbird.generation.generator import Generator
-from ovenbird.generation.streams import AsyncStream, Stream, follow_in_background
+from ovenbird.generation.streams import AsyncStream, StartingStream, Stream, follow_in_background
+from ovenbird.keywords import CallSettings
 from ovenbird.results import Chunk, Reply
 from ovenbird.runner.forward import LoraHandle
 from ovenbird.runtime.driver import Driver
@@ -107,7 +108,7 @@ class Session:
             old = self._settled()
             self._progress = self._editor.add_messages(old, added, self._settings), None
 
-    def predict(self, **settings: Any) -> Reply:
+    def predict(self, **settings: Unpack[CallSettings]) -> Reply:
         """Write a reply, or with no new input go on with the last. `settings` last for this call."""
         stream = self._start(settings, Stream, streaming=False)
         try:
@@ -117,15 +118,24 @@ class Session:
         assert last.reply
         return last.reply
 
-    def stream(self, **settings: Any) -> Stream:
+    async def apredict(self, **settings: Unpack[CallSettings]) -> Reply:
+        """`predict`, to await. Cancelling the task cancels the reply."""
+        stream = StartingStream(partial(self._start, settings, AsyncStream, streaming=False))
+        *_, last = [chunk async for chunk in stream]
+        assert last.reply
+        return last.reply
+
+    def stream(self, **settings: Unpack[CallSettings]) -> Stream:
         """`predict`, as an iterator of chunks. Closing or dropping it cancels the reply."""
         return self._start(settings, Stream, streaming=True)
 
-    def astream(self, **settings: Any) -> AsyncStream:
+    def astream(self, **settings: Unpack[CallSettings]) -> AsyncStream:
         """`stream`, for `async for`. The work happens on a background thread."""
         return self._start(settings, AsyncStream, streaming=True)
 
-    def predict_async(self, callback: Callable[[Chunk], object] | None = None, **settings: Any) -> "Future[Reply]":
+    def predict_async(
+        self, callback: Callable[[Chunk], object] | None = None, **settings: Unpack[CallSettings]
+    ) -> "Future[Reply]":
         """`predict`, returning at once. If `callback` raises, the reply is cancelled and the future has the error."""
         if callback is not None and not callable(callback):
             raise InputError(f"callback must be a function that takes a Chunk, not {callback!r:.80}")

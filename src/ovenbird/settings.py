@@ -21,9 +21,18 @@ from ovenbird.base.declaration import (
     whole,
 )
 from ovenbird.base.errors import OptionError
-from ovenbird.schemas import schema_of, tool_of
+from ovenbird.schemas import is_type, schema_of, tool_of
 
 PER_SESSION = ("lora", "lora_scale", "overflow", "cache_salt")
+FOR_SCORING = (
+    "tools",
+    "continue_final_message",
+    "template_options",
+    "parse_special",
+    "lora",
+    "lora_scale",
+    "cache_salt",
+)
 MAX_LOGPROBS = 1024
 MAX_STOP_STRINGS = 256
 _LARGE = 1e6
@@ -48,7 +57,7 @@ def _biases(value: Any) -> dict[int, float]:
 
 
 def _schema(value: Any) -> Any:
-    return json_value("", Mapping, str, bool).convert(schema_of(value) if isinstance(value, type) else value)
+    return json_value("", Mapping, str, bool).convert(schema_of(value) if is_type(value) else value)
 
 
 def _tools(value: Any) -> Any:
@@ -60,10 +69,24 @@ def _tools(value: Any) -> Any:
 _COUNT = whole(0, 1 << 62)
 _SHARE = number(0, 1)
 _SIGNED = number(-_LARGE, _LARGE)
-_STOPS = Domain(list, f"a string or a list of at most {MAX_STOP_STRINGS} strings, none of them empty", _stop_strings)
-_BIASES = Domain(Mapping, "a mapping from token ids to numbers", _biases)
-_SCHEMA = Domain(Mapping, "a JSON Schema, as a dict or as text, or a pydantic class", _schema)
-_TOOLS = Domain(list, "a list of tool definitions or annotated functions", _tools)
+_STOPS = Domain(
+    list,
+    f"a string or a list of at most {MAX_STOP_STRINGS} strings, none of them empty",
+    _stop_strings,
+    accepts="str | Sequence[str]",
+)
+_BIASES = Domain(
+    Mapping, "a mapping from token ids to numbers", _biases, accepts="Mapping[int, float] | Mapping[str, float]"
+)
+_SCHEMA = Domain(
+    Mapping, "a JSON Schema, as a dict or as text, or a type such as a pydantic class", _schema, accepts="object"
+)
+_TOOLS = Domain(
+    list,
+    "a list of tool definitions or annotated functions",
+    _tools,
+    accepts="Sequence[Mapping[str, Any] | Callable[..., Any]]",
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,9 +116,7 @@ class Settings:
     logprobs: int | None = declare(
         None, whole(0, MAX_LOGPROBS), "Report each token's log-probability, with this many alternatives."
     )
-    prompt_logprobs: int | None = declare(
-        None, whole(0, MAX_LOGPROBS), "The same for each token of the prompt, all of which is then computed again."
-    )
+    prompt_logprobs: int | None = declare(None, whole(0, MAX_LOGPROBS), "The same for each token of the prompt.")
     json_schema: Any = declare(None, _SCHEMA, "Answer with JSON that fits this schema.")
     regex: str | None = declare(None, json_value("a string", str), "Answer with text that matches this pattern.")
     grammar: str | None = declare(
@@ -150,6 +171,14 @@ class Settings:
     def changed(self, names: Iterable[str]) -> dict[str, Any]:
         """Those of the named settings that differ from their defaults."""
         return {name: getattr(self, name) for name in names if getattr(self, name) != SETTINGS[name].default}
+
+    def for_scoring(self, changes: Mapping[str, Any]) -> "Settings":
+        """With changes that shape the prompt. Any other would be ignored, since nothing is sampled."""
+        updated = self.updated(changes)
+        for name in changes:
+            if name not in FOR_SCORING:
+                raise OptionError(f"{name} has no effect on a score; leave it out", field=name)
+        return updated
 
     def for_call(self, changes: Mapping[str, Any]) -> "Settings":
         """A session's settings with the changes that last for one call."""

@@ -1,3 +1,5 @@
+import csv
+import io
 import json
 import re
 import subprocess
@@ -68,3 +70,14 @@ def test_tiny_engine_writes_what_the_real_one_does():
         starts = [engine.tokenizer.encode(text, add_bos=True) for text in prompts]
         whole = [ids + engine.complete(ids, temperature=0, max_tokens=20).tokens for ids in starts]
         assert printed.splitlines() == [repr(engine.tokenizer.decode(ids)) for ids in whole]
+
+
+def test_label_rows(tmp_path):
+    texts = ["I love it, it is wonderful!", 'Terrible.\r\nIt broke, and I "hate" it.']
+    with (tmp_path / "reviews.csv").open("w", encoding="utf-8-sig", newline="") as file:
+        csv.writer(file).writerows([("id", "text"), *enumerate(texts)])
+    printed = run("label_rows.py", tmp_path / "reviews.csv", "text", "positive", "negative", "--model", SMOLLM)
+    happy, unhappy = rows = list(csv.DictReader(io.StringIO(printed)))
+    assert [row["id"] for row in rows] == ["0", "1"] and happy["text"] == texts[0]
+    assert [float(row["p(positive)"]) + float(row["p(negative)"]) for row in rows] == pytest.approx([1, 1], abs=2e-4)
+    assert float(happy["p(positive)"]) > float(unhappy["p(positive)"]) and happy["label"] == "positive"

@@ -1,4 +1,3 @@
-import json
 import shutil
 
 import numpy as np
@@ -120,10 +119,3 @@ def test_a_qwen3_that_may_be_a_chat_model_reranks_with_a_warning(name, declared,
         engine.rerank(QUERY, ["clay"])
         assert engine.can_generate and engine.can_rerank == declared
     assert ("does not say that it is a reranker" in caplog.text) != declared
-
-
-def test_a_classifier_with_several_labels_is_refused(tmp_path):
-    config = copy_of("bert-reranker", tmp_path / "nli") / "config.json"
-    config.write_text(json.dumps(json.loads(config.read_text("utf-8")) | {"id2label": {"0": "no", "1": "yes"}}))
-    with pytest.raises(ModelError, match="BertForSequenceClassification"):
-        Engine(config.parent, cache_dir=tmp_path)

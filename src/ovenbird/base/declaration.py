@@ -1,4 +1,4 @@
-"""Declaring a setting or an option once. Its check, its flag, its request field and its row in the manual follow."""
+"""Declaring a setting or an option once. Its check, its flag, its request field, its type and its manual follow."""
 
 import json
 import os
@@ -13,7 +13,10 @@ from ovenbird.base.errors import OptionError
 
 @dataclass(frozen=True)
 class Domain:
-    """The values that are allowed. `convert` returns one in its plain form, or raises `ValueError`."""
+    """The values that are allowed. `convert` returns one in its plain form, or raises `ValueError`.
+
+    `accepts` is the annotation of what a caller may pass, where `type` and `choices` do not say it all.
+    """
 
     type: type
     description: str  # completes "it must be ..."
@@ -21,6 +24,13 @@ class Domain:
     low: float | None = None
     high: float | None = None
     choices: tuple[str, ...] = ()
+    accepts: str = ""
+
+    @property
+    def annotation(self) -> str:
+        if self.choices:
+            return f"Literal[{', '.join(map(json.dumps, self.choices))}]"
+        return self.accepts or _union(self.type)
 
 
 @dataclass(frozen=True)
@@ -94,7 +104,7 @@ def instance(description: str, *kinds: type) -> Domain:
             raise ValueError
         return value
 
-    return Domain(kinds[0], description, convert)
+    return Domain(kinds[0], description, convert, accepts=_union(*kinds))
 
 
 def json_value(description: str, *kinds: type) -> Domain:
@@ -108,7 +118,12 @@ def json_value(description: str, *kinds: type) -> Domain:
         except (TypeError, ValueError, RecursionError) as error:
             raise ValueError(f"made of what JSON can hold: {error}") from error
 
-    return Domain(kinds[0], description, convert)
+    return Domain(kinds[0], description, convert, accepts=_union(*kinds))
+
+
+def _union(*kinds: type) -> str:
+    generic: dict[type, str] = {Mapping: "Mapping[str, Any]", list: "Sequence[Any]"}
+    return " | ".join(generic.get(kind, kind.__name__) for kind in kinds)
 
 
 def _path(value: Any) -> str:
@@ -118,5 +133,5 @@ def _path(value: Any) -> str:
     raise ValueError
 
 
-PATH = Domain(str, "a path", _path)
+PATH = Domain(str, "a path", _path, accepts="str | PathLike[str]")
 BOOLEAN = instance("True or False", bool)

@@ -11,6 +11,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+import numpy as np
+
 from ovenbird.base.errors import InputError, OvenbirdError
 
 if TYPE_CHECKING:
@@ -23,6 +25,7 @@ MAX_PIXELS = 80_000_000
 MAX_SIDE = 250_000
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
 
+_CHANNELS = (1, 3, 4)
 _ADVICE = f"shrink it to {MAX_PIXELS // 1_000_000} megapixels or fewer"
 
 
@@ -66,7 +69,7 @@ class Picture:
 
     @classmethod
     def of(cls, source: object) -> "Picture":
-        """From a path, a file's bytes or a PIL image."""
+        """From a path, a file's bytes, a PIL image or an array."""
         from PIL.Image import Image, Resampling
 
         from ovenbird.formats.pixels import Pixels
@@ -77,11 +80,12 @@ class Picture:
             return cls._from_path(Path(source).expanduser())
         if isinstance(source, bytes | bytearray | memoryview):
             return cls.from_bytes(bytes(source))
-        if not isinstance(source, Image):
-            raise InputError(f"an image must be a path, bytes or a PIL image, not {type(source).__name__}")
+        if not isinstance(source, Image) and not hasattr(source, "__array__"):
+            raise InputError(f"an image must be a path, bytes, a PIL image or an array, not {type(source).__name__}")
         with _explained():
-            _check_pixels(source)
-            pixels = Pixels(source)
+            image = source if isinstance(source, Image) else _image_of(np.asarray(source))
+            _check_pixels(*image.size)
+            pixels = Pixels(image)
             pixels.resized(pixels.size, Resampling.NEAREST).save(file := io.BytesIO(), "PNG", compress_level=1)
         return cls.from_bytes(file.getvalue())
 
@@ -113,6 +117,34 @@ class Picture:
             return pixels.resized(size or self.size, Resampling[filter.upper()])
 
 
+def _image_of(array: np.ndarray) -> "Image":
+    """Grey, RGB or RGBA, with the channels last or, as torch has them, first."""
+    from PIL import Image
+
+    if array.ndim == 3 and array.shape[2] not in _CHANNELS and array.shape[0] in _CHANNELS:
+        array = array.transpose(1, 2, 0)
+    if array.ndim == 3 and array.shape[2] == 1:
+        array = array[:, :, 0]
+    if not array.size or not (array.ndim == 2 or (array.ndim == 3 and array.shape[2] in _CHANNELS)):
+        shapes = "[height, width] or [height, width, 1, 3 or 4 channels]"
+        raise InputError(f"a picture's array must have the shape {shapes}, not {list(array.shape)}")
+    _check_pixels(array.shape[1], array.shape[0])
+    return Image.fromarray(_as_bytes(array))
+
+
+def _as_bytes(array: np.ndarray) -> np.ndarray:
+    if array.dtype == np.uint8:
+        return array
+    if array.dtype == np.uint16:
+        return (array >> 8).astype(np.uint8)
+    if array.dtype.kind in "biuf" and array.min() >= 0:
+        if array.dtype.kind in "bf" and array.max() <= 1:
+            return np.rint(array * np.float32(255)).astype(np.uint8)
+        if array.max() <= 255 and np.array_equal(array, np.rint(array)):
+            return array.astype(np.uint8)
+    raise InputError("a picture's array must hold whole numbers from 0 to 255, or fractions from 0 to 1")
+
+
 @contextmanager
 def _opened(data: bytes) -> Iterator["Pixels"]:
     from PIL import Image
@@ -120,7 +152,7 @@ def _opened(data: bytes) -> Iterator["Pixels"]:
     from ovenbird.formats.pixels import Pixels
 
     with _explained(), Image.open(io.BytesIO(data), formats=FORMATS) as image:
-        _check_pixels(image)
+        _check_pixels(*image.size)
         yield Pixels(image, data)
 
 
@@ -145,8 +177,8 @@ def _check_bytes(size: int) -> None:
         raise InputError(f"a picture of {size:,} bytes is over the limit of {MAX_BYTES:,}; save it smaller")
 
 
-def _check_pixels(image: "Image") -> None:
-    if image.width * image.height > MAX_PIXELS:
-        raise InputError(f"a picture of {image.width:,} by {image.height:,} has too many pixels; {_ADVICE}")
-    if max(image.size) > MAX_SIDE:
-        raise InputError(f"a picture of {image.width:,} by {image.height:,} has a side of over {MAX_SIDE:,}; crop it")
+def _check_pixels(width: int, height: int) -> None:
+    if width * height > MAX_PIXELS:
+        raise InputError(f"a picture of {width:,} by {height:,} has too many pixels; {_ADVICE}")
+    if max(width, height) > MAX_SIDE:
+        raise InputError(f"a picture of {width:,} by {height:,} has a side of over {MAX_SIDE:,}; crop it")

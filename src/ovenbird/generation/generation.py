@@ -10,6 +10,7 @@ from ovenbird.backends.batch import Span
 from ovenbird.backends.program import Arrays
 from ovenbird.base.tokens import Placeholder
 from ovenbird.generation.output import Output
+from ovenbird.generation.prompt_scores import PromptScorer, Scores
 from ovenbird.generation.sampler import Sampler, logprob
 from ovenbird.generation.speculation.rounds import Round, Speculation
 from ovenbird.media.inputs import MediaInputs
@@ -35,6 +36,7 @@ class Prompt:
     vocabulary: Vocabulary
     started: float
     media: MediaInputs | None = None
+    scorer: PromptScorer | None = None
 
 
 @dataclass(slots=True)
@@ -57,8 +59,7 @@ class Generation(Job):
     def __init__(
         self, sequence: Sequence, prompt: Prompt, sampler: Sampler, output: Output, speculation: Speculation | None
     ) -> None:
-        scores_prompt = prompt.settings.prompt_logprobs is not None
-        super().__init__(sequence, 0 if scores_prompt else len(prompt.tokens) - 1)
+        super().__init__(sequence, 0 if prompt.scorer else len(prompt.tokens) - 1)
         self.streaming = output.streaming
         self.speculates = speculation is not None
         self.drafts_in_cache = speculation is not None and speculation.writes_cache
@@ -73,8 +74,8 @@ class Generation(Job):
         self._round: Round | None = None
         self._reason: FinishReason | None = None
         self._meter = _Meter()
-        if scores_prompt:
-            output.prompt_logprobs = [None]  # nothing predicts the first token
+        if prompt.scorer:
+            output.prompt_logprobs = prompt.scorer.scores
 
     def begin(self) -> None:
         sequence = self.sequence
@@ -84,6 +85,16 @@ class Generation(Job):
             sequence.truncate(self.first_output)
         if sequence.pending > 1:
             sequence.set_branch_points([max(sequence.computed, len(sequence.tokens) - _PROMPT_TAIL)])
+        if self._prompt.scorer:
+            self._prompt.scorer.begin()
+
+    def is_ready(self) -> bool:
+        scorer = self._prompt.scorer
+        if scorer is None or self.tokens:
+            return True
+        is_ready = scorer.catch_up()
+        self.first_output = len(scorer.scores) - 1
+        return is_ready
 
     def draft(self, costs: list[float]) -> list[int]:
         if not (self._speculation and self.tokens):
@@ -120,6 +131,8 @@ class Generation(Job):
         return self._reason is not None
 
     def conclude(self) -> None:
+        if self._prompt.scorer:
+            self._prompt.scorer.close()
         if self._speculation:
             self._round = None
             self.sequence.keep_draft(0)
@@ -135,10 +148,12 @@ class Generation(Job):
         """Take the rows that predict tokens of the prompt, and return the rest."""
         prompt = self._prompt
         scored = prompt.tokens[self.first_output + 1 : self.first_output + 1 + len(rows)]
-        if self._output.prompt_logprobs is not None:
+        if prompt.scorer:
+            scores: Scores = []
             for logits, token in zip(rows, scored, strict=False):
-                entry = logprob(logits, token, prompt.settings.prompt_logprobs or 0, prompt.vocabulary)
-                self._output.prompt_logprobs.append(None if isinstance(token, Placeholder) else entry)
+                entry = logprob(logits, token, prompt.scorer.alternatives, prompt.vocabulary)
+                scores.append(None if isinstance(token, Placeholder) else entry)
+            prompt.scorer.extend(scores)
         self.first_output += len(scored)
         return rows[len(scored) :]
 

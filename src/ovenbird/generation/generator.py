@@ -10,11 +10,13 @@ from ovenbird.chat.formats.reply_format import ReplyFormat
 from ovenbird.chat.reply.reader import ReplyReader
 from ovenbird.generation.generation import Generation, Prompt
 from ovenbird.generation.output import Output
+from ovenbird.generation.prompt_scores import PromptScorer, ScoreCache
 from ovenbird.generation.reasoning_budget import ReasoningBudget
 from ovenbird.generation.sampler import Penalties, Sampler
 from ovenbird.generation.speculation import NewDrafters
 from ovenbird.generation.speculation.rounds import Speculation
 from ovenbird.loading.model import Model
+from ovenbird.media.inputs import MediaInputs
 from ovenbird.media.vision import VisionEncoder
 from ovenbird.runner.model_runner import ModelRunner
 from ovenbird.runtime.sequence import Sequence
@@ -40,6 +42,7 @@ class Generator:
         self._editor = editor
         self._vision = vision
         self._new_drafters = new_drafters
+        self._scores = ScoreCache()
 
     def job(
         self, sequence: Sequence, conversation: Conversation, settings: Settings, *, streaming: bool, started: float
@@ -62,10 +65,6 @@ class Generator:
         dropped = {index: copy.deepcopy(message.for_caller()) for index, message in conversation.dropped.items()}
         output = Output(reader, sampler.logprobs, dropped, streaming=streaming, has_stops=bool(stop))
 
-        pictures = conversation.pictures
-        media = None
-        if pictures:
-            media = self._vision.inputs(self._runner, conversation.tokens, pictures, settings.cache_salt)
         room = self._runner.context_length - len(conversation.tokens)
         prompt = Prompt(
             tokens=conversation.tokens,
@@ -73,11 +72,25 @@ class Generator:
             settings=settings,
             vocabulary=vocabulary,
             started=started,
-            media=media,
+            media=self.media(conversation, settings),
+            scorer=self._scorer(sequence, conversation.tokens, settings),
         )
         drafters = self._new_drafters(settings)
         speculation = Speculation(drafters) if drafters else None
         return Generation(sequence, prompt, sampler, output, speculation)
+
+    def media(self, conversation: Conversation, settings: Settings) -> MediaInputs | None:
+        """The inputs that one job needs for the conversation's media, if it has any."""
+        if not (pictures := conversation.pictures):
+            return None
+        return self._vision.inputs(self._runner, conversation.tokens, pictures, settings.cache_salt)
+
+    def _scorer(self, sequence: Sequence, tokens: list[int], settings: Settings) -> PromptScorer | None:
+        if settings.prompt_logprobs is None:
+            return None
+        long_rope = self._model.long_rope
+        namespace = sequence.namespace._replace(is_long=long_rope is not None and len(tokens) > long_rope.short_length)
+        return PromptScorer(self._scores, namespace, tokens, settings.prompt_logprobs)
 
     def _penalties(self, settings: Settings, prompt: list[int]) -> Penalties | None:
         vocabulary = self._model.vocabulary

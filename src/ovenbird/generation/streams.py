@@ -1,10 +1,10 @@
-"""The three ways to follow a reply as it is written: an iterator, an async iterator and a future."""
+"""The ways to follow a reply as it is written: an iterator, an async iterator and a future."""
 
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ovenbird.generation.generation import Generation
 from ovenbird.results import Chunk, Reply
@@ -91,6 +91,52 @@ class AsyncStream(_Follower):
 
     async def aclose(self) -> None:
         self.close()
+
+
+class StartingStream:
+    """An async iterator over a reply that starts, on a thread, when it is first awaited or read.
+
+    Rendering a prompt or compiling a grammar is too slow for an event loop. Closing or dropping it cancels the reply.
+    """
+
+    def __init__(self, start: Callable[[], AsyncStream]) -> None:
+        self._start = start
+        self._stream: AsyncStream | None = None
+        self._closed = False
+
+    def __await__(self) -> Generator[Any, None, "StartingStream"]:
+        return self._started().__await__()
+
+    def __aiter__(self) -> "StartingStream":
+        return self
+
+    async def __anext__(self) -> Chunk:
+        await self._started()
+        if self._stream is None:
+            raise StopAsyncIteration
+        return await anext(self._stream)
+
+    async def aclose(self) -> None:
+        self._closed = True
+        if self._stream:
+            self._stream.close()
+
+    async def _started(self) -> "StartingStream":
+        import asyncio
+
+        if self._stream or self._closed:
+            return self
+        starting = asyncio.ensure_future(asyncio.to_thread(self._start))
+        try:
+            self._stream = await asyncio.shield(starting)
+        except BaseException:
+            self._closed = True
+            with suppress(Exception):  # a thread cannot be stopped, and must not leave a reply running
+                (await starting).close()
+            raise
+        if self._closed:
+            self._stream.close()
+        return self
 
 
 def _wake(waiting: "list[asyncio.Future[None]]") -> None:

@@ -72,6 +72,8 @@ class Model(Network):
     def check_generates(self) -> None:
         if self.head.reranks:
             raise ModelError(f"{self.name} is a reranker, which writes no text; use Engine.rerank")
+        if self.head.labels:
+            raise ModelError(f"{self.name} is a classifier, which writes no text; use Engine.classify")
         if not self.can_generate:
             raise ModelError(f"{self.name} is an embedding model, which writes no text; use Engine.embed")
 

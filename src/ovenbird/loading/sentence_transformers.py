@@ -130,7 +130,7 @@ def _convert_transformer(folder: Path, conversion: Conversion) -> None:
     settings = _optional(usual if usual.exists() else min(folder.glob(_TRANSFORMER_SETTINGS), default=usual))
     settings.refuse("query_length", "document_length", "query_expansion")
     # A reranker's arguments are for its chat template, which `_asks_our_question` has checked.
-    for key in () if "classifier.output_labels" in conversion.metadata else _ARGUMENTS:
+    for key in () if conversion.metadata.get("classifier.output_labels") == ["yes", "no"] else _ARGUMENTS:
         if changed := [name for name, _ in settings.section(key).items() if name not in _HARMLESS_ARGUMENTS]:
             raise settings.unsupported(f"{key}.{changed[0]:.40}")
     if "message" in settings.section("modality_config") and "pooling_type" in conversion.metadata:

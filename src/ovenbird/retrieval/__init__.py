@@ -1,1 +1,1 @@
-"""Retrieval: embeddings, and scores that rank documents."""
+"""Retrieval: embeddings, scores that rank documents or continuations, and labels."""

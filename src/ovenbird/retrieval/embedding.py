@@ -67,6 +67,8 @@ class Embedder:
             raise ModelError(f"{model.name} gives logits only, so it cannot embed; use a GGUF file or a checkpoint")
         if model.head.reranks:
             raise ModelError(f"{model.name} is a reranker, which gives scores and no vectors; use Engine.rerank")
+        if model.head.labels:
+            raise ModelError(f"{model.name} is a classifier, which gives labels and no vectors; use Engine.classify")
 
     def _kept_width(self, dimensions: int | None) -> int:
         if dimensions is None:

@@ -87,6 +87,8 @@ class Reranker:
 
     def _check_model(self) -> None:
         name = self._model.name
+        if not self.declared and self._model.head.labels:
+            raise ModelError(f"{name} has several labels and no one score; give Engine.classify the pairs")
         if not self.declared and not self._answer_ids:
             raise ModelError(f"{name} is not a reranker; use a cross-encoder or Qwen3-Reranker")
         if not self.declared and not self._warned:
