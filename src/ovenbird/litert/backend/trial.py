@@ -34,6 +34,10 @@ def try_out(section: Section, keys: Sequence[str], threads: int, files: Sequence
         )
 
 
+def main(request: str) -> None:
+    _run(**json.loads(request))
+
+
 def _run(keys: Sequence[str], threads: int, files: Sequence[str]) -> None:
     logging.basicConfig(level=logging.DEBUG, format="%(message)s")  # LiteRT's own lines, for the parent to quote
     try:
@@ -46,4 +50,4 @@ def _run(keys: Sequence[str], threads: int, files: Sequence[str]) -> None:
 
 
 if __name__ == "__main__":
-    _run(**json.loads(sys.argv[1]))
+    main(sys.argv[1])
