@@ -13,7 +13,7 @@ from ovenbird.loading.generation_config import generation_metadata, read_generat
 from ovenbird.loading.sentence_transformers import MODULE_FILES, convert_modules
 from ovenbird.models import Architecture, architectures, build_model
 from ovenbird.models.architecture import ANY
-from ovenbird.models.convert.classifier import is_cross_encoder
+from ovenbird.models.convert.classifier import is_classifier
 from ovenbird.models.convert.config import Config
 from ovenbird.models.convert.conversion import Conversion
 from ovenbird.models.convert.custom_code import check_custom_code
@@ -121,7 +121,7 @@ def _read_config(folder: Path) -> tuple[Architecture, Config]:
         if method not in architecture.quantizations:
             raise outer.unsupported(f"a checkpoint quantised by {method!s:.40}", "use the original one, or a GGUF")
     has_head = any(head in str(outer.values.get("architectures")) for head in _HEADS)
-    if has_head and not (architecture.has_cross_encoders and is_cross_encoder(outer)):
+    if has_head and not (architecture.has_cross_encoders and is_classifier(outer)):
         raise outer.unsupported(f"the head of {outer.values['architectures']!s:.80}")
     if not architecture.drafts_for:  # the code of a drafter cannot change a reply
         check_custom_code(outer, architecture.custom_code, embeds=(folder / "modules.json").exists())

@@ -1,4 +1,4 @@
-"""What turns a text's hidden states into its embedding, or a pair's into its score.
+"""What turns a text's hidden states into its embedding, its labels' probabilities, or a pair's score.
 
     hidden states -> pooling -> dense layers, if any -> unit length, for most embeddings
 
@@ -7,7 +7,7 @@ The layers see one row for each text, so they run on the host and need no backen
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -20,6 +20,9 @@ from ovenbird.models.reader import POOLINGS, Pooling, Reader
 RANK_POOLING = 4  # GGUF's `pooling_type` of a reranker
 FIRST_DENSE = 2  # sentence-transformers numbers its modules, and the encoder and the pooling come first
 TOKEN_TYPES = "token_types"  # the graph input that tells a cross-encoder's query (0) from its document (1)
+
+MAX_LABELS = 1 << 20
+PROBLEM_TYPES = ("single_label_classification", "multi_label_classification", "regression")  # transformers' names
 
 _erf = np.vectorize(math.erf, otypes=[np.float32])
 ACTIVATIONS: Mapping[str, Callable[[np.ndarray], np.ndarray]] = {
@@ -71,15 +74,17 @@ Layer = Dense | LayerNorm
 
 @dataclass(frozen=True, kw_only=True)
 class Head:
-    """The pooling and the layers that turn hidden states into an embedding, or into a reranker's score.
+    """The pooling and the layers that turn hidden states into an embedding, a reranker's score or logits of labels.
 
-    That is one number, or the logits of "yes" and "no".
+    A score is one number, or the logits of "yes" and "no".
     """
 
     pooling: Pooling | None = None
     layers: tuple[Layer, ...] = ()
     normalized: bool = True
     reranks: bool = False
+    labels: tuple[str, ...] = ()  # of a classifier
+    problem_type: str = PROBLEM_TYPES[0]
 
     # How sentence-transformers prepares a text for this model.
     max_length: int | None = None
@@ -94,9 +99,18 @@ class Head:
             pooled = layer(pooled.astype(np.float32))
         return pooled
 
+    def probabilities(self, pooled: np.ndarray) -> np.ndarray:
+        """Of each label. They sum to 1 unless several labels may apply, and a regression's values are left raw."""
+        logits = self.apply(pooled)
+        if self.problem_type == "regression":
+            return logits
+        if self.problem_type == "multi_label_classification":
+            return sigmoid(logits)
+        return np.exp(logits - np.logaddexp.reduce(logits))
+
     def width(self, hidden_width: int) -> int:
         width = self.layers[-1].weight.shape[0] if self.layers else hidden_width
-        return width if self.reranks else min(width, self.dimensions or width)
+        return width if self.reranks or self.labels else min(width, self.dimensions or width)
 
 
 def is_reranker(model: Reader) -> bool:
@@ -132,10 +146,22 @@ def read_head(model: Reader) -> Head:
     )
     if reranks and not layers:
         raise model.damaged(f"{model.prefix}pooling_type says that it is a reranker, but cls.output.weight is missing")
-    labels = head.width(model.width)
-    if reranks and labels != 1 and (labels, read_strings(model, "classifier.output_labels")) != (2, ["yes", "no"]):
-        raise model.unsupported(f"a classifier with {labels} labels", "a reranker gives one score")
-    return head
+    return _with_labels(head, model) if reranks else head
+
+
+def _with_labels(head: Head, model: Reader) -> Head:
+    count = head.width(model.width)
+    labels = read_strings(model, "classifier.output_labels") or [f"LABEL_{index}" for index in range(count)]
+    if len(labels) != count or len(set(labels)) < count:
+        raise model.damaged(f"its classifier has {count} outputs, so its labels must be {count} different names")
+    reranks = count == 1 or labels == ["yes", "no"]
+    is_causal = model.flag("attention.causal", True)
+    if is_causal and not reranks:
+        raise model.unsupported(f"a decoder that is a classifier with {count} labels")
+    if is_causal or count == 1:
+        return head
+    problem_type = model.choice("classifier.problem_type", PROBLEM_TYPES, PROBLEM_TYPES[0])
+    return replace(head, reranks=reranks, labels=tuple(labels), problem_type=problem_type)
 
 
 def _read_pooling(model: Reader, key: str) -> Pooling | None:

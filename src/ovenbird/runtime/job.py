@@ -60,6 +60,10 @@ class Job:
     def begin(self) -> None:
         """Called once, when the job joins the queue."""
 
+    def is_ready(self) -> bool:
+        """Asked before each step. A job may wait for an earlier one, which is computing what it needs."""
+        return True
+
     def prepare(self, positions: range) -> Errand | None:
         """Slow work that must come before these positions, such as encoding a picture. It gets a thread of its own."""
         return None

@@ -97,7 +97,7 @@ class Scheduler:
         """The next step's spans, with their pages ready to be written."""
         admitted = self.admitted()
         running = {job.sequence for job in admitted}
-        jobs = self._whose_turn([job for job in admitted if not job.errand])
+        jobs = self._whose_turn([job for job in admitted if not job.errand and job.is_ready()])
         room = self.limits.tokens
         budget = room
         if len(jobs) > 1 and any(job.decoding for job in jobs):
