@@ -9,8 +9,8 @@ from ovenbird.base.options import Options
 from ovenbird.formats.tensor import Tensor, TensorType
 from ovenbird.formats.whisper_cpp import MAGIC, SIZES
 from ovenbird.loading.sources import locate
+from ovenbird.models.mel import filter_bank
 from ovenbird.speech.loading import open_whisper
-from ovenbird.speech.mel import filter_bank
 from ovenbird.vocabulary.vocabulary import Vocabulary
 
 # A quantised file's type has the version of the block formats in its thousands.

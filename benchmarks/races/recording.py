@@ -12,7 +12,7 @@ import numpy as np
 
 from benchmarks.harness import Result, Setup, alternate
 from benchmarks.races.whisper import MODEL, story
-from ovenbird.speech.mel import SAMPLE_RATE
+from ovenbird.formats.sound import SAMPLE_RATE
 
 _SCRIPT = """
 import sys, time

@@ -15,8 +15,8 @@ import numpy as np
 from benchmarks.harness import Result, Setup, alternate, seconds
 from benchmarks.whisper_models import write_ctranslate2, write_whisper_cpp
 from ovenbird import Transcriber
-from ovenbird.speech.audio import open_recording
-from ovenbird.speech.mel import SAMPLE_RATE
+from ovenbird.formats.sound import SAMPLE_RATE
+from ovenbird.formats.sound.recording import open_recording
 
 MODEL = "openai/whisper-base"
 RECORDING = Path(__file__).parents[2] / "tests/fixtures/audio/story.ogg"

@@ -5,7 +5,7 @@ import pytest
 
 from ovenbird import Engine, InputError, ModelError
 from ovenbird.formats.gguf import read_gguf
-from ovenbird.loading.projector import can_see, find_projector
+from ovenbird.loading.projector import find_projector, modalities_of
 from ovenbird.loading.readers import load_model
 from ovenbird.loading.sources import locate
 from tests.loading.test_convert import Checkpoint
@@ -52,7 +52,7 @@ def test_in_a_repository_and_in_ollamas_store(tmp_path, ollama, options):
     projector = SEEING / "mmproj.gguf"
     layers = {"projector": projector.read_bytes(), "model": (SEEING / "model.gguf").read_bytes()}
     ollama("registry.ollama.ai/library/tiny/latest", **layers)
-    assert can_see(locate("ollama:tiny"))
+    assert {"vision"} == modalities_of(locate("ollama:tiny"))
     assert load_model("ollama:tiny", options).projector.read_bytes() == projector.read_bytes()
 
 
@@ -62,11 +62,11 @@ def test_a_projector_is_no_model(tmp_path, options):
 
 
 def assert_blind(path, reason, options):
-    assert not can_see(locate(path))
+    assert not modalities_of(locate(path))
     with Engine(path, device="reference", cache_dir=options.cache_dir) as engine:
         assert not engine.can_see
         with pytest.raises(InputError, match=f"cannot see pictures.*{reason}"):
-            engine._model.check_sees()
+            engine._encoders.check_takes("vision")
         assert engine.complete([5, 6], max_tokens=1, ignore_eos=True).tokens
 
 
@@ -87,7 +87,7 @@ def test_a_projector_that_cannot_run_leaves_a_model_of_text(settings, tensors, r
 
 def test_a_checkpoint_that_was_saved_without_its_tower(tmp_path, options):
     checkpoint = Checkpoint(tmp_path, source=fixture_path("vision/qwen35/checkpoint"))
-    assert can_see(locate(checkpoint.folder))
+    assert {"vision"} == modalities_of(locate(checkpoint.folder))
     checkpoint.change_weights(lambda weights: {name: w for name, w in weights.items() if "visual" not in name})
     assert_blind(checkpoint.folder, "without the weights of its vision tower", options)
 

@@ -11,7 +11,7 @@ from PIL import Image, ImageDraw
 
 from ovenbird import Engine
 from ovenbird.media.vision import VisionEncoder
-from tests.support import fixture_path
+from tests.support import fixture_path, relative_error
 
 KINDS = ("qwen35", "qwen3vl", "gemma4-small", "gemma4-large", "gemma3", "smolvlm", "lfm2-vl")
 COMMITTED = ("qwen35", "gemma3", "smolvlm")  # three axes and a recurrence, two-way spans, tiles
@@ -69,6 +69,25 @@ def asking(image, text="What is this?"):
 
 def outcome(reply):
     return [(entry.token, entry.logprob) for entry in reply.logprobs]
+
+
+def check_reply(engine, messages, expected, rows):
+    """The ids, the continuation and some logits are those `expected`. `rows` is the fixture of that name."""
+    prompt = expected["tokens"].tolist()
+    session = engine.session(**GREEDY)
+    session.add_messages(messages)
+    reply = session.predict()
+    assert session.tokens[: reply.usage.prompt_tokens] == prompt
+    assert reply.tokens == expected["continuation"].tolist()
+
+    session.rewind(len(prompt))
+    rows.clear()
+    for back in (0, 1, 5):
+        session.rewind(len(prompt) - back)
+        session.predict(max_tokens=1)
+    actual, wanted = np.array(rows), expected["logits"][[-1, -2, -6]]
+    drawable = np.isfinite(actual)
+    assert relative_error(actual[drawable], wanted[drawable]) < 0.005
 
 
 def record_encodings(monkeypatch):

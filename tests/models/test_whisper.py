@@ -10,10 +10,11 @@ from ovenbird.backends import Limits
 from ovenbird.backends.standalone import run_graph
 from ovenbird.base.disk_cache import DiskCache
 from ovenbird.base.options import Options
+from ovenbird.formats.sound import SAMPLE_RATE
 from ovenbird.loading.sources import locate
+from ovenbird.models.mel import log_mel, mel_power
 from ovenbird.models.whisper import build_whisper
 from ovenbird.speech.loading import open_whisper
-from ovenbird.speech.mel import SAMPLE_RATE, log_mel, mel_power
 from ovenbird.speech.runner import Runner
 from tests.speech.sounds import TINY, samples_of, words
 from tests.speech.toy import BINS, POSITIONS, write_toy

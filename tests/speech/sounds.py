@@ -6,8 +6,8 @@ import re
 import av
 import numpy as np
 
-from ovenbird.speech.audio import open_recording
-from ovenbird.speech.mel import SAMPLE_RATE
+from ovenbird.formats.sound import SAMPLE_RATE
+from ovenbird.formats.sound.recording import open_recording
 
 TINY = "openai/whisper-tiny"
 JFK = "and so my fellow americans ask not what your country can do for you ask what you can do for your country"

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from ovenbird.speech.mel import HOP, mel_power
+from ovenbird.models.mel import HOP, mel_power
 from ovenbird.speech.pauses import voice_activity
 from tests.speech.sounds import noise, samples_of, tone
 from tests.support import fixture_path

@@ -12,8 +12,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ovenbird import InputError
-from ovenbird.speech.audio import open_recording
-from ovenbird.speech.mel import SAMPLE_RATE
+from ovenbird.formats.sound import SAMPLE_RATE
+from ovenbird.formats.sound.recording import open_recording
 from tests.speech.sounds import CODECS, encoded, noise, samples_of, tone, video
 
 

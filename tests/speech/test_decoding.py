@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ovenbird.backends.batch import Span
+from ovenbird.formats.sound.recording import open_recording
 from ovenbird.runtime.sequence import Sequence
-from ovenbird.speech.audio import open_recording
 from ovenbird.speech.decoding import Decoder, Reading, Task, keep_timestamp_grammar
 from ovenbird.speech.seeking import Phrase, settle, split_phrases, windows
 from ovenbird.speech.tokens import Tokens, whisper_cpp_metadata

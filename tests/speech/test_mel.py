@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from ovenbird.speech.mel import SAMPLE_RATE, log_mel, mel_power
+from ovenbird.formats.sound import SAMPLE_RATE
+from ovenbird.models.mel import log_mel, mel_power
 from tests.speech.sounds import noise, tone
 
 

@@ -13,9 +13,9 @@ import pytest
 from ovenbird import InputError, ModelError, OptionError, StateError, Transcriber
 from ovenbird.base.options import Options
 from ovenbird.formats.checkpoint import read_json
+from ovenbird.formats.sound import SAMPLE_RATE
 from ovenbird.loading.sources import locate
 from ovenbird.speech.loading import open_whisper
-from ovenbird.speech.mel import SAMPLE_RATE
 from ovenbird.speech.tokens import Tokens, whisper_cpp_metadata
 from ovenbird.vocabulary.importers.tokenizer_files import metadata_from_folder
 from ovenbird.vocabulary.vocabulary import Vocabulary

@@ -8,7 +8,7 @@ from ovenbird.chat.messages import Message
 from ovenbird.chat.overflow import Cut
 from ovenbird.chat.reply.reader import ReplyReader
 from ovenbird.chat.tools import Toolset
-from ovenbird.formats.picture import Picture
+from ovenbird.formats.medium import Medium
 from ovenbird.results import Reply
 
 RENDERING = ("tools", "tool_choice", "parallel_tool_calls", "template_options", "parse_special", "skip_special_tokens")
@@ -46,8 +46,8 @@ class Conversation:
         return (*self.messages, self.turn) if self.turn else self.messages
 
     @property
-    def pictures(self) -> list[Picture]:
-        return [picture for message in self.all_messages for picture in message.pictures]
+    def media(self) -> list[Medium]:
+        return [medium for message in self.all_messages for medium in message.media]
 
     def as_dicts(self) -> list[dict[str, Any]]:
         return [message.for_caller() for message in self.all_messages]

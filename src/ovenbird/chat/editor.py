@@ -63,10 +63,10 @@ class ConversationEditor:
             self._check_not_huge(checked)
             new = self._with(old, messages, settings)
         self.check_length(len(new.tokens))
-        pictures = {picture for message in checked for picture in message.pictures}
-        for picture in pictures.intersection(new.pictures) if pictures else ():
+        media = {medium for message in checked for medium in message.media}
+        for medium in media.intersection(new.media) if media else ():
             checkpoint()
-            picture.verify()
+            medium.verify()
         return new
 
     def undo(self, old: Conversation, settings: Settings) -> Conversation:

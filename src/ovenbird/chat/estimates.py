@@ -51,7 +51,7 @@ class SizeEstimator:
         size = self._per_message + self._count(message.text)
         size += self._count(message.reasoning) if shows_reasoning else 0
         size += sum(self._per_call + self._count(call.name + call.arguments) for call in message.tool_calls)
-        return size + sum(map(self._template.picture_length, message.pictures))
+        return size + sum(map(self._template.medium_length, message.media))
 
     def _count(self, text: str) -> int:
         sample = text

@@ -1,18 +1,24 @@
 """Chat messages: parsed once from OpenAI's form, and written in that form again for templates, files and callers."""
 
+import base64
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from ovenbird.base.errors import InputError
+from ovenbird.formats.medium import Medium, Modality, modality_of
 from ovenbird.formats.picture import Picture
+from ovenbird.formats.sound import SAMPLE_RATE
+from ovenbird.formats.sound.clip import Clip
 from ovenbird.results import ToolCall
 from ovenbird.vocabulary.vocabulary import check_text
 
 MAX_MESSAGES = 1 << 16
 MAX_PARTS = 1 << 16  # and tool calls, in all the messages that are added at once
 MAX_PICTURES = 256
+MAX_CLIPS = 256
+MAX_SOUND_HOURS = 4  # which is more than 256K tokens hold
 
 Role = Literal["system", "user", "assistant", "tool"]
 
@@ -23,6 +29,8 @@ _ROLES: dict[str, Role] = {
     "assistant": "assistant",
     "tool": "tool",
 }
+_MODALITIES: dict[str, Modality] = {"image_url": "vision", "image": "vision", "input_audio": "audio", "audio": "audio"}
+_PART_TYPES = ("text", *_MODALITIES)
 
 
 @dataclass(frozen=True)
@@ -37,16 +45,20 @@ class TextPart:
 
 
 @dataclass(frozen=True)
-class ImagePart:
-    """A picture in a message."""
+class MediaPart:
+    """A picture or a clip in a message."""
 
-    picture: Picture
+    medium: Medium
 
     def as_dict(self) -> dict[str, Any]:
-        return {"type": "image_url", "image_url": {"url": self.picture.url}}
+        medium = self.medium
+        if isinstance(medium, Picture):
+            return {"type": "image_url", "image_url": {"url": medium.url}}
+        data = base64.b64encode(medium.data).decode()
+        return {"type": "input_audio", "input_audio": {"data": data, "format": medium.format}}
 
 
-Part = TextPart | ImagePart
+Part = TextPart | MediaPart
 
 
 @dataclass(frozen=True)
@@ -95,9 +107,9 @@ class Message:
         return "\n".join(part.text for part in self.content if isinstance(part, TextPart))
 
     @property
-    def pictures(self) -> list[Picture]:
+    def media(self) -> list[Medium]:
         parts = () if isinstance(self.content, str) else self.content
-        return [part.picture for part in parts if isinstance(part, ImagePart)]
+        return [part.medium for part in parts if isinstance(part, MediaPart)]
 
     @property
     def is_plain(self) -> bool:
@@ -106,11 +118,11 @@ class Message:
             isinstance(part, TextPart) and not part.extra for part in self.content
         )
 
-    def as_dict(self, image: Callable[[ImagePart], dict[str, Any]] = ImagePart.as_dict) -> dict[str, Any]:
-        """With `role`, `content`, and whichever of the other fields have a value. `image` writes a picture's part."""
+    def as_dict(self, write: Callable[[MediaPart], dict[str, Any]] = MediaPart.as_dict) -> dict[str, Any]:
+        """With `role`, `content`, and whichever of the other fields have a value. `write` makes a medium's part."""
         content: str | list[dict[str, Any]] = self.text
         if not isinstance(self.content, str):
-            content = [image(part) if isinstance(part, ImagePart) else part.as_dict() for part in self.content]
+            content = [write(part) if isinstance(part, MediaPart) else part.as_dict() for part in self.content]
         calls = [
             {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
             for call in self.tool_calls
@@ -130,14 +142,27 @@ class Message:
 
 
 def parse_messages(given: Sequence[Any]) -> list[Message]:
-    """Their parts are counted first, as reading one may mean decoding a picture."""
+    """Their parts are counted first, as reading one may mean decoding a picture or a clip."""
     _check_count(len(given), MAX_MESSAGES, "messages")
     mappings = [message for message in given if isinstance(message, Mapping)]
     contents = [_listed(message.get("content")) for message in mappings]
     calls = sum(len(_listed(message.get("tool_calls"))) for message in mappings)
     _check_count(sum(map(len, contents)) + calls, MAX_PARTS, "parts and tool calls")
-    _check_count(sum(_is_picture(part) for parts in contents for part in parts), MAX_PICTURES, "pictures")
-    return [Message.parse(message) for message in given]
+    modalities = [_modality(part) for parts in contents for part in parts]
+    _check_count(modalities.count("vision"), MAX_PICTURES, "pictures")
+    _check_count(modalities.count("audio"), MAX_CLIPS, "clips")
+    messages = [Message.parse(message) for message in given]
+    check_total_sound(medium for message in messages for medium in message.media)
+    return messages
+
+
+def check_total_sound(media: Iterable[Medium]) -> None:
+    """Small files can hold long silences, so the clips are measured one by one, and only up to the limit."""
+    samples = 0
+    for medium in media:
+        samples += medium.length if isinstance(medium, Clip) else 0
+        if samples > MAX_SOUND_HOURS * 3600 * SAMPLE_RATE:
+            raise InputError(f"the clips together are over the limit of {MAX_SOUND_HOURS} hours at a time")
 
 
 def _check_count(count: int, most: int, what: str) -> None:
@@ -149,8 +174,10 @@ def _listed(value: Any) -> Sequence[Any]:
     return value if isinstance(value, list | tuple) else ()
 
 
-def _is_picture(part: Any) -> bool:
-    return isinstance(part, ImagePart) or (isinstance(part, Mapping) and part.get("type") in ("image", "image_url"))
+def _modality(part: Any) -> Modality | None:
+    if isinstance(part, MediaPart):
+        return modality_of(part.medium)
+    return _MODALITIES.get(str(part.get("type"))) if isinstance(part, Mapping) else None
 
 
 def _text(value: Any, field: str) -> str:
@@ -171,18 +198,30 @@ def _content(content: Any) -> str | tuple[Part, ...]:
 
 
 def _part(part: Any) -> Part:
-    if isinstance(part, ImagePart):
+    if isinstance(part, MediaPart):
         return part
     kind = part.get("type") if isinstance(part, Mapping) else part
-    if not isinstance(part, Mapping) or kind not in ("text", "image_url", "image"):
-        raise InputError(f"a part of a message must have the type 'text', 'image_url' or 'image', not {kind!r:.80}")
-    if kind == "image":
-        return ImagePart(Picture.of(part.get("image")))
-    if kind == "image_url":
-        url = part.get("image_url")
-        return ImagePart(Picture.from_url(url.get("url") if isinstance(url, Mapping) else url))
+    if not isinstance(part, Mapping) or kind not in _PART_TYPES:
+        known = ", ".join(map(repr, _PART_TYPES))
+        raise InputError(f"a part of a message must have one of the types {known}, not {kind!r:.80}")
+    if kind != "text":
+        return MediaPart(_medium(part))
     extra = {key: value for key, value in part.items() if key not in ("type", "text")}
     return TextPart(_text(part.get("text"), "text part"), json.loads(_json(extra, "the keys of a text part")))
+
+
+def _medium(part: Mapping[str, Any]) -> Medium:
+    """What a file is goes by its content, so a clip's `format` is passed over."""
+    given = part.get(part["type"])
+    match part["type"]:
+        case "image":
+            return Picture.of(given)
+        case "image_url":
+            return Picture.from_url(given.get("url") if isinstance(given, Mapping) else given)
+        case "audio":
+            return Clip.of(given, part.get("sample_rate", SAMPLE_RATE))
+        case _:
+            return Clip.from_base64(given.get("data") if isinstance(given, Mapping) else given)
 
 
 def _json(value: Mapping[str, Any], what: str) -> str:

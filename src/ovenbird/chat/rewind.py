@@ -8,7 +8,7 @@ from os.path import commonprefix
 from ovenbird.base.tokens import common_prefix, indivisible, spans_in
 from ovenbird.chat.conversation import Conversation
 from ovenbird.chat.editor import ConversationEditor
-from ovenbird.chat.messages import ImagePart, Message, TextPart
+from ovenbird.chat.messages import MediaPart, Message, TextPart
 
 _PROBE = "\ue000"  # a private-use character, with which no message starts
 
@@ -35,8 +35,8 @@ def rewind(editor: ConversationEditor, old: Conversation, length: int) -> Conver
     earlier = old.messages[: count - 1]
     last = old.messages[count - 1]
     is_whole = not editor.vocabulary.end_ids.isdisjoint(new.tokens[start:])
-    if last.pictures:
-        last = last if is_whole else _cut_among_pictures(editor, last, new.tokens[start:])
+    if last.media:
+        last = last if is_whole else _cut_among_media(editor, last, new.tokens[start:])
     elif last.role == "assistant" and earlier:
         turn = last if is_whole else _cut_reply(editor, new, last, start)
         return replace(new, messages=earlier, turn=turn, turn_start=start, reply_start=length if is_whole else start)
@@ -76,13 +76,13 @@ def _cut_reply(editor: ConversationEditor, conversation: Conversation, message: 
     )
 
 
-def _cut_among_pictures(editor: ConversationEditor, message: Message, tokens: list[int]) -> Message:
-    """What `tokens` leave of a message: its parts up to the last picture that they begin, and some text after it."""
+def _cut_among_media(editor: ConversationEditor, message: Message, tokens: list[int]) -> Message:
+    """What `tokens` leave of a message: its parts up to the last medium that they begin, and some text after it."""
     assert not isinstance(message.content, str)
     parts = message.content
     spans = spans_in(tokens)
     begun = sum(media.part == 0 for *_, media in spans)
-    places = [-1, *(index for index, part in enumerate(parts) if isinstance(part, ImagePart)), len(parts)]
+    places = [-1, *(index for index, part in enumerate(parts) if isinstance(part, MediaPart)), len(parts)]
     kept = parts[: places[begun] + 1]
     following = replace(message, content=parts[len(kept) : places[begun + 1]])
     text_start = spans[-1][0] + spans[-1][1] if spans else 0

@@ -7,6 +7,7 @@ import signal
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -15,7 +16,7 @@ import typer
 import ovenbird
 from ovenbird.base.errors import InputError, OptionError
 from ovenbird.cli.flags import ENGINE, SETTINGS, ModelArgument, parse_setting, with_flags
-from ovenbird.cli.run import image_part, show_reply, timing_summary, user_content
+from ovenbird.cli.run import media_part, show_reply, timing_summary, user_content
 from ovenbird.cli.terminal import drawing_stream, note
 from ovenbird.settings import PER_SESSION
 
@@ -27,6 +28,7 @@ _HELP = """\
 /clear            start again
 /history          show the conversation
 /image FILE       send a picture with your next message; may be repeated
+/audio FILE       the same for a sound clip
 /system TEXT      replace the system message; without TEXT, show it
 /set NAME VALUE   change a setting, such as temperature; without VALUE, reset it; alone, show the changed ones
 /save FILE        save the conversation, for --session FILE
@@ -74,7 +76,7 @@ class _Chat:
         self._session = session
         self._file = file
         self._settings = settings  # for each reply, over the session's own
-        self._images: list[dict[str, str]] = []  # for the next message
+        self._media: list[dict[str, str]] = []  # for the next message
         self._is_seeded = "seed" in settings
         self._commands: dict[str, Callable[[], None]] = {
             "/undo": self._undo,
@@ -83,7 +85,8 @@ class _Chat:
             "/help": lambda: note(_HELP),
         }
         self._commands_with_text: dict[str, Callable[[str], None]] = {
-            "/image": self._attach,
+            "/image": partial(self._attach, "image"),
+            "/audio": partial(self._attach, "audio"),
             "/system": self._set_system,
             "/set": self._set,
             "/save": self._save_as,
@@ -119,8 +122,8 @@ class _Chat:
 
     def _answer(self, text: str) -> None:
         session = self._session
-        content = user_content(text, self._images)
-        self._images = []  # even if they are refused, or no later message could be sent
+        content = user_content(text, self._media)
+        self._media = []  # even if they are refused, or no later message could be sent
         session.add_message("user", content)
         with _interrupt_calls(session.cancel):
             reply = show_reply(session.stream(**self._settings))
@@ -133,11 +136,12 @@ class _Chat:
         note(f"[{timing_summary(reply)}]\n")
         self._save()
 
-    def _attach(self, typed: str) -> None:
+    def _attach(self, kind: str, typed: str) -> None:
+        noun, example = ("picture", "photo.jpg") if kind == "image" else ("clip", "question.wav")
         if not typed:
-            raise InputError("name a picture, as in /image photo.jpg")
-        self._images.append(image_part(_typed_path(typed)))
-        note("[the picture goes with your next message]")
+            raise InputError(f"name a {noun}, as in /{kind} {example}")
+        self._media.append(media_part(kind, _typed_path(typed)))
+        note(f"[the {noun} goes with your next message]")
 
     def _set_system(self, text: str) -> None:
         messages = self._session.messages
@@ -191,7 +195,7 @@ class _Chat:
 
     def _clear(self) -> None:
         system = [message for message in self._session.messages[:1] if message["role"] == "system"]
-        self._images = []
+        self._media = []
         self._session.rewind(0)
         self._session.add_messages(system)
         self._went_back("[the conversation is empty]")
@@ -204,7 +208,7 @@ class _Chat:
 
     def _show_history(self, last: int = 0) -> None:
         for message in self._session.messages[-last:]:
-            note(f"{message['role']}: {_text_of(message, image='[picture] ')}")
+            note(f"{message['role']}: {_text_of(message, names_media=True)}")
 
     def _typed(self) -> list[str]:
         return [_text_of(message) for message in self._session.messages if message["role"] == "user"]
@@ -241,10 +245,11 @@ def _is_saved_session(path: Path) -> bool:
         return file.read(len(SIGNATURE)) == SIGNATURE
 
 
-def _text_of(message: dict[str, Any], image: str = "") -> str:
+def _text_of(message: dict[str, Any], names_media: bool = False) -> str:
     content = message["content"]
+    names = {"image_url": "[picture] ", "input_audio": "[clip] "} if names_media else {}
     if isinstance(content, list):
-        return "".join(part.get("text", image) for part in content)
+        return "".join(part.get("text", names.get(part["type"], "")) for part in content)
     return content or ""
 
 

@@ -1,22 +1,24 @@
-"""Finding and opening the image projector (`mmproj`) that belongs to a GGUF file.
+"""Finding and opening the projector (`mmproj`) that belongs to a GGUF file: its towers for pictures and sound.
 
 A folder may hold many models. Another model's projector of the same width would load, and describe images wrongly,
 so one is taken only if something shows that the two were published together.
 """
 
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from ovenbird.base.disk_cache import DiskCache, owned_by
 from ovenbird.base.errors import ModelError
 from ovenbird.base.options import Options
 from ovenbird.formats.fields import Fields
 from ovenbird.formats.gguf import read_gguf
+from ovenbird.formats.medium import MODALITIES, Modality
 from ovenbird.formats.model_file import ModelFile
 from ovenbird.loading import hub_cache
-from ovenbird.loading.convert_projector import tower_kind
+from ovenbird.loading.convert_projector import plan_projector
 from ovenbird.loading.hub_files import base_name, model_files, rank_projectors
 from ovenbird.loading.model import Model
 from ovenbird.loading.ollama.projector import has_tower, tower_within
@@ -26,7 +28,22 @@ from ovenbird.models import architectures
 from ovenbird.vocabulary.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
+    from ovenbird.models.hearing.tower import AudioTower
     from ovenbird.models.towers.tower import Tower
+
+AnyTower = TypeVar("AnyTower", "Tower", "AudioTower")
+
+
+class Towers(NamedTuple):
+    """A projector's towers. `problems` says why each other one cannot be used, the one that matters most first."""
+
+    vision: "Tower | None"
+    audio: "AudioTower | None"
+    problems: dict[Modality, str]
+
+    @property
+    def modalities(self) -> frozenset[Modality]:
+        return MODALITIES.difference(self.problems)
 
 
 def is_projector(file: ModelFile) -> bool:
@@ -43,15 +60,30 @@ def open_projector(path: Path, name: str, options: Options) -> ModelFile:
     return _projector_in(read_gguf(path, DiskCache(options.cache_folder)))
 
 
-def open_tower(projector: ModelFile, model: Model, max_tokens: int | None = None) -> "Tower":
-    """The projector's tower, which must be one for this model."""
-    from ovenbird.models.towers import build_tower
+def open_towers(
+    projector: ModelFile, model: ModelFile, vocabulary: Vocabulary | None = None, image_tokens: int | None = None
+) -> Towers:
+    """Those of the projector's towers that run, and are for this model."""
+    from ovenbird.models import hearing, towers
 
-    assert model.file
-    tower = build_tower(projector, max_tokens)
-    if reason := _misfit(tower, model.file, model.vocabulary):
-        raise ModelError(f"{projector.path} is the projector of another model than {model.name}: {reason}")
-    return tower
+    problems: dict[Modality, str] = {}
+
+    def attempt(modality: Modality, build: Callable[[], AnyTower]) -> AnyTower | None:
+        try:
+            tower = build()
+        except ModelError as error:
+            problems[modality] = str(error)
+            return None
+        if reason := _misfit(tower, model, vocabulary):
+            problems[modality] = f"{projector.path} is the projector of another model than {model.path}: {reason}"
+            return None
+        return tower
+
+    vision = attempt("vision", lambda: towers.build_tower(projector, image_tokens))
+    audio = attempt("audio", lambda: hearing.build_tower(projector))
+    if projector.metadata.get("clip.has_audio_encoder") and not projector.metadata.get("clip.has_vision_encoder"):
+        problems = dict(reversed(problems.items()))
+    return Towers(vision, audio, problems)
 
 
 def with_projector(model: Model, source: Source, options: Options) -> Model:
@@ -60,25 +92,23 @@ def with_projector(model: Model, source: Source, options: Options) -> Model:
     if options.mmproj or not (path := _projector_of(model.file, source)):
         return model
     try:
-        open_tower(open_projector(path, model.name, options), model)
+        towers = open_towers(open_projector(path, model.name, options), model.file, model.vocabulary)
     except ModelError as error:
-        return replace(model, projector_problem=str(error))
-    return replace(model, projector=path)
+        return replace(model, media_problems={"vision": str(error), "audio": str(error)})
+    usable = towers.modalities
+    return replace(model, projector=path if usable else None, modalities=usable, media_problems=towers.problems)
 
 
-def can_see(source: Source) -> bool:
-    """Whether a GGUF file or a checkpoint comes with a tower that runs, without loading the model."""
-    if source.path.is_dir():
-        return tower_kind(source.path) is not None
+def modalities_of(source: Source) -> frozenset[Modality]:
+    """Those for which a GGUF file or a checkpoint comes with a tower that runs, found without loading the model."""
     try:
+        if source.path.is_dir():
+            return plan_projector(source.path).modalities
         model = respell(read_gguf(source.path))
-        if not (path := _projector_of(model, source)):
-            return False
-        from ovenbird.models.towers import build_tower
-
-        return not _misfit(build_tower(_projector_in(read_gguf(path))), model)
+        path = _projector_of(model, source)
+        return open_towers(_projector_in(read_gguf(path)), model).modalities if path else frozenset()
     except ModelError:
-        return False
+        return frozenset()
 
 
 def find_projector(model: ModelFile) -> Path | None:
@@ -112,7 +142,7 @@ def _projector_in(file: ModelFile) -> ModelFile:
     return file
 
 
-def _misfit(tower: "Tower", model: ModelFile, vocabulary: Vocabulary | None = None) -> str | None:
+def _misfit(tower: "Tower | AudioTower", model: ModelFile, vocabulary: Vocabulary | None = None) -> str | None:
     architecture = architectures.of_file(Fields(model.path, model.metadata))
     name = architecture.name
     fields = Fields(model.path, model.metadata, f"{name}.")
@@ -132,7 +162,8 @@ def _misfit(tower: "Tower", model: ModelFile, vocabulary: Vocabulary | None = No
 
 def _fits(projector: ModelFile, model: ModelFile) -> bool:
     width = model.metadata.get(f"{model.metadata.get('general.architecture')}.embedding_length")
-    return is_projector(projector) and str(projector.metadata.get("clip.vision.projection_dim", width)) == str(width)
+    widths = {str(projector.metadata.get(f"clip.{modality}.projection_dim", width)) for modality in MODALITIES}
+    return is_projector(projector) and widths == {str(width)}
 
 
 def _is_named_for(projector: ModelFile, model: ModelFile, only_model: bool) -> bool:

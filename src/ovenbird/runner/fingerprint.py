@@ -1,25 +1,28 @@
 """What decides the bits of a cache, besides its tokens."""
 
+from collections.abc import Callable
 from functools import cached_property
+from importlib.metadata import distributions
 
 from ovenbird.backends import find_backend
 from ovenbird.backends.cache import Group
 from ovenbird.base.code import code_digest
 from ovenbird.base.disk_cache import cache_key
 from ovenbird.base.options import OPTIONS, Options
-from ovenbird.graph import Graph
 from ovenbird.runner.network import Network
 
-# What these change is in a graph's digest. So a cache outlasts a longer context, or a projector that has moved.
+# What these change is in the weights' digests. So a cache outlasts a longer context, or a projector that has moved.
 _IN_THE_GRAPHS = ("context_length", "mmproj")
 
 
 class Fingerprint:
     """Digests of the code, the processor, the options and the weights. The first use may read all the weights."""
 
-    def __init__(self, network: Network, encoders: list[Graph], options: Options, groups: tuple[Group, ...]) -> None:
+    def __init__(
+        self, network: Network, media: list[Callable[[], str]], options: Options, groups: tuple[Group, ...]
+    ) -> None:
         self._code = code_digest("ovenbird")  # now, since an upgrade may replace the files while this runs
-        self._encoders = encoders  # which the runner adds to
+        self._media = media  # the digest of the towers, which the runner adds at the first medium
         self._network = network
         self._options = options
         self._groups = groups
@@ -38,6 +41,9 @@ class Fingerprint:
 
     @property
     def of_media(self) -> str:
-        from PIL import __version__ as pillow_version
+        return cache_key(self._decoders, [digest() for digest in self._media])
 
-        return cache_key(pillow_version, [graph.digest for graph in self._encoders])
+    @cached_property
+    def _decoders(self) -> list[str]:
+        """The versions of the libraries that decode and resample media, as far as they are installed."""
+        return [found.version for name in ("pillow", "av") for found in distributions(name=name)]

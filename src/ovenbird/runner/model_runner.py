@@ -1,7 +1,7 @@
 """Compiling a model within the process's memory budget, and all that then changes its program or its cache."""
 
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from typing import TypeVar
@@ -57,7 +57,7 @@ class ModelRunner:
         scheduler = Scheduler(cache, program.limits, _MAX_LOGITS_BYTES // (4 * network.vocabulary_size))
         self.driver = Driver(program, self._forward, scheduler, self._resources.close)
         self.context_length, self.limited_by = self._context(network, options)
-        self._encoders: list[Graph] = []
+        self._media_digests: list[Callable[[], str]] = []
         if options.disk_cache and network.causal:
             scheduler.store = self._open_disk_cache(network, options)
 
@@ -88,12 +88,13 @@ class ModelRunner:
 
     def compile_encoder(self, graph: Graph, options: Options, tokens: int) -> Program:
         """A second program, with no cache, for a medium's encoder. The model's jobs go on while it compiles."""
-        self._encoders.append(graph)
         self.adopt(BUDGET.open(resident_bytes(graph)))
         return self.adopt(compile_graph(graph, options, tokens, chunk=tokens))
 
-    def switch_graph(self, graph: Graph) -> None:
+    def take_media(self, graph: Graph, digest: Callable[[], str]) -> None:
+        """Switch to the graph that has inputs for media. `digest` covers the weights that will compute them."""
         with self.driver.exclusive():
+            self._media_digests[:] = [digest]
             self._forward.switch_graph(graph)
 
     def add_adapter(self, handle: LoraHandle, weights: AdapterWeights) -> None:
@@ -117,7 +118,7 @@ class ModelRunner:
 
         assert network.path
         files = PrefixFiles(options.cache_folder, network.path, options.disk_cache)
-        return DiskPrefixes(files, self.driver, Fingerprint(network, self._encoders, options, self.groups))
+        return DiskPrefixes(files, self.driver, Fingerprint(network, self._media_digests, options, self.groups))
 
     def _context(self, network: Network, options: Options) -> tuple[int, str]:
         limits = self.driver.limits

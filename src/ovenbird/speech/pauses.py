@@ -9,8 +9,9 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from ovenbird.speech.audio import Recording
-from ovenbird.speech.mel import HOP, SAMPLE_RATE, mel_power
+from ovenbird.formats.sound import SAMPLE_RATE
+from ovenbird.formats.sound.recording import Recording
+from ovenbird.models.mel import HOP, mel_power
 
 _BANDS = 8
 _BLOCK = 10  # frames

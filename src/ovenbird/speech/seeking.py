@@ -5,10 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ovenbird.formats.sound import SAMPLE_RATE
+from ovenbird.formats.sound.recording import Recording
+from ovenbird.models.mel import HOP, log_mel, mel_power
 from ovenbird.models.whisper import FRAMES_PER_POSITION, Whisper
-from ovenbird.speech.audio import Recording
 from ovenbird.speech.decoding import Reading
-from ovenbird.speech.mel import HOP, SAMPLE_RATE, log_mel, mel_power
 from ovenbird.speech.pauses import voice_activity
 from ovenbird.speech.tokens import Tokens
 

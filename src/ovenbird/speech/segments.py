@@ -5,8 +5,9 @@ from collections.abc import Iterator, Sequence
 from statistics import fmean
 from typing import NamedTuple
 
+from ovenbird.formats.sound import SAMPLE_RATE
+from ovenbird.models.mel import HOP
 from ovenbird.speech.decoding import Reading
-from ovenbird.speech.mel import HOP, SAMPLE_RATE
 from ovenbird.speech.pauses import Cuts
 from ovenbird.speech.seeking import Phrase, Stretch
 from ovenbird.speech.tokens import Tokens

@@ -10,13 +10,13 @@ import numpy as np
 
 from ovenbird.base.errors import InputError, OptionError, StateError
 from ovenbird.base.options import Options
+from ovenbird.formats.sound import SAMPLE_RATE
+from ovenbird.formats.sound.recording import Audio, open_recording
 from ovenbird.loading.sources import locate
 from ovenbird.models.whisper import build_whisper
-from ovenbird.speech.audio import Audio, open_recording
 from ovenbird.speech.decoding import Decoder, Reading, Task
 from ovenbird.speech.languages import find_language
 from ovenbird.speech.loading import open_whisper
-from ovenbird.speech.mel import SAMPLE_RATE
 from ovenbird.speech.pauses import Cuts
 from ovenbird.speech.runner import MAX_BEAMS, Runner
 from ovenbird.speech.seeking import windows

@@ -14,11 +14,11 @@ from ovenbird.chat.messages import MAX_MESSAGES, Message
 from ovenbird.chat.template.discovery import Discovery, discover
 from ovenbird.chat.template.fitting import Fitter
 from ovenbird.chat.template.framing import own_tokens
-from ovenbird.chat.template.pictures import PictureFormat, Pictures
+from ovenbird.chat.template.media import Marks, MediaFormat
 from ovenbird.chat.template.probe import Probe, Turn
 from ovenbird.chat.template.quoting import Guard, Quoter
 from ovenbird.chat.tools import Toolset
-from ovenbird.formats.picture import Picture
+from ovenbird.formats.medium import Medium
 from ovenbird.vocabulary.importers.tokenizer_files import TEMPLATE_KEY
 from ovenbird.vocabulary.vocabulary import Vocabulary
 
@@ -51,14 +51,14 @@ class ChatTemplate:
         vocabulary: Vocabulary,
         name: str,
         preamble: Sequence[Mapping[str, Any]] = (),
-        pictures: PictureFormat | None = None,
+        media: MediaFormat | None = None,
     ) -> None:
         self._preamble = [Message.parse(message) for message in preamble]
         self._sources = {"default": source} if isinstance(source, str) else source or {}
-        self._renderers = lru_cache(_PROBED_OPTIONS)(partial(_Renderer, vocabulary=vocabulary, pictures=pictures))
+        self._renderers = lru_cache(_PROBED_OPTIONS)(partial(_Renderer, vocabulary=vocabulary, media=media))
         self._vocabulary = vocabulary
         self._name = name
-        self._pictures = pictures
+        self._media = media
 
     def render(
         self,
@@ -100,9 +100,9 @@ class ChatTemplate:
             return self._vocabulary.with_bos(ids)
         return ids[1:] if ids[:1] == [self._vocabulary.bos] and not renderer.opens_turns_with_bos else ids
 
-    def picture_length(self, picture: Picture) -> int:
-        """The number of tokens that stand for a picture."""
-        pieces = self._pictures.pieces(picture) if self._pictures else []
+    def medium_length(self, medium: Medium) -> int:
+        """The number of tokens that stand for a picture or a clip."""
+        pieces = self._media.pieces(medium) if self._media else []
         return sum(
             len(self._vocabulary.encode(piece, parse_special=True)) if isinstance(piece, str) else piece.length
             for piece in pieces
@@ -159,11 +159,11 @@ class _Renderer:
     """One template with one set of options, which can change its format."""
 
     def __init__(
-        self, source: str, options: str, parse_special: bool, vocabulary: Vocabulary, pictures: PictureFormat | None
+        self, source: str, options: str, parse_special: bool, vocabulary: Vocabulary, media: MediaFormat | None
     ) -> None:
         self._parse_special = parse_special
         self._source = source
-        self._picture_format = pictures
+        self._media_format = media
         self._options = json.loads(options)
         self._vocabulary = vocabulary
         special = {"bos_token": vocabulary.bos, "eos_token": vocabulary.eos}
@@ -206,50 +206,50 @@ class _Renderer:
         return own_tokens(self._vocabulary, self._source + self._probe.samples + self._discovery.format.markers)
 
     def render(self, messages: list[Message], tools: list[Any] | None, prompts: bool) -> list[int]:
-        text, quoter, pictures = self._run(messages, tools, prompts)
-        return pictures.encode(text, quoter)
+        text, quoter, marks = self._run(messages, tools, prompts)
+        return marks.encode(text, quoter)
 
     def render_open(self, messages: list[Message], tools: list[Any] | None) -> list[int]:
         """A word is put at the end of the last message, and the rendering is cut there."""
         *earlier, last = messages
-        if last.tool_calls or last.pictures:
+        if last.tool_calls or last.media:
             raise InputError(
-                "a message with tool_calls or a picture cannot be continued; leave out continue_final_message",
+                "a message with tool_calls, a picture or a clip cannot be continued; leave out continue_final_message",
                 field="continue_final_message",
             )
         if last.reasoning and not last.text:
             return self._render_open_reasoning(earlier, last.reasoning, tools)
-        text, quoter, pictures = self._run([*earlier, replace(last, content=last.text + _CUT)], tools, prompts=False)
+        text, quoter, marks = self._run([*earlier, replace(last, content=last.text + _CUT)], tools, prompts=False)
         cut = text.rfind(_CUT.strip())
         if cut < 0:
             raise TemplateError("leaves out the last message, so that cannot be continued")
-        return pictures.encode(text[:cut] if text.startswith(_CUT, cut) else text[:cut].rstrip(), quoter)
+        return marks.encode(text[:cut] if text.startswith(_CUT, cut) else text[:cut].rstrip(), quoter)
 
     def _render_open_reasoning(self, earlier: list[Message], reasoning: str, tools: list[Any] | None) -> list[int]:
         """Most templates render no reasoning without an answer, so it follows the prompt."""
-        text, quoter, pictures = self._run(earlier, tools, prompts=True, more=reasoning)
+        text, quoter, marks = self._run(earlier, tools, prompts=True, more=reasoning)
         assert self.reply_format.reasoning
         opener = plainest(self.reply_format.reasoning.opener)
         opened = text if text.rstrip().endswith(opener) else text + opener
         quoted = quoter.quote_message({"role": "assistant", "content": "", "reasoning": reasoning})
-        return pictures.encode(opened + quoted["reasoning"], quoter)
+        return marks.encode(opened + quoted["reasoning"], quoter)
 
     def _run(
         self, messages: list[Message], tools: list[Any] | None, prompts: bool, more: str = ""
-    ) -> tuple[str, Quoter, Pictures]:
+    ) -> tuple[str, Quoter, Marks]:
         """The text, in which the caller's strings, and `more`, are still to be quoted by the quoter."""
         from ovenbird.chat.template.sandbox import compile_template, run_template
 
         template = compile_template(self._source)
-        pictures = Pictures(self._picture_format, self._probe)
-        turns = [self._fitter.decode_arguments(_as_turn(message, pictures)) for message in messages]
+        marks = Marks(self._media_format, self._probe)
+        turns = [self._fitter.decode_arguments(_as_turn(message, marks)) for message in messages]
         quoter = Quoter(self._guard, [self._source, turns, tools, self._options, more], self._parse_special)
         turns, tools = self._fitter.fit([quoter.quote_message(turn) for turn in turns], quoter.quote(tools))
         variables = {
             "documents": None,
             **quoter.quote(self._options),
             **self._tokens,
-            "messages": [self._fitter.fit_content(pictures.placed(turn)) for turn in turns],
+            "messages": [self._fitter.fit_content(marks.placed(turn)) for turn in turns],
             "tools": tools,
             "add_generation_prompt": prompts,
         }
@@ -258,11 +258,11 @@ class _Renderer:
         except TemplateError as error:
             raise TemplateError(quoter.restore(str(error))) from error
         bos = self._tokens["bos_token"]
-        return text.lstrip() if bos and text.lstrip().startswith(bos) else text, quoter, pictures
+        return text.lstrip() if bos and text.lstrip().startswith(bos) else text, quoter, marks
 
 
-def _as_turn(message: Message, pictures: Pictures) -> Turn:
-    turn = message.as_dict(pictures.numbered)
+def _as_turn(message: Message, marks: Marks) -> Turn:
+    turn = message.as_dict(marks.numbered)
     turn.pop("prefix", None)
     if message.reasoning:
         turn["thinking"] = message.reasoning  # the name that some templates use

@@ -196,6 +196,8 @@ class Fitter:
         parts = turn["content"]
         if isinstance(parts, str) or self._probe.needs_parts or self._probe.takes_parts(turn["role"]):
             return turn
+        if any(part["type"] != "text" for part in parts):  # media that the template is known to take
+            return turn
         return turn | {"content": "\n".join(part["text"] for part in parts)}
 
 

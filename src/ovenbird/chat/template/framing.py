@@ -10,7 +10,7 @@ from ovenbird.chat.formats.reply_format import MARKUP
 from ovenbird.vocabulary.special_tokens import INFILL_MARKERS
 from ovenbird.vocabulary.vocabulary import Vocabulary
 
-PICTURE_TAG = re.compile(r"<[|\w]*(image|vision_|img_|global-img|row_\d)[|\w]*>|\[IMG\w*\]")
+MEDIA_TAG = re.compile(r"<[|\w]*(image|audio|vision_|img_|global-img|row_\d)[|\w]*>|\[IMG\w*\]")
 
 # A template may put these together from a message's role, and a model without one may still know them.
 _ROLE_TAG = re.compile(r"<\|(system|developer|user|assistant|tool|observation|ipython|im_start)\|>")
@@ -27,4 +27,4 @@ def own_tokens(vocabulary: Vocabulary, template_text: str) -> frozenset[int]:
 
 
 def _is_spelled_as_framing(spelling: str) -> bool:
-    return any(pattern.fullmatch(spelling) for pattern in (PICTURE_TAG, _ROLE_TAG, _PADDING))
+    return any(pattern.fullmatch(spelling) for pattern in (MEDIA_TAG, _ROLE_TAG, _PADDING))

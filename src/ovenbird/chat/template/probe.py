@@ -31,7 +31,7 @@ class Probe:
         self._seconds = 0.0
         self._kept: dict[str, bool] = {}
         self._parts: dict[str, bool] = {}
-        self._pictures: dict[str, bool] = {}
+        self._media: dict[tuple[str, str], bool] = {}
 
     @cached_property
     def no_tools(self) -> list[Any] | None:
@@ -119,12 +119,12 @@ class Probe:
             self._parts[role] = all(part["text"] in text for part in parts) and not is_printed
         return self._parts[role]
 
-    def takes_pictures(self, role: str, mark: str) -> bool:
-        """Whether it writes `mark` for a picture among a message's parts."""
-        if role not in self._pictures:
-            text = self._render_parts(role, [{"type": "image"}, {"type": "text", "text": "zqpartone"}])
-            self._pictures[role] = self.takes_parts(role) and text.count(mark) == 1
-        return self._pictures[role]
+    def takes_media(self, role: str, kind: str, mark: str) -> bool:
+        """Whether it writes `mark` for a part of this type, such as "image". Qwen3-ASR's does, yet drops the text."""
+        if (role, kind) not in self._media:
+            text = self._render_parts(role, [{"type": kind}, {"type": "text", "text": "zqpartone"}])
+            self._media[role, kind] = text.count(mark) == 1 and (self.takes_parts(role) or "zqpartone" not in text)
+        return self._media[role, kind]
 
     def _render_parts(self, role: str, parts: list[dict[str, str]]) -> str:
         turn = {"role": role, "content": parts, "tool_call_id": FIRST.id}

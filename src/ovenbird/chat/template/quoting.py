@@ -12,7 +12,7 @@ from typing import Any
 
 from ovenbird.base.errors import InputError
 from ovenbird.chat.formats.reply_format import MARKUP
-from ovenbird.chat.template.framing import PICTURE_TAG
+from ovenbird.chat.template.framing import MEDIA_TAG
 from ovenbird.vocabulary.special_tokens import looks_like_control
 from ovenbird.vocabulary.vocabulary import Vocabulary
 
@@ -31,13 +31,13 @@ class Guard:
         self.vocabulary = vocabulary
         added = ((token, vocabulary.spellings[token]) for token in vocabulary.added_ids)
         tags = {token: tag for token, tag in added if tag.startswith(tuple(_BRACKETS)) and tag in template}
-        of_pictures = {token for token in vocabulary.added_ids if PICTURE_TAG.fullmatch(vocabulary.spellings[token])}
-        self.tokens = vocabulary.control_ids.union(tags, of_pictures)
+        of_media = {token for token in vocabulary.added_ids if MEDIA_TAG.fullmatch(vocabulary.spellings[token])}
+        self.tokens = vocabulary.control_ids.union(tags, of_media)
         controls = (vocabulary.spellings[token] for token in vocabulary.control_ids)
         self.unbracketed = [name for name in controls if name and not any(bracket in name for bracket in _BRACKETS)]
         # An assistant's own markup is left alone: the model wrote it as tokens, and templates look for it.
         own = sorted(
-            MARKUP.union(tag for token, tag in tags.items() if not (token in of_pictures or looks_like_control(tag)))
+            MARKUP.union(tag for token, tag in tags.items() if not (token in of_media or looks_like_control(tag)))
         )
         self.assistant_markup = re.compile(f"({'|'.join(map(re.escape, own))})")
 

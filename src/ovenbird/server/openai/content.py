@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
-from ovenbird.server.attachments import file_part, image_part, text_part
+from ovenbird.server.attachments import audio_part, file_part, image_part, text_part
 from ovenbird.server.conversation import ANY_OBJECT, DataUrl, Schema, content_of
 from ovenbird.server.request import Json, List, Shape
 
@@ -44,6 +44,20 @@ class ImagePart(Shape):
     image_url: ImageUrl | DataUrl
 
 
+class InputAudio(Shape):
+    """A sound file's bytes, in base64. Its content says what kind it is, whatever `format` does."""
+
+    data: str
+    format: str | None = None
+
+
+class AudioPart(Shape):
+    """A clip of sound."""
+
+    type: Literal["input_audio"]
+    input_audio: InputAudio
+
+
 def _not_by_reference(reference: Any) -> None:
     if reference:
         raise ValueError("a file must come as file_data; the server keeps no files and fetches no address")
@@ -71,7 +85,7 @@ class InputFilePart(File):
     type: Literal["input_file"]
 
 
-Part = TextPart | RefusalPart | ImagePart | FilePart | InputFilePart
+Part = TextPart | RefusalPart | ImagePart | AudioPart | FilePart | InputFilePart
 Content = str | List[Part]
 
 
@@ -115,6 +129,8 @@ def _neutral_parts(part: Part) -> Iterator[Json]:
             yield text_part(part.text)
         case ImagePart(image_url=str(url)) | ImagePart(image_url=ImageUrl(url=url)):
             yield image_part(url)
+        case AudioPart():
+            yield audio_part(part.input_audio.data)
         case FilePart(file=File(file_data=data, filename=name)) | File(file_data=data, filename=name):
             if name:
                 yield text_part(name)

@@ -1,12 +1,12 @@
 """The saved session. This format is released, so it must never change meaning.
 
-This is version 2. Version 1 is the same without pictures. Integers are little-endian. The file starts with the 16 bytes
-`OVENBIRD SESSION` and the version as a u32. Records follow, each a u64 length, that many bytes, and a u32 CRC-32 of all
-the file so far without the earlier checksums. They are:
+This is version 3. Version 2 is the same without clips, and version 1 without pictures too. Integers are little-endian.
+The file starts with the 16 bytes `OVENBIRD SESSION` and the version as a u32. Records follow, each a u64 length, that
+many bytes, and a u32 CRC-32 of all the file so far without the earlier checksums. They are:
 
     1. the header: JSON, at most 256 MiB
     2. the tokens, as u32
-    3. each picture's file, as it was given
+    3. each picture's file, and then each clip's, as they were given
     4. blocks of the cache
     5. an empty one
 
@@ -22,9 +22,10 @@ The header's keys:
                    `turn_start`, `turn`: the position at which that turn begins, and its message so far
                    `reply_start`, `constraints`: where an unfinished reply began, and the settings that constrain it
     pictures       their number. In a message, a picture is the part {"type": "picture", "number": N}
-    projector      the digest of the vision tower's weights, or null
+    clips          their number. A clip is the part {"type": "clip", "number": N}, numbered on from the pictures
+    projector      the digest of the towers' weights, or null
     spans          for each tile of a picture among the tokens: its start, its length, the picture's number, the tile's
-                   number, and its rows and columns of tokens
+                   number, and its rows and columns of tokens. So for each window of a clip, which has 0 columns
     cache          `layout`: `graph`, the graph's digest, and `groups`. Each has `recurrent`, `window`, the float
                    `type`, and `arrays` as pairs of a name and the shape of one token's row or of the whole state
                    `stops`: the lengths, ascending, at which the cache can be resumed

@@ -7,7 +7,7 @@ from typing import BinaryIO
 from ovenbird.base.errors import StateError
 
 SIGNATURE = b"OVENBIRD SESSION"
-VERSION = 2
+VERSION = 3
 _WORD = struct.Struct("<I")
 _LENGTH = struct.Struct("<Q")
 _PIECE = 16 << 20  # a length in the file is only a claim: memory is taken as the bytes really arrive

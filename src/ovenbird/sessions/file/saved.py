@@ -21,13 +21,13 @@ from ovenbird.chat.conversation import CONSTRAINING, RENDERING, Conversation
 from ovenbird.chat.editor import ConversationEditor
 from ovenbird.formats.model_file import ModelFile
 from ovenbird.loading.model import Model
-from ovenbird.media.vision import VisionEncoder
+from ovenbird.media.encoders import MediaEncoders
 from ovenbird.models.drafter import without_prediction_layers
 from ovenbird.runner.forward import LoraHandle
 from ovenbird.runner.model_runner import ModelRunner
 from ovenbird.sessions.file.records import RecordReader, RecordWriter
 from ovenbird.sessions.file.saved_cache import SavedCache
-from ovenbird.sessions.file.saved_pictures import SavedPictures
+from ovenbird.sessions.file.saved_media import SavedMedia
 from ovenbird.sessions.lora import Adapters
 from ovenbird.sessions.state import State, namespace_of
 from ovenbird.settings import Settings
@@ -49,10 +49,10 @@ class SessionFiles:
         runner: ModelRunner,
         editor: ConversationEditor,
         adapters: Adapters,
-        vision: VisionEncoder,
+        encoders: MediaEncoders,
         disk: DiskCache,
     ) -> None:
-        self._vision = vision
+        self._encoders = encoders
         self._model = model
         self._driver = runner.driver
         self._editor = editor
@@ -65,23 +65,23 @@ class SessionFiles:
         try:
             self._driver.clone(state.sequence, sequence, state.conversation.tokens, pin=True)
             cache = self._cache.describe(sequence)
-            pictures = SavedPictures.of(state.conversation)
+            saved = SavedMedia.of(state.conversation)
             header = {
                 "model": {"name": self._model.name, "digest": self._weights_digest},
                 "adapter": state.lora.digest or None,
                 "settings": asdict(replace(state.settings, lora=state.lora.path)),
                 "conversation": {name: getattr(state.conversation, name) for name in _CONVERSATION},
                 "cache": cache,
-                "pictures": len(pictures.pictures),
-                "spans": pictures.write_spans(sequence.tokens),
-                "projector": self._projector_digest if pictures.pictures else None,
+                **saved.counts,
+                "spans": saved.write_spans(sequence.tokens),
+                "projector": self._projector_digest if saved.media else None,
             }
             with _opened(place, "wb") as file:
                 writer = RecordWriter(file)
-                writer.write(json.dumps(header, default=pictures.write_message).encode())
+                writer.write(json.dumps(header, default=saved.write_message).encode())
                 writer.write(np.array(visible_ids(sequence.tokens), "<u4").tobytes())
-                for picture in pictures.pictures:
-                    writer.write(picture.data)
+                for medium in saved.media:
+                    writer.write(medium.data)
                 self._cache.write(sequence, cache["stops"], writer)
                 writer.write()
         finally:
@@ -100,7 +100,7 @@ class SessionFiles:
                 adapter = header["adapter"]
                 conversation = self._conversation(header, tokens, reader)
                 cache = _cache(header["cache"], tokens)
-                if conversation.pictures and header["projector"] != self._projector_digest:
+                if conversation.media and header["projector"] != self._projector_digest:
                     cache["layout"] = None  # it is computed again
             except (OptionError, InputError) as error:
                 raise reader.damaged(str(error)) from error
@@ -121,14 +121,17 @@ class SessionFiles:
         return State(settings, conversation, sequence, handle)
 
     def _conversation(self, header: dict[str, Any], tokens: list[int], reader: RecordReader) -> Conversation:
-        count = header.get("pictures", 0)  # version 1 has none
-        if count and self._model.projector is None:
+        pictures = header.get("pictures", 0)  # version 1 has none
+        clips = header.get("clips", 0)  # and nor has version 2
+        if pictures and "vision" not in self._encoders.modalities:
             raise StateError(f"{reader.name} has pictures, and {self._model.name} cannot see; give it its mmproj")
-        pictures = SavedPictures.read(reader, count)
-        pictures.restore_spans(tokens, header.get("spans", []), self._vision, reader.name)
-        conversation = _conversation(header["conversation"], tokens, pictures)
-        if not set(pictures.pictures) <= set(conversation.pictures):
-            raise ValueError("a picture is in no message")
+        if clips and "audio" not in self._encoders.modalities:
+            raise StateError(f"{reader.name} has sound, and {self._model.name} cannot hear; give it its mmproj")
+        saved = SavedMedia.read(reader, pictures, clips)
+        saved.restore_spans(tokens, header.get("spans", []), self._encoders, reader.name)
+        conversation = _conversation(header["conversation"], tokens, saved)
+        if not set(saved.media) <= set(conversation.media):
+            raise ValueError("a picture or a clip is in no message")
         return conversation
 
     @cached_property
@@ -142,7 +145,7 @@ class SessionFiles:
 
     @cached_property
     def _projector_digest(self) -> str:
-        return self._digest(self._vision.projector)
+        return self._digest(self._encoders.projector)
 
     def _digest(self, file: ModelFile) -> str:
         """It leaves the metadata out, so a file that was renamed, split or converted again is still the same model."""
@@ -203,7 +206,7 @@ def _name(place: Place) -> str:
     return os.fspath(name) if isinstance(name, str | os.PathLike) else "the session file"
 
 
-def _conversation(saved: dict[str, Any], tokens: list[int], pictures: SavedPictures) -> Conversation:
+def _conversation(saved: dict[str, Any], tokens: list[int], media: SavedMedia) -> Conversation:
     preamble, turn_start, reply_start = positions = [saved[name] for name in _POSITIONS]
     if any(type(position) is not int or not 0 <= position <= len(tokens) for position in positions):
         raise ValueError("a position is outside the tokens")
@@ -211,8 +214,8 @@ def _conversation(saved: dict[str, Any], tokens: list[int], pictures: SavedPictu
         raise ValueError("its positions are out of order")
     return Conversation(
         tokens,
-        messages=tuple(map(pictures.read_message, saved["messages"])),
-        turn=None if saved["turn"] is None else pictures.read_message(saved["turn"]),
+        messages=tuple(map(media.read_message, saved["messages"])),
+        turn=None if saved["turn"] is None else media.read_message(saved["turn"]),
         constraints=Settings().updated(saved["constraints"]).changed(CONSTRAINING),
         prompted=bool(saved["prompted"]),
         preamble=preamble,

@@ -15,7 +15,7 @@ from av.container import InputContainer
 
 from ovenbird.base.cancellation import checkpoint
 from ovenbird.base.errors import InputError
-from ovenbird.speech.mel import SAMPLE_RATE
+from ovenbird.formats.sound import SAMPLE_RATE, SAMPLE_RATES
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +31,6 @@ _OPTIONS = {
     "format_whitelist": "wav,w64,flac,mp3,ogg,mov,matroska,aac,aiff,caf,au,amr,asf,wv,avi,mpeg,mpegts",
     "protocol_whitelist": "none",
 }
-_RATES = range(1000, 3_072_001)
 _PADDING_SECONDS = 0.25  # codecs pad both ends
 _JITTER_SECONDS = 0.1  # of timestamps, below which they mean no gap
 _MAX_WARNINGS = 10
@@ -63,8 +62,8 @@ class SoundTrack:
         with self._opened() as (container, stream):
             # Files that were joined end to end can change their format on the way.
             for (silence, rate, *_), timed in groupby(self._frames(container, stream), _stretch_of):
-                if rate not in _RATES:
-                    rates = f"{_RATES[0]:,} to {_RATES[-1]:,}"
+                if rate not in SAMPLE_RATES:
+                    rates = f"{SAMPLE_RATES[0]:,} to {SAMPLE_RATES[-1]:,}"
                     raise InputError(f"{self._name} has a sample rate of {rate:,} Hz; it must be {rates}")
                 for start in range(filled, silence, SAMPLE_RATE):
                     yield np.zeros(min(SAMPLE_RATE, silence - start), np.float32)
@@ -106,6 +105,7 @@ class SoundTrack:
         seconds = 0.0
         last_byte = 0
         with self._opened() as (container, stream):
+            self.format = _format_of(container)
             for packet in _packets(container, stream):
                 if packet.size and packet.pts is not None:
                     end = float((packet.pts + (packet.duration or 0)) * packet.time_base)
@@ -175,6 +175,10 @@ def _stretch_of(timed: tuple[int, av.AudioFrame]) -> tuple[int, int, str, str]:
     return silence, frame.sample_rate, frame.layout.name, frame.format.name
 
 
+def _format_of(container: InputContainer) -> str:
+    return container.format.name.partition(",")[0]
+
+
 def _start_of(container: InputContainer) -> float:
     """Players count from the earliest of its tracks."""
     return (container.start_time or 0) / av.time_base
@@ -182,7 +186,7 @@ def _start_of(container: InputContainer) -> float:
 
 def _stated_seconds(container: InputContainer, stream: av.AudioStream) -> float:
     """0 where FFmpeg only guesses it from the bit rate. An MP3 whose header has the length also has a start time."""
-    kind = container.format.name.partition(",")[0]
+    kind = _format_of(container)
     is_stated = kind in ("flac", "mov", "aiff", "ogg") or (kind == "mp3" and stream.start_time)
     return float((stream.duration or 0) * (stream.time_base or 0)) if is_stated else 0.0
 

@@ -13,18 +13,18 @@ import numpy as np
 
 from ovenbird.base.cancellation import checkpoint
 from ovenbird.base.errors import InputError, needing_extra
-from ovenbird.speech.mel import SAMPLE_RATE
+from ovenbird.formats.sound import SAMPLE_RATE
+from ovenbird.formats.sound.samples import Resampler, as_floats, one_channel
 
 Audio = str | os.PathLike[str] | BinaryIO | np.ndarray
-
-_LOUDEST = 100.0  # full scale is 1, which filters and lossy codecs overshoot a little
 
 
 class Recording:
     """A window that moves forward over blocks of samples, and keeps nothing that is behind it."""
 
-    def __init__(self, name: str, blocks: Iterator[np.ndarray], seconds: float) -> None:
+    def __init__(self, name: str, blocks: Iterator[np.ndarray], seconds: float, format: str = "") -> None:
         self.name = name
+        self.format = format  # of its file
         self.seconds = seconds  # as the container has it, before decoding
         self.position = 0
         self._blocks = blocks
@@ -36,11 +36,10 @@ class Recording:
         parts = [self._ahead]
         held = len(self._ahead)
         while held < count and (block := next(self._blocks, None)) is not None:
-            parts.append(block)
+            parts.append(as_floats(block, self.name))
             held += len(block)
-        self._ahead = np.concatenate(parts, dtype=np.float32)
-        if not (np.abs(self._ahead) <= _LOUDEST).all():
-            raise InputError(f"{self.name} has samples that are NaN or far outside -1 to 1; scale them to that range")
+        if len(parts) > 1:
+            self._ahead = np.concatenate(parts)
         return self._ahead[:count]
 
     def advance(self, count: int) -> None:
@@ -50,14 +49,16 @@ class Recording:
 
 
 @contextmanager
-def open_recording(audio: Audio) -> Iterator[Recording]:
+def open_recording(audio: Audio, sample_rate: int = SAMPLE_RATE, name: str = "") -> Iterator[Recording]:
+    """`sample_rate` is an array's; a file has its own. `name` is for the errors of a file that has none."""
+    resampler = Resampler(sample_rate)
     if isinstance(audio, np.ndarray):
-        yield _from_samples(audio)
+        yield _from_samples(one_channel(audio), resampler)
         return
     with needing_extra("audio", "reading audio files", InputError):
-        from ovenbird.speech import containers
+        from ovenbird.formats.sound import containers
     with ExitStack() as stack:
-        name = _name_of(audio)
+        name = name or _name_of(audio)
         try:
             # FFmpeg is never given a path, which it might take for a URL.
             file = (
@@ -72,18 +73,19 @@ def open_recording(audio: Audio) -> Iterator[Recording]:
         except (OSError, ValueError, RuntimeError) as error:
             raise InputError(f"cannot read {name}: {getattr(error, 'strerror', None) or error}") from error
         track = containers.SoundTrack(file, name)
-        yield Recording(name, stack.enter_context(closing(track.blocks())), track.seconds)
+        yield Recording(name, stack.enter_context(closing(track.blocks())), track.seconds, track.format)
 
 
-def _from_samples(samples: np.ndarray) -> Recording:
-    if samples.squeeze().ndim > 1 or not samples.size:
-        raise InputError(f"the audio array has the shape {samples.shape}; give one channel of samples at 16 kHz")
-    if samples.dtype.kind != "f" and samples.dtype != np.int16:
-        raise InputError(f"the audio array holds {samples.dtype}; give floats from -1 to 1, or int16")
-    samples = samples.reshape(-1)
-    full_scale = 1 if samples.dtype.kind == "f" else 1 << 15
-    blocks = (samples[start : start + SAMPLE_RATE] / full_scale for start in range(0, len(samples), SAMPLE_RATE))
-    return Recording("the audio array", blocks, len(samples) / SAMPLE_RATE)
+def _from_samples(samples: np.ndarray, resampler: Resampler) -> Recording:
+    if not samples.size:
+        raise InputError(f"the audio array has the shape {samples.shape}; give one channel of samples")
+
+    def blocks() -> Iterator[np.ndarray]:
+        for start in range(0, len(samples), resampler.rate):
+            yield resampler.convert(samples[start : start + resampler.rate])
+        yield resampler.flush()
+
+    return Recording("the audio array", blocks(), len(samples) / resampler.rate)
 
 
 def _name_of(audio: object) -> str:
