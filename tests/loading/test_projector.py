@@ -66,7 +66,7 @@ def assert_blind(path, reason, options):
     with Engine(path, device="reference", cache_dir=options.cache_dir) as engine:
         assert not engine.can_see
         with pytest.raises(InputError, match=f"cannot see pictures.*{reason}"):
-            engine._encoders.check_takes("vision")
+            engine._media.check_takes("vision")
         assert engine.complete([5, 6], max_tokens=1, ignore_eos=True).tokens
 
 

@@ -10,15 +10,23 @@ from tests.support import ROOT, fixture_path
 SECONDS = {"long": 10.33, "short": 0.13}  # past Qwen3-ASR's window of 8 s, and under its least length
 
 
+def inputs_of(kind, folder, samples):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    prompt = tokenizer.apply_chat_template(playing(None), add_generation_prompt=True, tokenize=False)
+    as_tensors = {"add_special_tokens": False, "return_tensors": "pt"}
+    if kind == "qwen3-asr":
+        return transformers.AutoProcessor.from_pretrained(folder)(text=prompt, audio=[samples], **as_tensors)
+    # Gemma's whole processor needs torchvision, for videos.
+    heard = transformers.AutoFeatureExtractor.from_pretrained(folder)([samples], return_tensors="pt")
+    placeholders = transformers.Gemma4Processor.replace_audio_token(tokenizer, heard, 0)
+    return {**tokenizer(prompt.replace(tokenizer.audio_token, placeholders), **as_tensors), **heard}
+
+
 def results(kind, seconds):
     folder = fixture_path(f"audio-models/{kind}/checkpoint")
-    processor = transformers.AutoProcessor.from_pretrained(folder)
     name = transformers.AutoConfig.from_pretrained(folder).architectures[0]
     model = getattr(transformers, name).from_pretrained(folder, dtype=torch.float32)
-    prompt = processor.tokenizer.apply_chat_template(
-        playing(None), chat_template=processor.chat_template, add_generation_prompt=True, tokenize=False
-    )
-    inputs = processor(text=prompt, audio=[chirps(seconds)], add_special_tokens=False, return_tensors="pt")
+    inputs = inputs_of(kind, folder, chirps(seconds))
     tokens = inputs["input_ids"][0]
     with torch.no_grad():
         logits = model(**inputs).logits[0, -6:]

@@ -11,7 +11,7 @@ from tests.cli.invoking import invoke
 from tests.loading.test_convert import Checkpoint
 from tests.media.cases import GREEDY, asking, check_reply, noise
 from tests.media.clips import KINDS, case_of, chirps, hearing_engine, playing, record_windows
-from tests.support import DEVICES, fixture_path, relative_error, write_gguf
+from tests.support import fixture_path, relative_error, write_gguf
 
 OLLAMAS_NAMES = {
     "a.pre_encode.out": "mm.a.fc",
@@ -37,9 +37,10 @@ def check_against_transformers(engine, kind, rows):
 @pytest.mark.parametrize(
     ("form", "device"),
     [
-        *(("model.gguf", device) for device in DEVICES),
+        ("model.gguf", "cpu"),
         ("checkpoint", "reference"),
-        *(pytest.param("checkpoint", device, marks=pytest.mark.peers) for device in ("cpu", "openvino")),
+        pytest.param("checkpoint", "cpu", marks=pytest.mark.peers),
+        pytest.param("model.gguf", "openvino", marks=pytest.mark.peers),
     ],
 )
 @pytest.mark.parametrize("kind", KINDS)

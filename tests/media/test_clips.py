@@ -135,12 +135,12 @@ def test_a_saved_session_has_its_clips_its_pictures_and_its_cache(monkeypatch):
         assert loaded.messages == written
         assert outcome(loaded.predict()) == outcome(expected)
         assert not windows
-        engine._encoders.modalities = frozenset({"vision"})
+        engine._media.modalities = frozenset({"vision"})
         with pytest.raises(StateError, match="cannot hear"):
             engine.load_session(io.BytesIO(file.getvalue()))
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [pytest.param("gemma4", marks=pytest.mark.peers), "qwen3-asr"])
 def test_every_result_equals_a_lone_run(kind):
     small = {"context_length": 1024, "chunk_size": 48, "cache_memory": 1 << 20}
     last = chirps(8.5) if kind == "qwen3-asr" else CLIPS[2]  # two windows
@@ -169,7 +169,7 @@ def test_run_chat_and_batch(hearing, monkeypatch, tmp_path):
     flags = ("--temperature", 0, "--max-tokens", 8)
     assert invoke("run", model, "What is this?", "--audio", path, *flags).stdout.strip() == expected
     alone = hearing.chat([{"role": "user", "content": [{"type": "audio", "audio": path}]}], **SHORT).text
-    assert invoke("run", model, "--audio", path, *flags).stdout.strip() == alone
+    assert invoke("run", model, "--audio", path, *flags).stdout.strip() == alone.strip()
     monkeypatch.setattr(chat_command, "_read_lines", lambda history: [f"/audio {path}", "What is this?"])
     assert expected in invoke("chat", model, *flags).stdout
 

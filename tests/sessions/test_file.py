@@ -46,7 +46,7 @@ def records(data):
 
 
 def framed(contents):
-    data = b"OVENBIRD SESSION" + struct.pack("<I", 2)
+    data = b"OVENBIRD SESSION" + struct.pack("<I", 3)
     checksum = zlib.crc32(data)
     for content in contents:
         record = struct.pack("<Q", len(content)) + content
@@ -169,7 +169,7 @@ session.save({str(path)!r})
 def test_paths_that_cannot_be_used(example, tmp_path):
     engine, data = example
     (tmp_path / "longer").write_bytes(data + b"!")
-    (tmp_path / "newer").write_bytes(data[:16] + b"\3" + data[17:])
+    (tmp_path / "newer").write_bytes(data[:16] + b"\4" + data[17:])
     (tmp_path / "empty").touch()
     for name, cause in {"absent": "cannot read", "longer": "more after", "newer": "upgrade", "empty": "not a"}.items():
         with pytest.raises(StateError, match=f"{name}.*{cause}|{cause}.*{name}"):

@@ -222,9 +222,8 @@ def _stem_layer(model: Reader, name: str, x: Node) -> Node:
 def _half_mlp(block: Reader, x: Node, suffix: str) -> Node:
     up = f"ffn_up{suffix}"
     x = g.unary("silu", clamped_linear(block, up, _norm(block, f"ffn_norm{suffix}", x), rows_of(block, up)))
-    return scaled(
-        _norm(block, f"ffn_post_norm{suffix}", clamped_linear(block, f"ffn_down{suffix}", x, block.width)), 0.5
-    )
+    x = clamped_linear(block, f"ffn_down{suffix}", x, block.width)
+    return scaled(_norm(block, f"ffn_post_norm{suffix}", x), 0.5)
 
 
 def _norm(block: Reader, name: str | None, x: Node) -> Node:
