@@ -28,7 +28,7 @@ from ovenbird.graph import Graph
 from ovenbird.keywords import EngineOptions, ScoreSettings, SessionSettings
 from ovenbird.loading.model import Model
 from ovenbird.loading.readers import load_model
-from ovenbird.media.vision import VisionEncoder
+from ovenbird.media.encoders import MediaEncoders
 from ovenbird.results import Reply, Startup, Stats
 from ovenbird.retrieval import scoring
 from ovenbird.retrieval.classification import TextOrPair, classify
@@ -71,7 +71,7 @@ class Engine:
         started = time.perf_counter()
         with listening(progress) if progress else nullcontext():
             loaded = load_model(model, chosen)
-            self._vision = VisionEncoder(loaded, chosen)
+            self._media = MediaEncoders(loaded, chosen)
             self._describe(loaded, chat_template)
             load_seconds = time.perf_counter() - started
             self._runner, self._new_drafters = start_with_drafters(loaded, chosen, "auto" if draft is None else draft)
@@ -267,23 +267,24 @@ class Engine:
         self.vocabulary_size: int = model.vocabulary_size
         self.width: int = model.width
         self.can_generate: bool = model.can_generate
-        self.can_see: bool = model.projector is not None
+        self.can_see: bool = "vision" in self._media.modalities
+        self.can_hear: bool = "audio" in self._media.modalities
         self.labels: tuple[str, ...] = model.head.labels
         self.graph: Graph | None = model.graph
         self.metadata: Mapping[str, Any] = MappingProxyType(model.metadata)
         self.defaults: Settings = Settings().updated(model.defaults)
         source = model.chat_template if chat_template is None else chat_template
         self.chat_template: str | None = source.get("default") if isinstance(source, Mapping) else source
-        self._template = ChatTemplate(source, model.vocabulary, model.name, model.preamble, self._vision)
+        self._template = ChatTemplate(source, model.vocabulary, model.name, model.preamble, self._media)
 
     def _wire(self) -> None:
         """Put together what turns each kind of call into the runner's jobs."""
         model = self._model
         runner = self._runner
         self._editor = ConversationEditor(self._template, model.vocabulary, runner.context_length, runner.limited_by)
-        self._generator = Generator(model, runner, self._editor, self._vision, self._new_drafters)
+        self._generator = Generator(model, runner, self._editor, self._media, self._new_drafters)
         disk = DiskCache(self._options.cache_folder)
-        self._files = SessionFiles(model, runner, self._editor, self._adapters, self._vision, disk)
+        self._files = SessionFiles(model, runner, self._editor, self._adapters, self._media, disk)
         self._encoder = encoder = InputEncoder(model, runner.context_length, runner.limited_by)
         self._embedder = Embedder(encoder, runner.driver)
         self._reranker = Reranker(encoder, runner.driver)

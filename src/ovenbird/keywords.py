@@ -25,7 +25,7 @@ class EngineOptions(TypedDict, total=False):
     chunk_size: int | None
     """The most tokens in one step."""
     mmproj: str | PathLike[str] | None
-    """The GGUF file with the model's vision tower."""
+    """The GGUF file with the model's vision and audio towers."""
     image_tokens: int | None
     """The most tokens for one picture. Fewer are faster, and see less."""
     threads: int | None

@@ -56,7 +56,10 @@ class Options:
         None, whole(1, 8192), "The most tokens in one step.", unset="512, or an encoder's context", neutral=True
     )
     mmproj: str | os.PathLike[str] | None = declare(
-        None, PATH, "The GGUF file with the model's vision tower.", unset="the one that was published with the model"
+        None,
+        PATH,
+        "The GGUF file with the model's vision and audio towers.",
+        unset="the one that was published with the model",
     )
     image_tokens: int | None = declare(
         None,

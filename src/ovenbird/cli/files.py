@@ -80,7 +80,7 @@ def convert(
         raise ModelError(f"{model} is not a checkpoint; convert takes a safetensors folder or its hub id")
     companions = []
     if tower_kind(source.path):
-        companions.append(("vision tower", write_projector, source, target.with_name(f"mmproj-{target.stem}.gguf")))
+        companions.append(("projector", write_projector, source, target.with_name(f"mmproj-{target.stem}.gguf")))
     if assistant := find_assistant(source):
         companions.append(("assistant", write_gguf, assistant, target.with_name(f"mtp-{target.stem}.gguf")))
     for *_, path in companions:

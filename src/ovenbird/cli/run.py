@@ -27,6 +27,7 @@ def run(
     prompt: Annotated[str | None, typer.Argument(metavar="PROMPT", help="Default: standard input.")] = None,
     file: Annotated[str | None, typer.Option("--file", "-f", metavar="FILE", help=_FILE_HELP)] = None,
     image: Annotated[list[Path] | None, typer.Option(metavar="FILE", help="A picture; may be repeated.")] = None,
+    audio: Annotated[list[Path] | None, typer.Option(metavar="FILE", help="A sound clip; may be repeated.")] = None,
     system: Annotated[str | None, typer.Option(metavar="TEXT", help="A system message.")] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the prompt as it is, with no chat template.")] = False,
     as_json: JsonFlag = False,
@@ -35,20 +36,19 @@ def run(
     options: dict[str, Any],
 ) -> None:
     """Stream one answer."""
-    if raw and (system is not None or image):
-        raise typer.BadParameter(
-            f"{'--image' if image else '--system'} needs the chat template, which --raw leaves out"
-        )
-    images = [image_part(path) for path in image or ()]
-    documents = _read_prompt(prompt, file)
+    if raw and (system is not None or image or audio):
+        flag = "--image" if image else "--audio" if audio else "--system"
+        raise typer.BadParameter(f"{flag} needs the chat template, which --raw leaves out")
+    media = [media_part("image", path) for path in image or ()] + [media_part("audio", path) for path in audio or ()]
+    documents = _read_prompt(prompt, file, is_spoken=bool(audio))
     with ovenbird.Engine(model, **options) as engine, engine.session(**settings) as session:
         can_see = engine.can_see and not raw
-        *earlier, last = joined(part for document in documents for part in document.parts(can_see=can_see))
+        parts = [*joined(part for document in documents for part in document.parts(can_see=can_see))]
         if raw:
-            session.add_query_chunk(str(last), parse_special=True)
+            session.add_query_chunk(str(parts[-1]), parse_special=True)
         else:
             opening = [] if system is None else [{"role": "system", "content": system}]
-            content = [*images, *map(_content_part, [*earlier, last])] if images or earlier else last
+            content = [*media, *map(_content_part, parts)] if media or len(parts) > 1 else parts[0]
             session.add_messages([*opening, {"role": "user", "content": content}])
         if as_json:
             show_json(session.predict().to_dict())
@@ -61,14 +61,14 @@ def run(
     note(f"load {engine.startup.load:.2f} s, compile {engine.startup.compile:.2f} s, {timing_summary(reply)}")
 
 
-def image_part(path: Path) -> dict[str, str]:
+def media_part(kind: str, path: Path) -> dict[str, str]:
     if not path.is_file():
         raise InputError(f"cannot read {path}: there is no such file")
-    return {"type": "image", "image": str(path)}
+    return {"type": kind, kind: str(path)}
 
 
-def user_content(text: str, images: Sequence[dict[str, str]]) -> str | list[dict[str, str]]:
-    return [*images, {"type": "text", "text": text}] if images else text
+def user_content(text: str, media: Sequence[dict[str, str]]) -> str | list[dict[str, str]]:
+    return [*media, {"type": "text", "text": text}] if media else text
 
 
 def show_reply(chunks: Iterable["Chunk"]) -> "Reply":
@@ -103,9 +103,12 @@ def timing_summary(reply: "Reply") -> str:
     return f"{prefill}, {decode}, sampling {timings.sampling:.2f} s"
 
 
-def _read_prompt(prompt: str | None, file: str | None) -> list[Document]:
+def _read_prompt(prompt: str | None, file: str | None, *, is_spoken: bool) -> list[Document]:
     """What is piped in, the file, then the prompt: a model follows an instruction best when it comes last."""
     if prompt is None and file is None:
+        if is_spoken:  # the clip may be the whole question
+            piped = [_read_part("-")] if _input_is_redirected() else []
+            return [document for document in piped if not document.is_empty]
         if not _input_is_redirected():
             raise typer.BadParameter("give a PROMPT, --file or standard input; `ovenbird chat` is the interactive one")
         file = "-"

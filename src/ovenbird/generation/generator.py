@@ -16,8 +16,8 @@ from ovenbird.generation.sampler import Penalties, Sampler
 from ovenbird.generation.speculation import NewDrafters
 from ovenbird.generation.speculation.rounds import Speculation
 from ovenbird.loading.model import Model
+from ovenbird.media.encoders import MediaEncoders
 from ovenbird.media.inputs import MediaInputs
-from ovenbird.media.vision import VisionEncoder
 from ovenbird.runner.model_runner import ModelRunner
 from ovenbird.runtime.sequence import Sequence
 from ovenbird.settings import Settings
@@ -34,13 +34,13 @@ class Generator:
         model: Model,
         runner: ModelRunner,
         editor: ConversationEditor,
-        vision: VisionEncoder,
+        encoders: MediaEncoders,
         new_drafters: NewDrafters,
     ) -> None:
         self._model = model
         self._runner = runner
         self._editor = editor
-        self._vision = vision
+        self._encoders = encoders
         self._new_drafters = new_drafters
         self._scores = ScoreCache()
 
@@ -81,9 +81,9 @@ class Generator:
 
     def media(self, conversation: Conversation, settings: Settings) -> MediaInputs | None:
         """The inputs that one job needs for the conversation's media, if it has any."""
-        if not (pictures := conversation.pictures):
+        if not (media := conversation.media):
             return None
-        return self._vision.inputs(self._runner, conversation.tokens, pictures, settings.cache_salt)
+        return self._encoders.inputs(self._runner, conversation.tokens, media, settings.cache_salt)
 
     def _scorer(self, sequence: Sequence, tokens: list[int], settings: Settings) -> PromptScorer | None:
         if settings.prompt_logprobs is None:

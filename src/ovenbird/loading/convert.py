@@ -27,7 +27,7 @@ __all__ = ["CHECKPOINT_FILES", "QUANTIZE_TYPES", "VERSION", "check_checkpoint", 
 
 log = logging.getLogger(__name__)
 
-VERSION = 6  # of the output, for caches: raise it when a checkpoint would convert differently
+VERSION = 7  # of the output, for caches: raise it when a checkpoint would convert differently
 CHECKPOINT_FILES = (
     "config.json",
     "generation_config.json",

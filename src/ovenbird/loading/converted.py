@@ -14,7 +14,7 @@ from ovenbird.formats.checkpoint import weight_files
 from ovenbird.formats.gguf import read_gguf
 from ovenbird.formats.model_file import ModelFile
 from ovenbird.loading.convert import CHECKPOINT_FILES, VERSION, check_checkpoint, convert_checkpoint
-from ovenbird.loading.convert_projector import convert_projector, has_vision_config, plan_projector
+from ovenbird.loading.convert_projector import convert_projector, plan_projector
 from ovenbird.loading.description import describe_file
 from ovenbird.loading.model import Model, model_from_file
 from ovenbird.loading.sources import Source
@@ -24,13 +24,9 @@ from ovenbird.vocabulary.vocabulary import Vocabulary
 
 def load(source: Source, options: Options) -> Model:
     model = model_from_file(source.name, open_checkpoint(source, options), options)
-    if not has_vision_config(source.path):
-        return model
-    try:
-        plan_projector(source.path)
-    except ModelError as error:
-        return replace(model, projector_problem=str(error))
-    return replace(model, projector=source.path)
+    plan = plan_projector(source.path)
+    projector = source.path if plan.modalities else None
+    return replace(model, projector=projector, modalities=plan.modalities, media_problems=plan.problems)
 
 
 def load_vocabulary(source: Source) -> Vocabulary:

@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from ovenbird.backends import DEFAULT_CHUNK, compile_graph
-from ovenbird.base.errors import InputError, ModelError
+from ovenbird.base.errors import ModelError
 from ovenbird.base.options import Options
 from ovenbird.chat.template.chat_template import template_source
 from ovenbird.formats.fields import Fields
+from ovenbird.formats.medium import Modality
 from ovenbird.formats.model_file import ModelFile
 from ovenbird.loading.token_rules import TokenRules, read_token_rules
 from ovenbird.models import build_model
@@ -57,8 +58,9 @@ class Model(Network):
     stop: tuple[str, ...] = ()
     token_rules: TokenRules | None = None
     preamble: tuple[Mapping[str, str], ...] = ()  # messages that open every conversation
-    projector: Path | None = None  # the file or checkpoint that has its vision tower
-    projector_problem: str | None = None  # why a tower that came with it cannot be used
+    projector: Path | None = None  # the file or checkpoint that has its towers
+    modalities: frozenset[Modality] = frozenset()  # of those that run
+    media_problems: Mapping[Modality, str] = field(default_factory=dict)  # why the others cannot be used
 
     @property
     def metadata(self) -> Mapping[str, Any]:
@@ -76,11 +78,6 @@ class Model(Network):
             raise ModelError(f"{self.name} is a classifier, which writes no text; use Engine.classify")
         if not self.can_generate:
             raise ModelError(f"{self.name} is an embedding model, which writes no text; use Engine.embed")
-
-    def check_sees(self) -> None:
-        if self.projector is None:
-            advice = self.projector_problem or "use one that can, or give its projector as mmproj (docs/images.md)"
-            raise InputError(f"{self.name} cannot see pictures; {advice}", field="messages")
 
     def chunk_size(self, options: Options) -> int | None:
         """An encoder's text must fit in one step, and so must a picture whose tokens see each other."""

@@ -20,6 +20,7 @@ from ovenbird.server.request import Json
 MAX_FILE_CHARACTERS = 16_000_000  # in all the files of one request
 MAX_SCAN_CHARACTERS = 128 << 20  # likewise, of their scanned pages as data: URLs
 UNSEEN_PICTURE = "[A picture is left out here, because you cannot see pictures.]"
+UNHEARD_CLIP = "[A sound clip is left out here, because you cannot hear sound.]"
 
 _KEPT_CHARACTERS = 2 * MAX_FILE_CHARACTERS + MAX_SCAN_CHARACTERS
 _LEAST_ENTRY = 1000  # characters, so that the number of entries is bounded too
@@ -33,12 +34,16 @@ def image_part(url: str) -> Json:
     return {"type": "image_url", "image_url": {"url": url}}
 
 
+def audio_part(data: str) -> Json:
+    return {"type": "input_audio", "input_audio": {"data": data}}
+
+
 def file_part(data: str, name: str | None) -> Json:
     """A PDF or a text file, as base64 or a data: URL. `readable` puts its content in its place."""
     return {"type": "file", "data": data, "name": f"the file {name!r:.100}" if name else "the file"}
 
 
-def readable(messages: Sequence[Json], *, can_see: bool, salt: str) -> list[Json]:
+def readable(messages: Sequence[Json], *, can_see: bool, salt: str, can_hear: bool = False) -> list[Json]:
     """The messages with each file's content, and with a note for what cannot be read. This can take seconds."""
     newest = max((index for index, message in enumerate(messages) if message["role"] == "user"), default=None)
     files = FileReader(salt, can_see=can_see)
@@ -46,6 +51,8 @@ def readable(messages: Sequence[Json], *, can_see: bool, salt: str) -> list[Json
     def readable_parts(part: Json, is_newest: bool) -> Sequence[Json]:
         if part["type"] == "image_url" and not can_see and not is_newest:
             return [text_part(UNSEEN_PICTURE)]
+        if part["type"] == "input_audio" and not can_hear and not is_newest:
+            return [text_part(UNHEARD_CLIP)]
         if part["type"] != "file":
             return [part]
         try:

@@ -14,7 +14,7 @@ from ovenbird.base.errors import OvenbirdError
 from ovenbird.formats.checkpoint import read_json
 from ovenbird.formats.gguf import read_gguf
 from ovenbird.loading.model_formats import CHECKPOINT, GGUF
-from ovenbird.loading.projector import can_see
+from ovenbird.loading.projector import modalities_of
 from ovenbird.loading.sources import Source
 from ovenbird.models import architectures
 from ovenbird.models.head import RANK_POOLING
@@ -35,8 +35,8 @@ _GENERATING_CLASS = re.compile(r"ForCausalLM|ForConditionalGeneration|LMHeadMode
 class Card:
     """A model's description, from its header. Loading the model corrects whatever that left open.
 
-    `jobs` are the kinds of request that it answers, and its other `abilities` are tools, thinking, insert and vision.
-    `metadata` has the header's single values.
+    `jobs` are the kinds of request that it answers, and its other `abilities` are tools, thinking, insert, vision
+    and audio. `metadata` has the header's single values.
     """
 
     jobs: tuple[str, ...] = LANGUAGE_JOBS
@@ -62,9 +62,11 @@ class Card:
         self.context_length = engine.context_length
         if engine.tokenizer.can_infill:
             self.abilities.add("insert")
-        self.abilities.discard("vision")
+        self.abilities -= {"vision", "audio"}
         if engine.can_see:
             self.abilities.add("vision")
+        if engine.can_hear:
+            self.abilities.add("audio")
 
     def set_template(self, template: object) -> None:
         self.template = template if isinstance(template, str) else ""
@@ -86,8 +88,8 @@ def read_card(source: Source) -> Card:
             _read_gguf(card, source)
         elif source.format is CHECKPOINT:
             _read_checkpoint(card, source)
-        if "chat" in card.jobs and can_see(source):
-            card.abilities.add("vision")
+        if "chat" in card.jobs:
+            card.abilities |= modalities_of(source)
     except (OvenbirdError, OSError) as error:
         log.info("%s cannot be described: %s", source.name, error)
     return card

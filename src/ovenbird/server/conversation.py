@@ -135,7 +135,8 @@ class ConversationRequest(GenerationRequest):
         """The conversation as this model can read it. That may take seconds, so it is no work for the event loop."""
         placed = list(self.placed_messages())
         self._places = [places for _, places in placed]
-        return Chat(readable([message for message, _ in placed], can_see=engine.can_see, salt=self.client_salt))
+        messages = [message for message, _ in placed]
+        return Chat(readable(messages, can_see=engine.can_see, can_hear=engine.can_hear, salt=self.client_salt))
 
     def dropped_fields(self, reply: Reply) -> Json:
         places = {place for index in reply.dropped_indices for place in self._places[index]}

@@ -8,7 +8,9 @@ from tests.backends.gpu.test_ops import slow
 from tests.cli.invoking import invoke
 from tests.engines import KINDS, tiny_engine
 from tests.media import cases as pictures
-from tests.media.test_towers import check_against_transformers, rows  # noqa: F401 (a fixture)
+from tests.media import clips, test_audio_towers
+from tests.media.conftest import rows  # noqa: F401 (a fixture)
+from tests.media.test_towers import check_against_transformers
 from tests.models import test_architectures as architectures
 from tests.models.running import outputs_of, tiny
 from tests.models.test_whisper import toy_results
@@ -61,6 +63,13 @@ def test_experts_may_stay_on_cpu(model, gpu, caplog):
 def test_a_model_that_sees_matches_transformers(kind, gpu, rows):  # noqa: F811
     with pictures.seeing_engine(kind, "model.gguf", device=gpu) as engine:
         check_against_transformers(engine, kind, rows)
+
+
+@slow
+@pytest.mark.parametrize("kind", clips.KINDS)
+def test_a_model_that_hears_matches_transformers(kind, gpu, rows):  # noqa: F811
+    with clips.hearing_engine(kind, device=gpu) as engine:
+        test_audio_towers.check_against_transformers(engine, kind, rows)
 
 
 @slow

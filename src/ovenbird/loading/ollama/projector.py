@@ -1,4 +1,4 @@
-"""The vision tower that Ollama's own converter leaves inside a model's file, respelled as an `mmproj` file has it."""
+"""The towers that Ollama's own converter leaves inside a model's file, respelled as an `mmproj` file has them."""
 
 import re
 from dataclasses import replace
@@ -24,6 +24,14 @@ _RENAMES = {
     r"\.mlp\.(linear_)?fc1\.": ".ffn_up.",
     r"\.mlp\.(linear_)?fc2\.": ".ffn_down.",
     r"\.linear_fc": ".fc",
+}
+_AUDIO_RENAMES = {  # applied in this order, since some take another's name
+    r"^a\.pre_encode\.out\.": "a.input_projection.",
+    r"^mm\.a\.fc\.": "a.pre_encode.out.",
+    r"\.ln1\.": ".attn_pre_norm.",
+    r"\.ln2\.": ".attn_post_norm.",
+    r"\.layer_pre_norm\.": ".ln2.",
+    r"\.linear_pos\.": ".attn_k_rel.",
 }
 _DEEP_MERGER = re.compile(r"^v\.deepstack_merger\.(\d{1,4})\.")
 
@@ -53,13 +61,24 @@ def tower_within(file: ModelFile) -> ModelFile:
     tensors = {_renamed(name, deep_layers): tensor for name, tensor in own.items()}
     if kind == _QWEN:
         tensors |= _frames(tensors, vision)
+    if "gemma4.audio.block_count" in file.metadata:
+        audio = dict(Fields(file.path, file.metadata, "gemma4.audio.").items())
+        audio |= {"projector_type": "gemma4a", "projection_dim": settings["projection_dim"]}
+        metadata |= {"clip.has_audio_encoder": True} | {f"clip.audio.{key}": value for key, value in audio.items()}
+        heard = {name: tensor for name, tensor in file.tensors.items() if name.startswith(("a.", "mm.a."))}
+        tensors = {name: tensor for name, tensor in tensors.items() if name not in heard}
+        tensors |= {_substituted(name, _AUDIO_RENAMES): tensor for name, tensor in heard.items()}
     return replace(file, metadata=metadata, tensors=tensors)
 
 
 def _renamed(name: str, deep_layers: list[int]) -> str:
     if (merger := _DEEP_MERGER.match(name)) and int(merger[1]) < len(deep_layers):
         name = f"v.deepstack.{deep_layers[int(merger[1])]}.{name[merger.end() :]}"
-    for pattern, usual in _RENAMES.items():
+    return _substituted(name, _RENAMES)
+
+
+def _substituted(name: str, renames: dict[str, str]) -> str:
+    for pattern, usual in renames.items():
         name = re.sub(pattern, usual, name)
     return name
 

@@ -31,7 +31,7 @@ def of_file(metadata: Fields) -> Architecture:
 
 def of_checkpoint(config: Fields) -> tuple[Architecture, Config]:
     """The architecture for a config.json, and its text model's settings with transformers' defaults filled in."""
-    values = _text_part(config.values)
+    values = _text_part(without_thinker(config.values))
     owner = by_model_type().get(str(values.get("model_type")))
     if owner is None:
         raise _unknown(config, "model_type", values.get("model_type"), by_model_type())
@@ -40,6 +40,12 @@ def of_checkpoint(config: Fields) -> tuple[Architecture, Config]:
         text.update(owner.derived(text))
     claimants = (other for other in all_architectures() if other.claims and other.claims(text.values))
     return next(claimants, owner), text
+
+
+def without_thinker(values: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Qwen's own checkpoints of models that hear keep their settings one level down."""
+    thinker = values.get("thinker_config")
+    return {**thinker, "model_type": values.get("model_type")} if isinstance(thinker, dict) else values
 
 
 @functools.cache

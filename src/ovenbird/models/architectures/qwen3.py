@@ -47,6 +47,7 @@ ARCHITECTURE = Architecture(
     build,
     convert,
     {"qwen3": qwen2.DEFAULTS | {"head_dim": 128}},
+    wrappers=("qwen3_asr",),
     derived=derived,
     custom_code=("modeling_qwen3_bidirectional.Qwen3Bidirectional",),
     ranking_question=_RANKING_QUESTION,

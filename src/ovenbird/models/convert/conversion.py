@@ -22,7 +22,7 @@ Rearrange = Callable[[np.ndarray], np.ndarray]
 
 _PIECE_VALUES = 1 << 20
 _PREFIXES = re.compile(
-    r"(?:(?:model|language_model|text_model|llm|transformer|backbone|bert|roberta|mpnet|distilbert|lfm2)\.)*"
+    r"(?:(?:model|thinker|language_model|text_model|llm|transformer|backbone|bert|roberta|mpnet|distilbert|lfm2)\.)*"
 )
 _IN_LAYER = re.compile(r"(?:layers?|h|encoder\.layers?)\.(\d{1,9})\.(.+)")
 _ONE_EXPERT = re.compile(r"(.+\.experts)\.(\d{1,9})\.(.+)")

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -34,21 +34,65 @@ _POOLING_HEAD = "head."  # SigLIP's, which no language model reads
 _HALVES = [0.5, 0.5, 0.5]
 
 
-class TowerConversion:
+class TensorPlan:
+    """One tower's `metadata` and `tensors` for a projector's GGUF file, taken from a checkpoint."""
+
+    owner: ClassVar[re.Pattern[str]]  # the start of the names of its tensors
+    in_layer: ClassVar[re.Pattern[str]]
+    layer_prefix: ClassVar[str]
+
+    def __init__(self, config: Fields, checkpoint: Mapping[str, Tensor]) -> None:
+        self.config = config
+        self.metadata: dict[str, Any] = {}
+        self.tensors: dict[str, Planned] = {}
+        self.has_weights = any(map(self.owner.match, checkpoint))
+        self._checkpoint = checkpoint
+
+    def rename(self, names: Mapping[str, str]) -> None:
+        """Take the tower's tensors under GGUF's names. A key is a whole name, or a module whose suffixes are kept."""
+        for full_name, tensor in self._checkpoint.items():
+            if not (owner := self.owner.match(full_name)):
+                continue
+            name = full_name[owner.end() :].replace(".linear.", ".")
+            layer = self.in_layer.fullmatch(name)
+            prefix = f"{self.layer_prefix}{int(layer[1])}." if layer else ""
+            name = layer[2] if layer else name
+            module, _, suffix = name.rpartition(".")
+            target = names.get(name, f"{names[module]}.{suffix}" if module in names else None)
+            if target:
+                self.tensors[prefix + target] = Planned.of(tensor)
+            elif not name.startswith(_POOLING_HEAD):
+                raise self.config.unsupported(f"a model with the tensor {full_name}")
+
+    def take(self, name: str, *shape: int) -> np.ndarray:
+        """Remove a tensor from the plan, and return its values in this shape."""
+        if name not in self.tensors:
+            raise self.config.damaged(f"the tensor that becomes {name} is missing")
+        (source,) = self.tensors.pop(name).sources
+        try:
+            return source.to_array().reshape(shape)
+        except ValueError:
+            raise self.config.damaged(f"its sizes contradict the shape {list(source.shape)} of {source.name}") from None
+
+    def add(self, name: str, values: np.ndarray) -> None:
+        self.tensors[name] = Planned.of(Tensor.from_array(name, values))
+
+
+class TowerConversion(TensorPlan):
     """The plan of a projector's GGUF file, made from a checkpoint.
 
     A tower's `convert` reads `config`, `vision` and `processor`, and fills `metadata` and `tensors`.
     The keys of `metadata` leave out "clip.vision.".
     """
 
+    owner = _OWNER
+    in_layer = _IN_LAYER
+    layer_prefix = "v.blk."
+
     def __init__(self, config: Fields, processor: Fields, checkpoint: Mapping[str, Tensor]) -> None:
-        self.config = config
+        super().__init__(config, checkpoint)
         self.processor = processor
         self.vision = config.section("vision_config")
-        self.metadata: dict[str, Any] = {}
-        self.tensors: dict[str, Planned] = {}
-        self.has_weights = any(map(_OWNER.match, checkpoint))
-        self._checkpoint = checkpoint
 
     def convert_sizes(self, **defaults: int) -> None:
         """`defaults` are what transformers assumes for the fields that a configuration leaves out."""
@@ -79,35 +123,6 @@ class TowerConversion:
             self.metadata[key] = given if normalizes else [neutral] * 3
         if "resample" in processor:
             self.metadata["image_resize_algo"] = FILTERS[processor.count("resample", most=len(FILTERS))]
-
-    def rename(self, names: Mapping[str, str]) -> None:
-        """Take the tower's tensors under GGUF's names. A key is a whole name, or a module whose suffixes are kept."""
-        for full_name, tensor in self._checkpoint.items():
-            if not (owner := _OWNER.match(full_name)):
-                continue
-            name = full_name[owner.end() :].replace(".linear.", ".")
-            layer = _IN_LAYER.fullmatch(name)
-            prefix = f"v.blk.{int(layer[1])}." if layer else ""
-            name = layer[2] if layer else name
-            module, _, suffix = name.rpartition(".")
-            target = names.get(name, f"{names[module]}.{suffix}" if module in names else None)
-            if target:
-                self.tensors[prefix + target] = Planned.of(tensor)
-            elif not name.startswith(_POOLING_HEAD):
-                raise self.config.unsupported(f"a model with the tensor {full_name}")
-
-    def take(self, name: str, *shape: int) -> np.ndarray:
-        """Remove a tensor from the plan, and return its values in this shape."""
-        if name not in self.tensors:
-            raise self.config.damaged(f"the tensor that becomes {name} is missing")
-        (source,) = self.tensors.pop(name).sources
-        try:
-            return source.to_array().reshape(shape)
-        except ValueError:
-            raise self.config.damaged(f"its sizes contradict the shape {list(source.shape)} of {source.name}") from None
-
-    def add(self, name: str, values: np.ndarray) -> None:
-        self.tensors[name] = Planned.of(Tensor.from_array(name, values))
 
     def put_channels_first(self) -> None:
         """For a patch embedding that is a linear layer over pixels, where GGUF has a convolution's kernels."""

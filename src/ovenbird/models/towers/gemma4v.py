@@ -8,12 +8,20 @@ from ovenbird import graph as g
 from ovenbird.formats.picture import Size
 from ovenbird.graph import Axis, Node
 from ovenbird.models.layers.attention import read_heads
-from ovenbird.models.layers.basic import flatten, gated, heads, linear, rms_norm, scaled, split
+from ovenbird.models.layers.basic import flatten, gated, heads, rms_norm, scaled, split
 from ovenbird.models.layers.rope import base_frequencies
 from ovenbird.models.layers.stack import run_layers
 from ovenbird.models.reader import Reader
 from ovenbird.models.towers.conversion import TowerConversion
-from ovenbird.models.towers.layers import any_groups, any_inputs, averaged, coordinates, embed_any, rows_of
+from ovenbird.models.towers.layers import (
+    any_groups,
+    any_inputs,
+    averaged,
+    clamped_linear,
+    coordinates,
+    embed_any,
+    rows_of,
+)
 from ovenbird.models.towers.tower import Layout, Tile, Tower
 
 MODEL_TYPES = ("gemma4",)
@@ -60,7 +68,7 @@ class Gemma4Tower(Tower):
         x = scaled(averaged(run_layers(model, x, self._layer), any_groups(self.merge)), model.width**0.5)
         if model.has("std_bias"):
             x = g.mul(g.sub(x, model.weight("std_bias", model.width)), model.weight("std_scale", model.width))
-        return _clamped_linear(model, "mm.input_projection", rms_norm(model, None, x), model.count("projection_dim"))
+        return clamped_linear(model, "mm.input_projection", rms_norm(model, None, x), model.count("projection_dim"))
 
     def layout(self, size: Size) -> Layout:
         step = self.token_side
@@ -83,13 +91,12 @@ class Gemma4Tower(Tower):
     def _attention(self, block: Reader, x: Node) -> Node:
         size = read_heads(block).key_size
         q, k, v = (
-            heads(_clamped_linear(block, name, x, rows_of(block, name)), size)
-            for name in ("attn_q", "attn_k", "attn_v")
+            heads(clamped_linear(block, name, x, rows_of(block, name)), size) for name in ("attn_q", "attn_k", "attn_v")
         )
         q = self._rotate(rms_norm(block, "attn_q_norm", q))
         k = self._rotate(rms_norm(block, "attn_k_norm", k))
         mixed = g.attention(q, k, rms_norm(block, None, v), scale=1)
-        return _clamped_linear(block, "attn_out", flatten(mixed), block.width)
+        return clamped_linear(block, "attn_out", flatten(mixed), block.width)
 
     def _rotate(self, x: Node) -> Node:
         """The first half of each head turns with the column, and the second half with the row."""
@@ -107,20 +114,8 @@ TOWER = Gemma4Tower
 
 def _mlp(block: Reader, x: Node) -> Node:
     size = rows_of(block, "ffn_up")
-    inner = gated("gelu", _clamped_linear(block, "ffn_gate", x, size), _clamped_linear(block, "ffn_up", x, size))
-    return _clamped_linear(block, "ffn_down", inner, block.width)
-
-
-def _clamped_linear(block: Reader, name: str, x: Node, size: int) -> Node:
-    """The small models were trained with bounds on what goes into each matrix and on what comes out."""
-
-    def clamped(side: str, x: Node) -> Node:
-        if not block.has(f"{name}.{side}_min"):
-            return x
-        low, high = (block.array(f"{name}.{side}_{end}", 1).item() for end in ("min", "max"))
-        return g.clamp(x, low, high)
-
-    return clamped("output", linear(block, name, clamped("input", x), size))
+    inner = gated("gelu", clamped_linear(block, "ffn_gate", x, size), clamped_linear(block, "ffn_up", x, size))
+    return clamped_linear(block, "ffn_down", inner, block.width)
 
 
 def convert(conversion: TowerConversion) -> None:

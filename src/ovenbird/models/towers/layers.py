@@ -105,6 +105,18 @@ def rows_of(model: Reader, name: str) -> int:
     return model.tensor(f"{name}.weight", None, None).rows
 
 
+def clamped_linear(block: Reader, name: str, x: Node, size: int) -> Node:
+    """Gemma 4's small models were trained with bounds on what goes into each matrix and on what comes out."""
+
+    def clamped(side: str, x: Node) -> Node:
+        if not block.has(f"{name}.{side}_min"):
+            return x
+        low, high = (block.array(f"{name}.{side}_{end}", 1).item() for end in ("min", "max"))
+        return g.clamp(x, low, high)
+
+    return clamped("output", linear(block, name, clamped("input", x), size))
+
+
 def perceptron(model: Reader, x: Node, first: str, second: str) -> Node:
     """Two matrices with the exact GELU between them, from a tower's width to the language model's."""
     x = g.unary("gelu_erf", linear(model, first, x, rows_of(model, first)))

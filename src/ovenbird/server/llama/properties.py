@@ -33,7 +33,7 @@ async def properties(catalog: Catalog, name: str) -> Json:
             "chat_template": served.card.template,
             "bos_token": "" if tokenizer.bos_id is None else tokenizer.decode([tokenizer.bos_id]),
             "eos_token": "" if tokenizer.eos_id is None else tokenizer.decode([tokenizer.eos_id]),
-            "modalities": {"vision": "vision" in served.card.abilities, "audio": False},
+            "modalities": {name: name in served.card.abilities for name in ("vision", "audio")},
             "build_info": f"ovenbird {ovenbird.__version__}",
         }
 

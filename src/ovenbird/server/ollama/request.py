@@ -1,5 +1,6 @@
 """What /api/chat and /api/generate share: `options`, `format`, and the frame of their answers."""
 
+import re
 import time
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -10,7 +11,7 @@ from typing import Any, ClassVar, Literal, Self
 from pydantic import PrivateAttr
 
 from ovenbird import Chunk, Engine, Reply
-from ovenbird.server.attachments import image_part, text_part
+from ovenbird.server.attachments import audio_part, image_part, text_part
 from ovenbird.server.catalog import Catalog
 from ovenbird.server.conversation import ANY_OBJECT, ConversationRequest, Schema, TopLogprobs, content_of
 from ovenbird.server.errors import ApiError
@@ -28,6 +29,9 @@ _LOADING_OPTIONS = frozenset(
     }
 )
 _OVERFLOWS: dict[bool | None, str] = {True: "drop_oldest", False: "error"}
+
+# How a WAV, an MP3, a FLAC and an Ogg file begin, in base64.
+_SOUND = re.compile(r"UklGR.{6}XQVZF|SUQz|/[/+]|ZkxhQ|T2dnU")
 
 
 class OllamaRequest(ConversationRequest):
@@ -155,9 +159,13 @@ class OllamaRequest(ConversationRequest):
 
 
 def content_with_images(text: str, images: Sequence[str] | None) -> str | list[Json]:
-    """Ollama's images are bare base64 of any format, and go before the text."""
-    parts = [image_part(f"data:image/*;base64,{data}") for data in images or ()]
+    """Ollama's images are bare base64 of any format, and go before the text. Its clips come among them."""
+    parts = [_medium_part(data) for data in images or ()]
     return content_of([*parts, text_part(text)] if text else parts)
+
+
+def _medium_part(data: str) -> Json:
+    return audio_part(data) if _SOUND.match(data) else image_part(f"data:image/*;base64,{data}")
 
 
 def nanoseconds(seconds: float) -> int:
