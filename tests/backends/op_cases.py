@@ -10,9 +10,11 @@ from ovenbird import graph as g
 from ovenbird.backends import compile_graph
 from ovenbird.backends.batch import Batch, Span
 from ovenbird.backends.cache import PAGE_TOKENS
+from ovenbird.backends.shared.weights.samples import random_tensor
 from ovenbird.base.options import Options
+from ovenbird.formats.adjusted import Adjusted
 from ovenbird.formats.gguf import read_gguf
-from ovenbird.formats.tensor import Tensor
+from ovenbird.formats.tensor import Tensor, TensorType
 from tests.support import fixture_path
 
 T = g.Axis.TOKENS
@@ -20,6 +22,11 @@ CASES = {}
 QUANTS = [
     "F16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS", "MXFP4",
     "IQ3_S", "TQ1_0",
+]  # fmt: skip
+# The types of quantised checkpoints are generated. Between them these have each family, width and size of group.
+CHECKPOINT_TYPES = [
+    "INT4_G128", "INT8_G32", "INT3_G16", "INT2_G64", "AFFINE5_G64_F16", "AFFINE6_G32_BF16", "FP8_G128",
+    "F8_E4M3", "NVFP4",
 ]  # fmt: skip
 
 # Each step gives the number of new tokens for each of three sequences.
@@ -153,6 +160,30 @@ def experts(kind):
     return {"ids": ids, "up": g.add(up, biases), "mixed": g.sum_rows(g.permute(weighted, (0, 2, 1)))}
 
 
+def adjusted(kind, *shape):
+    """A weight whose matrices each have a factor and an order of columns."""
+    random = np.random.default_rng(shape)
+    plain = random_tensor(TensorType[kind], shape, random)
+    count = plain.rows // shape[-2]
+    factors = random.uniform(0.5, 2, count).astype(np.float32)
+    orders = np.array([random.permutation(shape[-1]) for _ in range(count)], np.int32)
+    return g.weight(Adjusted(kind, plain.type, shape, plain.stored, None, factors, orders))
+
+
+def adjusted_weights():
+    table = adjusted("INT4_G128", 97, 128)
+    x = per_token(128)
+    ids = g.top_k(per_token(6, seed=1), 3)
+    up = g.mul_mat_id(adjusted("FP8_G128", 6, 64, 128), g.reshape(x, (T, 1, 128)), ids)
+    return {
+        "rows": g.get_rows(table, g.tokens()),
+        "product": g.mul_mat(table, x),
+        "experts": g.mul_mat_id(adjusted("NVFP4", 6, 37, 64), up, ids),
+        "heads": g.mul_mat_heads(adjusted("INT4_G128", 2, 9, 128), per_token(2, 128)),
+    }
+
+
+case(adjusted_weights, name="weights-adjusted")
 case(partial(experts, "f16"), name="experts")
 case(partial(experts, "q4_0"), name="weights-experts")
 

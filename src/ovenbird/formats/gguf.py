@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from ovenbird.base.disk_cache import DiskCache
 from ovenbird.base.errors import ModelError
+from ovenbird.formats.adjusted import with_adjustments
 from ovenbird.formats.gguf_header import MAGIC, Placement, parse_header
 from ovenbird.formats.model_file import ModelFile
 from ovenbird.formats.open_file import OpenFile
@@ -52,7 +53,7 @@ def read_gguf(path: str | Path, cache: DiskCache | None = None) -> ModelFile:
     first = shards[0]
     if count > 1 and (expected := first.number("split.tensors.count", len(tensors))) != len(tensors):
         raise ModelError(f"{first.file.path}: the shards hold {len(tensors)} of {expected} tensors; fetch them again")
-    return ModelFile(first.file.path, first.metadata, tensors, digest)
+    return ModelFile(first.file.path, first.metadata, with_adjustments(tensors, first.file.path), digest)
 
 
 def _open(path: Path, cache: DiskCache | None) -> _Shard:

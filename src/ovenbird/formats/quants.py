@@ -14,13 +14,15 @@ import gguf
 import numpy as np
 from numpy import ndarray
 
+from ovenbird.formats.grouped import GROUPED, Grouped
 from ovenbird.formats.tensor import BLOCK_SIZES, Tensor, TensorType
 
 
 class Parts(NamedTuple):
     """A quantised matrix, taken apart.
 
-    `integers` is int8 [rows, groups, group size]. `scales` and `minimums` are float32 [rows, groups].
+    `integers` is [rows, groups, group size]: int8, or uint8 where they reach 255. `scales` and `minimums` are float32
+    [rows, groups].
     """
 
     integers: ndarray
@@ -40,6 +42,7 @@ class BlockFormat:
 
 
 FORMATS: dict[TensorType, BlockFormat] = {}
+FP8_TYPES = (TensorType.F8_E4M3, *(TensorType[name] for name, each in GROUPED.items() if each.family == "FP8"))
 FLOAT_TYPES = (TensorType.F32, TensorType.F16, TensorType.BF16)
 # The bytes of a block on the cpu backend, for the types that it recodes into more than their file has.
 _PACKED_BLOCK_BYTES = {"IQ1_S": 54, "IQ1_M": 58, "IQ2_XXS": 70, "IQ2_XS": 78, "IQ3_XXS": 102, "TQ1_0": 66}
@@ -62,7 +65,8 @@ def split_blocks(tensor: Tensor, group: int | None = None) -> Parts:
         values = values.reshape(tensor.rows, -1)
         return values.repeat(tensor.shape[-1] // group // values.shape[1], axis=1)
 
-    integers = np.array(integers.view(np.int8), copy=None, order="C").reshape(tensor.rows, -1, group)
+    element = np.uint8 if block_format.high > 127 else np.int8
+    integers = np.array(integers.view(element), copy=None, order="C").reshape(tensor.rows, -1, group)
     return Parts(integers, per_group(scales), None if minimums is None else per_group(minimums))
 
 
@@ -204,6 +208,12 @@ def _(exponent: ndarray, codes: ndarray) -> Parts:
     return Parts(_FP4_VALUES[_bits(codes, 4, 16)], np.ldexp(np.float32(1), exponent.astype(np.int32) - 128))
 
 
+@_block("NVFP4", "4u1 32u1", 16, -12, 12)
+def _(scales: ndarray, codes: ndarray) -> Parts:
+    """A scale is an 8-bit float with no sign. ggml reads its NaN as 0."""
+    return Parts(_FP4_VALUES[_bits(codes, 4, 8)], gguf.quants.NVFP4.ue4m3_to_fp32(scales).astype(np.float32))
+
+
 @_block("Q1_0", "f2 16u1", 32, -1, 1)
 def _(d: ndarray, signs: ndarray) -> Parts:
     return Parts(2 * _bits(signs, 1) - 1, d)
@@ -266,3 +276,16 @@ def _(d: ndarray, entries: ndarray, tails: ndarray) -> Parts:
 def _(d: ndarray, low: ndarray, high: ndarray, signs: ndarray, factors: ndarray) -> Parts:
     entries = low | _bits(high, 1).astype(np.uint16) << 8
     return Parts(_signed("IQ3_S", entries, signs), _times(d, 2 * _bits(factors, 4) + 1))
+
+
+def _register(grouped: Grouped) -> None:
+    @_block(grouped.name, f"{grouped.size}u1", grouped.group, 0, (1 << grouped.bits) - 1)
+    def _(blocks: ndarray) -> Parts:
+        return Parts(*grouped.split(blocks))
+
+
+for _grouped in GROUPED.values():
+    if _grouped.family != "FP8":
+        _register(_grouped)
+
+WEIGHT_TYPES = frozenset({*FLOAT_TYPES, *FP8_TYPES, *FORMATS})  # those that backends run

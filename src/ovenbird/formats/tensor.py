@@ -7,17 +7,19 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from functools import cached_property
+from typing import Self
 
 import gguf
 import numpy as np
 
+from ovenbird.formats.grouped import E4M3, GROUPED
 from ovenbird.formats.open_file import PIECE_BYTES, FileRange, OpenFile
 
 __all__ = ["BLOCK_SIZES", "Tensor", "TensorType", "identity_within", "row_bytes"]
 
 
 class TensorType(IntEnum):
-    """A type of stored value, under ggml's number for it. Each equals its namesake in `gguf`, which lacks Q2_0."""
+    """A type of stored value: one of ggml's, under its number there, or one of `GROUPED`, under a number far beyond."""
 
     F32 = 0
     F16 = 1
@@ -54,12 +56,16 @@ class TensorType(IntEnum):
     NVFP4 = 40
     Q1_0 = 41
     Q2_0 = 42
+    F8_E4M3 = 43
+
+    vars().update({name: number for number, name in enumerate(GROUPED, 1 << 20)})
 
 
+_NOT_IN_GGUF = {"Q2_0": (64, 18), "F8_E4M3": (1, 1)}
+_NOT_IN_GGUF |= {name: (each.values, each.size) for name, each in GROUPED.items()}
 # The values and the bytes in a block of each type.
 BLOCK_SIZES = {
-    kind: (64, 18) if kind == TensorType.Q2_0 else gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType(kind)]
-    for kind in TensorType
+    kind: _NOT_IN_GGUF.get(kind.name) or gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType(kind)] for kind in TensorType
 }
 
 
@@ -126,7 +132,7 @@ class Tensor:
     def digest(self) -> str:
         return self.identity() if self.identity else hashlib.sha256(self.data.data).hexdigest()
 
-    def slice_rows(self, start: int, stop: int) -> "Tensor":
+    def slice_rows(self, start: int, stop: int) -> Self:
         """Rows `start` to `stop` as a matrix, without a copy."""
         stop = min(stop, self.rows)
         return replace(
@@ -137,9 +143,9 @@ class Tensor:
             identity=lambda: f"{self.digest}[{start}:{stop}]",
         )
 
-    def pieces(self) -> Iterator["Tensor"]:
-        """The rows, a few megabytes at a time. The memory of one piece is given back before the next comes."""
-        step = max(1, PIECE_BYTES // self.row_bytes)
+    def pieces(self, rows: int | None = None) -> Iterator["Tensor"]:
+        """So many `rows` at a time, or a few megabytes. The memory of one piece is given back before the next comes."""
+        step = rows or max(1, PIECE_BYTES // self.row_bytes)
         for start in range(0, self.rows, step):
             piece = self.slice_rows(start, start + step)
             yield piece
@@ -162,6 +168,10 @@ class Tensor:
             return self.data.view(np.int32).reshape(self.shape)
         if self.type in (TensorType.Q1_0, TensorType.Q2_0):  # which `gguf` cannot read
             return _dequantize_plain(self.data, self.type).reshape(self.shape)
+        if self.type == TensorType.F8_E4M3:
+            return E4M3[self.data].reshape(self.shape)
+        if grouped := GROUPED.get(self.type.name):
+            return grouped.dequantise(self.data).reshape(self.shape)
         kind = gguf.GGMLQuantizationType(self.type)
         return gguf.quants.dequantize(self.data.reshape(self.rows, -1), kind).reshape(self.shape)
 

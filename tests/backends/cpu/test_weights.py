@@ -10,8 +10,9 @@ from ovenbird import run_graph
 from ovenbird.backends.cpu.packed import packed_size
 from ovenbird.backends.shared.weights.quants import ENCODINGS
 from ovenbird.backends.shared.weights.samples import random_tensor
-from ovenbird.formats.quants import FLOAT_TYPES, FORMATS, loaded_bytes
+from ovenbird.formats.quants import WEIGHT_TYPES, loaded_bytes
 from ovenbird.formats.tensor import Tensor, TensorType
+from tests.backends.op_cases import CHECKPOINT_TYPES
 from tests.support import relative_error
 
 ROWS, COLUMNS = 70, 512
@@ -28,8 +29,13 @@ def multiplied(tensor, x):
     return run_graph({"y": y}, {"x": x}, tokens=[0] * len(x), device="cpu")["y"]
 
 
-@pytest.mark.parametrize("name", LOW_BIT)
-def test_low_bit_types_are_read_exactly(name):
+def slow_unless_common(name):
+    """Each type's kernels take seconds to compile."""
+    return name if name in ("INT4_G128", "FP8_G128", "NVFP4") else pytest.param(name, marks=pytest.mark.peers)
+
+
+@pytest.mark.parametrize("name", [*LOW_BIT, *map(slow_unless_common, CHECKPOINT_TYPES)])
+def test_rarer_types_are_read_exactly(name):
     tensor = random_weights(name)
     exact = tensor.to_array()
     rows = run_graph({"y": g.get_rows(g.weight(tensor), g.tokens())}, tokens=list(range(ROWS)), device="cpu")["y"]
@@ -38,7 +44,7 @@ def test_low_bit_types_are_read_exactly(name):
     np.testing.assert_allclose(multiplied(tensor, identity).T, exact, rtol=1e-4, atol=1e-6)
 
 
-@pytest.mark.parametrize("name", ["Q4_K", "Q6_K", "Q8_0", "IQ3_S", "F16"])
+@pytest.mark.parametrize("name", ["Q4_K", "Q6_K", "Q8_0", "IQ3_S", "F16", "INT4_G128", "FP8_G128"])
 def test_every_number_of_tokens_gives_the_same_bits(name):
     tensor, x = random_weights(name), np.random.default_rng(0).standard_normal((200, COLUMNS), np.float32)
     together = multiplied(tensor, x)
@@ -114,7 +120,7 @@ def test_experts_and_siblings_may_differ_in_how_they_round_activations():
 
 
 def test_every_type_has_a_kernel_and_takes_the_memory_that_is_estimated():
-    for kind in [*FORMATS, *FLOAT_TYPES]:
+    for kind in WEIGHT_TYPES:
         tensor, encoding = random_weights(kind.name), ENCODINGS[kind.name]
         assert loaded_bytes(tensor) == ROWS * COLUMNS // encoding.values * packed_size(encoding), kind
         assert loaded_bytes(tensor) <= (1.23 if kind == TensorType.TQ1_0 else 1.09) * tensor.data.nbytes, kind

@@ -5,6 +5,8 @@ import pytest
 from ovenbird import graph as g
 from ovenbird import run_graph
 from ovenbird.backends.batch import Batch, Span
+from ovenbird.backends.shared.weights import samples
+from ovenbird.formats.grouped import GROUPED
 from ovenbird.formats.quants import FORMATS
 from ovenbird.formats.tensor import BLOCK_SIZES, Tensor, TensorType
 from tests.backends.openvino.programs import kernels, program_of
@@ -27,9 +29,8 @@ def matmul_types(program, kind):
     return [types[1] for name, types in kernels(program) if name == kind]
 
 
-@pytest.mark.parametrize("kind", FORMATS, ids=lambda kind: kind.name)
-def test_every_block_type_stays_exact_and_compressed(kind):
-    matrix, experts = random_tensor(kind, 19), random_tensor(kind, 3, 16)
+def run_exactly(matrix, experts, tolerance=2e-6):
+    """A program that has looked rows up and multiplied by these, with the reference's results."""
     x, ids = g.input("x", (g.Axis.TOKENS, COLUMNS)), g.input("ids", (g.Axis.TOKENS, 2), "int32")
     table = g.weight(matrix)
     outputs = {
@@ -42,7 +43,35 @@ def test_every_block_type_stays_exact_and_compressed(kind):
     program = program_of(g.Graph(outputs), device_properties={"DYNAMIC_QUANTIZATION_GROUP_SIZE": "0"})
     actual = program.run(Batch([Span([18, 0, 7], 0, [])]), inputs)
     for key, expected in run_graph(outputs, inputs, tokens=[18, 0, 7], device="reference").items():
-        assert relative_error(actual[key], expected) < 2e-6, key
+        assert relative_error(actual[key], expected) < tolerance, key
+    return program
+
+
+GGML_TYPES = [kind for kind in FORMATS if kind.name not in GROUPED and kind != TensorType.NVFP4]
+
+
+@pytest.mark.parametrize(
+    ("name", "dense", "sparse"),
+    [
+        ("INT4_G128", "i4", "u4"),
+        ("INT8_G32", "i8", "u8"),
+        ("AFFINE5_G64_F16", "i8", "u8"),
+        ("NVFP4", "f4e2m1", "i8"),
+        ("FP8_G128", "f16", "f32"),  # the plugin widens any experts of 16 bits
+        ("F8_E4M3", "f16", "f32"),
+    ],
+)
+def test_the_types_of_checkpoints_stay_narrow(name, dense, sparse):
+    random = np.random.default_rng(0)
+    tensors = (samples.random_tensor(TensorType[name], (*rows, COLUMNS), random) for rows in ([19], [3, 16]))
+    program = run_exactly(*tensors, tolerance=5e-4 if name == "FP8_G128" else 2e-6)
+    assert dense in matmul_types(program, "FullyConnected")
+    assert matmul_types(program, "GatherMatmul") == [sparse]
+
+
+@pytest.mark.parametrize("kind", GGML_TYPES, ids=lambda kind: kind.name)
+def test_every_block_type_stays_exact_and_compressed(kind):
+    program = run_exactly(random_tensor(kind, 19), random_tensor(kind, 3, 16))
     narrow = FORMATS[kind].high - FORMATS[kind].low < 16
     # The plugin's integer kernels take signed weights with no zero point. Minimums are a float product of their own.
     shifts = ["f32"] if FORMATS[kind].low == 0 else []

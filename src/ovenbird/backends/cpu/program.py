@@ -29,13 +29,14 @@ from ovenbird.base.disk_cache import DiskCache
 from ovenbird.base.host import reserve
 from ovenbird.base.options import Options
 from ovenbird.graph import Axis, Graph, Node, ops
+from ovenbird.graph.passes.adjustments import ADJUSTMENTS
 from ovenbird.graph.passes.convolution import CONVOLUTION
 from ovenbird.graph.rewrite import Pass, rewrite
 
 
 def passes(options: Options) -> tuple[Pass, ...]:
     """Other fusions need no pass: the lowering finds them."""
-    return (CONVOLUTION,)
+    return (ADJUSTMENTS, CONVOLUTION)
 
 
 def machine(options: Options) -> object:

@@ -15,6 +15,7 @@ from ovenbird.backends.cpu.compiler import Compiler, Routine
 from ovenbird.backends.cpu.kernels.batch_words import encode_batch
 from ovenbird.backends.cpu.kernels.bfloat16_matmul import Bfloat16Matmul
 from ovenbird.backends.cpu.kernels.float_matmul import FloatMatmul
+from ovenbird.backends.cpu.kernels.fp8_matmul import Fp8Matmul
 from ovenbird.backends.cpu.kernels.kernel import Kernel
 from ovenbird.backends.cpu.kernels.packing import Pack, ReadAndPack
 from ovenbird.backends.cpu.kernels.quant_matmul import QuantMatmul
@@ -23,7 +24,16 @@ from ovenbird.backends.cpu.kernels.strips import PLANES
 from ovenbird.backends.cpu.packed import packed_size
 from ovenbird.backends.cpu.plan import Plan, Step
 from ovenbird.backends.shared.buffers import Buffer
-from ovenbird.backends.shared.weights.blocks import BFLOAT16, BFLOAT16_PAIRS, Encoding, Quant
+from ovenbird.backends.shared.weights.blocks import (
+    BFLOAT16,
+    BFLOAT16_PAIRS,
+    FLOAT8,
+    FLOAT8_RUNS,
+    RUN,
+    Encoding,
+    Fp8,
+    Quant,
+)
 from ovenbird.backends.shared.weights.quants import encoding_of
 from ovenbird.base.disk_cache import cache_key
 from ovenbird.base.errors import DeviceError
@@ -56,6 +66,8 @@ class Packing:
     def routine(self) -> Routine:
         if isinstance(self.encoding, Quant):
             return QuantMatmul(self.encoding)
+        if isinstance(self.encoding, Fp8):
+            return Fp8Matmul(self.encoding)
         return Bfloat16Matmul() if self.encoding is BFLOAT16_PAIRS else FloatMatmul(self.encoding)
 
     @property
@@ -130,6 +142,8 @@ class WeightStore:
         encoding = encoding_of(tensor)
         if isa.multiplies_bfloat16 and encoding is BFLOAT16 and columns % 2 == 0:
             encoding = BFLOAT16_PAIRS
+        if encoding is FLOAT8 and columns % RUN == 0:
+            encoding = FLOAT8_RUNS
         return Packing(encoding, rows, columns, isa.lanes, math.prod(experts))
 
     def _map(self, packings: Mapping[Tensor, Packing]) -> dict[Tensor, np.ndarray]:

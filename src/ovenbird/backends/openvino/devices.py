@@ -13,6 +13,7 @@ from ovenbird.base.errors import DeviceError, OptionError
 from ovenbird.base.host import reserve
 from ovenbird.base.options import MODES, Options
 from ovenbird.graph import Node, ops
+from ovenbird.graph.passes.adjustments import ADJUSTMENTS
 from ovenbird.graph.passes.convolution import CONVOLUTION
 from ovenbird.graph.passes.float16 import BOUNDED_SOFTPLUS, CENTRED_NORM
 from ovenbird.graph.passes.requantize import requantize
@@ -27,7 +28,7 @@ class Device:
     mode: str = "dynamic"
     modes: tuple[str, ...] = MODES
     properties: Mapping[str, Any] = field(default_factory=dict)
-    passes: tuple[Pass, ...] = (CONVOLUTION,)
+    passes: tuple[Pass, ...] = (ADJUSTMENTS, CONVOLUTION)
     missing_ops: tuple[type[ops.Op], ...] = ()
     missing_extras: frozenset[str] = frozenset()  # of attention
     repacks: bool = False  # it lays matrices out anew for some lengths of step
@@ -58,7 +59,7 @@ class Device:
         return tensor, tensor.data
 
 
-_FLOAT16_PASSES = (CONVOLUTION, BOUNDED_SOFTPLUS, CENTRED_NORM)
+_FLOAT16_PASSES = (ADJUSTMENTS, CONVOLUTION, BOUNDED_SOFTPLUS, CENTRED_NORM)
 
 PLUGINS = {
     # Left alone, the plugin keeps K/V in 8 bits, computes in bfloat16 where it can, and pins its threads to the same

@@ -169,6 +169,8 @@ def top_k(t: Translation, node: Node, op: ops.TopK, x: Value) -> Value:
 
 
 def take(t: Translation, node: Node, op: ops.Take, x: Value, ids: Value) -> Value:
+    if len(node.inputs[1].shape) == 1:
+        return gather(x, ids, -1)
     return opset.gather_elements(x, ids, len(node.shape) - 1)
 
 

@@ -3,11 +3,13 @@
 A block type becomes (integers - zero point) * scale, a pattern that the plugins fold into their matrix kernels.
 The CPU's integer kernels refuse a zero point with a fraction, which K types have, so there they become `Shifted`:
 the minimums are applied by a second, small product, which costs about a tenth of a prompt's time.
+FP8 is the exception: the CPU plugin would widen it to float32, so it is rounded to float16, by under 0.05%.
 
 Unpacking is the slow part of a translation, so the result is an entry of the disk cache, mapped from there.
 A plugin may read a constant at every step, so all that lies in a user's file is copied to that entry too.
 """
 
+import logging
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import BinaryIO, NamedTuple
@@ -16,16 +18,21 @@ import numpy as np
 
 from ovenbird.backends.openvino.api import Value, opset, ov, reshape, shared_tensor
 from ovenbird.base.disk_cache import DiskCache, cache_key
-from ovenbird.formats.quants import FORMATS, split_blocks
-from ovenbird.formats.tensor import Tensor, TensorType
+from ovenbird.formats.quants import FORMATS, FP8_TYPES, split_blocks
+from ovenbird.formats.tensor import Tensor, TensorType, row_bytes
 from ovenbird.graph import Graph, Node, ops
 from ovenbird.graph.passes.requantize import Regrouped
+
+log = logging.getLogger(__name__)
 
 _KIND = "openvino-weights"
 _LAYOUT_VERSION = 2
 _ALIGNMENT = 64
 _PIECE_VALUES = 1 << 20  # small enough to be unpacked within the processor's cache
 _PLAIN_TYPES = {TensorType.F32: "f32", TensorType.F16: "f16", TensorType.BF16: "bf16", TensorType.I32: "i32"}
+# The code of each 4-bit float, by twice its value. The negative ones count from the end.
+_FP4_CODES = np.zeros(25, np.uint8)
+_FP4_CODES[[1, 2, 3, 4, 6, 8, 12, -1, -2, -3, -4, -6, -8, -12]] = [*range(1, 8), *range(9, 16)]
 # For steps of 7 to 80 tokens, the CPU plugin's float kernels make and keep a second copy of each matrix whose rows are
 # a multiple of 32. A few rows of zeros prevent that, and are worth their cost from these sizes on.
 _SPARE_ROWS = 8
@@ -57,9 +64,19 @@ class _Packing:
         return self.tensor.group if isinstance(self.tensor, Regrouped) else FORMATS[self.tensor.type].group
 
     @property
+    def plain_type(self) -> TensorType:
+        """For a tensor that has no blocks of integers."""
+        return TensorType.F16 if self.tensor.type in FP8_TYPES else self.tensor.type
+
+    @property
+    def is_fp4(self) -> bool:
+        """The plugin's kernels for experts take no 4-bit floats."""
+        return self.tensor.type == TensorType.NVFP4 and len(self.tensor.shape) == 2
+
+    @property
     def bits(self) -> int:
         block = FORMATS[self.tensor.type]
-        return 4 if block.high - block.low < 16 else 8
+        return 4 if block.high - block.low < 16 or self.is_fp4 else 8
 
     @property
     def signed(self) -> bool:
@@ -71,13 +88,15 @@ class _Packing:
         rows = self.tensor.rows + self.spare_rows
         columns = self.tensor.shape[-1]
         if self.tensor.type not in FORMATS:
-            return [rows * self.tensor.row_bytes]
+            return [rows * row_bytes(self.plain_type, columns)]
         return [rows * columns * self.bits // 8] + [rows * columns // self.group * 4] * (1 if self.signed else 2)
 
     def write(self, file: BinaryIO) -> None:
         if self.tensor.type not in FORMATS:
-            file.writelines(piece.data.data for piece in self.tensor.pieces())
-            file.write(bytes(_aligned(*self.section_bytes) - self.tensor.nbytes))
+            is_fp8 = self.tensor.type in FP8_TYPES
+            arrays = (piece.to_array().astype(np.float16) if is_fp8 else piece.data for piece in self.tensor.pieces())
+            written = sum(file.write(array.data) for array in arrays)
+            file.write(bytes(_aligned(*self.section_bytes) - written))
             return
         step = max(1, _PIECE_VALUES // self.tensor.shape[-1])
         pieces = [self._pack(self.tensor.slice_rows(row, row + step)) for row in range(0, self.tensor.rows, step)]
@@ -88,6 +107,9 @@ class _Packing:
 
     def _pack(self, piece: Tensor) -> list[np.ndarray]:
         integers, scales, minimums = split_blocks(piece)
+        if self.is_fp4:
+            integers = _FP4_CODES[integers]
+            scales = 2 * scales
         per_group = [scales[:, :: self.group // integers.shape[-1]]]
         if minimums is not None and self.shifted:
             middle = (FORMATS[piece.type].high + 1) // 2  # around zero, rounded activations do the least harm
@@ -105,9 +127,9 @@ class _Packing:
     def value(self, sections: list[np.ndarray]) -> Value | Shifted:
         shape = (self.tensor.shape[0] + self.spare_rows, *self.tensor.shape[1:])
         if self.tensor.type not in FORMATS:
-            return _plain(sections[0], shape, self.tensor.type)
+            return _plain(sections[0], shape, self.plain_type)
         groups = shape[:-1] if self.group == shape[-1] else (*shape[:-1], shape[-1] // self.group)
-        kind = f"{'i' if self.signed or self.shifted else 'u'}{self.bits}"
+        kind = "f4e2m1" if self.is_fp4 else f"{'i' if self.signed or self.shifted else 'u'}{self.bits}"
         value = opset.convert(_constant(sections[0], (*groups, self.group), kind), "f32")
         if not (self.signed or self.shifted):
             value -= _constant(sections[2], (*groups, 1), "f32")
@@ -132,8 +154,10 @@ class Weights:
         self._packings = {
             tensor: _Packing(tensor, _SPARE_ROWS * (tensor in padded), tensor in shifted)
             for tensor in self._tensors
-            if tensor.type in FORMATS or tensor in padded or tensor.file
+            if tensor.type in FORMATS or tensor.type in FP8_TYPES or tensor in padded or tensor.file
         }
+        if any(tensor.type in FP8_TYPES for tensor in self._tensors):
+            log.info("OpenVINO has no kernels for FP8 weights, so they are rounded to float16, by under 0.05%")
         self._packed = self._load(disk, keep)
         self._sections: dict[Tensor, list[np.ndarray]] = {tensor: [] for tensor in self._packings}
         offset = 0

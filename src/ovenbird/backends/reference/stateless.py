@@ -58,7 +58,7 @@ def evaluate(node: Node, arguments: list[np.ndarray]) -> np.ndarray:
         case ops.TopK(), [x]:
             return np.argsort(-x, stable=True)[..., : node.dim(-1)]
         case ops.Take(), [x, ids]:
-            return np.take_along_axis(x, ids, -1)
+            return np.take_along_axis(x, np.array(ids, ndmin=x.ndim), -1)
         case ops.HeadIds(), [x]:
             return np.indices(x.shape[:2])[1]
         case ops.Rope() as rope, [x, positions]:

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ovenbird.base.errors import ModelError
+from ovenbird.formats.derived import PIECE_VALUES, Derived, has_blocks, widened, with_columns, with_rows
 from ovenbird.formats.tensor import Tensor, TensorType, row_bytes
 from ovenbird.models.convert import prediction
 from ovenbird.models.convert.config import Config
@@ -20,7 +21,6 @@ log = logging.getLogger(__name__)
 
 Rearrange = Callable[[np.ndarray], np.ndarray]
 
-_PIECE_VALUES = 1 << 20
 _PREFIXES = re.compile(
     r"(?:(?:model|thinker|language_model|text_model|llm|transformer|backbone|bert|roberta|mpnet|distilbert|lfm2)\.)*"
 )
@@ -40,11 +40,18 @@ _OTHER_PARTS = re.compile(
 
 @dataclass(frozen=True)
 class Planned:
-    """A tensor of `shape`, made of the rows of `sources`, each of which goes through `rearrange` first."""
+    """A tensor of `shape`, made of the rows of `sources`, each of which goes through `rearrange` first.
+
+    Only floats can be rearranged at will, so that widens a quantised source. `formats.derived` has moves that do not.
+    """
 
     shape: tuple[int, ...]
     sources: tuple[Tensor, ...]
     rearrange: Rearrange | None = None
+
+    def __post_init__(self) -> None:
+        if self.rearrange and has_blocks(self.sources[0]):
+            object.__setattr__(self, "sources", tuple(map(widened, self.sources)))
 
     @classmethod
     def of(cls, tensor: Tensor) -> "Planned":
@@ -62,18 +69,17 @@ class Planned:
                 words = source.data.view(np.uint32 if source.type == TensorType.F32 else np.uint16)
                 moved = np.ascontiguousarray(self.rearrange(words.reshape(source.shape)))
                 tensor = Tensor(source.name, source.type, moved.shape, moved.reshape(-1).view(np.uint8))
-            step = max(_PIECE_VALUES // tensor.shape[-1], 1)
-            for start in range(0, tensor.rows, step):
-                piece = tensor.slice_rows(start, start + step)
-                yield piece
-                piece.release()
+            yield from tensor.pieces(max(PIECE_VALUES // tensor.shape[-1], 1))
+
+    def to_array(self) -> np.ndarray:
+        return np.concatenate([piece.to_array() for piece in self.pieces()], axis=None).reshape(self.shape)
 
     def equals(self, other: "Planned") -> bool:
         alike = (self.shape, self.type) == (other.shape, other.type)
         return alike and all(np.array_equal(a.data, b.data) for a, b in zip(self.pieces(), other.pieces(), strict=True))
 
     def outline(self, name: str) -> Tensor:
-        """A tensor with the right shape, to check the plan with. Its values are right unless it is rearranged."""
+        """A tensor with the right shape, to check the plan with. Its values are right unless it is computed."""
         size = math.prod(self.shape[:-1]) * row_bytes(self.type, self.shape[-1])
         if len(self.sources) == 1 and self.sources[0].nbytes == size:
             return Tensor(name, self.type, self.shape, self.sources[0].stored)
@@ -112,25 +118,33 @@ class Conversion:
         """Whether the checkpoint has a tensor, named without a wrapper's prefix."""
         return any(_PREFIXES.sub("", full_name, count=1) == name for full_name in self._checkpoint)
 
-    def rename(self, names: Mapping[str, str], unused_heads: tuple[str, ...] = ()) -> None:
+    def rename(
+        self,
+        names: Mapping[str, str],
+        unused_heads: tuple[str, ...] = (),
+        *,
+        prefix: str = "",
+        buffers: tuple[str, ...] = (),
+    ) -> None:
         """Take the checkpoint's tensors under GGUF's names.
 
         Keys leave out a wrapper's prefix, the layer and the expert's number. A key that is not a whole name stands
         for a module, whose weight and bias keep their suffix. Any other tensor means a variant that we would get wrong,
         unless it belongs to a tower, a drafter, or one of the `unused_heads`, given as the starts of their names.
+        `prefix` is the architecture's own, and `buffers` has the endings of its names for what is no weight.
         """
         names = {**prediction.NAMES, **names}
         experts: dict[str, dict[int, Tensor]] = {}
         predictors = self.config.count("num_nextn_predict_layers", 0, least=0)  # layers that only draft tokens
         for full_name, tensor in self._checkpoint.items():
-            name = _PREFIXES.sub("", full_name, count=1)
+            name = _PREFIXES.sub("", full_name.removeprefix(prefix), count=1)
             name = name.replace("midlayer.", "layers.0.")  # as EAGLE-3 calls its only one
-            prefix = ""
+            block = ""
             if layer := _IN_LAYER.fullmatch(name):
                 if self.layers + self.has_drafter <= int(layer[1]) < self.layers + predictors:
                     continue
                 name = layer[2]
-                prefix = f"blk.{int(layer[1])}."
+                block = f"blk.{int(layer[1])}."
             if expert := _ONE_EXPERT.fullmatch(name):
                 name = f"{expert[1]}.{expert[3]}"
             module, _, suffix = name.rpartition(".")
@@ -138,15 +152,15 @@ class Conversion:
             target = names.get(name, target)
             if target is None:
                 is_other_part = not layer and (_OTHER_PARTS.match(name) or name.startswith(unused_heads))
-                if not (is_other_part or name.endswith(_BUFFERS)):
+                if not (is_other_part or name.endswith(_BUFFERS + buffers)):
                     raise self.config.unsupported(f"a model with the tensor {full_name}")
                 log.debug("%s is left out", full_name)
             elif 0 in tensor.shape:
                 raise self.config.damaged(f"the tensor {full_name} is empty")
             elif expert:
-                experts.setdefault(prefix + target, {})[int(expert[2])] = tensor
+                experts.setdefault(block + target, {})[int(expert[2])] = tensor
             else:
-                self.tensors[prefix + target] = Planned.of(tensor)
+                self.tensors[block + target] = Planned.of(tensor)
         for name, numbered in experts.items():
             self.tensors[name] = self._stacked(name, numbered)
 
@@ -168,7 +182,7 @@ class Conversion:
         for name in self.named(ending):
             try:
                 with np.errstate(all="ignore"):
-                    self.add(name, change(self.tensors[name].outline(name).to_array()))
+                    self.add(name, change(self.tensors[name].to_array()))
             except ValueError as error:
                 raise self._misshapen(name) from error
 
@@ -178,12 +192,18 @@ class Conversion:
             planned = self.tensors[name]
             if len(planned.sources) > 1 or planned.shape[axis] != length:
                 raise self._misshapen(name)
-            self.tensors[name] = replace(planned, rearrange=lambda values: values.take(order(length), axis))
+            if has_blocks(source := planned.sources[0]):
+                move = with_rows if axis == 0 else with_columns
+                self.tensors[name] = Planned.of(move(source, order(length)))
+            else:
+                self.tensors[name] = replace(planned, rearrange=lambda values: values.take(order(length), axis))
 
     def transpose(self, ending: str) -> None:
+        """For the matrices of a Conv1D, which are [in, out]. A quantised one is read as [out, in] already."""
         for name in self.named(ending):
             planned = self.tensors[name]
-            self.tensors[name] = Planned(planned.shape[::-1], planned.sources, np.transpose)
+            if not isinstance(planned.sources[0], Derived):
+                self.tensors[name] = Planned(planned.shape[::-1], planned.sources, np.transpose)
 
     def split_rows(self, name: str, rows: Mapping[str, int]) -> None:
         """Part each layer's matrix `name` into matrices with these names and numbers of rows."""
@@ -223,6 +243,8 @@ class Conversion:
 
     def _stacked(self, name: str, numbered: Mapping[int, Tensor]) -> Planned:
         parts = tuple(numbered[number] for number in sorted(numbered))
+        if any(map(has_blocks, parts)) and len({part.type for part in parts}) > 1:  # some experts were left unquantised
+            parts = tuple(map(widened, parts))
         if max(numbered) != len(parts) - 1 or len({(part.type, part.shape) for part in parts}) > 1:
             raise self.config.damaged(f"the experts of {name} are incomplete or unlike each other")
         return Planned((len(parts), *parts[0].shape), parts)

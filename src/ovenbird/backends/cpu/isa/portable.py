@@ -91,13 +91,13 @@ class Isa:
         """In each lane, `total` plus the products of four bytes of weights and four of `x`."""
         w = weights.view(I16)
         x = x.view(I16)
-        pairs = ((w & 255) * _shift_signed(x << 8, 8) + (w >> 8) * _shift_signed(x, 8)).view(I32)
-        return total + _shift_signed(pairs << 16, 16) + _shift_signed(pairs, 16)
+        pairs = ((w & 255) * shift_signed(x << 8, 8) + (w >> 8) * shift_signed(x, 8)).view(I32)
+        return total + shift_signed(pairs << 16, 16) + shift_signed(pairs, 16)
 
     def add_half_products(self, total: Value, a: Value, b: Value) -> Value:
         """In each lane, `total` plus the products of the signed 16-bit halves of `a` and `b`."""
-        low = _shift_signed(a << 16, 16) * _shift_signed(b << 16, 16)
-        return total + low + _shift_signed(a, 16) * _shift_signed(b, 16)
+        low = shift_signed(a << 16, 16) * shift_signed(b << 16, 16)
+        return total + low + shift_signed(a, 16) * shift_signed(b, 16)
 
     def quad_at(self, x: Pointer, index: int) -> Value:
         """Four activations, in every lane."""
@@ -166,5 +166,5 @@ def quads_of(columns: range) -> range:
     return range(columns.start // 4, columns.stop // 4)
 
 
-def _shift_signed(x: Value, count: int) -> Value:
+def shift_signed(x: Value, count: int) -> Value:
     return Value(builder().ashr(x.ir, constant(count, x.element, x.lanes).ir))

@@ -10,7 +10,7 @@ from itertools import product
 
 from ovenbird.backends.cpu.codegen.control import Variable, loop, tiles
 from ovenbird.backends.cpu.codegen.maths import fma
-from ovenbird.backends.cpu.codegen.values import Pointer, Value, constant
+from ovenbird.backends.cpu.codegen.values import Operand, Pointer, Value, constant
 from ovenbird.backends.cpu.kernels.strips import LINE, PLANES, Strip, StripMatmul
 from ovenbird.backends.shared.language import F32, I8, isa
 from ovenbird.backends.shared.weights.blocks import Float
@@ -41,6 +41,12 @@ class Tile:
         for (start, _), sums in zip(self._parts, self._sums, strict=True):
             for row, total in zip(rows, sums, strict=True):
                 (row + start).store(total.value)
+
+    def add_to(self, rows: Sequence[Pointer], scales: Sequence[Operand]) -> None:
+        """Add the sums to what these rows hold, each vector of a row times its scale."""
+        for (start, size), sums, scale in zip(self._parts, self._sums, scales, strict=True):
+            for row, total in zip(rows, sums, strict=True):
+                (row + start).store(fma(total.value, scale, (row + start).load(size)))
 
 
 def next_strip_panel(strip: Strip, first_token: Value, block_bytes: int) -> Pointer:

@@ -12,7 +12,7 @@ from ovenbird.backends.cpu.kernels.strips import LINE, MAX_LANES, PLANES
 from ovenbird.backends.cpu.packed import InterleavedBlock, packed_block, packed_size
 from ovenbird.backends.shared.buffers import Extent
 from ovenbird.backends.shared.language import F32, I8, I32, I64, isa
-from ovenbird.backends.shared.weights.blocks import Block, Encoding, Float, Quant
+from ovenbird.backends.shared.weights.blocks import FLOAT8, Block, Encoding, Float, Fp8, Quant
 
 
 @dataclass(frozen=True)
@@ -71,11 +71,13 @@ def _pack_panel(
         target = plane + (strip * blocks + block) * (packed_size(encoding) * len(rows))
         if isinstance(encoding, Quant):
             packed_block(encoding, target).fill(_interleave(encoding, sources, scratch))
+        elif isinstance(encoding, Fp8):
+            _interleave(encoding, sources, target)
         else:
             target.view(encoding.element).store(vector([at.view(encoding.element).load() for at in sources]))
 
 
-def _interleave(quant: Quant, sources: list[Pointer], target: Pointer) -> Block:
+def _interleave(quant: Quant | Fp8, sources: list[Pointer], target: Pointer) -> Block:
     """One block of each of a panel's rows, as a block whose elements have a lane for each row."""
     lanes = len(sources)
     rows = [InterleavedBlock(quant.fields, source, 1) for source in sources]
@@ -113,8 +115,11 @@ class GetRows(Kernel):
                     _dequantise(encoding, source + block * encoding.size, target + block * encoding.values)
 
 
-def _dequantise(quant: Quant, source: Pointer, target: Pointer) -> None:
+def _dequantise(quant: Quant | Fp8, source: Pointer, target: Pointer) -> None:
     block = InterleavedBlock(quant.fields, source, 1)
+    if isinstance(quant, Fp8):
+        target.store(FLOAT8.widen(block.at("pairs").view(I8).load(quant.values)) * block("d")[0])
+        return
     for group, start in enumerate(range(0, quant.values, quant.group)):
         quads = [quant.quad(block, column)[0] for column in range(start, start + quant.group, 4)]
         scale, base = quant.scaling(block, group)

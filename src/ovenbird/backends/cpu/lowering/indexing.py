@@ -62,5 +62,6 @@ def take(lowering: Lowering, node: Node, op: ops.Take) -> Buffer:
     x, ids = node.inputs
     out = lowering.allocate(node.shape)
     kernel = Take(extent_of(x.shape[:-1]), x.dim(-1), node.dim(-1))
-    lowering.add(kernel, x=lowering.rows(x), ids=lowering.rows(ids), out=out)
+    id_rows = lowering.rows(ids) if len(ids.shape) > 1 else (lowering.dense(ids), 0)
+    lowering.add(kernel, x=lowering.rows(x), ids=id_rows, out=out)
     return out

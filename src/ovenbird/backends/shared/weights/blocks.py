@@ -8,10 +8,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from ovenbird.backends.shared.language import F32, I16, I32, Index, Type, Value, bits_of, isa
+from ovenbird.backends.shared.language import F32, I8, I16, I32, Index, Type, Value, bits_of, isa
 from ovenbird.backends.shared.weights import bit_fields
 
 RUN = 32  # the weights that meet one block of activations
+# An FP8 weight's bits, moved to these places of a float16, are its value over 256. Its one NaN reads as 480.
+E4M3_IN_HALF = 0xBF80
 Scaling = tuple[Value, Value | None]
 
 
@@ -95,8 +97,41 @@ class Float:
         return bits_of(self.element) // 8
 
 
-Encoding = Quant | Float
+@dataclass(frozen=True, eq=False)
+class Fp8:
+    """Blocks of `values` 8-bit floats, two to an element, after a float32 scale if they are `scaled`."""
+
+    name: str
+    values: int = field(repr=False)
+    scaled: bool = field(default=True, repr=False)
+
+    @property
+    def fields(self) -> tuple[Field, ...]:
+        pairs = Field("pairs", I16, self.values // 2)
+        return (Field("d", F32), pairs) if self.scaled else (pairs,)
+
+    @property
+    def runs(self) -> int:
+        return self.values // RUN
+
+    @property
+    def size(self) -> int:
+        return sum(each.size for each in self.fields)
+
+    def scale(self, block: Block) -> Value:
+        """For weights that were read as `E4M3_IN_HALF`."""
+        return block("d") * 256.0 if self.scaled else 256.0
+
+    def weight(self, block: Block, column: int) -> Value:
+        pair = block("pairs", column // 2)
+        top = pair if column % 2 else pair << 8
+        return isa().from_half((top >> 1 & 0x3FFF | top & 0x8000) & E4M3_IN_HALF) * self.scale(block)
+
+
+Encoding = Quant | Float | Fp8
 FLOAT32 = Float("F32", F32, lambda x: x)
 FLOAT16 = Float("F16", I16, lambda bits: isa().from_half(bits))
 BFLOAT16 = Float("BF16", I16, lambda bits: (bits.to(I32, signed=False) << 16).view(F32))
 BFLOAT16_PAIRS = Float("BF16 pairs", I32, lambda pairs: BFLOAT16.widen(pairs.view(I16)), values=2)
+FLOAT8 = Float("F8_E4M3", I8, lambda bits: isa().from_half(bits.to(I16) << 7 & E4M3_IN_HALF) * 256.0)
+FLOAT8_RUNS = Fp8("F8_E4M3 runs", RUN, scaled=False)

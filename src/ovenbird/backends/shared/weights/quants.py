@@ -2,9 +2,10 @@
 
 from collections.abc import Callable
 
-from ovenbird.backends.shared.language import F32, I8, I16, I32, Value
+from ovenbird.backends.shared.language import F32, I8, I16, I32, Value, isa
 from ovenbird.backends.shared.weights.blocks import (
     BFLOAT16,
+    FLOAT8,
     FLOAT16,
     FLOAT32,
     RUN,
@@ -15,6 +16,7 @@ from ovenbird.backends.shared.weights.blocks import (
     Scaling,
 )
 from ovenbird.backends.shared.weights.codebooks import CODEBOOK_QUANTS
+from ovenbird.backends.shared.weights.grouped import GROUPED_ENCODINGS
 from ovenbird.formats.tensor import Tensor
 
 _D = Field("d", I16)
@@ -142,6 +144,15 @@ def _mxfp4_scaling(block: Block, group: int) -> Scaling:
     return (exponent - 1 + 2 * subnormal << 23 - 2 * subnormal).view(F32), None
 
 
+def _nvfp4_quad(block: Block, column: int) -> Value:
+    return block.bits("q", column // 16 * 8 + column % 8, column % 16 // 8 * 4, 4)
+
+
+def _nvfp4_scaling(block: Block, group: int) -> Scaling:
+    """Half of an 8-bit float with no sign, as the table holds doubled values."""
+    return isa().from_half(block("scales", group).to(I16, signed=False) << 7 & 0x3F80) * 128.0, None
+
+
 _IQ4_TABLE = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 _FP4_TABLE = tuple(12 + sign * doubled for sign in (1, -1) for doubled in (0, 1, 2, 3, 4, 6, 8, 12))
 _K_SCALES = Field("scales", I32, 3)
@@ -150,6 +161,7 @@ _ENCODINGS: tuple[Encoding, ...] = (
     FLOAT32,
     FLOAT16,
     BFLOAT16,
+    FLOAT8,
     Quant("Q8_0", 32, (_D, _integers("q", 32)), 8, _bytes, _scale),
     Quant("Q4_0", 32, (_D, _integers("q", 16)), 4, _nibbles, _scale, offset=8),
     Quant("Q4_1", 32, (_D, _M, _integers("q", 16)), 4, _nibbles, _scale_and_base),
@@ -180,7 +192,12 @@ _ENCODINGS: tuple[Encoding, ...] = (
     Quant("Q2_0", 64, (_D, _integers("q", 16)), 2, _two_bits, _scale, offset=1),
     Quant("TQ1_0", 256, (_integers("q", 52), _D), 2, _trits, _scale, offset=1),
     Quant("TQ2_0", 256, (_integers("q", 64), _D), 2, _k_two_bits, _scale, offset=1),
+    Quant(
+        "NVFP4", 64, (Field("scales", I8, 4), _integers("q", 32)), 4,
+        _nvfp4_quad, _nvfp4_scaling, group=16, offset=12, table=_FP4_TABLE,
+    ),
     *CODEBOOK_QUANTS,
+    *GROUPED_ENCODINGS,
 )  # fmt: skip
 
 ENCODINGS = {encoding.name: encoding for encoding in _ENCODINGS}
