@@ -12,7 +12,7 @@ import numpy as np
 from ovenbird import graph as g
 from ovenbird.formats.fields import Fields
 from ovenbird.formats.model_file import ModelFile
-from ovenbird.formats.quants import FLOAT_TYPES, FORMATS
+from ovenbird.formats.quants import WEIGHT_TYPES
 from ovenbird.formats.tensor import Tensor, TensorType
 from ovenbird.models.media import MediaPorts
 
@@ -94,7 +94,7 @@ class Reader(Fields):
         if len(found) != len(shape) or 0 in found or any(n not in (None, m) for n, m in zip(shape, found, strict=True)):
             implied = str(list(shape)).replace("None", "any")
             raise self.damaged(f"the tensor {name} has the shape {list(found)}, but {self._sizes()} imply {implied}")
-        if tensor.type not in FORMATS and tensor.type not in FLOAT_TYPES:
+        if tensor.type not in WEIGHT_TYPES:
             raise self.unsupported(f"the weight type {tensor.type.name} of {name}", "choose another quantisation")
         self._accounted.add(name)
         return tensor if found == tensor.shape else replace(tensor, shape=found)

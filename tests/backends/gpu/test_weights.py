@@ -9,12 +9,13 @@ from ovenbird.backends.gpu.kernels.tiles import Tile
 from ovenbird.backends.gpu.weights import Layout, upload
 from ovenbird.backends.shared.weights.quants import ENCODINGS
 from ovenbird.backends.shared.weights.samples import random_tensor
-from ovenbird.formats.quants import FLOAT_TYPES, FORMATS
+from ovenbird.formats.grouped import GROUPED
+from ovenbird.formats.quants import WEIGHT_TYPES
 from ovenbird.formats.tensor import BLOCK_SIZES, TensorType
 from tests.backends.gpu.test_ops import assert_matches_reference
-from tests.backends.op_cases import constant, per_token, per_token_ids
+from tests.backends.op_cases import CHECKPOINT_TYPES, constant, per_token, per_token_ids
 
-KINDS = sorted({*FLOAT_TYPES, *FORMATS})
+KINDS = sorted(kind for kind in WEIGHT_TYPES if kind.name not in GROUPED or kind.name in CHECKPOINT_TYPES)
 
 
 @pytest.mark.peers

@@ -23,10 +23,11 @@ from ovenbird.backends.shared.buffers import ITEM, Buffer, dense_strides, fixed_
 from ovenbird.backends.shared.fusion import stored_table
 from ovenbird.formats.tensor import Tensor
 from ovenbird.graph import DType, Graph, Node, ops
+from ovenbird.graph.passes.adjustments import ADJUSTMENTS
 from ovenbird.graph.passes.convolution import CONVOLUTION
 from ovenbird.graph.rewrite import rewrite
 
-PASSES = (CONVOLUTION,)
+PASSES = (ADJUSTMENTS, CONVOLUTION)
 _FIRST_OUTPUT_ROWS = 16  # a row of logits is large, so room for more is made only when a batch needs it
 
 

@@ -24,7 +24,7 @@ from ovenbird.backends.gpu.wgsl.maths import unpack_halves
 from ovenbird.backends.gpu.wgsl.values import Index, Value, as_value, emit, select, vector
 from ovenbird.backends.shared.buffers import ITEM, Buffer, dense_strides
 from ovenbird.backends.shared.language import F32, I32, bits_of, current_isa
-from ovenbird.backends.shared.weights.blocks import RUN, Block, Encoding, Field, Quant
+from ovenbird.backends.shared.weights.blocks import RUN, Block, Encoding, Field, Float, Fp8, Quant
 from ovenbird.backends.shared.weights.quants import ENCODINGS
 from ovenbird.formats.open_file import PIECE_BYTES
 from ovenbird.formats.tensor import Tensor
@@ -44,7 +44,7 @@ class Layout:
     @property
     def unit(self) -> int:
         """Its columns. A row of floats is filled up with zeros to a whole number of units."""
-        return math.gcd(self.columns, _MAX_UNIT) if isinstance(self.encoding, Quant) else RUN
+        return RUN if isinstance(self.encoding, Float) else math.gcd(self.columns, _MAX_UNIT)
 
     @property
     def units(self) -> int:
@@ -57,7 +57,7 @@ class Layout:
 
     @property
     def fields(self) -> tuple[Field, ...]:
-        return self.encoding.fields if isinstance(self.encoding, Quant) else (Field("value", self.encoding.element),)
+        return (Field("value", self.encoding.element),) if isinstance(self.encoding, Float) else self.encoding.fields
 
     @cached_property
     def places(self) -> dict[str, tuple[Field, int]]:
@@ -129,7 +129,11 @@ class Part(NamedTuple):
             return [quad.levels * quad.scale + quad.base for quad in self.integers(expert, row, unit, run)]
         word = self._reader(expert, row, unit)
         with _decoding():
-            values = [encoding.widen(_Block(self.layout, word, column)("value")) for column in range(RUN)]
+            if isinstance(encoding, Fp8):
+                number, run = divmod(run, encoding.runs)
+                values = [encoding.weight(_Block(self.layout, word, number), run * RUN + at) for at in range(RUN)]
+            else:
+                values = [encoding.widen(_Block(self.layout, word, column)("value")) for column in range(RUN)]
         return [vector(values[first : first + 4]) for first in range(0, RUN, 4)]
 
     def integers(self, expert: Index, row: Value, unit: Value, run: int) -> list[Quad]:

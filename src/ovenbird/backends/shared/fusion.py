@@ -78,7 +78,7 @@ def stored_table(node: Node) -> Tensor | None:
     if not isinstance(node.op, ops.GetRows):
         return None
     table, ids = node.inputs
-    by_expert = isinstance(ids.view_origin.op, ops.TopK)
+    by_expert = isinstance(ids.view_origin.op, ops.TopK | ops.HeadIds)
     return table.op.tensor if isinstance(table.op, ops.Weight) and not by_expert else None
 
 

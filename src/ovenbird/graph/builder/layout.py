@@ -79,10 +79,9 @@ def _check_window(x: Node, shape: Sequence[int], strides: Sequence[int], offset:
 
 def get_rows(table: Node, ids: Node) -> Node:
     """table[ids]"""
-    require_floats("get_rows", table)
     require_ids("get_rows", ids)
     require(len(table.shape) > 1, "get_rows needs a table of rows", table, ids)
-    return Node(ops.GetRows(), (table, ids), (*ids.shape, *table.shape[1:]))
+    return Node(ops.GetRows(), (table, ids), (*ids.shape, *table.shape[1:]), table.dtype)
 
 
 def top_k(x: Node, count: int) -> Node:
@@ -93,8 +92,9 @@ def top_k(x: Node, count: int) -> Node:
 
 
 def take(x: Node, ids: Node) -> Node:
-    """From each row of `x`, the values at the indices in the same row of `ids`."""
+    """From each row of `x`, the values at the indices in the same row of `ids`, or in its only one."""
     require_floats("take", x)
     require_ids("take", ids)
-    require(x.shape[:-1] == ids.shape[:-1] and x.dim(-1) and ids.dim(-1), "take needs a row of ids per row", x, ids)
-    return Node(ops.Take(), (x, ids), ids.shape)
+    fits = ids.shape[:-1] in (x.shape[:-1], ()) and x.dim(-1) and ids.dim(-1)
+    require(fits, "take needs a row of ids per row, or one for all", x, ids)
+    return Node(ops.Take(), (x, ids), (*x.shape[:-1], ids.dim(-1)))

@@ -9,7 +9,7 @@ from ovenbird.backends.cpu.codegen.control import Variable, call_address, loop, 
 from ovenbird.backends.cpu.codegen.maths import ceil_div, clamp, maximum, minimum
 from ovenbird.backends.cpu.codegen.values import Index, Pointer, Value, as_value
 from ovenbird.backends.cpu.isa.portable import Isa
-from ovenbird.backends.cpu.kernels import k_matmul, quant_matmul
+from ovenbird.backends.cpu.kernels import fp8_matmul, k_matmul, quant_matmul
 from ovenbird.backends.cpu.kernels.activations import BY_RUN, Rounding
 from ovenbird.backends.cpu.kernels.arguments import ByteRows, Code, FloatRows, Floats, Ints, Many, Rows
 from ovenbird.backends.cpu.kernels.float_matmul import FLOAT_TILE_TOKENS
@@ -18,7 +18,7 @@ from ovenbird.backends.cpu.kernels.strips import LINE, PLANES
 from ovenbird.backends.shared.buffers import Extent
 from ovenbird.backends.shared.language import I32, I64, isa
 
-_ROUTINE_SCRATCH_BYTES = max(quant_matmul.SCRATCH_BYTES, k_matmul.SCRATCH_BYTES)
+_ROUTINE_SCRATCH_BYTES = max(quant_matmul.SCRATCH_BYTES, k_matmul.SCRATCH_BYTES, fp8_matmul.SCRATCH_BYTES)
 
 
 class Matrix(NamedTuple):
