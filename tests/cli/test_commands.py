@@ -136,7 +136,7 @@ def test_convert_writes_the_type_asked_for_and_replaces_no_other_file(tmp_path):
     assert read_gguf(tmp_path / "out.gguf").tensors["blk.0.attn_q.weight"].type.name == "Q8_0"
     precious = shutil.copy(CHECKPOINT / "config.json", tmp_path)
     assert "is not a GGUF" in invoke("convert", CHECKPOINT, precious, status=1).stderr
-    assert "not a checkpoint" in invoke("convert", MODEL, tmp_path / "out.gguf", status=1).stderr
+    assert "itself" in invoke("convert", tmp_path / "out.gguf", tmp_path / "out.gguf", status=1).stderr
 
 
 def test_pull_fills_the_cache_and_clear_removes_only_its_entries(tmp_path):

@@ -13,7 +13,8 @@ from safetensors.numpy import save_file
 from ovenbird import ModelError, OptionError
 from ovenbird.formats.checkpoint import WEIGHTS, read_checkpoint
 from ovenbird.formats.gguf import read_gguf
-from ovenbird.loading.convert import QUANTIZE_TYPES, check_checkpoint, convert_checkpoint
+from ovenbird.formats.tensor import Tensor
+from ovenbird.loading.convert import check_checkpoint, convert_checkpoint
 from ovenbird.models import build_model
 from tests.models.running import llama_cpp_logits, outputs_of, tiny
 from tests.support import MODELS, expected_logits, fixture_path, relative_error
@@ -70,7 +71,7 @@ def test_weights_keep_their_type_and_values(tmp_path):
     assert read_gguf(checkpoint.target).metadata["general.name"] == "Tiny"
 
 
-@pytest.mark.parametrize("kind", QUANTIZE_TYPES)
+@pytest.mark.parametrize("kind", ["q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "f16", "bf16", "f32"])
 def test_quantising(kind, checkpoint):
     exact = checkpoint.convert()
     checkpoint.target = checkpoint.target.with_name("quantised.gguf")
@@ -80,7 +81,12 @@ def test_quantising(kind, checkpoint):
     assert types["output.weight"] == ("q8_0" if kind.startswith("q") else kind)
     assert types["output_norm.weight"] == "f32"
     for name, tensor in file.tensors.items():
-        assert tensor.data.tobytes() == gguf.quants.quantize(exact.tensors[name].to_array(), tensor.type).tobytes()
+        values = exact.tensors[name].to_array()
+        plain = Tensor.from_array(name, values, tensor.type)
+        if tensor.type.name.startswith(("Q4", "Q5")):  # their scales are searched for
+            assert relative_error(tensor.to_array(), values) < relative_error(plain.to_array(), values)
+        else:
+            assert tensor.data.tobytes() == plain.data.tobytes()
 
 
 @pytest.mark.peers
@@ -94,8 +100,8 @@ def test_llama_cpp_runs_bfloat16_and_quantised_files(model, kind, tmp_path):
 
 
 def test_types_that_cannot_be_made_or_cannot_hold_the_weights(checkpoint):
-    with pytest.raises(OptionError, match=r"q8_0.*'q4_k_m'.*llama-quantize"):
-        checkpoint.convert("q4_k_m")
+    with pytest.raises(OptionError, match=r"q4_k_m.*q8_0.*not 'iq2_xs'"):
+        checkpoint.convert("iq2_xs")
     checkpoint.change_weights(lambda weights: weights | {"lm_head.weight": weights["lm_head.weight"] * 1e9})
     with pytest.raises(OptionError, match=r"lm_head.*F16 cannot hold"):
         checkpoint.convert("f16")

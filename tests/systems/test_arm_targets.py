@@ -13,6 +13,10 @@ from ovenbird.backends.cpu.compiler import Compiler, Routine, build_module, host
 from ovenbird.backends.cpu.isa import choice
 from ovenbird.backends.cpu.isa.arm import NeonDotprod, NeonI8mm
 from ovenbird.backends.cpu.isa.portable import Isa
+from ovenbird.backends.cpu.kernels.rounding import RoundPanels, ToPanels
+from ovenbird.backends.shared.weights.quants import ENCODINGS
+from ovenbird.formats.tensor import TensorType
+from ovenbird.quantise.grids import GRIDS
 from tests.backends.op_cases import CASES, run_steps
 from tests.support import fixture_path
 
@@ -33,7 +37,8 @@ def routines_in_use():
         run_steps(g.Graph(build()), "cpu")
     with Engine(fixture_path("models/llama/model.gguf")) as engine:  # for the kernels that read a file
         engine.complete([1, 2, 3], max_tokens=1)
-    return list(routines)
+    rounding = [RoundPanels(GRIDS[TensorType[name]], feeds_back=True) for name in ("Q4_K", "IQ4_NL")]
+    return [*routines, ToPanels(ENCODINGS["F16"]), *rounding]
 
 
 def link_all(target):

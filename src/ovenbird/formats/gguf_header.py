@@ -28,7 +28,7 @@ _MAX_AXES = 4
 _WINDOW_BYTES = 256 << 10
 _U32 = struct.Struct("<I")
 _U64 = struct.Struct("<Q")
-_NUMBERS = {
+NUMBERS = {
     GGUFValueType[name]: struct.Struct(f"<{code}")
     for name, code in {
         "UINT8": "B", "INT8": "b", "UINT16": "H", "INT16": "h", "UINT32": "I", "INT32": "i", "UINT64": "Q",
@@ -50,6 +50,10 @@ class Placement(NamedTuple):
     @property
     def stop(self) -> int:
         return self.start + math.prod(self.shape[:-1]) * row_bytes(self.type, self.shape[-1])
+
+
+class Encoded(bytes):
+    """A metadata value as a file holds it, after the number of its type."""
 
 
 class Strings(Sequence[str]):
@@ -108,6 +112,19 @@ def parse_header(file: OpenFile) -> tuple[dict[str, Any], list[Placement]]:
     return metadata, placements
 
 
+def encoded_metadata(file: OpenFile) -> dict[str, Encoded]:
+    """The metadata of a file that `parse_header` took, for a copy that keeps each value's type and bytes."""
+    cursor = _Cursor(file)
+    cursor.take(_U32.size + _U64.size)  # the version and the tensor count
+    encoded = {}
+    for _ in range(cursor.count(MAX_KEYS)):
+        key = cursor.string(MAX_NAME_BYTES)
+        start = cursor.position
+        cursor.value(cursor.number(_U32))
+        encoded[key] = Encoded(file.read(start, cursor.position - start))
+    return encoded
+
+
 class _Cursor:
     """A position in the file, and the name of the field there for error messages."""
 
@@ -157,9 +174,9 @@ class _Cursor:
         return [self.value(item_kind, depth + 1) for _ in range(count)]
 
     def _layout(self, kind: int) -> struct.Struct:
-        if kind not in _NUMBERS:
+        if kind not in NUMBERS:
             self.fail(f"has the unknown value type {kind}")
-        return _NUMBERS[GGUFValueType(kind)]
+        return NUMBERS[GGUFValueType(kind)]
 
     def _strings(self) -> Strings:
         count = self.count(self._items_left)

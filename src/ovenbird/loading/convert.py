@@ -4,11 +4,16 @@ import logging
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ovenbird.base.errors import ModelError
+from ovenbird.base.options import Options
 from ovenbird.formats.checkpoint import INDEX, read_checkpoint, read_json
 from ovenbird.formats.fields import Fields
+from ovenbird.formats.gguf_writer import Progress
 from ovenbird.formats.model_file import ModelFile
-from ovenbird.loading.convert_output import QUANTIZE_TYPES, Progress, chosen_type, write_planned
+from ovenbird.formats.tensor import Tensor
+from ovenbird.loading.convert_output import FilePlan, chosen_type
 from ovenbird.loading.generation_config import generation_metadata, read_generation_config
 from ovenbird.loading.sentence_transformers import MODULE_FILES, convert_modules
 from ovenbird.models import Architecture, architectures, build_model
@@ -22,8 +27,6 @@ from ovenbird.models.drafter import build_drafter
 from ovenbird.models.reader import POOLINGS
 from ovenbird.vocabulary.importers.tokenizer_files import TOKENIZER_FILES, metadata_from_folder
 from ovenbird.vocabulary.vocabulary import Vocabulary
-
-__all__ = ["CHECKPOINT_FILES", "QUANTIZE_TYPES", "VERSION", "check_checkpoint", "check_tokenizer", "convert_checkpoint"]
 
 log = logging.getLogger(__name__)
 
@@ -58,12 +61,19 @@ def convert_checkpoint(
     *,
     name: str | None = None,
     progress: Progress | None = None,
+    options: Options | None = None,
 ) -> None:
     """Write `target` whole or not at all. Weights keep their exact values unless `quantize` names a type.
 
     Everything is checked before any weight is written. `progress` gets the bytes written so far, and their total.
     """
-    kind = chosen_type(quantize)
+    mix = chosen_type(quantize)
+    plan = plan_checkpoint(folder, name)
+    plan.write(target, plan.types(mix), mix, options or Options(), progress)
+
+
+def plan_checkpoint(folder: Path, name: str | None = None) -> FilePlan:
+    """The GGUF file that a checkpoint becomes, checked. No matrix is read."""
     architecture, config = _read_config(folder)
     checkpoint = read_checkpoint(folder, architecture.integer_tensors)
     conversion = Conversion(config, checkpoint, keeps_drafter=architecture.build_drafter is not None)
@@ -76,7 +86,19 @@ def convert_checkpoint(
         metadata = _plan(folder, architecture, conversion)
         log.warning("%s is converted without its drafter: %s", folder, error)
     metadata = {"general.architecture": architecture.name, "general.name": name or folder.resolve().name} | metadata
-    write_planned(target, metadata, conversion.tensors, kind, progress, architecture.float32_tensors)
+    return FilePlan(metadata, conversion.tensors, architecture.float32_tensors)
+
+
+def outline_checkpoint(folder: Path, quantize: str | None = None, name: str | None = None) -> ModelFile:
+    """The file that `convert_checkpoint` would write, with zeros for its weights."""
+    mix = chosen_type(quantize)
+    plan = plan_checkpoint(folder, name)
+    entries = plan.entries(plan.types(mix))
+    tensors = {
+        key: Tensor(key, entry.type, entry.shape, np.broadcast_to(np.uint8(0), entry.nbytes))
+        for key, entry in entries.items()
+    }
+    return ModelFile(folder, plan.labelled(entries, mix), tensors, digest=str)
 
 
 def _plan(folder: Path, architecture: Architecture, conversion: Conversion) -> dict[str, Any]:

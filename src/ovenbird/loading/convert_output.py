@@ -1,114 +1,90 @@
 """Writing a planned GGUF file, a few megabytes of weights at a time."""
 
-import math
-from collections.abc import Callable, Mapping
-from contextlib import closing
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import gguf
-import numpy as np
-from gguf import GGUFValueType
 
-from ovenbird.base.errors import OptionError
-from ovenbird.base.files import atomic_path
-from ovenbird.formats.tensor import BLOCK_SIZES, Tensor, TensorType, row_bytes
+from ovenbird.base.options import Options
+from ovenbird.formats.gguf_header import Encoded
+from ovenbird.formats.gguf_writer import Entry, Progress, write_gguf
+from ovenbird.formats.tensor import Tensor, TensorType
 from ovenbird.models.convert.conversion import Planned
-
-Progress = Callable[[int, int], None]
-
-QUANTIZE_TYPES = ("q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "f16", "bf16", "f32")
-
-# llama.cpp needs these in float32, like every vector. They are small, and routers are sensitive.
-_ALWAYS_F32 = ("norm.", "conv1d.", ".conv.", "ffn_gate_inp", "position_embd.", "token_types.", "cls.")
-_VALUE_TYPES = {
-    "bool": GGUFValueType.BOOL,
-    "int": GGUFValueType.UINT32,
-    "int32": GGUFValueType.INT32,
-    "float": GGUFValueType.FLOAT32,
-    "float32": GGUFValueType.FLOAT32,
-    "str": GGUFValueType.STRING,
-    "uint64": GGUFValueType.UINT64,
-    "uint8": GGUFValueType.UINT8,
-}
+from ovenbird.quantise.mixes import Mix, choose_types, find_mix
 
 
-def chosen_type(quantize: str | None) -> TensorType | None:
-    if quantize is None:
-        return None
-    if not isinstance(quantize, str) or quantize.lower() not in QUANTIZE_TYPES:
-        raise OptionError(
-            f"quantize must be one of {', '.join(QUANTIZE_TYPES)}, not {quantize!r}. K and IQ types such as Q4_K_M "
-            "can be run but not made: convert without quantize, then use llama.cpp's llama-quantize"
-        )
-    return TensorType[quantize.upper()]
+@dataclass(frozen=True)
+class FilePlan:
+    """What a GGUF file is to hold. `float32` has parts of the names of further matrices that are never quantised."""
+
+    metadata: Mapping[str, Any]
+    tensors: Mapping[str, Planned]
+    float32: tuple[str, ...] = ()
+    encoded: Mapping[str, Encoded] = field(default_factory=dict)  # values of `metadata` as their file had them
+
+    def types(self, mix: Mix | None, *, calibrated: bool = False) -> dict[str, TensorType]:
+        return choose_types(mix, self.metadata, self.tensors, self.float32, calibrated=calibrated)
+
+    def entries(self, types: Mapping[str, TensorType]) -> dict[str, Entry]:
+        return {name: Entry(types[name], planned.shape) for name, planned in self.tensors.items()}
+
+    def labelled(self, entries: Mapping[str, Entry], mix: Mix | None) -> dict[str, Any]:
+        """The metadata, with the keys that say how the file is quantised: by its `mix`, or its commonest type."""
+        file_type = mix.file_type if mix else _commonest_file_type(entries)
+        labels = {"general.file_type": int(file_type), "general.quantization_version": gguf.GGML_QUANT_VERSION}
+        return {**self.metadata, **labels}
+
+    def header_values(self, entries: Mapping[str, Entry], mix: Mix | None) -> dict[str, Any]:
+        return {key: self.encoded.get(key, value) for key, value in self.labelled(entries, mix).items()}
+
+    def write(
+        self,
+        target: Path,
+        types: Mapping[str, TensorType],
+        mix: Mix | None,
+        options: Options,
+        progress: Progress | None = None,
+    ) -> None:
+        """Write `target` whole or not at all. Each tensor is rounded to its type, unless it has that already."""
+        from ovenbird.quantise.importance import guess_guide
+        from ovenbird.quantise.rounding import Guide, Rounder
+
+        def pieces() -> Iterator[tuple[Tensor, TensorType, Guide | None]]:
+            for name, planned in self.tensors.items():
+                guide = guess_guide(name, self.tensors)
+                for piece in planned.pieces():
+                    yield piece, types[name], guide
+
+        entries = self.entries(types)
+        write_gguf(target, self.header_values(entries, mix), entries, Rounder(options).encode(pieces()), progress)
+
+
+def chosen_type(quantize: str | None) -> Mix | None:
+    return None if quantize is None else find_mix(quantize)
 
 
 def write_planned(
     target: Path,
     metadata: Mapping[str, Any],
     tensors: Mapping[str, Planned],
-    quantize: TensorType | None,
+    mix: Mix | None,
     progress: Progress | None,
     float32: tuple[str, ...] = (),
+    options: Options | None = None,
 ) -> None:
-    """`float32` has parts of the names of further matrices that are never quantised."""
-    output = "output.weight" if "output.weight" in tensors else "token_embd.weight"
-    kinds = {name: _stored_type(name, planned, quantize, name == output, float32) for name, planned in tensors.items()}
-    sizes = {name: math.prod(t.shape[:-1]) * row_bytes(kinds[name], t.shape[-1]) for name, t in tensors.items()}
-    overall = quantize or tensors[output if output in tensors else max(sizes, key=sizes.__getitem__)].type
-    with atomic_path(target) as partial:
-        with closing(gguf.GGUFWriter(partial, metadata["general.architecture"])) as writer:
-            writer.add_file_type(
-                gguf.LlamaFileType["ALL_F32" if overall == TensorType.F32 else f"MOSTLY_{overall.name}"]
-            )
-            writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-            for key, value in metadata.items():
-                if key != "general.architecture":
-                    _add_value(writer, key, value)
-            for name, planned in tensors.items():
-                kind = gguf.GGMLQuantizationType(kinds[name])
-                writer.add_tensor_info(name, planned.shape, np.dtype(np.float32), sizes[name], kind)
-            writer.write_header_to_file()
-            writer.write_kv_data_to_file()
-            writer.write_ti_data_to_file()
-        done = 0
-        total = sum(sizes.values())
-        with partial.open("ab") as file:
-            for name, planned in tensors.items():
-                writer.write_padding(file, file.tell())
-                for piece in planned.pieces():
-                    done += file.write(_encoded(piece, kinds[name]).data)
-                    if progress:
-                        progress(done, total)
-            writer.write_padding(file, file.tell())
+    """Write a `FilePlan` of these parts in the types of `mix`. `options` give the threads and the cache."""
+    plan = FilePlan(metadata, tensors, float32)
+    plan.write(target, plan.types(mix), mix, options or Options(), progress)
 
 
-def _stored_type(
-    name: str, planned: Planned, quantize: TensorType | None, is_output: bool, float32: tuple[str, ...]
-) -> TensorType:
-    if len(planned.shape) == 1 or not name.endswith(".weight") or any(part in name for part in _ALWAYS_F32 + float32):
-        return TensorType.F32
-    block = BLOCK_SIZES[quantize or planned.type][0]
-    if quantize is None or planned.shape[-1] % block:
-        return planned.type
-    return TensorType.Q8_0 if is_output and block > 1 else quantize  # errors there reach the logits undamped
-
-
-def _encoded(piece: Tensor, kind: TensorType) -> np.ndarray:
-    if kind == piece.type:
-        return piece.data
-    try:
-        with np.errstate(over="raise", invalid="ignore"):
-            return Tensor.from_array(piece.name, piece.to_array(), kind).data
-    except FloatingPointError as error:
-        raise OptionError(f"{piece.name} has values that {kind.name} cannot hold; leave quantize out") from error
-
-
-def _add_value(writer: gguf.GGUFWriter, key: str, value: Any) -> None:
-    if not isinstance(value, list | tuple | np.ndarray):
-        kind = GGUFValueType.INT32 if key == "general.sampling.top_k" else _VALUE_TYPES[type(value).__name__]
-        writer.add_key_value(key, value, kind)
-    elif len(value):  # the writer takes no empty array
-        items = value.tolist() if isinstance(value, np.ndarray) else value
-        writer.add_key_value(key, items, GGUFValueType.ARRAY, _VALUE_TYPES[type(value[0]).__name__])
+def _commonest_file_type(entries: Mapping[str, Entry]) -> int:
+    sizes: Counter[TensorType] = Counter()
+    for entry in entries.values():
+        sizes[entry.type] += entry.nbytes if len(entry.shape) > 1 else 0
+    name = sizes.most_common(1)[0][0].name
+    labels = gguf.LlamaFileType.__members__
+    spellings = (f"ALL_{name}", f"MOSTLY_{name}", f"MOSTLY_{name}_M", f"MOSTLY_{name}_MOE", "GUESSED")
+    return next(labels[spelling] for spelling in spellings if spelling in labels)

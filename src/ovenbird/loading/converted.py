@@ -13,8 +13,10 @@ from ovenbird.base.progress import reporter
 from ovenbird.formats.checkpoint import weight_files
 from ovenbird.formats.gguf import read_gguf
 from ovenbird.formats.model_file import ModelFile
+from ovenbird.formats.quants import FLOAT_TYPES
 from ovenbird.loading.convert import CHECKPOINT_FILES, VERSION, check_checkpoint, convert_checkpoint
 from ovenbird.loading.convert_projector import convert_projector, plan_projector
+from ovenbird.loading.convert_output import chosen_type
 from ovenbird.loading.description import describe_file
 from ovenbird.loading.model import Model, model_from_file
 from ovenbird.loading.sources import Source
@@ -41,32 +43,33 @@ def prepare(source: Source, options: Options) -> None:
     open_checkpoint(source, options)
 
 
-def write_gguf(source: Source, target: Path, quantize: str | None) -> None:
-    convert_checkpoint(source.path, target, quantize, name=source.name, progress=reporter(f"Converting {source.name}"))
+def write_gguf(source: Source, target: Path, quantize: str | None, options: Options | None = None) -> None:
+    progress = reporter(f"Converting {source.name}")
+    convert_checkpoint(source.path, target, quantize, name=source.name, progress=progress, options=options)
 
 
 def write_projector(source: Source, target: Path, quantize: str | None) -> None:
+    if (mix := chosen_type(quantize)) and mix.usual not in FLOAT_TYPES:
+        quantize = "q8_0"
     convert_projector(source.path, target, quantize, source.name, reporter(f"Converting the tower of {source.name}"))
 
 
 def open_projector(source: Source, options: Options) -> ModelFile:
-    return _converted(source, options, write_projector)
+    return _converted(source, options, "tower", lambda path: write_projector(source, path, options.quantize))
 
 
 def open_checkpoint(source: Source, options: Options) -> ModelFile:
     check_checkpoint(source.path)
-    return _converted(source, options, write_gguf)
+    return _converted(source, options, "model", lambda path: write_gguf(source, path, options.quantize, options))
 
 
-def _converted(source: Source, options: Options, write: Callable[[Source, Path, str | None], None]) -> ModelFile:
+def _converted(source: Source, options: Options, part: str, write: Callable[[Path], None]) -> ModelFile:
     """A GGUF file in the cache, whose `path` stays the checkpoint's so that errors name what the user named."""
     cache = DiskCache(options.cache_folder)
-    quantize = options.quantize
-    key = cache_key(VERSION, write.__name__, source.name, quantize and quantize.lower(), _file_states(source.path))
+    mix = chosen_type(options.quantize)
+    key = cache_key(VERSION, part, source.name, mix and mix.name, _file_states(source.path))
     try:
-        file = cache.obtain_file(
-            "models", key, lambda path: write(source, path, quantize), lambda path: read_gguf(path, cache)
-        )
+        file = cache.obtain_file("models", key, write, lambda path: read_gguf(path, cache))
     except OSError as error:
         raise ModelError(f"cannot convert {source.name} ({error}); set cache_dir to a folder with room") from error
     return replace(file, path=source.path)

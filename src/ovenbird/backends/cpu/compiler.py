@@ -5,7 +5,6 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from functools import cache
 from typing import Any, ClassVar
 
 import llvmlite
@@ -78,11 +77,16 @@ class _Loader:
         return self.engine.get_function_address(name)
 
 
-@cache
+_loaders: list[_Loader] = []
+
+
 def _loader() -> _Loader:
-    loader = _Loader()
-    around_fork(Rank.COMPILER, Hooks(loader.lock.acquire, loader.lock.release, loader.lock.release))
-    return loader
+    """Threads that come at once may each make one. All must use the same, or code would be freed while it runs."""
+    if not _loaders:
+        loader = _Loader()
+        around_fork(Rank.COMPILER, Hooks(loader.lock.acquire, loader.lock.release, loader.lock.release))
+        _loaders.append(loader)
+    return _loaders[0]
 
 
 def _target_machine(processor: tuple[str, str]) -> Any:
