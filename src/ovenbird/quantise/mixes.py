@@ -40,20 +40,20 @@ class Shaped(Protocol):
 
 
 class Place(NamedTuple):
-    """A matrix's turn among the `count` layers that have one in its role."""
+    """A matrix's turn among the `layers` that have one in its role."""
 
     turn: int
-    count: int
+    layers: int
     shares_keys: bool  # four or more query heads share a key head, so the values' matrix is small and matters more
 
     @property
     def is_early(self) -> bool:
-        return self.turn < self.count // 8
+        return self.turn < self.layers // 8
 
     @property
     def is_favoured(self) -> bool:
         """Half of the layers are: the first and last eighths, and every third between them."""
-        return self.is_early or self.turn >= 7 * self.count // 8 or (self.turn - self.count // 8) % 3 == 2
+        return self.is_early or self.turn >= 7 * self.layers // 8 or (self.turn - self.layers // 8) % 3 == 2
 
 
 Rule = Callable[[Place], T | None]
@@ -100,7 +100,7 @@ _MIXES = (
         T.Q3_K,
         values=lambda place: T.Q5_K if place.turn < 2 else T.Q4_K,
         attention_output=_always(T.Q4_K),
-        down=lambda place: T.Q5_K if place.turn < place.count // 16 else T.Q4_K,
+        down=lambda place: T.Q5_K if place.turn < place.layers // 16 else T.Q4_K,
     ),
     Mix("Q3_K_L", T.Q3_K, values=_always(T.Q5_K), attention_output=_always(T.Q5_K), down=_always(T.Q5_K)),
     Mix("IQ4_XS", T.IQ4_XS, values=_shared(T.Q5_K), down=_early(T.Q5_K)),

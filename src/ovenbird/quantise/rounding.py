@@ -74,7 +74,7 @@ class Rounder:
         with ThreadPoolExecutor(threads, "ovenbird-quantise") as pool:
             for piece, kind, guide in work:
                 waiting.append(pool.submit(self._round_piece, piece, kind, guide))
-                if len(waiting) > threads:
+                while len(waiting) > (0 if kind in FLOAT_TYPES else threads):  # a cast only waits for the disk
                     yield waiting.popleft().result()
             while waiting:
                 yield waiting.popleft().result()
