@@ -30,7 +30,7 @@ COMMANDS = {
     "pull": "files:pull",
     "list": "files:list_models",
     "rm": "files:remove_model",
-    "convert": "files:convert",
+    "convert": "convert:convert",
     "bench": "bench:bench",
     "perplexity": "perplexity:perplexity",
     "devices": "inspect:devices",

@@ -1,13 +1,10 @@
-"""Commands that fetch, list, convert and delete files."""
+"""Commands that fetch, list and delete files."""
 
 from collections import defaultdict
 from datetime import datetime
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Any
 
-import typer
-
-from ovenbird.base.errors import ModelError, OptionError
+from ovenbird.base.errors import OptionError
 from ovenbird.cli.flags import ENGINE, JsonFlag, ModelArgument, only, with_flags
 from ovenbird.cli.terminal import note, readable_size, show, show_json, show_table
 
@@ -59,48 +56,6 @@ def remove_model(model: ModelArgument, *, options: dict[str, Any]) -> None:
     show(f"freed {readable_size(removal.freed)}")
     for reason in removal.left:
         show(f"left: {reason}")
-
-
-@with_flags(options=only(ENGINE, "quantize"))
-def convert(
-    model: ModelArgument,
-    target: Annotated[Path, typer.Argument(metavar="OUT.gguf", help="The file to write.")],
-    *,
-    options: dict[str, Any],
-) -> None:
-    """Write a checkpoint as a GGUF file that llama.cpp runs too, with any mmproj-OUT.gguf and mtp-OUT.gguf."""
-    from ovenbird.loading.convert_projector import tower_kind
-    from ovenbird.loading.converted import write_gguf, write_projector
-    from ovenbird.loading.drafters import find_assistant
-    from ovenbird.loading.sources import locate
-
-    _check_target(target)
-    source = locate(model)
-    if not source.path.is_dir():
-        raise ModelError(f"{model} is not a checkpoint; convert takes a safetensors folder or its hub id")
-    companions = []
-    if tower_kind(source.path):
-        companions.append(("projector", write_projector, source, target.with_name(f"mmproj-{target.stem}.gguf")))
-    if assistant := find_assistant(source):
-        companions.append(("assistant", write_gguf, assistant, target.with_name(f"mtp-{target.stem}.gguf")))
-    for *_, path in companions:
-        _check_target(path)
-    write_gguf(source, target, options.get("quantize"))
-    note(f"wrote {target} ({readable_size(target.stat().st_size)})")
-    for noun, write, origin, path in companions:
-        try:
-            write(origin, path, options.get("quantize"))
-        except ModelError as error:  # the text model is whole without it
-            note(f"the {noun} is left out: {error}")
-        else:
-            note(f"wrote {path} ({readable_size(path.stat().st_size)})")
-
-
-def _check_target(target: Path) -> None:
-    if target.is_dir() or not target.parent.is_dir():
-        raise OptionError(f"cannot write {target}: name a file in a folder that exists")
-    if target.exists() and not (target.is_file() and _holds_gguf(target)):
-        raise OptionError(f"{target} exists and is not a GGUF file; remove it or choose another name")
 
 
 @with_flags(options=only(ENGINE, "cache_dir"))
@@ -158,9 +113,3 @@ def _open_cache(options: dict[str, Any]) -> "DiskCache":
     from ovenbird.base.options import Options
 
     return DiskCache(Options(**options).cache_folder)
-
-
-def _holds_gguf(path: Path) -> bool:
-    """Or nothing at all, like a file from `mktemp`."""
-    with path.open("rb") as file:
-        return file.read(4) in (b"GGUF", b"")

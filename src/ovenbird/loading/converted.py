@@ -15,8 +15,8 @@ from ovenbird.formats.gguf import read_gguf
 from ovenbird.formats.model_file import ModelFile
 from ovenbird.formats.quants import FLOAT_TYPES
 from ovenbird.loading.convert import CHECKPOINT_FILES, VERSION, check_checkpoint, convert_checkpoint
-from ovenbird.loading.convert_projector import convert_projector, plan_projector
 from ovenbird.loading.convert_output import chosen_type
+from ovenbird.loading.convert_projector import convert_projector, plan_projector
 from ovenbird.loading.description import describe_file
 from ovenbird.loading.model import Model, model_from_file
 from ovenbird.loading.sources import Source

@@ -12,13 +12,14 @@ from ovenbird.formats.fields import Fields
 from ovenbird.formats.gguf import read_gguf
 from ovenbird.formats.model_file import ModelFile
 from ovenbird.formats.quants import FLOAT_TYPES
-from ovenbird.formats.tensor import TensorType, identity_within
+from ovenbird.formats.tensor import identity_within
 from ovenbird.formats.whisper_cpp import read_whisper_cpp
 from ovenbird.loading import model_formats
 from ovenbird.loading.convert_output import chosen_type, write_planned
 from ovenbird.loading.sources import Source
 from ovenbird.models import whisper
 from ovenbird.models.convert.conversion import Planned
+from ovenbird.quantise.mixes import Mix
 from ovenbird.speech.tokens import whisper_cpp_metadata
 from ovenbird.vocabulary.importers.tokenizer_files import metadata_from_folder
 
@@ -39,7 +40,7 @@ def open_whisper(source: Source, options: Options) -> ModelFile:
                 f"{source.path} is not a Whisper speech model; transcribe with one such as openai/whisper-base or a "
                 "ggml-*.bin file, and give a language model to `ovenbird run` or ovenbird.Engine"
             )
-    return _quantized(file, kind, cache, source.name) if kind else file
+    return _quantized(file, kind, cache, source.name, options) if kind else file
 
 
 def _open_whisper_cpp(path: Path, cache: DiskCache) -> ModelFile:
@@ -68,7 +69,7 @@ def _fields(path: Path) -> Fields:
     return Fields(path, read_json(path) if path.exists() else {})
 
 
-def _quantized(file: ModelFile, kind: TensorType, cache: DiskCache, name: str) -> ModelFile:
+def _quantized(file: ModelFile, kind: Mix, cache: DiskCache, name: str, options: Options) -> ModelFile:
     """Only the matrices change. They are kept in the cache as a GGUF file."""
     if any(tensor.type not in FLOAT_TYPES for tensor in file.tensors.values()):
         raise OptionError(f"{file.path} is quantised already; leave quantize out")
@@ -80,7 +81,8 @@ def _quantized(file: ModelFile, kind: TensorType, cache: DiskCache, name: str) -
 
     def write(path: Path) -> None:
         planned = {stored_name: Planned.of(tensor) for stored_name, tensor in matrices.items()}
-        write_planned(path, {"general.architecture": "whisper"}, planned, kind, reporter(f"Quantising {name}"))
+        progress = reporter(f"Quantising {name}")
+        write_planned(path, {"general.architecture": "whisper"}, planned, kind, progress, options=options)
 
     if not matrices:
         return file
