@@ -93,6 +93,13 @@ def test_a_radius_is_a_window_in_both_directions(device, mode):
     assert_attends(device, mode, abs(OFFSETS) <= 20, radius=20)
 
 
+def test_a_chunked_query_sees_back_to_the_start_of_its_chunk():
+    chunks = np.arange(LENGTH) // 40
+    assert_attends(
+        "reference", None, (chunks == chunks[:, None]) & (OFFSETS <= 0), causal=True, window=40, chunked=True
+    )
+
+
 @pytest.mark.parametrize(("device", "mode"), MODES)
 def test_every_query_can_be_kept_within_a_range(device, mode):
     assert_attends(device, mode, np.isin(np.arange(LENGTH), range(40, 135)), within=range(40, 135))

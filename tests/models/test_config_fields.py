@@ -12,7 +12,7 @@ import pytest
 
 from ovenbird import ModelError
 from ovenbird.formats.gguf import read_gguf
-from ovenbird.loading.convert import convert_checkpoint
+from ovenbird.loading.convert import check_checkpoint, convert_checkpoint
 from ovenbird.models import architectures, build_model
 from tests.models import test_variants as variants
 from tests.models.running import outputs_of, randomise
@@ -32,6 +32,7 @@ ENCODERS = {
     "xlm-roberta": {},
 }
 DECODERS = {model_type: settings for model_type, settings, _ in reversed(variants.VARIANTS.values())} | {
+    "ernie4_5_moe": variants.ERNIE_MOE | {"moe_num_experts": 8, "moe_k": 1},  # so that moe_norm_min counts
     "gemma": {"head_dim": 16},
     "gpt2": {"n_inner": 96},
     "granitemoehybrid": variants.GRANITE_H | {"num_local_experts": 4, "num_experts_per_tok": 2},
@@ -44,6 +45,7 @@ DECODERS = {model_type: settings for model_type, settings, _ in reversed(variant
     "qwen2_vl_text": variants.MROPE,
     "qwen3": WINDOWS | {"head_dim": 16},
     "qwen3_vl_text": variants.MROPE | {"head_dim": 16},
+    "qwen3_vl_moe_text": variants.MROPE | variants.EXPERTS,
     "qwen4_exp_text": variants.QWEN4 | {"indexer_kv_heads": 1},
 }
 FLAT_FORMS = {"qwen2_vl", "qwen2_5_vl"}  # older spellings of the same fields as their text parts have
@@ -179,6 +181,10 @@ class Pair:
     def ours(self):
         target = self.folder / "model.gguf"
         convert_checkpoint(self.folder, target)
+        try:
+            check_checkpoint(self.folder)
+        except ModelError as error:
+            pytest.fail(f"it converts, but would not be downloaded: {error}")
         content = hash(target.read_bytes())
         if content not in self._results:
             file = read_gguf(target)

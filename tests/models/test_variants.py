@@ -88,6 +88,35 @@ INKLING = {
     "n_routed_experts": 4, "num_experts_per_tok": 4, "route_scale": 2.0, "n_layers_per_attn_res_block": 1,
 }  # fmt: skip
 LOOP = {"loop_layer_index_start": 1, "loop_layer_index_end": 4, "loop_num_passes": 2, "loop_gate_rank": 8}
+GROUPS = {"n_routed_experts": 12, "n_group": 3, "topk_group": 2}
+ALTERNATING = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 8}
+QWEN2_MOE = EXPERTS | {"shared_expert_intermediate_size": 48}
+QWEN3_NEXT = QWEN2_MOE | {key: value for key, value in QWEN35.items() if key != "rope_parameters"}
+GLM4_MOE = {"head_dim": 32, "n_routed_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
+ERNIE_MOE = {"moe_num_experts": 6, "moe_k": 3, "moe_intermediate_size": 32}
+LLAMA4 = {
+    "head_dim": 16, "intermediate_size_mlp": 48, "num_local_experts": 4, "interleave_moe_layer_step": 2,
+    "no_rope_layer_interval": 2, "attention_chunk_size": 10, "floor_scale": 6, "attn_scale": 0.5,
+}  # fmt: skip
+SCOUT = {"num_hidden_layers": 4, "head_dim": 16, "num_local_experts": 4, "no_rope_layers": [], "rope_parameters": {
+    "rope_type": "llama3", "rope_theta": 5e5, "factor": 16.0, "original_max_position_embeddings": 64,
+    "low_freq_factor": 1.0, "high_freq_factor": 1.0,
+}}  # fmt: skip
+FALCON_H1 = {
+    "head_dim": 32, "mamba_d_ssm": 96, "mamba_n_heads": 6, "mamba_d_state": 16, "mamba_chunk_size": 16,
+    "mamba_norm_before_gate": False, "embedding_multiplier": 5.7, "lm_head_multiplier": 0.04, "key_multiplier": 0.4,
+    "attention_in_multiplier": 1.3, "mlp_multipliers": [0.9, 0.6], "ssm_multipliers": [0.35, 0.25, 0.35, 0.5, 0.35],
+}  # fmt: skip
+GEMMA3N = {
+    "num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2, "sliding_window": 8,
+    "head_dim": 16, "hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": 200, "num_kv_shared_layers": 2,
+    "laurel_rank": 8, "altup_num_inputs": 3, "activation_sparsity_pattern": [0.9, 0.5, 0.0, 0.0],
+    "intermediate_size": [96, 64, 96, 32],
+}  # fmt: skip
+HUNYUAN = {"head_dim": 32, "rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "alpha": 50.0, "factor": 1.0}}
+OLMO3 = ALTERNATING | {
+    "rope_parameters": {"full_attention": YARN, "sliding_attention": {"rope_type": "default", "rope_theta": 1e3}}
+}
 
 # Each has its model type, its settings, and whether llama.cpp computes the same.
 VARIANTS = {
@@ -127,6 +156,28 @@ VARIANTS = {
     "qwen4 moe": ("qwen4_moe_text", QWEN4, True),
     "qwen4, dense": ("qwen4_text", QWEN4_DENSE, False),
     "inkling 2": ("inkling2_text", INKLING, True),
+    "deepseek v2 with groups": ("deepseek_v2", LATENT | GROUPS | {"topk_method": "group_limited_greedy"}, False),
+    "qwen3 moe with a dense layer": ("qwen3_moe", EXPERTS | {"mlp_only_layers": [0]}, False),
+    "qwen2 moe with windows": ("qwen2_moe", QWEN2_MOE | {"use_sliding_window": True, "sliding_window": 8}, False),
+    "qwen3-next 80B": ("qwen3_next", QWEN3_NEXT, True),
+    "glm-4 32B": ("glm4", {"head_dim": 16, "attention_bias": False}, True),
+    "glm-4.5 air, with groups": ("glm4_moe", GLM4_MOE | GROUPS | {"attention_bias": True}, True),
+    "ernie 4.5 0.3B": ("ernie4_5", {"head_dim": 32}, True),
+    "ernie 4.5 300B": ("ernie4_5_moe", ERNIE_MOE | {"moe_num_shared_experts": 0, "tie_word_embeddings": False}, True),
+    "llama 4 with small chunks": ("llama4_text", LLAMA4, False),
+    "llama 4 maverick, two experts": ("llama4_text", LLAMA4 | {"use_qk_norm": False, "num_experts_per_tok": 2}, False),
+    "llama 4 scout": ("llama4_text", SCOUT | {"intermediate_size_mlp": 48}, True),
+    "falcon-h1 0.5B, tied": ("falcon_h1", FALCON_H1 | {"tie_word_embeddings": True}, True),
+    "gemma 3n, sliced": ("gemma3n_text", GEMMA3N, False),
+    "granite moe, shared": ("granitemoeshared", {"shared_intermediate_size": 48, "attention_multiplier": 0.25}, True),
+    "granite 3 moe": ("granitemoe", {"num_local_experts": 5, "attention_multiplier": 0.25}, True),
+    "command a": ("cohere2", ALTERNATING, True),
+    "exaone 4 32B": ("exaone4", ALTERNATING, False),
+    "hunyuan 7B": ("hunyuan_v1_dense", HUNYUAN, True),
+    "olmo 2 7B": ("olmo2", {"num_key_value_heads": 4}, True),
+    "olmo 3": ("olmo3", OLMO3, True),
+    "starcoder2 with a short window": ("starcoder2", {"sliding_window": 8, "tie_word_embeddings": False}, False),
+    "phi-1.5": ("phi", {}, True),
     "inkling 2, looped to the end": ("inkling2_loop_text", INKLING | LOOP, True),
 }  # fmt: skip
 
@@ -142,6 +193,8 @@ WRAPPERS = {
     "lfm2_vl": ({"model_type": "lfm2", "full_attn_idxs": [1]}, SEEING),
     "qwen2_5_vl": (MROPE, QWEN_SEEING),
     "qwen3_vl": (MROPE | {"head_dim": 16}, QWEN_SEEING | {"deepstack_visual_indexes": []}),
+    "qwen3_vl_moe": (MROPE | EXPERTS | {"moe_intermediate_size": 24}, QWEN_SEEING | {"deepstack_visual_indexes": []}),
+    "llama4": (LLAMA4, SEEING | {"intermediate_size": 64, "image_size": 28}),
     "qwen3_5": (QWEN35, QWEN_SEEING),
     "qwen3_5_moe": (VARIANTS["qwen3.5 moe"][1], QWEN_SEEING),
     "qwen4_moe": (QWEN4, QWEN_SEEING),

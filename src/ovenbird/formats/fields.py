@@ -12,6 +12,10 @@ MAX_COUNT = 1 << 24
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
+class UnsupportedError(ModelError):
+    """The file is sound, but it is of a variant that is not implemented."""
+
+
 class Fields:
     """A file's settings, with a getter for each type.
 
@@ -106,7 +110,7 @@ class Fields:
                 raise self.unsupported(f"{self.prefix}{key} = {reprlib.repr(value)}")
 
     def unsupported(self, what: str, advice: str = "docs/models.md lists what is") -> ModelError:
-        return ModelError(f"{self.source}: {what} is not supported; {advice}")
+        return UnsupportedError(f"{self.source}: {what} is not supported; {advice}")
 
     def damaged(self, problem: str) -> ModelError:
         return ModelError(f"{self.source}: {problem}; download or convert the model again")

@@ -258,6 +258,7 @@ class Attention(Op):
     block_size: int = _optional(0)
     blocks_kept: int = _optional(0)
     within: range | None = _optional(None)
+    chunked: bool = _optional(False)
     stores: bool = _optional(True)  # if not, q is the only input, and it reads a slot that another op fills
 
     __repr__ = _describe

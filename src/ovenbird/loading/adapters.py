@@ -135,10 +135,11 @@ def _read_peft(folder: Path, base: ModelFile) -> Iterator[_Change]:
         if (copy := _PEFT_COPY.fullmatch(name)) and not _equals_base(tensors.pop(name), copy["module"], base):
             raise config.unsupported(f"an adapter with its own values for {copy['module']}", _ADVICE)
     names = _name_map(base)
+    changed = architectures.of_file(Fields(base.path, base.metadata)).changed_matrices
     for module, down, up in _pairs(config, tensors, _PEFT_HALF):
         # Conversion fuses the delta net's matrices and reorders their heads.
         matrix = None if ".linear_attn." in module else _gguf_name(names, module)
-        if matrix is None:
+        if matrix is None or matrix.rpartition(".")[2] in changed:
             raise config.unsupported(f"adapting {module}", _ADVICE)
         divisor = math.sqrt(len(down)) if config.flag("use_rslora", False) else len(down)
         yield _Change(f"{matrix}.weight", down, _in_gguf_order(up, matrix, base), _alpha(config, module) / divisor)

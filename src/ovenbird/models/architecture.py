@@ -36,6 +36,7 @@ class Architecture:
     integer_tensors: tuple[str, ...] = ()  # the endings of the names of those that it needs from a checkpoint
     float32_tensors: tuple[str, ...] = ()  # parts of the names of its own matrices that are never quantised
     interleaves_pairs: bool = False  # conversion reorders the rows of Q and K, so an adapter's must follow
+    changed_matrices: tuple[str, ...] = ()  # those that conversion changes otherwise, so that no PEFT adapter fits
     build_drafter: Callable[[Reader, Reader], Prediction] | None = None  # from the drafter's file and the model's
     drafts_for: str | None = None  # it is no model, but the drafter of those with this architecture, or of `ANY`
     two_way_tokens: int = 0  # the usual size of a picture whose tokens see each other

@@ -90,7 +90,9 @@ class Reader(Fields):
         if name not in self._tensors:
             raise self.damaged(f"the tensor {name} is missing")
         tensor = self._tensors[name]
-        found = (1,) * (len(shape) - len(tensor.shape)) + tensor.shape  # GGUF writers drop leading ones
+        found = (1,) * (len(shape) - len(tensor.shape)) + tensor.shape  # GGUF writers drop leading ones, or keep more
+        while len(found) > len(shape) and found[0] == 1:
+            found = found[1:]
         if len(found) != len(shape) or 0 in found or any(n not in (None, m) for n, m in zip(shape, found, strict=True)):
             implied = str(list(shape)).replace("None", "any")
             raise self.damaged(f"the tensor {name} has the shape {list(found)}, but {self._sizes()} imply {implied}")

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 ENDINGS = (
     *("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|ifm|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|eot|>"),
     *("<|end|>", "<end_of_turn>", "<end_of_utterance>", "<turn|>", "<|tool_response>"),
+    *("<|eom|>", "<|observation|>", "<|END_OF_TURN_TOKEN|>", "[|endofturn|]"),
     *("[e~[", "<\uff5cend\u2581of\u2581sentence\uff5c>", "<|return|>", "<|call|>", "<|calls|>", "<|flush|>"),
     *("<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<|file_sep|>", "<|fim_repo|>", "<|repo_name|>", "<fim-repo>"),
 )

@@ -37,6 +37,8 @@ def attention(t: Translation, node: Node, op: ops.Attention, q: Value, k: Value,
     mask = _mask(t, op, slot, extras)
     if within := op.within:
         mask += t.once((within, slot.window), lambda: _range_mask(t, slot, within))
+    if op.chunked:
+        mask += t.once(("chunks", slot.window), lambda: _chunk_mask(t, slot))
     if t.form.keeping == Keeping.VARIABLES and not (op.soft_cap or slot.latent or extras.keys() - {"lookahead"}):
         all_keys = _variable_rows(t, slot, "keys", k)
         all_values = _variable_rows(t, slot, "values", v)
@@ -81,6 +83,13 @@ def _range_mask(t: Translation, slot: ops.KVSlot, within: range) -> Value:
     started = opset.greater_equal(positions, integers(within.start))
     inside = opset.logical_and(started, opset.less(positions, integers(within.stop)))
     return opset.select(inside, floats(0), floats(-np.inf))
+
+
+def _chunk_mask(t: Translation, slot: ops.KVSlot) -> Value:
+    assert slot.window
+    positions = unsqueeze(t.parameter("positions", (Axis.TOKENS,), "i32"), 1)
+    in_chunk = _offsets(t, slot) + opset.floor_mod(positions, integers(slot.window))
+    return opset.select(opset.greater_equal(in_chunk, integers(0)), floats(0), floats(-np.inf))
 
 
 def _relative_bias(t: Translation, node: Node, op: ops.Attention, slot: ops.KVSlot, entries: Value) -> Value:

@@ -82,7 +82,8 @@ def masks(kinds: Iterable[bool], window: int | None, queries: np.ndarray, keys: 
 
 
 def needs_offsets(op: ops.Attention) -> bool:
-    return op.radius is not None or bool(op.within) or not {"relative_bias", "lookahead"}.isdisjoint(op.extras)
+    is_bounded = op.radius is not None or bool(op.within) or op.chunked
+    return is_bounded or not {"relative_bias", "lookahead"}.isdisjoint(op.extras)
 
 
 def offsets(window: int | None, queries: np.ndarray, keys: np.ndarray) -> dict[str, np.ndarray]:

@@ -23,7 +23,7 @@ _ATTRIBUTES: dict[type, str] = {
     ops.Take: "",
     ops.HeadIds: "",
     ops.Rope: "frequencies interleaved magnitude axes",
-    ops.Attention: "scale slot causal soft_cap radius extras bias_start block_size blocks_kept within",
+    ops.Attention: "scale slot causal soft_cap radius extras bias_start block_size blocks_kept within chunked",
     ops.SsmConv: "slot",
     ops.SsmScan: "slot",
     ops.GatedDeltaNet: "slot",

@@ -69,6 +69,8 @@ def _attention(
     visible = offsets > -window
     if op.causal:
         visible &= offsets <= (extras["lookahead"].clip(0)[:, None] if "lookahead" in extras else 0)
+    if op.chunked:
+        visible &= offsets >= -(np.arange(start, stop)[:, None] % window)
     if op.radius is not None:
         visible &= abs(offsets) <= op.radius
     if op.within:

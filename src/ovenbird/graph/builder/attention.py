@@ -34,6 +34,7 @@ def attention(
     key: str | None = None,
     causal: bool = False,
     window: int | None = None,
+    chunked: bool = False,
     soft_cap: float | None = None,
     radius: int | None = None,
     sinks: Node | None = None,
@@ -54,6 +55,7 @@ def attention(
 
     - A number as `v` is latent attention: the values are that many first columns of k, and only k is cached.
     - `window` keeps a causal query to the last so many positions. `radius` keeps any other to offsets of that size.
+    - If `chunked`, the window does not slide: a query sees back to the latest position that is a multiple of it.
     - `sinks`, [heads] or [tokens, heads], is one more score in each soft_max, with no value behind it.
     - `relative_bias`, [heads, n] or [tokens, heads, n], adds entry offset - `bias_start` to each score, or the
       nearest entry that there is. By default offset 0 is in the middle.
@@ -68,12 +70,13 @@ def attention(
     fits = ranks and k.shape[:2] == v.shape[:2] and q.shape[2] == k.shape[2] and q.dim(1) % k.dim(1) == 0
     require(fits, "attention needs [rows, heads, size] with a whole number of query heads per key head", q, k, v)
     require(window is None or (causal and window > 0), "a window must be positive, and needs causal attention")
+    require(window or not chunked, "chunked attention needs a window, which is the size of a chunk")
     require(radius is None or (not causal and radius >= 0), "a radius cannot be negative, or limit causal attention")
     require(soft_cap is None or soft_cap > 0, "a soft cap must be positive")
     require(within is None or (within.step == 1 and 0 <= within.start < within.stop), "within is a range of positions")
     require(within is None or index is None, "sparse attention cannot be kept within a range")
 
-    op = ops.Attention(float(scale), None, causal, soft_cap, radius, within=within)
+    op = ops.Attention(float(scale), None, causal, soft_cap, radius, within=within, chunked=chunked)
     extras: dict[ops.AttentionInput, Node] = {}
     if sinks is not None:
         _require_per_head("sinks", sinks, sinks.shape, q)

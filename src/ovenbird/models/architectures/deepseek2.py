@@ -1,4 +1,4 @@
-"""DeepSeek-V2 and GLM-4.7-Flash: multi-head latent attention, and routed experts beside shared ones.
+"""DeepSeek-V2, V3 and R1, and GLM-4.7-Flash: multi-head latent attention, and routed experts beside shared ones.
 
 Every head's key and value are projections of one short latent vector, so only that is cached. The key's projection
 moves over to the query, and the value's is applied after attention.
@@ -14,6 +14,7 @@ from ovenbird.graph import Node
 from ovenbird.models.architecture import Architecture
 from ovenbird.models.convert.conversion import Conversion, Planned
 from ovenbird.models.convert.mapping import (
+    SHARED_EXPERT_NAMES,
     convert_decoder,
     convert_experts,
     convert_rope,
@@ -22,7 +23,7 @@ from ovenbird.models.convert.mapping import (
 )
 from ovenbird.models.layers.attention import attend
 from ovenbird.models.layers.basic import flatten, gated_feed_forward, heads, linear, rms_norm, split
-from ovenbird.models.layers.experts import SIGMOID, SOFTMAX, expert_size, experts, is_dense
+from ovenbird.models.layers.experts import SIGMOID, SOFTMAX, is_dense, routed_and_shared
 from ovenbird.models.layers.prediction import Prediction, predict
 from ovenbird.models.layers.rope import Rope, yarn_magnitude
 from ovenbird.models.layers.stack import Outputs, decoder, embedding_table, pre_norm_layer
@@ -43,10 +44,14 @@ _NAMES = {
     "self_attn.kv_a_proj_with_mqa": "attn_kv_a_mqa",
     "self_attn.kv_a_layernorm": "attn_kv_a_norm",
     "self_attn.kv_b_proj": "attn_kv_b",
-    **{f"mlp.shared_experts.{part}_proj": f"ffn_{part}_shexp" for part in ("gate", "up", "down")},
+    **SHARED_EXPERT_NAMES,
 }
 _LATENT_EPSILON = 1e-6  # transformers does not give these norms the model's own
 _GLM_VOCABULARY = 154_880
+_GROUPS = {
+    (60, 160): (8, 3),
+    (61, 256): (8, 4),
+}  # of V2 and V3, by their layers and experts: how many, and how many used
 
 
 def build(model: Reader) -> Outputs:
@@ -64,6 +69,9 @@ def _complete_settings(model: Reader) -> None:
     # The first files of GLM-4.7-Flash do not name their router's function.
     is_glm = model.layers in (47, 48) and embedding_table(model).dim(0) == _GLM_VOCABULARY
     model.assume({"expert_gating_func": SIGMOID if is_glm else SOFTMAX, "expert_weights_norm": False})
+    # Files from before October 2025 do not have the groups.
+    if groups := _GROUPS.get((model.layers, model.count("expert_count", 0, least=0))):
+        model.assume({"expert_group_count": groups[0], "expert_group_used_count": groups[1]})
 
 
 def attention(block: Reader, x: Node) -> Node:
@@ -121,11 +129,7 @@ def _head_matrices(block: Reader, count: int, key_size: int, value_size: int, ra
 
 
 def mlp(block: Reader, x: Node) -> Node:
-    if is_dense(block):
-        return gated_feed_forward(block, x)
-    routed = experts(block, x)
-    shared_size = block.count("expert_shared_count", least=0) * expert_size(block)
-    return g.add(routed, gated_feed_forward(block, x, size=shared_size, suffix="_shexp")) if shared_size else routed
+    return gated_feed_forward(block, x) if is_dense(block) else routed_and_shared(block, x)
 
 
 def convert(conversion: Conversion) -> None:
@@ -135,17 +139,22 @@ def convert(conversion: Conversion) -> None:
         config.refuse("norm_topk_prob")  # on which transformers and DeepSeek's own code disagree
     convert_decoder(conversion, _NAMES)
     _convert_attention(conversion)
-    convert_experts(conversion)
-    convert_router(conversion, SOFTMAX if is_v2 else SIGMOID)
-    if is_v2 and config.values.get("topk_method", "greedy") == "greedy":  # it takes no notice of groups
+    convert_mixture(conversion, SOFTMAX if is_v2 else SIGMOID)
+    if is_v2 and config.choice("topk_method", ("greedy", "group_limited_greedy"), "greedy") == "greedy":
         conversion.metadata |= {"expert_group_count": 1, "expert_group_used_count": 1}
+    conversion.metadata["attention.q_lora_rank"] = config.count("q_lora_rank", 0, least=0)
+
+
+def convert_mixture(conversion: Conversion, gating: int) -> None:
+    config = conversion.config
+    convert_experts(conversion)
+    convert_router(conversion, gating)
     dense = [f"blk.{index}.ffn_up.weight" in conversion.tensors for index in range(conversion.layers)]
     if dense != sorted(dense, reverse=True):
         raise config.unsupported("a dense layer after one with experts (mlp_layer_types, moe_layer_freq)")
     conversion.metadata |= {
         "leading_dense_block_count": sum(dense),
         "expert_shared_count": config.count("n_shared_experts", 0, least=0),
-        "attention.q_lora_rank": config.count("q_lora_rank", 0, least=0),
     }
 
 

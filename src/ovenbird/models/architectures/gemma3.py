@@ -3,6 +3,7 @@
 from ovenbird.graph import Node
 from ovenbird.models.architecture import Architecture
 from ovenbird.models.architectures import gemma, gemma2
+from ovenbird.models.convert import mapping
 from ovenbird.models.convert.conversion import Conversion
 from ovenbird.models.layers.attention import self_attention, sliding_window
 from ovenbird.models.layers.rope import Rope
@@ -52,10 +53,7 @@ def convert(conversion: Conversion) -> None:
 
 
 def convert_local_rope(conversion: Conversion) -> None:
-    config = conversion.config
-    local = config.section("rope_parameters").section("sliding_attention")
-    local.choice("rope_type", ("default",), "default")
-    conversion.metadata["rope.freq_base_swa"] = local.number("rope_theta", config.number("rope_local_base_freq", 1e4))
+    mapping.convert_local_rope(conversion, conversion.config.number("rope_local_base_freq", 1e4))
 
 
 ARCHITECTURE = Architecture("gemma3", build, convert, MODEL_TYPES, wrappers=("gemma3",), two_way_tokens=256)

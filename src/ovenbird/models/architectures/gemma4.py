@@ -27,13 +27,17 @@ _UNIFIED_DEFAULTS = _DEFAULTS | {
     "sliding_window": 1024,
     "use_bidirectional_attention": "vision",
 }
-_NAMES = gemma2.NAMES | {
+PER_LAYER_NAMES = {
     "embed_tokens_per_layer": "per_layer_token_embd",
     "per_layer_model_projection": "per_layer_model_proj",
     "per_layer_projection_norm": "per_layer_proj_norm",
     "per_layer_input_gate": "inp_gate",
     "per_layer_projection": "proj",
     "post_per_layer_input_norm": "post_norm",
+}
+_NAMES = {
+    **gemma2.NAMES,
+    **PER_LAYER_NAMES,
     "layer_scalar": "layer_output_scale.weight",
     "router.proj": "ffn_gate_inp",
     "router.scale": "ffn_gate_inp.scale",
@@ -49,22 +53,21 @@ _NAMES = gemma2.NAMES | {
 def build(model: Reader) -> Outputs:
     x = gemma.scaled_embeddings(model)
     size = model.count("embedding_length_per_layer_input", 0, least=0)
-    extras = _per_layer_inputs(model, x, size) if size else None
-    sandwich = gemma2.sandwich_layer(_Attention(model), _mlp)
+    extras = per_layer_inputs(model, x, size) if size else None
+    attention = SharingAttention(model, model.count("attention.shared_kv_layers", 0, least=0))
+    sandwich = gemma2.sandwich_layer(attention, _mlp)
 
     def layer(block: Reader, x: Node) -> Node:
         x = sandwich(block, x)
         if extras:
-            own = block.wanted(g.narrow(extras, 1, block.layer * size, (block.layer + 1) * size))
-            taken = linear(block, "proj", gated("gelu", linear(block, "inp_gate", x, size), own), block.width)
-            x = g.add(x, rms_norm(block, "post_norm", taken))
+            x = g.add(x, own_input(block, x, extras))
         has_scale = block.has("layer_output_scale.weight")
         return g.mul(x, block.weight("layer_output_scale.weight", 1)) if has_scale else x
 
     return gemma.gemma_decoder(model, x, layer)
 
 
-def _per_layer_inputs(model: Reader, x: Node, size: int) -> Node:
+def per_layer_inputs(model: Reader, x: Node, size: int) -> Node:
     """`size` more values for each layer, side by side: a second embedding plus a projection of the first."""
     table = model.weight("per_layer_token_embd.weight", embedding_table(model).dim(0), model.layers * size)
     projected = scaled(linear(model, "per_layer_model_proj", x, model.layers * size), model.width**-0.5)
@@ -72,11 +75,19 @@ def _per_layer_inputs(model: Reader, x: Node, size: int) -> Node:
     return scaled(g.add(projected, scaled(g.get_rows(table, model.tokens), size**0.5)), 0.5**0.5)
 
 
-class _Attention:
-    """The last layers have no keys and values: each reads those of the latest layer with the same window."""
+def own_input(block: Reader, x: Node, extras: Node) -> Node:
+    """What a layer takes from its part of the per-layer inputs, through a gate computed from `x`."""
+    size = extras.dim(1) // block.layers
+    own = block.wanted(g.narrow(extras, 1, block.layer * size, (block.layer + 1) * size))
+    taken = linear(block, "proj", gated("gelu", linear(block, "inp_gate", x, size), own), block.width)
+    return rms_norm(block, "post_norm", taken)
 
-    def __init__(self, model: Reader) -> None:
-        self.first_sharer = model.layers - model.count("attention.shared_kv_layers", 0, least=0)
+
+class SharingAttention:
+    """Attention whose last layers have no keys and values, but read those of the latest with the same window."""
+
+    def __init__(self, model: Reader, sharers: int) -> None:
+        self.first_sharer = model.layers - sharers
         # llama.cpp's files do not say. The small models, which have per-layer embeddings, see a picture causally.
         is_small = model.count("embedding_length_per_layer_input", 0, least=0) > 0
         self.two_way_images = model.flag("attention.two_way_images", not is_small)

@@ -1,5 +1,7 @@
 """Granite 3 and the dense Granite 4: Llama, with a multiplier on its embeddings, scores, residuals and logits."""
 
+from collections.abc import Mapping
+
 from ovenbird.graph import Node
 from ovenbird.models.architecture import Architecture
 from ovenbird.models.convert.conversion import Conversion
@@ -16,7 +18,7 @@ MULTIPLIERS = {
     "residual_scale": "residual_multiplier",
     "logit_scale": "logits_scaling",
 }
-MODEL_TYPES = {"granite": dict.fromkeys(MULTIPLIERS.values(), 1.0)}
+DEFAULTS = dict.fromkeys(MULTIPLIERS.values(), 1.0)
 
 
 def build(model: Reader) -> Outputs:
@@ -43,10 +45,10 @@ def damped(block: Reader, x: Node) -> Node:
     return scaled(x, block.number("residual_scale", 0, least=0) or 1)
 
 
-def convert(conversion: Conversion) -> None:
-    convert_decoder(conversion)
+def convert(conversion: Conversion, names: Mapping[str, str] = {}) -> None:
+    convert_decoder(conversion, names)
     interleave_pairs(conversion)
     conversion.copy_numbers(MULTIPLIERS)
 
 
-ARCHITECTURE = Architecture("granite", build, convert, MODEL_TYPES, interleaves_pairs=True)
+ARCHITECTURE = Architecture("granite", build, convert, {"granite": DEFAULTS}, interleaves_pairs=True)

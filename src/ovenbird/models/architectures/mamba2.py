@@ -29,6 +29,21 @@ NAMES = {
     "norm": "attn_norm",
     **{f"mixer.{name}": target for name, target in MIXER_NAMES.items()},
 }
+HYBRID_SIZES = {
+    "ssm.conv_kernel": "mamba_d_conv",
+    "ssm.state_size": "mamba_d_state",
+    "ssm.time_step_rank": "mamba_n_heads",
+    "ssm.group_count": "mamba_n_groups",
+}
+HYBRID_DEFAULTS = {
+    "mamba_n_heads": 128,
+    "mamba_n_groups": 1,
+    "mamba_d_state": 256,
+    "mamba_d_conv": 4,
+    "mamba_expand": 2,
+    "mamba_conv_bias": True,
+}
+HYBRID_NAMES = {f"mamba.{name}": target for name, target in MIXER_NAMES.items()}
 _CONTEXT = 1 << 20  # the state has a fixed size, so any length would do
 
 
@@ -36,7 +51,7 @@ def build(model: Reader) -> Outputs:
     return decoder(model, lambda block, x: g.add(block.wanted(x), mixer(block, rms_norm(block, "attn_norm", x))))
 
 
-def mixer(block: Reader, x: Node) -> Node:
+def mixer(block: Reader, x: Node, *, normed: bool = True) -> Node:
     inner = block.count("ssm.inner_size")
     state = block.count("ssm.state_size")
     count = block.divisor("ssm.time_step_rank", inner)
@@ -50,9 +65,10 @@ def mixer(block: Reader, x: Node) -> Node:
     rates = g.constant(block.array("ssm_a", count, 1)[:, 0], name=block.name("ssm_a"))
     y = g.ssm_scan(x, step, rates, heads(b, state), heads(c, state), key=block.name("state"))
     y = gated("silu", gate, flatten(g.add(y, g.mul(x, block.weight("ssm_d", count, 1)))))
-    y = rms_norm(block, None, heads(y, inner // groups))
-    y = g.mul(y, block.weight("ssm_norm.weight", groups, inner // groups))
-    return project_out(block, flatten(y), "ssm_out")
+    if normed:
+        y = rms_norm(block, None, heads(y, inner // groups))
+        y = flatten(g.mul(y, block.weight("ssm_norm.weight", groups, inner // groups)))
+    return project_out(block, y, "ssm_out")
 
 
 def convert(conversion: Conversion) -> None:

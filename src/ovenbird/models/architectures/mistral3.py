@@ -1,14 +1,12 @@
 """Mistral Small 3 and Ministral 3: Llama, with queries that grow beyond the original context."""
 
-import numpy as np
-
 from ovenbird import graph as g
 from ovenbird.graph import Node
 from ovenbird.models.architecture import Architecture
 from ovenbird.models.architectures import llama
 from ovenbird.models.convert.conversion import Conversion
 from ovenbird.models.convert.mapping import rope_settings, usual_rope
-from ovenbird.models.layers.attention import attend, project, project_out, read_heads, sliding_window
+from ovenbird.models.layers.attention import attend, project, project_out, query_growth, read_heads, sliding_window
 from ovenbird.models.layers.rope import Rope, original_context
 from ovenbird.models.layers.stack import Outputs, decoder, pre_norm_layer
 from ovenbird.models.reader import Reader
@@ -32,7 +30,7 @@ _OLLAMA_KEYS = {
 
 def build(model: Reader) -> Outputs:
     model.assume({usual: model.number(key, least=0) for key, usual in _OLLAMA_KEYS.items() if key in model})
-    growth = _query_growth(model)
+    growth = query_growth(model, model.number("attention.temperature_scale", 0, least=0), original_context(model))
 
     def attention(block: Reader, x: Node) -> Node:
         q, k, v = project(block, x, read_heads(block))
@@ -41,15 +39,6 @@ def build(model: Reader) -> Outputs:
         return project_out(block, attend(block, q, k, v, window=sliding_window(block)))
 
     return decoder(model, pre_norm_layer(attention, llama.mlp))
-
-
-def _query_growth(model: Reader) -> Node | None:
-    beta = model.number("attention.temperature_scale", 0, least=0)
-    original = original_context(model)
-    if not beta or model.context_length <= original:
-        return None
-    table = 1 + beta * np.log1p(np.arange(model.context_length, dtype=np.float32)[:, None] // original)
-    return g.reshape(g.get_rows(g.constant(table, name="query_growth"), model.positions), (g.Axis.TOKENS, 1, 1))
 
 
 def convert(conversion: Conversion) -> None:

@@ -1,7 +1,6 @@
-"""Qwen 1.5, 2 and 2.5, and the text part of their vision models."""
+"""Qwen 1.5, 2 and 2.5."""
 
 from collections.abc import Mapping
-from typing import Any
 
 from ovenbird.graph import Node
 from ovenbird.models.architecture import Architecture
@@ -14,11 +13,7 @@ from ovenbird.models.reader import Reader
 
 WINDOW_DEFAULTS = {"sliding_window": 4096, "max_window_layers": 28}
 DEFAULTS = WINDOW_DEFAULTS | {"max_position_embeddings": 32768}
-_VISION_DEFAULTS = DEFAULTS | {"rope_theta": 1e6, "rms_norm_eps": 1e-5, "max_window_layers": 80}
-MODEL_TYPES: dict[str, Any] = {
-    "qwen2": DEFAULTS | {"hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32},
-    **dict.fromkeys(("qwen2_vl", "qwen2_vl_text", "qwen2_5_vl", "qwen2_5_vl_text"), _VISION_DEFAULTS),
-}
+MODEL_TYPES = {"qwen2": DEFAULTS | {"hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32}}
 
 
 def build(model: Reader) -> Outputs:
@@ -44,5 +39,5 @@ ARCHITECTURE = Architecture(
     convert,
     MODEL_TYPES,
     derived=lambda config: {"attention_bias": True},  # whatever the configuration says
-    wrappers=("internvl", "llava_onevision", "qwen2_5_vl", "qwen2_audio", "qwen2_vl"),
+    wrappers=("internvl", "llava_onevision", "qwen2_audio"),
 )

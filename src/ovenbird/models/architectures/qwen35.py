@@ -6,6 +6,7 @@ from ovenbird import graph as g
 from ovenbird.graph import Node
 from ovenbird.graph.ops import UnaryFunction
 from ovenbird.models.architecture import Architecture
+from ovenbird.models.architectures import qwen2moe
 from ovenbird.models.convert.conversion import Conversion
 from ovenbird.models.convert.mapping import (
     all_but_every,
@@ -38,8 +39,7 @@ NAMES = {
     "linear_attn.A_log": "ssm_a",
     "linear_attn.norm": "ssm_norm",
     "linear_attn.out_proj": "ssm_out",
-    "mlp.shared_expert_gate": "ffn_gate_inp_shexp",
-    **{f"mlp.shared_expert.{part}_proj": f"ffn_{part}_shexp" for part in ("gate", "up", "down")},
+    **qwen2moe.NAMES,
 }
 _PERIOD = 4
 _UNIT_EPSILON = 1e-6
@@ -72,17 +72,30 @@ def attention(block: Reader, x: Node, index: g.SparseIndex | None = None) -> Nod
 
 
 def delta_net(block: Reader, x: Node, gate_activation: UnaryFunction = "silu") -> Node:
-    inner = block.count("ssm.inner_size")
-    key_size = block.count("ssm.state_size")
-    count = block.divisor("ssm.time_step_rank", inner)
-    keys = block.divisor("ssm.group_count", count) * key_size
-    if keys != count * key_size and not block.flag("ssm.v_head_reordered", True):
-        raise block.unsupported(f"{block.prefix}ssm.v_head_reordered = false", "download the model again")
-    mixed, gate = linears(block, x, "attn_qkv_gate", attn_qkv=2 * keys + inner, attn_gate=inner)
+    inner, count, groups, key_size = delta_sizes(block)
+    mixed, gate = linears(block, x, "attn_qkv_gate", attn_qkv=2 * groups * key_size + inner, attn_gate=inner)
     beta, alpha = linears(block, x, "ssm_beta_alpha", ssm_beta=count, ssm_alpha=count)
+    return delta_rule(block, mixed, gate, beta, alpha, gate_activation)
+
+
+def delta_sizes(block: Reader) -> tuple[int, int, int, int]:
+    """The width of the values, the numbers of value heads and of key heads, and a key head's size."""
+    inner = block.count("ssm.inner_size")
+    count = block.divisor("ssm.time_step_rank", inner)
+    return inner, count, block.divisor("ssm.group_count", count), block.count("ssm.state_size")
+
+
+def delta_rule(
+    block: Reader, mixed: Node, gate: Node, beta: Node, alpha: Node, gate_activation: UnaryFunction = "silu"
+) -> Node:
+    """The delta net after its projections. `mixed` has the queries, the keys and the values."""
+    inner, count, groups, key_size = delta_sizes(block)
+    keys = groups * key_size
     mixed = g.unary("silu", convolve(block, "ssm_conv1d", mixed, block.count("ssm.conv_kernel", least=2)))
     q, k, v = split(mixed, keys, keys, inner)
     q, k = (g.scale(g.rms_norm(heads(part, key_size), _UNIT_EPSILON / key_size), key_size**-0.5) for part in (q, k))
+    if not block.flag("ssm.v_head_reordered", True):  # adjacent value heads share a key head, so each gets a copy
+        q, k = (heads(g.concat([part] * (count // groups), -1), key_size) for part in (q, k))
     step = g.add(alpha, block.weight("ssm_dt" if block.has("ssm_dt") else "ssm_dt.bias", count))  # Ollama's name first
     decay = g.mul(g.unary("softplus", step), block.weight("ssm_a", count))
     y = g.gated_delta_net(q, k, heads(v, inner // count), decay, g.unary("sigmoid", beta), key=block.name("state"))
@@ -91,6 +104,13 @@ def delta_net(block: Reader, x: Node, gate_activation: UnaryFunction = "silu") -
 
 
 def convert(conversion: Conversion, names: dict[str, str] = NAMES) -> None:
+    convert_hybrid(conversion, names)
+    convert_rope_sections(conversion, (11, 11, 10))
+    _deal_value_heads(conversion)
+
+
+def convert_hybrid(conversion: Conversion, names: dict[str, str]) -> None:
+    """What Qwen3-Next has too."""
     config = conversion.config
     convert_decoder(conversion, names)
     conversion.copy_counts(
@@ -102,7 +122,6 @@ def convert(conversion: Conversion, names: dict[str, str] = NAMES) -> None:
         }
     )
     period = config.count("full_attention_interval", _PERIOD)
-    convert_rope_sections(conversion, (11, 11, 10))
     conversion.metadata |= {
         "ssm.inner_size": config.count("linear_num_value_heads") * config.count("linear_value_head_dim"),
         "full_attention_interval": period,
@@ -114,7 +133,6 @@ def convert(conversion: Conversion, names: dict[str, str] = NAMES) -> None:
         conversion.update(f"nextn.{norm}.weight", lambda values: values + 1)
     conversion.update("ssm_a", lambda logs: -np.exp(logs))
     drop_channel_axis(conversion, "ssm_conv1d.weight")
-    _deal_value_heads(conversion)
 
 
 def _deal_value_heads(conversion: Conversion) -> None:

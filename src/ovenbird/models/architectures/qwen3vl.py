@@ -9,6 +9,10 @@ from ovenbird.models.convert.mapping import convert_rope_sections
 
 def convert(conversion: Conversion) -> None:
     qwen3.convert(conversion)
+    convert_for_pictures(conversion)
+
+
+def convert_for_pictures(conversion: Conversion) -> None:
     convert_rope_sections(conversion, (24, 20, 20))
     conversion.metadata["n_deepstack_layers"] = len(
         conversion.config.section("vision_config").counts("deepstack_visual_indexes")

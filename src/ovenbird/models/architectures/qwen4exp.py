@@ -12,7 +12,7 @@ from ovenbird.graph.builder.sequence import MAX_TAPS
 from ovenbird.graph.ops import UnaryFunction
 from ovenbird.graph.passes.drafter import PREVIOUS, Features
 from ovenbird.models.architecture import Architecture
-from ovenbird.models.architectures import qwen35, qwen35moe
+from ovenbird.models.architectures import qwen2moe, qwen35
 from ovenbird.models.convert.conversion import Conversion, Planned
 from ovenbird.models.convert.mapping import convert_experts, drop_channel_axis
 from ovenbird.models.layers.basic import (
@@ -152,7 +152,7 @@ def mixer(block: Reader, x: Node) -> Node:
 
 
 def mlp(block: Reader, x: Node) -> Node:
-    return qwen35moe.mlp(block, x) if block.count("expert_count", 0, least=0) else gated_feed_forward(block, x)
+    return qwen2moe.mlp(block, x) if block.count("expert_count", 0, least=0) else gated_feed_forward(block, x)
 
 
 def _sparse_index(block: Reader, x: Node) -> g.SparseIndex | None:

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 import numpy as np
 
 from ovenbird.formats.fields import Fields
-from ovenbird.models.convert.conversion import Conversion
+from ovenbird.models.convert.conversion import Conversion, Planned, matrices_of
 from ovenbird.models.layers.rope import base_frequencies, yarn_magnitude
 from ovenbird.models.reader import MAX_HEAD_SIZE
 
@@ -38,15 +39,25 @@ DECODER_NAMES = {
     "mlp.experts.gate_up_proj": "ffn_gate_up_exps.weight",
     "mlp.experts.down_proj": "ffn_down_exps.weight",
 }
+SHARED_EXPERT_NAMES = {f"mlp.shared_experts.{part}_proj": f"ffn_{part}_shexp" for part in ("gate", "up", "down")}
+POST_NORM_NAMES = {"post_attention_layernorm": "post_attention_norm", "post_feedforward_layernorm": "post_ffw_norm"}
+TANH_GELUS = ("gelu_pytorch_tanh", "gelu_new", "gelu_fast")  # one function, which the graph calls "gelu"
 _ROPE_TYPES = ("default", "mrope", "linear", "llama3", "yarn", "longrope", "su", "proportional")
 _BESIDE_ROPE = ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
 _NEVER_ROTATES = 1e30
 
 
 def convert_decoder(
-    conversion: Conversion, names: Mapping[str, str] = {}, *, activations: Sequence[str] = ("silu", "swish")
+    conversion: Conversion,
+    names: Mapping[str, str] = {},
+    *,
+    activations: Sequence[str] = ("silu", "swish"),
+    layer_norm_epsilon: str | None = None,
 ) -> None:
-    """The sizes, positions and tensors of a Llama-like model. `names` adds to the usual ones."""
+    """The sizes, positions and tensors of a Llama-like model. `names` adds to the usual ones.
+
+    A model with layer norms in place of RMS norms names the field that has their epsilon.
+    """
     config = conversion.config
     activation = "hidden_activation" if "hidden_activation" in config.defaults else "hidden_act"
     config.choice(activation, activations, activations[0])
@@ -56,9 +67,14 @@ def convert_decoder(
         "attention.head_count_kv": key_heads(config),
         "attention.key_length": size,
         "attention.value_length": size,
-        "attention.layer_norm_rms_epsilon": config.number("rms_norm_eps", 1e-6),
     }
-    if "intermediate_size" in config:
+    if layer_norm_epsilon:
+        conversion.copy_numbers({"attention.layer_norm_epsilon": layer_norm_epsilon})
+    else:
+        conversion.metadata["attention.layer_norm_rms_epsilon"] = config.number("rms_norm_eps", 1e-6)
+    if config.is_list("intermediate_size"):
+        conversion.metadata["feed_forward_length"] = config.counts("intermediate_size", conversion.layers)
+    elif "intermediate_size" in config:
         conversion.copy_counts({"feed_forward_length": "intermediate_size"})
     if not config.flag("is_causal", True):
         conversion.metadata["attention.causal"] = False
@@ -78,11 +94,30 @@ def key_heads(config: Fields) -> int:
 
 
 def convert_experts(conversion: Conversion) -> None:
+    """The numbers and the size of the routed experts, and their matrices."""
     count = conversion.config.spelling("n_routed_experts", "num_local_experts", "num_experts")
     conversion.copy_counts({"expert_count": count, "expert_used_count": "num_experts_per_tok"})
     if "moe_intermediate_size" in conversion.config:
         conversion.copy_counts({"expert_feed_forward_length": "moe_intermediate_size"})
     conversion.split_experts()
+
+
+def transpose_experts(conversion: Conversion, name: str, parts: Sequence[str]) -> None:
+    """For a stack that is saved as [experts, in, out]. Its outputs are those of each of the `parts` in turn."""
+    stack = conversion.take(name, None, None, None)
+    count, columns, outputs = stack.shape
+    rows = outputs // len(parts)
+    if outputs % len(parts):
+        raise conversion.config.damaged(f"the gates and ups in {stack.name} are not of one size")
+    layer = name[: name.index("ffn_")]
+    for number, part in enumerate(parts):
+        own_rows = partial(_rows_of_transposed, slice(number * rows, (number + 1) * rows))
+        planned = Planned((count, rows, columns), matrices_of(stack), own_rows)
+        conversion.tensors[f"{layer}ffn_{part}_exps.weight"] = planned
+
+
+def _rows_of_transposed(rows: slice, matrix: np.ndarray) -> np.ndarray:
+    return matrix.T[rows]
 
 
 def convert_router(conversion: Conversion, gating: int) -> None:
@@ -198,6 +233,13 @@ def convert_rope(conversion: Conversion, head: int) -> None:
     elif kind == "yarn":
         metadata |= {"rope.scaling.original_context_length": original, **_yarn(rope, factor)}
         metadata["context_length"] = max(context, int(original * factor))  # which people who add YaRN leave as it was
+
+
+def convert_local_rope(conversion: Conversion, usual_base: float) -> None:
+    """The windowed layers' own RoPE, which is never scaled."""
+    local = conversion.config.section("rope_parameters").section("sliding_attention")
+    local.choice("rope_type", ("default",), "default")
+    conversion.metadata["rope.freq_base_swa"] = local.number("rope_theta", usual_base)
 
 
 def convert_rope_sections(conversion: Conversion, usual: Sequence[int]) -> None:

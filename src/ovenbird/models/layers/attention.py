@@ -2,6 +2,8 @@
 
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ovenbird import graph as g
 from ovenbird.graph import Node
 from ovenbird.models.layers.basic import flatten, gated, heads, linear, rms_norm, split
@@ -45,6 +47,7 @@ def attend(
     *,
     scale: float | None = None,
     window: int | None = None,
+    chunked: bool = False,
     **variant: Any,
 ) -> Node:
     """The heads' results side by side. The keys and values are cached under the name of `block`.
@@ -54,7 +57,7 @@ def attend(
     causal = block.flag("attention.causal", True)
     longest = max(block.context_length, block.trained_context)
     if window and causal and window < longest:
-        variant["window"] = window
+        variant |= {"window": window, "chunked": chunked}
     if window and not causal and window // 2 < longest:
         variant["radius"] = window // 2
     scale = scale or q.dim(-1) ** -0.5
@@ -67,7 +70,7 @@ def project_out(block: Reader, x: Node, name: str = "attn_output") -> Node:
 
 
 def self_attention(block: Reader, x: Node, rope: Rope | None, *, head_norms: bool = False, **variant: Any) -> Node:
-    """`variant` has the arguments of `attend`."""
+    """Attention from its projections to its output. `variant` has the arguments of `attend`, such as `window`."""
     q, k, v = project(block, x, read_heads(block))
     if head_norms:
         q = rms_norm(block, "attn_q_norm", q)
@@ -89,6 +92,15 @@ def gated_attention(block: Reader, x: Node, rope: Rope | None, *, window: int | 
     gate = heads(linear(block, "attn_gate", x, sizes.queries * gate_size), gate_size)
     y = heads(attend(block, q, k, v, window=window), sizes.value_size)
     return project_out(block, flatten(gated("sigmoid", gate, y)))
+
+
+def query_growth(model: Reader, strength: float, period: int, first: int = 0) -> Node | None:
+    """Llama 4's factor for each token's queries: 1 + strength * log(1 + periods so far), counted from `first`."""
+    stop = first + model.context_length
+    if not strength or stop <= period:
+        return None
+    table = 1 + strength * np.log1p(np.arange(first, stop, dtype=np.float32)[:, None] // period)
+    return g.reshape(g.get_rows(g.constant(table, name="query_growth"), model.positions), (g.Axis.TOKENS, 1, 1))
 
 
 def sliding_window(block: Reader, period: int = 0) -> int | None:

@@ -1,11 +1,14 @@
 """Projections, norms and MLPs."""
 
 import functools
+from collections.abc import Callable
 
 from ovenbird import graph as g
 from ovenbird.graph import Node
 from ovenbird.graph.ops import UnaryFunction
 from ovenbird.models.reader import Reader
+
+Gating = Callable[[Node, Node], Node]  # from an MLP's gate and up projections to what its down projection takes
 
 
 def linear(block: Reader, name: str, x: Node, size: int) -> Node:
@@ -27,6 +30,7 @@ def rms_norm(block: Reader, name: str | None, x: Node, epsilon: float | None = N
 
 
 def layer_norm(block: Reader, name: str, x: Node, epsilon: float | None = None) -> Node:
+    """With its bias, if the file has one."""
     x = g.norm(x, epsilon or block.number("attention.layer_norm_epsilon"))
     return biased(block, name, g.mul(x, block.weight(f"{name}.weight", x.dim(-1))))
 
@@ -57,19 +61,20 @@ def scaled(x: Node, factor: float) -> Node:
     return x if factor == 1 else g.scale(x, factor)
 
 
-def gated(activation: UnaryFunction, gate: Node, x: Node) -> Node:
-    return g.mul(g.unary(activation, gate), x)
+def gated(activation: UnaryFunction | Gating, gate: Node, x: Node) -> Node:
+    return g.mul(g.unary(activation, gate), x) if isinstance(activation, str) else activation(gate, x)
 
 
 def feed_forward(block: Reader, x: Node, activation: UnaryFunction) -> Node:
+    """An MLP with no gate."""
     inner = linear(block, "ffn_up", x, block.count("feed_forward_length"))
     return linear(block, "ffn_down", g.unary(activation, inner), block.width)
 
 
 def gated_feed_forward(
-    block: Reader, x: Node, activation: UnaryFunction = "silu", *, size: int | None = None, suffix: str = ""
+    block: Reader, x: Node, activation: UnaryFunction | Gating = "silu", *, size: int | None = None, suffix: str = ""
 ) -> Node:
-    """Some files keep the gate in the first half of `ffn_up`."""
+    """A gated MLP, by default SwiGLU. Some files keep the gate in the first half of `ffn_up`."""
     size = size or block.count("feed_forward_length")
     if block.has(f"ffn_gate{suffix}.weight"):
         gate = linear(block, f"ffn_gate{suffix}", x, size)

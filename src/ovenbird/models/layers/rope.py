@@ -16,11 +16,14 @@ class Rope:
 
     A `local` one belongs to a windowed layer: it has a base and a size of its own, and is never scaled.
     `damping` stands in for the file's `yarn_log_multiplier`, which takes back some of YaRN's magnitude.
+    Where a picture's positions have three axes (M-RoPE), the pairs follow them in turn, or with `axes_in_runs` one
+    run of pairs follows each.
     """
 
     interleaved: bool = False
     local: bool = False
     damping: float | None = None
+    axes_in_runs: bool = False
 
     def apply(self, block: Reader, *tensors: g.Node) -> list[g.Node]:
         model = block.block(None)
@@ -38,11 +41,17 @@ class Rope:
         axes: list[int] = []
         if model.media and "rope.dimension_sections" in model:
             positions = model.media.positions
-            axes = _axes_in_turn(model.counts("rope.dimension_sections", 4), size // 2)
+            deal = _axes_in_runs if self.axes_in_runs else _axes_in_turn
+            axes = deal(model.counts("rope.dimension_sections", 4), size // 2)
         return [
             g.rope(x, positions, frequencies, interleaved=self.interleaved, magnitude=magnitude, axes=axes)
             for x in tensors
         ]
+
+
+def _axes_in_runs(sections: list[int], pairs: int) -> list[int]:
+    """Qwen2-VL's M-RoPE: the first pairs follow the time, the next ones the row, and the rest the column."""
+    return [(pair >= sections[0]) + (pair >= sections[0] + sections[1]) for pair in range(pairs)]
 
 
 def _axes_in_turn(sections: list[int], pairs: int) -> list[int]:

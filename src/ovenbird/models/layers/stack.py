@@ -5,10 +5,11 @@ from collections.abc import Callable
 from ovenbird import graph as g
 from ovenbird.base.errors import OptionError
 from ovenbird.graph import Node
-from ovenbird.models.layers.basic import gated_feed_forward, linear, rms_norm, scaled, soft_capped
+from ovenbird.models.layers.basic import biased, gated_feed_forward, linear, rms_norm, scaled, soft_capped
 from ovenbird.models.reader import Reader
 
 Part = Callable[[Reader, Node], Node]
+Norm = Callable[[Reader, str, Node], Node]
 Outputs = dict[str, Node]
 
 
@@ -29,6 +30,7 @@ def learned_positions(model: Reader) -> Node:
 
 
 def run_layers(model: Reader, x: Node, layer: Part) -> Node:
+    """`layer` is called once for each, with that layer's reader."""
     for index in range(model.layers):
         block = model.block(index)
         with g.in_layer(index):
@@ -45,23 +47,52 @@ def outputs(model: Reader, hidden: Node, *, scale: float = 1.0, soft_cap: float 
         model.skip("output.weight", "output.bias")
         return {"hidden": hidden}
     table = embedding_table(model)
-    logits = linear(model, "output", hidden, table.dim(0)) if model.has("output.weight") else g.mul_mat(table, hidden)
+    if model.has("output.weight"):
+        logits = linear(model, "output", hidden, table.dim(0))
+    else:
+        logits = biased(model, "output", g.mul_mat(table, hidden))
     logits = scaled(logits, scale)
     if soft_cap:
         logits = soft_capped(logits, soft_cap)
     return {"logits": g.named(logits, "logits"), "hidden": hidden}
 
 
-def pre_norm_layer(mixer: Part, mlp: Part = gated_feed_forward, *, second_norm: str = "ffn_norm") -> Part:
-    """The usual layer: a part that mixes tokens, then an MLP, each after an RMS norm."""
+def pre_norm_layer(
+    mixer: Part, mlp: Part = gated_feed_forward, *, norm: Norm = rms_norm, second_norm: str = "ffn_norm"
+) -> Part:
+    """The usual layer: a part that mixes tokens, then an MLP, each after a norm."""
 
     def layer(block: Reader, x: Node) -> Node:
-        x = g.add(block.wanted(x), mixer(block, rms_norm(block, "attn_norm", x)))
-        return g.add(x, mlp(block, rms_norm(block, second_norm, x)))
+        x = g.add(block.wanted(x), mixer(block, norm(block, "attn_norm", x)))
+        return g.add(x, mlp(block, norm(block, second_norm, x)))
 
     return layer
 
 
-def decoder(model: Reader, layer: Part, *, last_norm: str = "output_norm") -> Outputs:
+def post_norm_layer(mixer: Part, mlp: Part = gated_feed_forward) -> Part:
+    """OLMo 2's layer: each part takes the residual stream as it is, and its result is normalised."""
+
+    def layer(block: Reader, x: Node) -> Node:
+        x = g.add(block.wanted(x), rms_norm(block, "post_attention_norm", mixer(block, x)))
+        return g.add(x, rms_norm(block, "post_ffw_norm", mlp(block, x)))
+
+    return layer
+
+
+def parallel_layer(
+    mixer: Part, mlp: Part = gated_feed_forward, *, norm: Norm = rms_norm, second_norm: str | None = None
+) -> Part:
+    """GPT-J's layer: the MLP works beside the mixer. They share one norm, unless there is a `second_norm`."""
+
+    def layer(block: Reader, x: Node) -> Node:
+        normed = norm(block, "attn_norm", x)
+        x = block.wanted(x)
+        for_mlp = norm(block, second_norm, x) if second_norm else block.wanted(normed)
+        return g.add(g.add(x, mixer(block, normed)), mlp(block, for_mlp))
+
+    return layer
+
+
+def decoder(model: Reader, layer: Part, *, norm: Norm = rms_norm, last_norm: str = "output_norm") -> Outputs:
     """The usual decoder around `layer`."""
-    return outputs(model, rms_norm(model, last_norm, run_layers(model, embed(model), layer)))
+    return outputs(model, norm(model, last_norm, run_layers(model, embed(model), layer)))

@@ -66,6 +66,7 @@ def _shape(lowering: Lowering, op: ops.Attention, node: Node) -> AttentionShape:
         radius=op.radius,
         extras=op.extras,
         within=op.within,
+        chunked=op.chunked,
     )
 
 
