@@ -89,6 +89,7 @@ INKLING = {
 }  # fmt: skip
 LOOP = {"loop_layer_index_start": 1, "loop_layer_index_end": 4, "loop_num_passes": 2, "loop_gate_rank": 8}
 GROUPS = {"n_routed_experts": 12, "n_group": 3, "topk_group": 2}
+V2_GROUPS = {"n_routed_experts": 15, "n_group": 5, "topk_group": 2, "topk_method": "group_limited_greedy"}
 ALTERNATING = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 8}
 QWEN2_MOE = EXPERTS | {"shared_expert_intermediate_size": 48}
 QWEN3_NEXT = QWEN2_MOE | {key: value for key, value in QWEN35.items() if key != "rope_parameters"}
@@ -156,7 +157,7 @@ VARIANTS = {
     "qwen4 moe": ("qwen4_moe_text", QWEN4, True),
     "qwen4, dense": ("qwen4_text", QWEN4_DENSE, False),
     "inkling 2": ("inkling2_text", INKLING, True),
-    "deepseek v2 with groups": ("deepseek_v2", LATENT | GROUPS | {"topk_method": "group_limited_greedy"}, False),
+    "deepseek v2 with groups": ("deepseek_v2", LATENT | V2_GROUPS, False),
     "qwen3 moe with a dense layer": ("qwen3_moe", EXPERTS | {"mlp_only_layers": [0]}, False),
     "qwen2 moe with windows": ("qwen2_moe", QWEN2_MOE | {"use_sliding_window": True, "sliding_window": 8}, False),
     "qwen3-next 80B": ("qwen3_next", QWEN3_NEXT, True),
