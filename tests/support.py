@@ -13,7 +13,7 @@ from ovenbird.formats.gguf_header import Strings
 
 ROOT = Path(__file__).parents[1]
 _FOLDERS = (ROOT / "tests/fixtures", Path(os.environ.get("OVENBIRD_FIXTURES", ROOT.parent / "shared/fixtures")))
-_OUTSIDE = ("vocab/", "audio/jfk", "vision/", "audio-models/")
+_OUTSIDE = ("vocab/", "audio/jfk", "vision/", "audio-models/", "families/")
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEVICES = ("reference", "cpu", "openvino")

@@ -233,6 +233,7 @@ def attention(heads, key_heads, size, value_size=None, **attributes):
 case(partial(attention, 6, 2, 64), name="attention")
 case(partial(attention, 5, 1, 24, 40), name="attention-odd-sizes")
 case(partial(attention, 2, 2, 16, window=19), name="attention-window")
+case(partial(attention, 2, 2, 16, window=19, chunked=True), name="attention-chunks")
 case(partial(attention, 4, 2, 32, soft_cap=1.5), name="attention-soft-cap")
 
 

@@ -22,6 +22,7 @@ from ovenbird.models.convert.classifier import is_classifier
 from ovenbird.models.convert.config import Config
 from ovenbird.models.convert.conversion import Conversion
 from ovenbird.models.convert.custom_code import check_custom_code
+from ovenbird.models.convert.dry_run import refuse_variants
 from ovenbird.models.convert.prediction import counting_prediction_layer
 from ovenbird.models.drafter import build_drafter
 from ovenbird.models.reader import POOLINGS
@@ -30,7 +31,7 @@ from ovenbird.vocabulary.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)
 
-VERSION = 7  # of the output, for caches: raise it when a checkpoint would convert differently
+VERSION = 8  # of the output, for caches: raise it when a checkpoint would convert differently
 CHECKPOINT_FILES = (
     "config.json",
     "generation_config.json",
@@ -46,7 +47,9 @@ _HEADS = ("Classification", "QuestionAnswering", "Reward")
 
 def check_checkpoint(folder: Path) -> None:
     """Refuse a model that cannot run, from its config.json alone."""
-    _read_config(folder)
+    architecture, config = _read_config(folder)
+    assert architecture.convert
+    refuse_variants(architecture.convert, config)
 
 
 def check_tokenizer(folder: Path) -> None:

@@ -6,6 +6,7 @@ known by its content, since people copy them out of the store. No tensor's data 
 
 import base64
 import binascii
+import math
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -17,15 +18,18 @@ from gguf import TokenType
 from ovenbird.formats.fields import Fields
 from ovenbird.formats.gguf_header import Strings
 from ovenbird.formats.model_file import ModelFile
+from ovenbird.models.layers.rope import yarn_magnitude
 
 _ARCHITECTURE = "general.architecture"
 _TOKENIZER = "tokenizer.ggml."
-_GEMMAS = ("gemma", "gemma2", "gemma3", "gemma4", "gemma-embedding")
+_GEMMAS = ("gemma", "gemma2", "gemma3", "gemma3n", "gemma4", "gemma-embedding")
 
 # The converter writes "default" for any pre-tokenizer that it does not know. A token at its id shows the family.
 _FAMILY_BY_TOKEN = (
     (128009, "<|eot_id|>", "llama-bpe"),
     (3, "[INST]", "tekken"),
+    (100265, "<|im_end|>", "dbrx"),
+    (200008, "<|eot|>", "llama4"),
     (151644, "<|im_start|>", "qwen2"),
     (200002, "<|return|>", "gpt-4o"),
 )
@@ -82,11 +86,15 @@ def respell(file: ModelFile) -> ModelFile:
     return replace(file, metadata=edit.metadata, tensors=edit.tensors)
 
 
-def _gemma3(edit: _Edit) -> None:
+def _drop_tokens_without_embeddings(edit: _Edit) -> None:
     types = edit.metadata.get(_TOKENIZER + "token_type")
     table = edit.tensors.get("token_embd.weight")
-    if table and isinstance(types, np.ndarray) and len(types) > table.rows:  # the image's token has no embedding
+    if table and isinstance(types, np.ndarray) and len(types) > table.rows:
         edit.metadata[_TOKENIZER + "token_type"] = np.where(np.arange(len(types)) < table.rows, types, TokenType.UNUSED)
+
+
+def _gemma3(edit: _Edit) -> None:
+    _drop_tokens_without_embeddings(edit)  # the image's
     if "dense.0.weight" in edit.tensors:
         _embedding_gemma(edit)
     elif "rope.local.freq_base" in edit.fields:
@@ -105,6 +113,18 @@ def _embedding_gemma(edit: _Edit) -> None:
     edit.rename(r"^dense\.0\.", "dense_2.")
     edit.rename(r"^dense\.1\.", "dense_3.")
     edit.rename(r"^norm\.", "output_norm.")
+
+
+def _gemma3n(edit: _Edit) -> None:
+    """The tokens for pictures and sound have no per-layer embeddings."""
+    table = edit.tensors.get("token_embd.weight")
+    per_layer = edit.tensors.get("per_layer_token_embd.weight")
+    if table and per_layer and 0 < per_layer.rows < table.rows:
+        edit.tensors[table.name] = replace(table.slice_rows(0, per_layer.rows), name=table.name)
+        edit.set("vocab_size", per_layer.rows)
+        _drop_tokens_without_embeddings(edit)
+    edit.copy("head_dim", "attention.key_length")
+    edit.copy("rope.freq_base_local", "rope.freq_base_swa")
 
 
 def _gemma4(edit: _Edit) -> None:
@@ -147,6 +167,24 @@ def _nemotron(edit: _Edit) -> None:
             edit.assume("moe_latent_size", tensor.shape[0])
 
 
+def _llama4(edit: _Edit) -> None:
+    edit.copy("attention.chunk_size", "attention.sliding_window")
+
+
+def _olmo(edit: _Edit) -> None:
+    """Ollama gives YaRN's whole magnitude under the key for a further factor."""
+    edit.become("olmo2")
+    usual = yarn_magnitude(edit.fields.number("rope.scaling.factor", 1, least=0))
+    if math.isclose(edit.fields.number("rope.scaling.attn_factor", 1), usual, rel_tol=1e-4):
+        edit.set("rope.scaling.attn_factor", 1.0)
+
+
+def _qwen25vl(edit: _Edit) -> None:
+    edit.become("qwen2vl")
+    if sections := edit.fields.counts("rope.mrope_section"):
+        edit.assume("rope.dimension_sections", np.array([*sections[:3], 0], np.int32))
+
+
 def _qwen35(edit: _Edit) -> None:
     sections = edit.metadata.get(f"{edit.architecture}.rope.dimension_sections")
     if isinstance(sections, np.ndarray) and len(sections) == 3:
@@ -159,11 +197,16 @@ def _qwen3vl(edit: _Edit) -> None:
 
 _REPAIRS: Mapping[str, Callable[[_Edit], None]] = {
     "gemma3": _gemma3,
+    "gemma3n": _gemma3n,
     "gemma4": _gemma4,
     "gptoss": _gpt_oss,
     "glm4moelite": _glm,
+    "llama4": _llama4,
     "nemotron_h_moe": _nemotron,
     "nemotron_h_omni": _nemotron,
+    "olmo2": _olmo,
+    "olmo3": _olmo,
+    "qwen25vl": _qwen25vl,
     "qwen35": _qwen35,
     "qwen35moe": _qwen35,
     "qwen3vl": _qwen3vl,

@@ -102,6 +102,7 @@ class AttentionShape:
     radius: int | None = None
     extras: tuple[AttentionInput, ...] = ()
     within: range | None = None
+    chunked: bool = False
 
     @property
     def heads(self) -> int:
@@ -419,6 +420,8 @@ class _Block:
         if shape.radius is not None:
             return maximum(position - shape.radius, 0), minimum(position + shape.radius + 1, end)
         low = maximum(position + 1 - shape.window, 0) if shape.window else as_value(0)
+        if shape.window and shape.chunked:
+            low = position - position % shape.window
         if lookahead := self._extras.lookahead:
             return low, minimum(position + 1 + maximum(lookahead.at(token)[0].to(I64), 0), end)
         return low, position + 1 if shape.causal else end

@@ -212,7 +212,7 @@ class Attend(Kernel):
         start = as_value(0)
         stop = span.stop
         if self.context.window:
-            start = maximum(start, queries[0].position - self.context.window + 1)
+            start = maximum(start, self._oldest(queries[0], self.context.window))
         if op.causal:
             reach = (query.position + minimum(self._lookahead(query), span.stop) for query in queries)
             stop = minimum(stop, reduce(maximum, reach) + 1)
@@ -227,6 +227,9 @@ class Attend(Kernel):
             start += segment * length
             stop = minimum(stop, start + length)
         return start, stop
+
+    def _oldest(self, query: _Query, window: int) -> Value:
+        return query.position - (query.position % window if self.op.chunked else window - 1)
 
     def _lookahead(self, query: _Query) -> Index:
         return maximum(Array(self.extras.lookahead, I32)[query.row], 0) if self.extras.lookahead else 0
@@ -253,7 +256,7 @@ class Attend(Kernel):
         offset = key - query.position
         conditions = [real]
         if self.context.window:
-            conditions.append(offset > -self.context.window)
+            conditions.append(key >= self._oldest(query, self.context.window))
         if self.op.causal:
             conditions.append(offset <= self._lookahead(query))
         if self.op.radius is not None:
