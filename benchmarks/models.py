@@ -74,7 +74,7 @@ def _write_from_blocks(name: str, target: Path) -> None:
         values = random_models.noise(_POOL_BLOCKS * 256).reshape(_POOL_BLOCKS, 256)
         pools = {each: quantize_blocks(values, each) for each in ("Q4_K", "Q6_K")}
     else:  # the search of a codebook needs real text, so these blocks are random bytes
-        pools = {each: _random_blocks(each) for each in (kind, "Q4_K", "Q5_K", "Q6_K")}
+        pools = {each: random_blocks(each) for each in (kind, "Q4_K", "Q5_K", "Q6_K")}
 
     def type_of(tensor: str) -> str:
         part = tensor.split(".")[-2]
@@ -94,7 +94,7 @@ def _has_more_bits(layer: int, layers: int) -> bool:
     return layer < first or layer >= 7 * layers // 8 or (layer - first) % 3 == 2
 
 
-def _random_blocks(kind: str) -> np.ndarray:
+def random_blocks(kind: str) -> np.ndarray:
     tensor = random_tensor(TensorType[kind], (_POOL_BLOCKS, 256), np.random.default_rng(0), largest=0.2)
     return tensor.data.reshape(_POOL_BLOCKS, -1)
 

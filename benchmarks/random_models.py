@@ -57,6 +57,7 @@ DESIGNS = {
     }),
     # Small models, whole.
     "1B": Design("llama", 128_256, 16, 2048, 8192, 32, 8, 64, 131_072, 5e5),
+    "1.1B": Design("llama", 49_152, 22, 2048, 5632, 32, 4, 64, 2048, 1e4, tied=False),
     "Gemma3-1B": Design("gemma3", 262_144, 26, 1152, 6912, 4, 1, 256, 32_768, 1e6, extra={
         "attention.sliding_window": 512,
     }),

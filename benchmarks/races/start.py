@@ -56,10 +56,10 @@ def run(setup: Setup) -> Iterator[Result]:
         yield Result("Peak memory of a warm start", file, "MiB", peaks, sizes, "the file", at_most=1.15 + 200 / size)
 
 
-def peak_megabytes(setup: Setup, model: Path) -> float:
-    """Of our warm start."""
+def peak_megabytes(setup: Setup, model: Path, starts: int = 2) -> float:
+    """Of the last of our `starts`. The first finds an empty cache."""
     with tempfile.TemporaryDirectory(dir=setup.folder) as cache:
-        return [_start(_OURS, setup, model, cache, Path(cache) / "bytecode") for _ in range(2)][-1].megabytes
+        return [_start(_OURS, setup, model, cache, Path(cache) / "bytecode") for _ in range(starts)][-1].megabytes
 
 
 def _race(setup: Setup, model: Path) -> list[list[_Start]]:

@@ -15,8 +15,8 @@ from ovenbird.base.errors import ModelError
 from ovenbird.formats.grouped import GROUPED
 from ovenbird.formats.tensor import Tensor, TensorType
 
-SCALED_TYPES = (TensorType.NVFP4, TensorType.F8_E4M3)
-# With which other engines round activations and the KV cache. Ovenbird rounds neither so far.
+_ADJUSTABLE = {"NVFP4", "MXFP4", "F8_E4M3", *GROUPED}
+# With which other engines round activations and the KV cache. Ovenbird rounds neither that coarsely.
 _UNUSED = (".input_scale", ".k_scale", ".v_scale")
 
 
@@ -68,9 +68,10 @@ def with_adjustments(tensors: dict[str, Tensor], path: Path) -> dict[str, Tensor
     joined = {name: tensor for name, tensor in tensors.items() if not name.endswith(_UNUSED)}
     for name, tensor in tensors.items():
         stem = name.removesuffix(".weight")
-        is_repacked = tensor.type.name in GROUPED or tensor.type in (TensorType.NVFP4, TensorType.MXFP4)
-        scale = joined.pop(f"{stem}.scale", None) if tensor.type in SCALED_TYPES and stem != name else None
-        order = joined.pop(f"{stem}.order", None) if is_repacked and stem != name else None
+        if stem == name or tensor.type.name not in _ADJUSTABLE:
+            continue
+        scale = joined.pop(f"{stem}.scale", None)
+        order = joined.pop(f"{stem}.order", None)
         if scale or order:
             count = tensor.rows // tensor.shape[-2] if len(tensor.shape) > 2 else 1
             factors = _values(scale, count, path) if scale else None

@@ -18,18 +18,20 @@ PIECE_VALUES = 1 << 20  # few enough to be recoded within the processor's cache
 class Derived(Adjusted):
     """A tensor that has rows from `first_row` of what `open` computes. `stored` only has the right length.
 
-    `open` reads whatever must be held while the rows are computed, and that is let go with its result.
+    `open` reads whatever must be held while the rows are computed, and that is let go with its result. A stack whose
+    scales suit its columns as well as its rows has `transpose`, which gives its transposed matrices.
     """
 
     open: Callable[[], ReadRows] = field(repr=False)
     first_row: int = 0
+    transpose: Callable[[], list[Tensor]] | None = field(default=None, repr=False)
 
     @property
     def data(self) -> np.ndarray:
         return np.concatenate([piece.data for piece in self.pieces()])
 
     def slice_rows(self, start: int, stop: int) -> Self:
-        return replace(super().slice_rows(start, stop), first_row=self.first_row + start)
+        return replace(super().slice_rows(start, stop), first_row=self.first_row + start, transpose=None)
 
     def pieces(self, rows: int | None = None) -> Iterator[Tensor]:
         read = self.open()
@@ -99,3 +101,9 @@ def with_columns(matrix: Tensor, order: np.ndarray) -> Tensor:
     places = order.argsort().astype(np.int32)
     assert isinstance(matrix, Adjusted)
     return replace(matrix, orders=places[None] if orders is None else places[orders])
+
+
+def with_factor(matrix: Derived, factor: float) -> Derived:
+    """The matrix times a number, with the same blocks."""
+    factors = np.ones(1, np.float32) if matrix.factors is None else matrix.factors
+    return replace(matrix, factors=factors * np.float32(factor))

@@ -8,7 +8,7 @@ import numpy as np
 from numpy import ndarray
 
 from ovenbird.formats.checkpoint import Entries, Entry
-from ovenbird.formats.derived import ReadRows, derived, widened
+from ovenbird.formats.derived import Derived, ReadRows, derived, widened
 from ovenbird.formats.fields import Fields
 from ovenbird.formats.grouped import BITS, GROUPED, Family
 from ovenbird.formats.tensor import BLOCK_SIZES, Tensor, TensorType
@@ -39,7 +39,7 @@ def grouped_matrix(
     group: int,
     open: Callable[[], ReadCodes],
     order: ndarray | None = None,
-) -> Tensor:
+) -> Derived:
     """A matrix in which `group` adjacent columns share a word, once they are put in `order`.
 
     It takes the type with the widest groups that fits. Rows that no whole number of blocks would hold become floats.

@@ -22,16 +22,16 @@ _GROUPS = (32, 64, 128)
 # The model types whose tensors are known to mean in MLX what they do in transformers, once the rest of this is done.
 _MODEL_TYPES = (
     "cohere2", "deepseek_v2", "exaone4", "gemma", "gemma2", "gemma3", "gemma3_text", "gemma4", "gemma4_text", "glm4",
-    "glm4_moe", "granite", "hunyuan_v1_dense", "lfm2", "llama", "mamba2", "ministral3", "mistral", "mistral3",
-    "mixtral", "nemotron_h", "olmo2", "olmo3", "phi", "phi3", "qwen2", "qwen2_moe", "qwen3", "qwen3_5", "qwen3_5_moe",
-    "qwen3_moe", "qwen3_next", "qwen3_vl", "smollm3", "starcoder2",
+    "glm4_moe", "granite", "hunyuan_v1_dense", "lfm2", "lfm2_moe", "llama", "mamba2", "ministral3", "mistral",
+    "mistral3", "mixtral", "nemotron_h", "olmo2", "olmo3", "phi", "phi3", "qwen2", "qwen2_moe", "qwen3", "qwen3_5",
+    "qwen3_5_moe", "qwen3_moe", "qwen3_next", "qwen3_vl", "smollm3", "starcoder2",
 )  # fmt: skip
 _RAISED_NORMS = re.compile(r".*(input_layernorm|post_attention_layernorm|model\.norm|q_norm|k_norm)\.weight")
 _HAVE_RAISED_NORMS = ("qwen3_5", "qwen3_5_moe", "qwen3_next")  # MLX has added the 1 that transformers leaves out
 _CONVOLUTION = re.compile(r".*\.layers\.\d+\.\w+\.conv(1d)?\.weight")
-_STACK = re.compile(r"(?P<mixture>.+)\.(switch_mlp|experts\.switch_glu)\.(?P<part>\w+)")
-_NEMOTRON_PARTS = {"fc1": "up_proj", "fc2": "down_proj"}
-_MIXTRAL_PARTS = {"gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
+_STACK = re.compile(r"\.(switch_mlp|experts\.switch_glu)\.")
+_NUMBERED = {"gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
+_RENAMED = {"mixtral": _NUMBERED, "lfm2_moe": _NUMBERED, "nemotron_h": {"fc1": "up_proj", "fc2": "down_proj"}}
 _TOWERS = re.compile(r"(model\.)?(vision|visual|audio|embed_vision|embed_audio|multi_modal)")
 
 
@@ -58,16 +58,16 @@ def _take_all(settings: Fields, model_type: str, entries: Entries) -> dict[str, 
         parts = [entries.take(f"{module}.weight"), entries.take(f"{module}.scales")]
         parts += [entries.take(f"{module}.biases")] if parts[1].kind != "U8" else []
         own = settings.section(module) if isinstance(settings.values.get(settings.prefix + module), dict) else settings
-        if stack := _STACK.fullmatch(module):
+        if _STACK.search(module):
             experts = [part.expect((part.kind,), parts[0].shape[0], None, None).matrices() for part in parts]
             for number, expert in enumerate(zip(*experts, strict=True)):
-                tensors[_expert_name(stack, number, model_type)] = _matrix(own, *expert)
+                tensors[_weight_name(module, model_type, number)] = _matrix(own, *expert)
         else:
-            tensors[f"{module}.weight"] = _matrix(own, *parts)
+            tensors[_weight_name(module, model_type)] = _matrix(own, *parts)
     for module in entries.stems(".weight"):
-        if stack := _STACK.fullmatch(module):  # a stack that was left as it was
-            for number, matrix in enumerate(entries.take(f"{module}.weight").matrices()):
-                entries[_expert_name(stack, number, model_type)] = matrix
+        entry = entries.take(f"{module}.weight")  # one that was left as it was
+        for number, matrix in enumerate(entry.matrices() if _STACK.search(module) else [entry]):
+            entries[_weight_name(module, model_type, number)] = matrix
     for name, entry in list(entries.items()):
         if _CONVOLUTION.fullmatch(name):  # [channels, taps, 1]
             entries[name] = entry._replace(shape=(entry.shape[0], *entry.shape[:0:-1]))
@@ -76,9 +76,10 @@ def _take_all(settings: Fields, model_type: str, entries: Entries) -> dict[str, 
     return tensors
 
 
-def _expert_name(stack: re.Match[str], number: int, model_type: str) -> str:
-    names = _MIXTRAL_PARTS if model_type == "mixtral" else _NEMOTRON_PARTS
-    return f"{stack['mixture']}.experts.{number}.{names.get(stack['part'], stack['part'])}.weight"
+def _weight_name(module: str, model_type: str, expert: int = 0) -> str:
+    """As transformers has it, for a module or for one expert of a stack."""
+    *owners, part = _STACK.sub(f".experts.{expert}.", module).split(".")
+    return ".".join([*owners, _RENAMED.get(model_type, {}).get(part, part), "weight"])
 
 
 def _matrix(settings: Fields, weights: Entry, scales: Entry, biases: Entry | None = None) -> Tensor:

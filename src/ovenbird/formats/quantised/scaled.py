@@ -7,6 +7,7 @@ weight_scale     one for the matrix, or for each row, each group in a row, or ea
 
 import math
 import re
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -147,15 +148,15 @@ class _Scales:
         if math.prod(grid) != math.prod(entry.shape) or len(grid) != len(shape) or 0 in grid:
             raise entry.damaged(f"does not fit weights of the shape {list(shape)}")
         self._matrices = math.prod(grid[:-2])
-        self._down, self.across = grid[-2:]
+        self.down, self.across = grid[-2:]
         if self._matrices not in (1, math.prod(stack)):
             raise entry.damaged(f"does not fit weights of the shape {list(shape)}")
-        self._height = group_size(entry, self._rows, self._down, [height for height, _ in stated.blocks])
+        self.height = group_size(entry, self._rows, self.down, [height for height, _ in stated.blocks])
         self.width = group_size(entry, columns, self.across, [width for _, width in stated.blocks])
 
     def of_rows(self, values: ndarray, rows: slice) -> ndarray:
         matrix, row = np.divmod(np.arange(rows.start, rows.stop), self._rows)
-        return values.reshape(-1, self._down, self.across)[matrix % self._matrices, row // self._height]
+        return values.reshape(-1, self.down, self.across)[matrix % self._matrices, row // self.height]
 
 
 def _grouping(entries: Entries, name: str, grid: _Scales, columns: int) -> tuple[int, ndarray | None]:
@@ -181,7 +182,25 @@ def _bytes(entries: Entries, name: str, weights: Entry, scales: Entry, stated: _
         words = integer_words(scales.floats(), _unsigned(zeros.read()) if zeros else 128)
         return lambda rows: Codes(_unsigned(weights.read(rows)), grid.of_rows(words, rows))
 
-    return grouped_matrix(weights, shape, "INT" if weights.kind == "I8" else "FP8", 8, group, open, order)
+    matrix = grouped_matrix(weights, shape, "INT" if weights.kind == "I8" else "FP8", 8, group, open, order)
+    if len(shape) == 3 and weights.kind == "F8_E4M3" and (grid.height % FP8_GROUP == 0 or grid.down == 1):
+        return replace(matrix, transpose=partial(_transposed_fp8, weights, scales, grid))
+    return matrix
+
+
+def _transposed_fp8(weights: Entry, scales: Entry, grid: _Scales) -> list[Tensor]:
+    """Some models keep each expert as [in, out]."""
+
+    def open(expert: Entry, number: int) -> ReadCodes:
+        codes = expert.read().T
+        words = scales.floats().view(np.uint32).reshape(-1, grid.down, grid.across)
+        by_row = words[number % len(words)].T[np.arange(len(codes)) // grid.width]
+        return lambda rows: Codes(codes[rows], by_row[rows])
+
+    return [
+        grouped_matrix(expert, expert.shape[::-1], "FP8", 8, grid.height, partial(open, expert, number))
+        for number, expert in enumerate(weights.matrices())
+    ]
 
 
 def _packed_integers(entries: Entries, name: str, weights: Entry, scales: Entry, stated: _Stated) -> Tensor:

@@ -76,7 +76,7 @@ class Planned:
 
     def equals(self, other: "Planned") -> bool:
         alike = (self.shape, self.type) == (other.shape, other.type)
-        return alike and all(np.array_equal(a.data, b.data) for a, b in zip(self.pieces(), other.pieces(), strict=True))
+        return alike and all(map(_same_piece, self.pieces(), other.pieces()))
 
     def outline(self, name: str) -> Tensor:
         """A tensor with the right shape, to check the plan with. Its values are right unless it is computed."""
@@ -84,6 +84,10 @@ class Planned:
         if len(self.sources) == 1 and self.sources[0].nbytes == size:
             return Tensor(name, self.type, self.shape, self.sources[0].stored)
         return Tensor(name, self.type, self.shape, np.broadcast_to(np.uint8(0), size))
+
+
+def _same_piece(a: Tensor, b: Tensor) -> bool:
+    return np.array_equal(a.to_array(), b.to_array()) if has_blocks(a) else np.array_equal(a.data, b.data)
 
 
 def matrices_of(stack: Tensor) -> tuple[Tensor, ...]:

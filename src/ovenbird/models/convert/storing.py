@@ -47,6 +47,8 @@ def storable(
 
 def _companions(name: str, planned: Planned) -> dict[str, np.ndarray]:
     """See `formats.adjusted`. A stack has one source for each matrix, or one for all."""
+    if planned.type != planned.sources[0].type:  # its pieces are computed from its sources' true values
+        return {}
     stem = name.removesuffix(".weight")
     count = planned.shape[0] if len(planned.shape) == 3 else 1
     neutrals = {"scale": np.ones(1), "order": np.arange(planned.shape[-1])[None]}
@@ -68,7 +70,7 @@ def _for_llama_cpp(name: str, planned: Planned) -> tuple[Planned, TensorType]:
     is_shuffled = any(other.endswith(".order") for other in companions)
     if not grouped and not is_shuffled and (not companions or _MAY_HAVE_FACTOR.fullmatch(name)):
         return planned, planned.type
-    if grouped and grouped.family != "FP8" and grouped.group >= _BLOCK and not is_shuffled:
+    if grouped and grouped.family != "FP8" and grouped.group >= _BLOCK and not companions:
         for kind, bits in (_CENTRED if grouped.family == "INT" else _BIASED).items():
             if bits >= grouped.bits and all(_fields(piece, kind) for piece in planned.pieces()):
                 return Planned(planned.shape, tuple(_recoded(source, kind) for source in planned.sources)), kind

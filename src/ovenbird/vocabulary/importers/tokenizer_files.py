@@ -10,6 +10,7 @@ import numpy as np
 from gguf import TokenType
 
 from ovenbird.base.errors import ModelError, OvenbirdError
+from ovenbird.vocabulary.importers.tekken import describe_tekken, tekken_settings
 from ovenbird.vocabulary.importers.token_table import TokenTable, steps, table_from_json, table_from_sentencepiece
 from ovenbird.vocabulary.importers.unigram_table import is_unigram, table_from_unigram
 from ovenbird.vocabulary.spelling import spell_bytes
@@ -17,7 +18,7 @@ from ovenbird.vocabulary.spelling import spell_bytes
 TEMPLATE_KEY = "tokenizer.chat_template"
 TOKENIZER_FILES = (
     *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "added_tokens.json", "special_tokens_map.json"),
-    *("vocab.txt", "vocab.json", "merges.txt"),
+    *("vocab.txt", "vocab.json", "merges.txt", "tekken.json"),
     *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
 )
 MAX_FILE_BYTES = 256 << 20
@@ -39,7 +40,13 @@ def metadata_from_folder(folder: Path, size: int | None = None) -> dict[str, Any
         config = {**_read_json(folder / "special_tokens_map.json"), **_read_json(folder / "tokenizer_config.json")}
         model = _read_json(folder / "config.json")
         model = {**model.get("text_config", {}), **{key: value for key, value in model.items() if value is not None}}
-        table = _read_table(folder, config)
+        if (path := folder / "tekken.json").exists() and not (folder / "tokenizer.json").exists():
+            with _blame(str(path)):
+                tekken = _read_json(path)
+                table = _table_from_description(describe_tekken(tekken), path)
+                config = tekken_settings(tekken) | config
+        else:
+            table = _read_table(folder, config)
         for token, added in config.get("added_tokens_decoder", {}).items():
             table.add(int(token), added["content"], added.get("special", False))
         if size is not None:
