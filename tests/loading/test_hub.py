@@ -146,6 +146,7 @@ def hub(tmp_path):
         "owner/gguf": {name.replace("llama", "F16/llama-F16"): data for name, data in shards.items()},
         "owner/exotic": checkpoint | {"config.json": b'{"model_type": "exotic"}'},
         "owner/words": checkpoint | {"tokenizer.json": b'{"model": {"type": "WordLevel", "vocab": {"a": 0}}}'},
+        "owner/modelopt": checkpoint | {"hf_quant_config.json": b'{"quantization": {"quant_algo": "W4A8_AWQ"}}'},
         "owner/seeing": {"X-F16.gguf": model, "X-Q8_0.gguf": model + b"\0", "mmproj-F16.gguf": projector},
         "gated/model": checkpoint,
     }
@@ -268,6 +269,7 @@ def test_what_a_killed_conversion_leaves_is_listed_and_removed(hub, ovenbird, tm
         ("owner/absent", {}, "check the name"),
         ("owner/exotic", {}, "'exotic' is not supported"),
         ("owner/words", {}, "WordLevel"),
+        ("owner/modelopt", {}, "'W4A8_AWQ' is not supported"),
         ("owner/checkpoint", {"HF_HUB_OFFLINE": "1"}, "cannot download owner/checkpoint"),
     ],
 )

@@ -8,10 +8,11 @@ import numpy as np
 
 from ovenbird.base.errors import ModelError
 from ovenbird.base.options import Options
-from ovenbird.formats.checkpoint import INDEX, read_checkpoint, read_json
+from ovenbird.formats.checkpoint import INDEX, read_json
 from ovenbird.formats.fields import Fields
 from ovenbird.formats.gguf_writer import Progress
 from ovenbird.formats.model_file import ModelFile
+from ovenbird.formats.quantised import SETTINGS_FILES, read_scheme, read_weights
 from ovenbird.formats.tensor import Tensor
 from ovenbird.loading.convert_output import FilePlan, chosen_type
 from ovenbird.loading.generation_config import generation_metadata, read_generation_config
@@ -36,6 +37,7 @@ CHECKPOINT_FILES = (
     "config.json",
     "generation_config.json",
     INDEX,
+    *SETTINGS_FILES,
     *MODULE_FILES,
     "preprocessor_config.json",
     "processor_config.json",
@@ -46,7 +48,7 @@ _HEADS = ("Classification", "QuestionAnswering", "Reward")
 
 
 def check_checkpoint(folder: Path) -> None:
-    """Refuse a model that cannot run, from its config.json alone."""
+    """Refuse a model that cannot run, from its settings alone."""
     architecture, config = _read_config(folder)
     assert architecture.convert
     refuse_variants(architecture.convert, config)
@@ -65,6 +67,7 @@ def convert_checkpoint(
     name: str | None = None,
     progress: Progress | None = None,
     options: Options | None = None,
+    for_cache: bool = False,
 ) -> None:
     """Write `target` whole or not at all. Weights keep their exact values unless `quantize` names a type.
 
@@ -72,13 +75,13 @@ def convert_checkpoint(
     """
     mix = chosen_type(quantize)
     plan = plan_checkpoint(folder, name)
-    plan.write(target, plan.types(mix), mix, options or Options(), progress)
+    plan.write(target, plan.types(mix), mix, options or Options(), progress, for_cache=for_cache)
 
 
 def plan_checkpoint(folder: Path, name: str | None = None) -> FilePlan:
     """The GGUF file that a checkpoint becomes, checked. No matrix is read."""
     architecture, config = _read_config(folder)
-    checkpoint = read_checkpoint(folder, architecture.integer_tensors)
+    checkpoint = read_weights(folder, architecture.integer_tensors, architecture.quantizations)
     conversion = Conversion(config, checkpoint, keeps_drafter=architecture.build_drafter is not None)
     try:
         metadata = _plan(folder, architecture, conversion)
@@ -141,10 +144,7 @@ def _read_config(folder: Path) -> tuple[Architecture, Config]:
     if values.get("model_type") == "whisper":
         raise ModelError(f"{folder} is a Whisper speech model; use `ovenbird transcribe` or ovenbird.Transcriber")
     architecture, config = architectures.of_checkpoint(outer)
-    if "quantization_config" in outer:
-        method = dict(outer.section("quantization_config").items()).get("quant_method", "another tool")
-        if method not in architecture.quantizations:
-            raise outer.unsupported(f"a checkpoint quantised by {method!s:.40}", "use the original one, or a GGUF")
+    read_scheme(folder, architecture.quantizations)  # which refuses what it cannot read
     has_head = any(head in str(outer.values.get("architectures")) for head in _HEADS)
     if has_head and not (architecture.has_cross_encoders and is_classifier(outer)):
         raise outer.unsupported(f"the head of {outer.values['architectures']!s:.80}")

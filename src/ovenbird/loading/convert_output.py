@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from ovenbird.formats.gguf_header import Encoded
 from ovenbird.formats.gguf_writer import Entry, Progress, write_gguf
 from ovenbird.formats.tensor import Tensor, TensorType
 from ovenbird.models.convert.conversion import Planned
+from ovenbird.models.convert.storing import storable
 from ovenbird.quantise.mixes import Mix, choose_types, find_mix
 
 
@@ -47,18 +48,25 @@ class FilePlan:
         mix: Mix | None,
         options: Options,
         progress: Progress | None = None,
+        *,
+        for_cache: bool = False,
     ) -> None:
-        """Write `target` whole or not at all. Each tensor is rounded to its type, unless it has that already."""
+        """Write `target` whole or not at all. Each tensor is rounded to its type, unless it has that already.
+
+        Only a file `for_cache` may have types that llama.cpp does not read.
+        """
         from ovenbird.quantise.importance import guess_guide
         from ovenbird.quantise.rounding import Guide, Rounder
 
+        tensors, types = storable(self.tensors, types, for_cache)
+
         def pieces() -> Iterator[tuple[Tensor, TensorType, Guide | None]]:
-            for name, planned in self.tensors.items():
-                guide = guess_guide(name, self.tensors)
+            for name, planned in tensors.items():
+                guide = guess_guide(name, tensors)
                 for piece in planned.pieces():
                     yield piece, types[name], guide
 
-        entries = self.entries(types)
+        entries = replace(self, tensors=tensors).entries(types)
         write_gguf(target, self.header_values(entries, mix), entries, Rounder(options).encode(pieces()), progress)
 
 

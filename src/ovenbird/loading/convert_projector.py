@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from ovenbird.base.errors import ModelError
-from ovenbird.formats.checkpoint import read_checkpoint, read_json
+from ovenbird.formats.checkpoint import read_json
 from ovenbird.formats.fields import Fields
 from ovenbird.formats.medium import Modality
 from ovenbird.formats.model_file import ModelFile
+from ovenbird.formats.quantised import read_weights
 from ovenbird.loading.convert_output import Progress, chosen_type, write_planned
 from ovenbird.models import architectures
 from ovenbird.models.convert.conversion import Planned
@@ -75,7 +76,7 @@ def _plan_vision(folder: Path, config: Fields) -> Part:
     model_type = config.values.get("model_type")
     if not (kind := towers.of_checkpoint(model_type)):
         raise config.unsupported(f"the vision tower of {model_type!s:.40}", "docs/images.md lists those that are")
-    conversion = TowerConversion(config, _processor(folder, "image_processor"), read_checkpoint(folder))
+    conversion = TowerConversion(config, _processor(folder, "image_processor"), read_weights(folder))
     if not conversion.has_weights:
         raise ModelError(f"{folder} was saved without the weights of its vision tower; use the whole checkpoint")
     towers.load(kind).convert(conversion)
@@ -97,7 +98,7 @@ def _plan_audio(folder: Path, config: Fields) -> Part:
     model_type = config.values.get("model_type")
     if not (kind := hearing.of_checkpoint(model_type)):
         raise config.unsupported(f"the audio tower of {model_type!s:.40}", "docs/sound.md lists those that are")
-    conversion = AudioConversion(config, _processor(folder, "feature_extractor"), read_checkpoint(folder))
+    conversion = AudioConversion(config, _processor(folder, "feature_extractor"), read_weights(folder))
     if not conversion.has_weights:
         raise ModelError(f"{folder} was saved without the weights of its audio tower; use the whole checkpoint")
     hearing.KINDS[kind].convert(conversion)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -43,9 +44,13 @@ def prepare(source: Source, options: Options) -> None:
     open_checkpoint(source, options)
 
 
-def write_gguf(source: Source, target: Path, quantize: str | None, options: Options | None = None) -> None:
+def write_gguf(
+    source: Source, target: Path, quantize: str | None, options: Options | None = None, *, for_cache: bool = False
+) -> None:
     progress = reporter(f"Converting {source.name}")
-    convert_checkpoint(source.path, target, quantize, name=source.name, progress=progress, options=options)
+    convert_checkpoint(
+        source.path, target, quantize, name=source.name, progress=progress, options=options, for_cache=for_cache
+    )
 
 
 def write_projector(source: Source, target: Path, quantize: str | None) -> None:
@@ -60,7 +65,8 @@ def open_projector(source: Source, options: Options) -> ModelFile:
 
 def open_checkpoint(source: Source, options: Options) -> ModelFile:
     check_checkpoint(source.path)
-    return _converted(source, options, "model", lambda path: write_gguf(source, path, options.quantize, options))
+    write = partial(write_gguf, source, quantize=options.quantize, options=options, for_cache=True)
+    return _converted(source, options, "model", write)
 
 
 def _converted(source: Source, options: Options, part: str, write: Callable[[Path], None]) -> ModelFile:

@@ -19,7 +19,7 @@ from ovenbird.loading.hub_files import ASSISTANT, Reference, is_checkpoint, pick
 log = logging.getLogger(__name__)
 
 _HAVE_ASSISTANTS = ("gemma4", "gemma4_text", "gemma4_unified", "gemma4_unified_text")
-_VOCABULARIES = {"tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt"}
+_VOCABULARIES = {"tokenizer.json", "tokenizer.model", "tekken.json", "vocab.json", "vocab.txt"}
 _STALLED_AFTER_SECONDS = 60
 
 _offline = ContextVar("offline", default=False)
@@ -95,6 +95,7 @@ def _download_checkpoint(reference: Reference, listing: list[str]) -> Path:
         if file != "config.json" and any(fnmatchcase(file, pattern) for pattern in CHECKPOINT_FILES):
             _download_file(reference, file)
     if is_language_model and not is_drafter_checkpoint(folder):
+        check_checkpoint(folder)  # again, as a file of its own may say how the weights are quantised
         check_tokenizer(folder)
         _download_assistant(reference, folder)
     for file in [WEIGHTS] if WEIGHTS in listing else weight_files(folder):

@@ -55,7 +55,7 @@ def load_model(model: str | os.PathLike[str], options: Options) -> Model:
 
 def load_vocabulary(model: str | os.PathLike[str]) -> Vocabulary:
     source = locate(model)
-    has_tokenizer = (source.path / "tokenizer.json").exists()  # which may be published without a model
+    has_tokenizer = any((source.path / name).exists() for name in ("tokenizer.json", "tekken.json"))  # perhaps no model
     return _reader_of(CHECKPOINT if has_tokenizer else source.format, source.path).load_vocabulary(source)
 
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Protocol
 import gguf
 
 from ovenbird.base.errors import OptionError
-from ovenbird.formats.quants import FLOAT_TYPES, FORMATS
+from ovenbird.formats.quants import WEIGHT_TYPES
 from ovenbird.formats.tensor import BLOCK_SIZES
 from ovenbird.formats.tensor import TensorType as T
 
@@ -142,7 +142,7 @@ def choose_types(
     wanted = _wanted_types(mix, metadata, tensors, calibrated) if mix else {}
     types = {}
     for name, tensor in tensors.items():
-        is_number = tensor.type in FLOAT_TYPES or tensor.type in FORMATS
+        is_number = tensor.type in WEIGHT_TYPES
         if not is_number or (architecture != "clip" and name.startswith(_TOWERS)):
             types[name] = tensor.type
         elif len(tensor.shape) == 1 or not name.endswith(".weight") or any(p in name for p in _ALWAYS_F32 + float32):

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ovenbird import graph as g
+from ovenbird.formats.derived import Derived, has_blocks, with_factor
 from ovenbird.formats.tensor import Tensor, TensorType
 from ovenbird.graph import Node
 from ovenbird.models.architecture import Architecture
@@ -100,6 +101,8 @@ def _fold(
         matrix = conversion.take(name, sum(rows) or None, None)
         factors = np.repeat(np.array(after, np.float32), rows or matrix.rows)
         conversion.tensors[name] = _Folded(matrix.shape, (matrix,), factors=factors * before)
+        if isinstance(matrix, Derived) and has_blocks(matrix) and len(set(after)) == 1:  # it stays quantised
+            conversion.tensors[name] = Planned.of(with_factor(matrix, after[0] * before))
         if (bias := name.replace(".weight", ".bias")) in conversion.tensors:
             conversion.add(bias, conversion.take(bias, matrix.rows).to_array() * factors)
 

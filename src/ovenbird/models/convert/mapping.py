@@ -6,6 +6,7 @@ from functools import partial
 
 import numpy as np
 
+from ovenbird.formats.derived import Derived
 from ovenbird.formats.fields import Fields
 from ovenbird.models.convert.conversion import Conversion, Planned, matrices_of
 from ovenbird.models.layers.rope import base_frequencies, yarn_magnitude
@@ -113,6 +114,9 @@ def transpose_experts(conversion: Conversion, name: str, parts: Sequence[str]) -
     for number, part in enumerate(parts):
         own_rows = partial(_rows_of_transposed, slice(number * rows, (number + 1) * rows))
         planned = Planned((count, rows, columns), matrices_of(stack), own_rows)
+        if isinstance(stack, Derived) and stack.transpose:  # FP8, which so keeps its size
+            matrices = stack.transpose()
+            planned = Planned(planned.shape, tuple(m.slice_rows(number * rows, (number + 1) * rows) for m in matrices))
         conversion.tensors[f"{layer}ffn_{part}_exps.weight"] = planned
 
 
