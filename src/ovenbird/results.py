@@ -112,7 +112,10 @@ class Chunk:
 
 @dataclass(frozen=True, slots=True)
 class Stats:
-    """An engine's load. Open sessions hold `used_pages`; closed ones left `cached_pages`, which yield on demand."""
+    """An engine's load. Open sessions hold `used_pages`; closed ones left `cached_pages`, which yield on demand.
+
+    `memory_bytes` is its part of the budget: weights, working memory and cache, with those of a draft and a tower.
+    """
 
     running: int
     queued: int
@@ -120,6 +123,17 @@ class Stats:
     cached_pages: int
     total_pages: int
     cache_bytes: int
+    memory_bytes: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Progress:
+    """How far a reply has come. `processed_tokens` are those of the prompt that are done, cached or not."""
+
+    prompt_tokens: int
+    processed_tokens: int
+    cached_tokens: int
+    completion_tokens: int
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,6 +4,7 @@ import json
 import pytest
 
 from ovenbird.base.options import Options
+from tests.loading.stand_ins import hub, machine, registry  # noqa: F401 (fixtures)
 
 
 @pytest.fixture

@@ -1,13 +1,10 @@
-"""The real client against a stand-in for the hub. It reads its settings as it is imported, so it gets a process."""
+"""The real client against a stand-in for the hub."""
 
-import hashlib
 import json
 import os
 import subprocess
 import sys
-import threading
 import time
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from typer.testing import CliRunner
@@ -18,7 +15,7 @@ from ovenbird.cli.app import build_app
 from ovenbird.loading.drafters import with_found_drafter
 from ovenbird.loading.hub_files import Reference, pick_files
 from ovenbird.loading.readers import load_model
-from tests.support import fixture_path, write_gguf
+from tests.support import fixture_path
 
 LISTING = [
     "README.md", "M-BF16.gguf", "M-F16.gguf", "M-Q4_K_M.gguf", "M-UD-Q4_K_M.gguf", "M-UD-Q4_K_XL.gguf", "M-IQ4_XS.gguf",
@@ -88,77 +85,7 @@ def test_the_choice_is_llama_cpps_and_never_a_drafter_or_a_projector(pick, listi
     ],
 )
 def test_a_pasted_address(address, pick):
-    assert Reference.parse(address) == ("a/b", pick)
-
-
-class Hub(BaseHTTPRequestHandler):
-    def do_GET(self):
-        body = self.do_HEAD()
-        if self.path.endswith(self.server.stalled):
-            self.wfile.write(body[: len(body) // 2])
-            self.rfile.read()  # until the client is gone
-        else:
-            self.wfile.write(body[: len(body) // 2] if self.path.endswith(self.server.cut) else body)
-
-    def do_HEAD(self):
-        path = self.path.partition("?")[0]
-        self.server.requests.append(path)
-        owner, name, _, _, *file = path.removeprefix("/api/models").strip("/").split("/")
-        files, status, headers = self.server.repositories.get(f"{owner}/{name}"), 200, {"X-Repo-Commit": "c" * 40}
-        if files is None or (owner == "gated" and file):
-            status, body, headers = 401, b"", {"X-Error-Code": "RepoNotFound" if files is None else "GatedRepo"}
-        elif file:
-            body = files["/".join(file)]
-        else:
-            body = json.dumps([{"type": "file", "path": path, "size": 1, "oid": "0"} for path in files]).encode()
-        self.send_response(status)
-        for key, value in (headers | {"Content-Length": len(body), "ETag": hashlib.sha1(body).hexdigest()}).items():
-            self.send_header(key, value)
-        self.end_headers()
-        return body
-
-    def log_message(self, *_):
-        pass
-
-
-@pytest.fixture
-def hub(tmp_path):
-    def folder(name):
-        return {path.name: path.read_bytes() for path in fixture_path(name).iterdir()}
-
-    def environment(**variables):
-        variables |= {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path / "home")}
-        variables |= {"HF_HUB_CACHE": str(tmp_path / "hub"), "OVENBIRD_CACHE_DIR": str(tmp_path), "HF_TOKEN": ""}
-        variables["OLLAMA_MODELS"] = str(tmp_path / "ollama")
-        return os.environ | variables
-
-    def python(*arguments, **variables):
-        return subprocess.run(
-            [sys.executable, *arguments], env=environment(**variables), capture_output=True, text=True
-        )
-
-    server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
-    checkpoint, shards = folder("models/llama/checkpoint"), folder("split")
-    model = fixture_path("models/llama/model.gguf").read_bytes()
-    projector = write_gguf(tmp_path / "projector", {"general.architecture": "clip"}).read_bytes()
-    server.repositories = {
-        "owner/checkpoint": checkpoint | {"pytorch_model.bin": b"unwanted", "onnx/model.onnx": b"unwanted"},
-        "owner/gguf": {name.replace("llama", "F16/llama-F16"): data for name, data in shards.items()},
-        "owner/exotic": checkpoint | {"config.json": b'{"model_type": "exotic"}'},
-        "owner/words": checkpoint | {"tokenizer.json": b'{"model": {"type": "WordLevel", "vocab": {"a": 0}}}'},
-        "owner/modelopt": checkpoint | {"hf_quant_config.json": b'{"quantization": {"quant_algo": "W4A8_AWQ"}}'},
-        "owner/seeing": {"X-F16.gguf": model, "X-Q8_0.gguf": model + b"\0", "mmproj-F16.gguf": projector},
-        "gated/model": checkpoint,
-    }
-    server.repositories["owner/gguf"]["llama-Q8_0.gguf"] = b"unwanted"
-    server.requests = []
-    server.cut = server.stalled = ()
-    server.environment = environment
-    server.python = python
-    threading.Thread(target=server.serve_forever, args=(0.01,)).start()
-    yield server
-    server.shutdown()
-    server.server_close()
+    assert Reference.parse(address) == Reference("a/b", pick)
 
 
 @pytest.mark.parametrize("name", ["owner/checkpoint", "owner/gguf:f16"])
@@ -183,26 +110,25 @@ def test_an_interrupted_download_is_completed(hub, tmp_path):
     hub.python("-m", "ovenbird", "pull", "owner/gguf:F16")
     (last,) = tmp_path.glob("hub/*/snapshots/*/F16/*-00003-of-00003.gguf")
     last.unlink()
-    assert hub.python("-m", "ovenbird", "inspect", "owner/gguf:F16").returncode == 0
+    assert hub.python("-c", "import ovenbird; ovenbird.Tokenizer.load('owner/gguf:F16')").returncode == 0
+    assert last.exists()
 
 
 def test_a_connection_that_is_cut_leaves_no_half_file_in_use(hub, tmp_path):
     impatient = "import time; time.sleep = lambda _: None; import ovenbird.cli; ovenbird.cli.main()"
     hub.cut = ("model.safetensors",)
-    cut = hub.python("-c", impatient, "inspect", "owner/checkpoint")
+    cut = hub.python("-c", impatient, "pull", "owner/checkpoint")
     assert (cut.returncode, cut.stdout) == (1, "")
     assert cut.stderr.splitlines()[-1].startswith("error: cannot download owner/checkpoint")
     hub.cut = ()
-    assert hub.python("-m", "ovenbird", "inspect", "owner/checkpoint").returncode == 0
+    assert hub.python("-m", "ovenbird", "pull", "owner/checkpoint").returncode == 0
     (weights,) = tmp_path.glob("hub/*/snapshots/*/model.safetensors")
     assert weights.read_bytes() == hub.repositories["owner/checkpoint"]["model.safetensors"]
 
 
 @pytest.fixture
-def ovenbird(hub, monkeypatch):
-    """A function that runs a command in this process, on the stand-in's folders. It must not need the hub."""
-    for name, value in hub.environment().items():
-        monkeypatch.setenv(name, value)
+def ovenbird(hub):
+    """A function that runs a command in this process."""
 
     def run(*arguments):
         result = CliRunner().invoke(build_app(), arguments, catch_exceptions=False)
@@ -220,8 +146,8 @@ def unfinished(ovenbird):
 def test_what_a_killed_download_leaves_is_listed_and_removed(hub, ovenbird, tmp_path):
     hub.stalled = ("X-F16.gguf",)
     command = [sys.executable, "-m", "ovenbird", "pull", "owner/seeing:F16"]
-    with subprocess.Popen(command, env=hub.environment(), stderr=subprocess.DEVNULL) as pull:
-        while sum(request.endswith(hub.stalled) for request in hub.requests) < 2 and pull.poll() is None:
+    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as pull:
+        while not hub.has_stalled and pull.poll() is None:
             time.sleep(0.01)
         assert unfinished(ovenbird) == {}, "it is still going on"
         pull.kill()
@@ -286,17 +212,17 @@ def test_a_projector_comes_with_its_model_and_rm_deletes_only_our_downloads(hub,
 import pathlib, sys
 from huggingface_hub import hf_hub_download
 from ovenbird.base.options import Options
-from ovenbird.loading import local, projector, readers
+from ovenbird.loading import local, projector, readers, removal
 cache = Options().cache_folder
 def show():
-    print(*sorted(found.name for found in local.local_models(cache)))
+    print(*sorted(found.name for found in local.local_models(cache, print)))
 print(projector.find_projector(readers.load_model("owner/seeing:F16", Options()).file).name)
 hf_hub_download("owner/seeing", "X-Q8_0.gguf")  # as another tool would
 readers.load_model("owner/checkpoint", Options())
 show()
 for name in ("owner/seeing:F16", "owner/seeing:Q8_0", "owner/checkpoint"):
-    removal = local.remove(name, cache)
-    print(removal.freed > 400_000, len(removal.left))
+    removed = removal.remove(name, cache)
+    print(removed.freed > 400_000, len(removed.left))
 show()
 """
     result = hub.python("-c", script)

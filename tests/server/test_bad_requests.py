@@ -76,10 +76,11 @@ def schema_format(schema):
         (COMPLETIONS, {"prompt": ["a", "z" * 3000]}, "prompt", "context holds"),
         (COMPLETIONS, {"suffix": "end"}, "suffix", "fill-in-the-middle"),
         (COMPLETIONS, {"best_of": 2}, "best_of", "cannot honour"),
-        (RESPONSES, {"previous_response_id": "resp_1"}, "previous_response_id", "cannot honour"),
+        (RESPONSES, {"previous_response_id": "resp_1"}, "previous_response_id", "not found"),
         (RESPONSES, {"background": True}, "background", "cannot honour"),
         (RESPONSES, {"tools": [{"type": "function"}]}, "tools[0].name", "required"),
-        (RESPONSES, {"input": [{"type": "item_reference", "id": "a"}]}, "input[0].type", "'function_call'"),
+        (RESPONSES, {"input": [{"type": "item_reference", "id": "a"}]}, "input[0].id", "not found"),
+        (RESPONSES, {"input": [{"type": "computer_call", "id": "a"}]}, "input[0].type", "'function_call'"),
         (
             RESPONSES,
             {"input": [{"type": "function_call", "call_id": "c", "name": "f"}]},

@@ -25,7 +25,10 @@ def test_host_header(server, host, status):
     assert server.http.get("/v1/models", headers={"Host": host}).status_code == status
 
 
-@pytest.mark.parametrize("origin", ["https://other.example", "http://127.0.0.1:1", "null"])
+@pytest.mark.parametrize(
+    "origin",
+    ["https://other.example", "http://localhost.other.example", "http://localhost:1@other.example", "file://", "null"],
+)
 def test_other_sites_are_refused_and_get_no_cors(server, origin):
     headers = {"Origin": origin, "Access-Control-Request-Method": "POST"}
     for response in (server.http.post(CHAT, json=BODY, headers=headers), server.http.options(CHAT, headers=headers)):
@@ -49,6 +52,18 @@ def test_other_sites_are_refused_and_get_no_cors(server, origin):
 def test_a_browser_says_whose_request_it_is_even_with_no_origin(server, path, site, mode, destination, status):
     headers = {"Sec-Fetch-Site": site, "Sec-Fetch-Mode": mode, "Sec-Fetch-Dest": destination}
     assert server.http.get(path, headers=headers).status_code == status
+
+
+@pytest.mark.parametrize(
+    "origin",
+    ["http://localhost:3000", "https://127.0.0.1", "app://obsidian.md", "vscode-webview://0a1b", "tauri://localhost"],
+)
+def test_this_machines_pages_and_desktop_applications_are_let_in(server, origin):
+    preflight = server.http.options(
+        "/api/delete", headers={"Origin": origin, "Access-Control-Request-Method": "DELETE"}
+    )
+    for response in (preflight, server.http.post(CHAT, json=BODY, headers={"Origin": origin})):
+        assert (response.status_code, response.headers["access-control-allow-origin"]) == (200, origin)
 
 
 def test_the_servers_own_page_is_let_in(server):

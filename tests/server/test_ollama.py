@@ -139,12 +139,13 @@ def test_embed_truncates_unless_told_not_to(server):
         server.ollama.embed("model", "z" * 3000, truncate=False)
 
 
-def test_descriptions(server):
+def test_descriptions(server, engine):
     (listed,) = server.ollama.list().models
     (running,) = server.ollama.ps().models
     shown = server.ollama.show("model")
     assert (listed.model, listed.details.family, listed.details.quantization_level) == ("model", "llama", "F16")
-    assert (running.digest, running.size, running.context_length) == (listed.digest, listed.size, 2048)
+    assert (running.digest, running.context_length) == (listed.digest, 2048)
+    assert running.size == engine.stats().memory_bytes
     assert (shown.template, shown.capabilities) == (TEMPLATE, ["completion", "tools"])
     assert shown.modelinfo["llama.context_length"] == 2048
     assert server.http.head("/").status_code == server.http.get("/api/version").status_code == 200
@@ -173,13 +174,6 @@ def test_errors(server, ask, fields, status, cause):
 def test_a_failure_in_a_stream_is_an_error_line(server, engine):
     with pytest.raises(ollama.ResponseError, match="forbids every token"):
         streamed(server, options={"logit_bias": [[token, False] for token in range(engine.vocabulary_size)]})
-
-
-def test_no_request_changes_the_store(server):
-    with pytest.raises(ollama.ResponseError, match="ovenbird pull"):
-        server.ollama.pull("llama3")
-    with pytest.raises(ollama.ResponseError, match="DELETE /api/delete"):
-        server.ollama.delete("model")
 
 
 @pytest.mark.parametrize(

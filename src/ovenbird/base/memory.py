@@ -35,8 +35,7 @@ class Budget:
 
     def open(self, weights: int) -> "Account":
         """Make room for a model's weights, as far as the reclaimers can."""
-        used = sum(account.used for account in self._open_accounts())
-        self._total = self._chosen_limit() or int(_SHARE_OF_FREE * (free_memory() + used))
+        self._total = self.capacity()
         if weights > self._total:  # they stay in their file, and the system keeps as much of it as it can
             weights = self._total - self._total // 8
         account = Account(self, weights)
@@ -48,15 +47,19 @@ class Budget:
             raise
         return account
 
+    def capacity(self) -> int:
+        """The most that all models may take together, those that are open included."""
+        used = sum(account.used for account in self._open_accounts())
+        return self._chosen_limit() or int(_SHARE_OF_FREE * (free_memory() + used))
+
     def room(self) -> int:
         """The most that one new model could take."""
         free = free_memory()
         return min(free, self._chosen_limit() or free)
 
     def cache_share(self, weights: int) -> int:
-        """The most that a new model's cache may grow to: half of what its weights leave."""
-        room = self.room()
-        return max((room - weights) // 2, room // 8)  # weights that take more than that are read from disk in part
+        """The most that a new model's cache may grow to."""
+        return cache_share(self.room(), weights)
 
     def reclaim(self) -> None:
         while self.left < 0 and any(reclaimer() for reclaimer in self.reclaimers):
@@ -92,6 +95,11 @@ class Account:
 
     def close(self) -> None:
         self.used = self.reserved = 0
+
+
+def cache_share(room: int, weights: int) -> int:
+    """Half of what the weights leave."""
+    return max((room - weights) // 2, room // 8)  # weights that take more than that are read from disk in part
 
 
 BUDGET = Budget()

@@ -1,4 +1,4 @@
-"""Sizes as people type them."""
+"""Sizes as people type and read them."""
 
 import re
 
@@ -9,3 +9,10 @@ def parse_size(text: str) -> int:
     if not size or not float(size[1]):
         raise ValueError(f"{text!r:.80} is not a size such as 512M or 2G")
     return int(float(size[1]) * 1024 ** " kmgt".index(size[2] or " "))
+
+
+def readable_size(size: float) -> str:
+    for power, unit in ((30, "GiB"), (20, "MiB"), (10, "KiB")):
+        if size >= 1 << power:
+            return f"{size / (1 << power):.1f} {unit}"
+    return f"{size:.0f} B"

@@ -22,7 +22,8 @@ Command = Callable[..., None]
 ModelArgument = Annotated[
     str,
     typer.Argument(
-        metavar="MODEL", help="A GGUF file, checkpoint folder, LiteRT bundle, owner/repo[:QUANT] or ollama:NAME:TAG."
+        metavar="MODEL",
+        help="A GGUF file, checkpoint folder, LiteRT bundle, owner/repo[:QUANT], Ollama's NAME[:TAG] or a named model.",
     ),
 ]
 JsonFlag = Annotated[bool, typer.Option("--json", help="Write the result as JSON.")]

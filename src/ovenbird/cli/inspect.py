@@ -17,19 +17,18 @@ _SAMPLE = 8
 
 @with_flags(options=only(ENGINE, "context_length", "cache_dir", "quantize"))
 def inspect(model: ModelArgument, as_json: JsonFlag = False, *, options: dict[str, Any]) -> None:
-    """Show a model's metadata, tensors and memory."""
-    from ovenbird.base.options import Options
-    from ovenbird.loading.readers import opening
-    from ovenbird.loading.sources import locate
+    """Show a model's metadata and tensors, and whether it runs and fits here. No weights are downloaded."""
+    from ovenbird.loading import preview
+    from ovenbird.loading.sources import resolve
 
-    checked = Options(**options)
-    source = locate(model)
-    with opening(source, checked) as reader:
-        report = _plain(reader.describe(source, checked))
+    wanted = resolve(model)
+    report = _plain(preview.describe(wanted, wanted.options(options)))
     if as_json:
         show_json(report)
     elif "parameters" in report:
         _show_report(report)
+    elif "download" in report:
+        show_table((), _conclusions(report))
     else:
         _show_values(report)
 
@@ -86,10 +85,17 @@ def _show_report(report: dict[str, Any]) -> None:
             ("weights in memory", readable_size(memory["weights"])),
             ("cache per session", f"{readable_size(memory['cache_per_token'])} per token as it is used, {full}"),
         ]
-    else:
-        summary.append(("cannot run", report["cannot_run"]))
     show()
-    show_table((), summary)
+    show_table((), summary + _conclusions(report))
+
+
+def _conclusions(report: dict[str, Any]) -> list[tuple[str, str]]:
+    from ovenbird.loading.description import verdict
+
+    download = (
+        [("to download", f"{readable_size(report['download'])} for {report['name']}")] if "download" in report else []
+    )
+    return [*download, ("this model", verdict(report))]
 
 
 def devices(as_json: JsonFlag = False) -> None:

@@ -25,6 +25,7 @@ DEFAULTS = without(
 _SERVING = {
     "speech_model": Flag(str, "Also serve this Whisper model, for /v1/audio.", "MODEL"),
     "speech_quantize": Flag(str, "Quantise the speech model; q8_0 is the fastest.", "TYPE"),
+    "manage": Flag(bool, "Let requests pull, create, copy and delete models by name, and serve all that are here."),
     "memory": Flag(str, "The most for all models together, such as 12G. Default: what is free.", "SIZE", parse_size),
     "disk_cache": Flag(
         str,
@@ -39,7 +40,7 @@ _SERVING = {
         parse_duration,
     ),
 }
-_MODELS_HELP = "Files, folders, owner/repo[:QUANT] or ollama:NAME:TAG. Default: all that `ovenbird list` shows."
+_MODELS_HELP = "Files, folders, or names as `run` takes them. Default: all that `ovenbird list` shows."
 
 
 def _option(summary: str, metavar: str, **rules: Any) -> Any:
@@ -66,7 +67,9 @@ def serve(
     """Serve OpenAI's, Anthropic's and Ollama's APIs, and a chat page."""
     if api_key is not None and (not api_key or api_key != api_key.strip()):
         raise OptionError("--api-key is empty, or begins or ends with a space, so no client could send it")
-    others.setdefault("disk_cache", DISK_CACHE_BYTES)
+    if others.get("manage") and (replicas or ray_address):
+        raise OptionError("--manage changes one machine's models, so it cannot go with --replicas or --ray-address")
+    others = {"disk_cache": DISK_CACHE_BYTES, "serves_pulled_copies": True, **others}
     first = models[0] if models else None
     served = Models(model=first, more_models=tuple(models or ())[1:], options=options, defaults=defaults, **others)
     access = Access(
@@ -79,7 +82,8 @@ def serve(
         drain_seconds=drain_seconds,
     )
     if api_key is None and not is_loopback(host):
-        note(f"warning: anyone who can reach {host} can use this server; --api-key keeps them out")
+        power = "use this server, and download and delete its models" if served.manage else "use this server"
+        note(f"warning: anyone who can reach {host} can {power}; --api-key keeps them out")
 
     def announce(url: str) -> None:
         note(f"serving {url}/v1, with a chat page at {url}")

@@ -21,7 +21,6 @@ from ovenbird.results import Logprob
 from ovenbird.settings import Settings
 from ovenbird.vocabulary.vocabulary import Vocabulary
 
-REPEAT_WINDOW = 64
 if TYPE_CHECKING:
     from ovenbird.chat.constraints import Constraint
     from ovenbird.generation.reasoning_budget import ReasoningBudget
@@ -30,7 +29,7 @@ if TYPE_CHECKING:
 class Penalties:
     """The biases and penalties of one reply.
 
-    The repeat penalty looks at the last `REPEAT_WINDOW` tokens of the context, as llama.cpp's does. The presence and
+    The repeat penalty looks at the last `repeat_last_n` tokens of the context, as llama.cpp's does. The presence and
     frequency penalties look at the reply, as OpenAI's do.
     """
 
@@ -48,7 +47,7 @@ class Penalties:
         self._end_ids = end_ids
         self._prompt_length = len(prompt)
         self._tokens = list(prompt) if rules else []
-        self._recent = deque(prompt[-REPEAT_WINDOW:], REPEAT_WINDOW)
+        self._recent = deque(prompt, None if settings.repeat_last_n < 0 else settings.repeat_last_n)
         self._seen: set[int] = set()
         self._offsets = np.zeros(size, np.float32)
         for token, bias in (settings.logit_bias or {}).items():
@@ -77,7 +76,7 @@ class Penalties:
     def adjusted(self, logits: np.ndarray) -> np.ndarray:
         adjusted = logits + self._offsets
         if (penalty := self._settings.repeat_penalty) != 1:
-            ids = np.array(self._recent)
+            ids = np.array(self._recent, np.intp)
             recent = logits[ids]
             adjusted[ids] = np.where(recent > 0, recent / penalty, recent * penalty) + self._offsets[ids]
         if self._rules:

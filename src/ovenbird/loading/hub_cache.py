@@ -23,14 +23,38 @@ def repositories() -> Iterator[str]:
         yield folder.name.removeprefix("models--").replace("--", "/", 1)
 
 
-def snapshots(repository: str) -> list[Path]:
-    """The downloaded revisions: the main branch's, then those that it was at before, the newest first."""
+def snapshots(repository: str, revision: str | None = None) -> list[Path]:
+    """The download of a revision. For the main branch, also those that it was at before, the newest first."""
     folder = _folder(repository)
-    try:
-        main = (folder / "refs/main").read_text().strip()
-        return sorted(folder.glob("snapshots/*"), key=lambda path: (path.name != main, -path.stat().st_mtime))
-    except (OSError, ValueError):
+    commits = revisions(repository)
+    if revision:
+        path = folder / "snapshots" / commits.get(revision, revision)
+        return [path] if path.is_dir() else []
+    if not (main := commits.get("main")):
         return []
+    paths = [path for path in folder.glob("snapshots/*") if path.name == main or path.name not in commits.values()]
+    try:
+        return sorted(paths, key=lambda path: (path.name != main, -path.stat().st_mtime))
+    except OSError:
+        return []
+
+
+def revisions(repository: str) -> dict[str, str]:
+    """The commit of each revision that was downloaded by name."""
+    refs = _folder(repository) / "refs"
+    commits = {}
+    for path in refs.rglob("*"):
+        with suppress(OSError, ValueError):
+            commits[path.relative_to(refs).as_posix()] = path.read_text().strip()
+    return commits
+
+
+def note_revision(repository: str, revision: str, snapshot: Path) -> None:
+    """The client notes no revision that is a whole commit, which would then pass for an earlier main branch."""
+    if revision == snapshot.name:
+        with suppress(OSError):
+            (_folder(repository) / "refs").mkdir(exist_ok=True)
+            (_folder(repository) / "refs" / revision).write_text(revision)
 
 
 def snapshot_of(path: Path) -> Path | None:
@@ -45,6 +69,11 @@ def listing(snapshot: Path) -> set[str]:
 def all_files(repository: str) -> set[Path]:
     """Those of every revision."""
     return {path for path in _folder(repository).glob("snapshots/*/**/*") if path.is_file()}
+
+
+def has_blob(repository: str, digest: str | None) -> bool:
+    """Whether a large file's content is here, by its SHA-256."""
+    return bool(digest) and (_folder(repository) / "blobs" / str(digest)).exists()
 
 
 def note_download(repository: str, path: Path) -> None:

@@ -6,14 +6,18 @@ from pathlib import PurePosixPath
 from typing import NamedTuple
 from urllib.parse import unquote
 
-from ovenbird.base.errors import ModelError
+from ovenbird.base.errors import ModelError, OptionError
 from ovenbird.formats.checkpoint import INDEX, WEIGHTS
 from ovenbird.formats.gguf import SHARD_NAME
 from ovenbird.loading.model_formats import MODEL_SUFFIXES
 
 _HOST = r"(?:https?://)?(?:www\.)?(?:hf|huggingface)\.co/"
 _REPOSITORY = r"\w[\w.-]{0,95}/\w[\w.-]{0,95}"
-_REFERENCE = re.compile(rf"(?:{_HOST})?({_REPOSITORY})(?::([\w./+-]{{1,255}}))?", re.ASCII)
+_REVISION = r"\w[\w.+-]{0,99}(?:/\w[\w.+-]{0,99}){0,4}"
+_REFERENCE = re.compile(
+    rf"(?:{_HOST})?(?P<repository>{_REPOSITORY})(?:@(?P<revision>{_REVISION}))?(?::(?P<pick>[\w./+-]{{1,255}}))?",
+    re.ASCII,
+)
 _ADDRESS = re.compile(
     rf"{_HOST}(?P<repository>{_REPOSITORY})(?:/(?:tree|blob|resolve)/(?P<revision>[^/?#]+)(?:/(?P<path>[^?#]*))?|/)?"
     r"(?:\?(?:show_file_info=(?P<shown>[^&#]+))?[^#]*)?(?:#.*)?",
@@ -28,25 +32,36 @@ _DEFAULT_PICKS = ("Q4_K_M", "Q8_0")
 
 
 class Reference(NamedTuple):
-    """A repository and, for one with several models, a quantisation or a file's name."""
+    """A repository and, for one with several models, a quantisation or a file's name.
+
+    `revision` is a branch, a tag or a commit, and None for the main branch.
+    """
 
     repository: str
     pick: str | None
+    revision: str | None = None
 
     @classmethod
     def parse(cls, text: str) -> "Reference | None":
         if address := _ADDRESS.fullmatch(text):
-            if address["revision"] not in (None, "main"):
-                raise ModelError(f"{text} is not on the main branch; download it with `hf download`, and name its path")
             path = unquote(address["shown"] or address["path"] or "").strip("/")
             in_checkpoint = path.endswith((".safetensors", ".json", ".md"))
-            return cls(address["repository"], path if path and not in_checkpoint else None)
+            reference = cls(address["repository"], path if path and not in_checkpoint else None)
+            return reference.at(unquote(address["revision"] or "main"))
         parsed = _REFERENCE.fullmatch(text)
-        mistyped_path = parsed and not parsed[2] and text.endswith((*MODEL_SUFFIXES, ".safetensors"))
-        return cls(*parsed.groups()) if parsed and not mistyped_path else None
+        if not parsed or (not parsed["pick"] and text.endswith((*MODEL_SUFFIXES, ".safetensors"))):  # a mistyped path
+            return None
+        pick = None if parsed["pick"] == "latest" else parsed["pick"]  # Ollama's clients add that to any name.
+        return cls(parsed["repository"], pick).at(parsed["revision"] or "main")
+
+    def at(self, revision: str) -> "Reference":
+        if not isinstance(revision, str) or not re.fullmatch(_REVISION, revision, re.ASCII):
+            raise OptionError(f"revision must be a branch, a tag or a commit, not {revision!r:.80}", field="revision")
+        return self._replace(revision=None if revision == "main" else revision)
 
     def __str__(self) -> str:
-        return f"{self.repository}:{self.pick}" if self.pick else self.repository
+        revision = f"@{self.revision}" if self.revision else ""
+        return self.repository + revision + (f":{self.pick}" if self.pick else "")
 
 
 def is_checkpoint(reference: Reference, listing: Collection[str]) -> bool:

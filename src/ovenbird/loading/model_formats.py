@@ -10,7 +10,7 @@ from ovenbird.formats.open_file import OpenFile
 from ovenbird.formats.whisper_cpp import is_whisper_cpp
 
 MODEL_SUFFIXES = (".gguf", ".litertlm", ".task", ".bin")
-MODEL_FORMS = "a GGUF file, a checkpoint folder, a LiteRT bundle, owner/repo, owner/repo:QUANT or ollama:NAME:TAG"
+MODEL_FORMS = "a GGUF file, a checkpoint folder, a LiteRT bundle, owner/repo[:QUANT], an Ollama name or a named model"
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import importlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -15,8 +15,11 @@ from ovenbird.base.options import Options
 from ovenbird.formats.open_file import FileStamp
 from ovenbird.loading.model import Model
 from ovenbird.loading.model_formats import CHECKPOINT, Format
+from ovenbird.loading.ollama.chat import template_of
 from ovenbird.loading.sources import Source, locate
 from ovenbird.vocabulary.vocabulary import Vocabulary
+
+Template = str | dict[str, str] | None
 
 
 class Reader(Protocol):
@@ -38,7 +41,7 @@ def load_model(model: str | os.PathLike[str], options: Options) -> Model:
     source = locate(model)
     stamps = source.stamps()  # first, so that a file replaced during the load counts as changed
     with opening(source, options) as reader:
-        loaded = reader.load(source, options)
+        loaded = _as_told(reader.load(source, options), source)
 
     def compile_model(options: Options) -> Program:
         loaded.check_unchanged()
@@ -67,6 +70,26 @@ def opening(source: Source, options: Options) -> Iterator[Reader]:
         raise OptionError(f"quantize applies to checkpoints, and {source.path} is {source.format.noun}; leave it out")
     with owned_by(source.path):
         yield reader
+
+
+def chat_template_of(source: Source, metadata: Mapping[str, Any], own: Template) -> Template:
+    """The template of a model whose file has this one as its `own`."""
+    if source.named and "chat_template" in source.named.keys:
+        return source.named.keys["chat_template"]
+    modelfile = source.modelfile()
+    return template_of(modelfile, metadata, own) if modelfile.template or modelfile.renderer else own
+
+
+def _as_told(model: Model, source: Source) -> Model:
+    """With what its Modelfile and its named model say."""
+    named = source.named
+    return replace(
+        model,
+        alias=named.name if named else None,
+        chat_template=chat_template_of(source, model.metadata, model.chat_template),
+        preamble=source.modelfile().preamble or model.preamble,
+        defaults={**model.defaults, **(named.settings if named else {})},
+    )
 
 
 def _reader_of(format: Format, path: Path) -> Reader:

@@ -14,7 +14,10 @@ from ovenbird.base.errors import OvenbirdError
 from ovenbird.formats.checkpoint import read_json
 from ovenbird.formats.gguf import read_gguf
 from ovenbird.loading.model_formats import CHECKPOINT, GGUF
+from ovenbird.loading.ollama.chat import template_of_blob
+from ovenbird.loading.ollama.modelfile import Modelfile
 from ovenbird.loading.projector import modalities_of
+from ovenbird.loading.readers import chat_template_of
 from ovenbird.loading.sources import Source
 from ovenbird.models import architectures
 from ovenbird.models.head import RANK_POOLING
@@ -36,7 +39,7 @@ class Card:
     """A model's description, from its header. Loading the model corrects whatever that left open.
 
     `jobs` are the kinds of request that it answers, and its other `abilities` are tools, thinking, insert, vision
-    and audio. `metadata` has the header's single values.
+    and audio. `metadata` has the header's single values. `num_ctx` is the context that its `modelfile` asks for.
     """
 
     jobs: tuple[str, ...] = LANGUAGE_JOBS
@@ -51,7 +54,10 @@ class Card:
     modified: float = 0.0
     digest: str = ""
     template: str = ""
+    has_go_template: bool = False  # `template` is the translation of its Modelfile's
     metadata: Mapping[str, Any] = field(default_factory=dict)
+    modelfile: Modelfile = field(default_factory=Modelfile)
+    num_ctx: int | None = None
 
     def learn_from(self, engine: Engine) -> None:
         if engine.can_rerank:
@@ -60,6 +66,7 @@ class Card:
             self.jobs = LANGUAGE_JOBS if engine.can_generate else EMBEDDING_JOBS
         self.set_template(engine.chat_template)
         self.context_length = engine.context_length
+        self.weight_type = _file_type(engine.metadata.get("general.file_type")) or self.weight_type
         if engine.tokenizer.can_infill:
             self.abilities.add("insert")
         self.abilities -= {"vision", "audio"}
@@ -88,8 +95,9 @@ def read_card(source: Source) -> Card:
             _read_gguf(card, source)
         elif source.format is CHECKPOINT:
             _read_checkpoint(card, source)
+        _read_modelfile(card, source)
         if "chat" in card.jobs:
-            card.abilities |= modalities_of(source)
+            card.abilities |= {"vision"} if source.named and "mmproj" in source.named.keys else modalities_of(source)
     except (OvenbirdError, OSError) as error:
         log.info("%s cannot be described: %s", source.name, error)
     return card
@@ -102,7 +110,18 @@ def _read_files(card: Card, source: Source) -> None:
     card.modified = max((state.st_mtime for state in states), default=0.0)
     # Clients use the digest to tell models apart, which does not take reading gigabytes.
     identity = source.manifest.path.read_bytes() if source.manifest else ascii((source.path, card.modified)).encode()
+    if source.named and len(source.named.keys) > 1:  # It is more than another name for its source.
+        identity += ascii(source.named.keys).encode()
     card.digest = hashlib.sha256(identity).hexdigest()
+
+
+def _read_modelfile(card: Card, source: Source) -> None:
+    card.modelfile = modelfile = source.modelfile()
+    card.num_ctx = modelfile.context_length(card.context_length)
+    own = card.template or (None if source.manifest else template_of_blob(card.metadata))
+    card.set_template(chat_template_of(source, card.metadata, own))
+    is_jinja = card.template in ("", own, source.named and source.named.keys.get("chat_template"))
+    card.has_go_template = bool(modelfile.template) and not (is_jinja or modelfile.renderer)
 
 
 def _read_gguf(card: Card, source: Source) -> None:

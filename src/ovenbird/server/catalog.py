@@ -1,33 +1,39 @@
 """The models that a server offers, and which of them a request means."""
 
+import logging
 import math
 import re
 import threading
 import time
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import Any, Self
 
-from ovenbird import ModelError, OptionError, Reply
+from ovenbird import OptionError, OvenbirdError, Reply
 from ovenbird.base.memory import BUDGET
 from ovenbird.base.options import Options
-from ovenbird.loading import hub
-from ovenbird.loading.local import LocalModel, local_models
-from ovenbird.loading.sources import Source, locate
-from ovenbird.server.card import EMBEDDING_JOBS, LANGUAGE_JOBS, SPEECH_JOBS, Card, read_card
-from ovenbird.server.config import KEEP_ALIVE_SECONDS, Models
+from ovenbird.formats.open_file import FileStamp
+from ovenbird.loading import hub, preview
+from ovenbird.loading.config_file import config_path, read_config
+from ovenbird.loading.description import verdict
+from ovenbird.loading.ollama.name import plain
+from ovenbird.loading.sources import Source, Wanted, locate
+from ovenbird.server.card import EMBEDDING_JOBS, LANGUAGE_JOBS, SPEECH_JOBS
+from ovenbird.server.config import FIRST_STEPS, KEEP_ALIVE_SECONDS, Models
 from ovenbird.server.errors import ApiError
-from ovenbird.server.names import Claims, distinct_names, plain
+from ovenbird.server.local_offers import LocalOffers
+from ovenbird.server.names import Claims, distinct_names
 from ovenbird.server.opener import Opener
+from ovenbird.server.recent import RecentResponses
 from ovenbird.server.residency import Residency, Slot
 from ovenbird.server.served import Served
+from ovenbird.server.tailoring import SPEECH_OPTIONS, Role
 from ovenbird.server.workers import WORKERS
 from ovenbird.settings import Settings
 
-# The other options describe a language model.
-_SHARED_OPTIONS = ("device", "threads", "cache_dir", "device_properties")
-_SPEECH_OPTIONS = (*_SHARED_OPTIONS, "quantize", "mode")
+log = logging.getLogger(__name__)
+
 _FILE_OR_REPOSITORY = re.compile(r"[/\\]|^ollama:|\.(gguf|bin|task|litertlm|safetensors)$", re.IGNORECASE)
 _MAX_NAMES_OFFERED = 20
 
@@ -42,11 +48,12 @@ class Catalog:
         self.created = int(time.time())
         self.served: dict[str, Served[Any]] = {}
         self.reply_listeners: list[Callable[[str, Reply], None]] = []
-        self.single_client = models.single_client
-        self._models = models
+        self.models = models
+        self.responses = RecentResponses()
         self._slots: dict[Hashable, Slot] = {}
-        self._local: dict[tuple[str, float], Served[Any]] = {}
         self._claims = Claims()
+        self._local = LocalOffers(models.cache_folder, self._claims, self._serve)
+        self._config = FileStamp(config_path())
         self._looking = threading.Lock()
         with ExitStack() as self._resources:
             if models.memory:
@@ -54,14 +61,18 @@ class Catalog:
                 BUDGET.limit = models.memory
             self._residency = Residency()
             self._resources.callback(self._residency.close)
-            if models.model and not models.more_models:
+            if models.model and models.is_single:
                 self._add_single(models.model)
             else:
                 self._add_several([models.model, *models.more_models] if models.model else [])
             self._add_companions()
-            self._named = self.served
-            self._claims.add({name: (name, *served.spellings) for name, served in self._named.items()})
-            self._look_again()
+            self._given = self.served
+            self._claims.add({name: (name, *served.spellings) for name, served in self._given.items()})
+            if models.offers_local:
+                read_config()  # A file that cannot be read stops the start. Later it is only a warning.
+            self.look_again()
+            if not self.served:
+                log.warning("no models yet; %s", FIRST_STEPS)
             self._resources = self._resources.pop_all()
 
     def __enter__(self) -> Self:
@@ -72,17 +83,17 @@ class Catalog:
 
     async def listing(self) -> list[Served[Any]]:
         """Every model, with any that have come to this machine since the start."""
-        await WORKERS.run(self._look_again)
+        await WORKERS.run(self.look_again)
         return list(self.served.values())
 
     async def named(self, name: str) -> Served[Any]:
-        if served := await self._look_up(name):
+        if served := await self.look_up(name):
             return served
-        raise ApiError(f"{name!r:.100} is not served", status=404, field="model", code="model_not_found")
+        raise self._not_served(name, "")
 
     async def find(self, name: str, job: str | None) -> Served[Any]:
         """Where only one of the named models does the job, any plain name means it: a client needs only a new URL."""
-        named = await self._look_up(name)
+        named = await self.look_up(name)
         able = [served for served in self.served.values() if job is None or job in served.jobs]
         if named in able:
             return named
@@ -90,20 +101,59 @@ class Catalog:
             able = [served for served in able if "chat" not in served.jobs or served.card.is_embedder] or able
         elif job is None:
             able = [served for served in able if "chat" in served.jobs] or able
-        is_plain = self._models.model and not _FILE_OR_REPOSITORY.search(name)
+        is_plain = not self.models.offers_local and not _FILE_OR_REPOSITORY.search(name)
         if not named and able and (not name or (len(able) == 1 and is_plain)):
             return able[0]
         names = " or ".join(repr(one.name) for one in able[:_MAX_NAMES_OFFERED])
-        offer = f"use {names}" if able else f"no model here does {job or 'anything'}"
+        offer = f"use {names}" if able else f"no model here does {job}" if self.served else ""
         if named:
             raise ApiError(f"{name!r} is not a model for {job}; {offer}", field="model")
-        raise ApiError(f"{name!r:.100} is not served; {offer}", status=404, field="model", code="model_not_found")
+        raise self._not_served(name, offer)
 
-    async def _look_up(self, name: str) -> Served[Any] | None:
+    async def look_up(self, name: str) -> Served[Any] | None:
         served = self._match(name)
-        if served.opener.is_superseded if served else not self._models.model:
+        if self._config.changed() or (served.opener.is_superseded if served else self.models.offers_local):
             await self.listing()
         return self._match(name)
+
+    def was_given(self, served: Served[Any]) -> bool:
+        """Whether it was named at the start, and not found on the machine."""
+        return served.name in self._given
+
+    def loaded(self) -> list[Served[Any]]:
+        """Each model that has been used since its weights were loaded, and at least one for all weights that are."""
+        offered = list(self.served.values())
+        used = [served for served in offered if served.is_loaded]
+        others = {served.slot: served for served in reversed(offered) if served.slot.runner}
+        return used + [served for slot, served in others.items() if all(one.slot is not slot for one in used)]
+
+    def loading(self) -> list[str]:
+        return [slot.name for slot in self._residency.waiting()]
+
+    def look_again(self, forgetting: Served[Any] | None = None) -> None:
+        """Follow what has changed on the machine. The names of a model that it is `forgetting` are free again."""
+        with self._looking, hub.offline():
+            if forgetting:
+                self._claims.release(forgetting.spellings)
+            earlier = self._config
+            stamp = FileStamp(config_path())
+            for opener in {served.opener for served in self._given.values()}:
+                if opener.is_superseded or (opener.source.named and earlier.changed()):
+                    self._renew(opener)
+            self.served = self._given | self._local.look(self._given) if self.models.offers_local else self._given
+            self._config = stamp
+            in_use = {served.slot for served in self.served.values()}
+            for key, slot in list(self._slots.items()):
+                if slot not in in_use:
+                    self._residency.set_keep_alive(self._slots.pop(key), 0)
+
+    def _not_served(self, name: str, offer: str) -> ApiError:
+        mistakes = self._local.mistakes
+        advice = mistakes.get(plain(name)) or mistakes.get("") or offer
+        if not self.served and not advice:
+            advice = f"there are no models yet: {FIRST_STEPS}"
+        message = f"{name!r:.100} is not served; {advice}".removesuffix("; ")
+        return ApiError(message, status=404, field="model", code="model_not_found")
 
     def _match(self, name: str) -> Served[Any] | None:
         served = self.served
@@ -115,22 +165,21 @@ class Catalog:
         return next(by_name, by_spelling[0] if len(by_spelling) == 1 else None)
 
     def _add_single(self, typed: str) -> None:
-        models = self._models
+        models = self.models
         source = locate(typed)
-        card = read_card(source)
         if source.format.speech:
-            unusable = [*set(models.options) - set(_SPEECH_OPTIONS), *models.defaults, *models.adapter]
+            unusable = [*set(models.options) - set(SPEECH_OPTIONS), *models.defaults, *models.adapter]
             if unusable:
                 raise OptionError(f"{unusable[0]} does not apply to the speech model {typed}; leave it out")
-        base = self._serve(typed, source, card, models.options, name=models.alias, pinned=True)
+        base = self._serve(typed, source, "alone", models.alias)
         self._add(base)
         for name, path in models.adapter.items():
-            settings = {**models.defaults, "lora": path}
+            settings = {**base.settings, "lora": path}
             self._add(replace(base, name=name, spellings=(), settings=settings, base=base, only_jobs=("chat",)))
 
     def _add_several(self, typed_names: list[str]) -> None:
         """Each is found now, and downloaded if need be, but not loaded."""
-        models = self._models
+        models = self.models
         particular = {
             "alias": models.alias,
             "adapter": models.adapter,
@@ -147,101 +196,55 @@ class Catalog:
 
         sources = {typed: locate(typed) for typed in typed_names}
         for typed, name in distinct_names(sources).items():
-            self._add(self._on_demand(typed, sources[typed], name))
+            served = self._serve(typed, sources[typed], name=name)
+            self._add(served)
+            if models.memory and "chat" in served.jobs:
+                _say_if_short(served)
 
     def _add_companions(self) -> None:
-        models = self._models
+        models = self.models
         for typed, jobs in ((models.embedding_model, EMBEDDING_JOBS), (models.speech_model, SPEECH_JOBS)):
             if not typed:
                 continue
             source = locate(typed)
-            card = read_card(source)
             if source.format.speech != (jobs == SPEECH_JOBS):
                 raise OptionError(f"{typed} is {source.format.noun}, so it cannot be served for {jobs[0]}")
-            served = self._serve(typed, source, card, _pick(models.options, _SHARED_OPTIONS), pinned=True)
-            self._add(replace(served, settings={}, only_jobs=jobs if card.jobs == LANGUAGE_JOBS else ()))
-
-    def _look_again(self) -> None:
-        with self._looking, hub.offline():
-            for opener in {served.opener for served in self._named.values() if served.opener.is_superseded}:
-                with suppress(ModelError):  # It has just been removed.
-                    self._renew(opener)
-            self.served = self._named if self._models.model else self._named | self._local_models()
+            served = self._serve(typed, source, "companion")
+            self._add(replace(served, only_jobs=jobs if served.card.jobs == LANGUAGE_JOBS else ()))
 
     def _renew(self, old: Opener) -> None:
-        """Follow a name in Ollama's store to the model that has it now."""
-        source = locate(old.typed)
-        opener = Opener(old.typed, source, read_card(source), old.options)
-        for name, served in self._named.items():
+        """Follow a name that was given at the start to what it means now. If that is nothing, it stays as it was."""
+        try:
+            source = locate(old.typed)
+        except OvenbirdError as error:
+            log.info("%s is served as it was: %s", old.typed, error)
+            return
+        if source == old.source and not old.is_superseded:
+            return
+        opener = Opener(old.typed, source, self.models, old.role)
+        for name, served in self._given.items():
             if served.opener is old:
                 slot = self._slot_for(opener, served.slot.pinned)
                 if slot is not served.slot:
                     self._residency.retire(served.slot, served.slot.runner)
-                self._named[name] = replace(served, opener=opener, slot=slot)
+                adapter = {"lora": served.settings["lora"]} if served.base else {}
+                self._given[name] = replace(served, opener=opener, slot=slot, settings=opener.settings | adapter)
 
-    def _local_models(self) -> dict[str, Served[Any]]:
-        """Each goes by its short name if it has the claim to that, and otherwise by its full one."""
-        folder = Options(cache_dir=self._models.options.get("cache_dir")).cache_folder
-        found = {}
-        for local in local_models(folder):
-            with suppress(ModelError):  # It has just been removed.
-                found[local.name] = self._local_model(local)
-        self._claims.add({name: served.spellings for name, served in found.items()})
-        offered = {}
-        for full_name, served in found.items():
-            own = tuple(spelling for spelling in served.spellings if self._claims.means(spelling, full_name))
-            name = served.name if served.name in own else full_name
-            if name not in self._named:
-                offered[name] = replace(served, name=name, spellings=own)
-        return offered
-
-    def _local_model(self, local: LocalModel) -> Served[Any]:
-        """A model that is pulled again is a new one, and the old one is unloaded as any idle model is."""
-        key = (local.name, local.modified)
-        if key not in self._local or self._local[key].opener.is_superseded:
-            self._local[key] = self._on_demand(local.name, locate(local.name), local.label)
-            self._local[key].card.size = local.size
-        return self._local[key]
-
-    def _on_demand(self, typed: str, source: Source, name: str) -> Served[Any]:
-        """One of several models, which takes those of the options that apply to its kind."""
-        card = read_card(source)
-        options = dict(self._models.options)
-        if "chat" not in card.jobs or card.is_embedder:
-            options = _pick(options, _SHARED_OPTIONS)
-        if card.format != "safetensors":
-            options.pop("quantize", None)
-        return self._serve(typed, source, card, options, name=name)
-
-    def _serve(
-        self,
-        typed: str,
-        source: Source,
-        card: Card,
-        options: Mapping[str, Any],
-        *,
-        name: str | None = None,
-        pinned: bool = False,
-    ) -> Served[Any]:
-        models = self._models
-        if card.jobs == SPEECH_JOBS:
-            options = {**options, "quantize": models.speech_quantize or options.get("quantize")}
-        elif "chat" in card.jobs:
-            options = {"disk_cache": models.disk_cache, **options}
-        opener = Opener(typed, source, card, options)
+    def _serve(self, typed: str, source: Source, role: Role = "several", name: str | None = None) -> Served[Any]:
+        opener = Opener(typed, source, self.models, role)
         return Served(
-            name=name or source.name,
-            spellings=(typed, source.name, source.path.name),
+            name=name or source.label,
+            spellings=(typed, source.label) if source.named else (typed, source.name, source.path.name),
             opener=opener,
-            slot=self._slot_for(opener, pinned),
+            slot=self._slot_for(opener, pinned=role != "several"),
             residency=self._residency,
-            settings=models.defaults,
-            truncate=models.truncate,
+            settings=opener.settings,
+            truncate=self.models.truncate,
             on_reply=self._announce,
         )
 
     def _slot_for(self, opener: Opener, pinned: bool) -> Slot:
-        keep_alive = self._models.keep_alive
+        keep_alive = self.models.keep_alive
         if keep_alive is None:
             keep_alive = math.inf if pinned else KEEP_ALIVE_SECONDS
         return self._slots.setdefault((opener.weights, pinned), Slot(opener, keep_alive, pinned))
@@ -260,5 +263,10 @@ class Catalog:
             listener(name, reply)
 
 
-def _pick(options: Mapping[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
-    return {name: options[name] for name in names if name in options}
+def _say_if_short(served: Served[Any]) -> None:
+    """For a model that is not loaded at the start, but should be known then to lack memory."""
+    source = served.opener.source
+    with suppress(OvenbirdError):  # Its first request hears what is wrong.
+        report = preview.describe_source(source, Wanted(served.name, source.path).options(served.opener.options))
+        if (memory := report.get("memory")) and memory["context_that_fits"] < memory["context_length"]:
+            log.warning("%s %s", served.name, verdict(report))

@@ -5,8 +5,16 @@ import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
+from ovenbird.base.options import Options
+
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+FIRST_STEPS = (
+    f"`ovenbird pull {SMALL_MODEL}` fetches a small one, `ovenbird pull llama3.2` one of Ollama's, "
+    "and `ovenbird search WORDS` finds more"
+)
 KEEP_ALIVE_SECONDS = 300.0
 DISK_CACHE_BYTES = 10 << 30
 
@@ -24,6 +32,8 @@ class Models:
     `options` go to `Engine`, and `defaults` fill in requests. `adapter` maps names to paths. `keep_alive` is the
     seconds that an idle model stays loaded, `memory` the bytes that all of them may take together, and `disk_cache`
     that option for those that write text. With `single_client`, no request's prompt is kept secret from the others.
+    With `manage`, requests may change the local models, which are then all served. With `serves_pulled_copies`, a
+    checkpoint is served in the type that it was pulled in.
     """
 
     model: str | None = None
@@ -40,6 +50,24 @@ class Models:
     memory: int | None = None
     disk_cache: int = 0
     single_client: bool = False
+    manage: bool = False
+    serves_pulled_copies: bool = False
+
+    @property
+    def is_single(self) -> bool:
+        return bool(self.model) and not self.more_models
+
+    @property
+    def offers_local(self) -> bool:
+        return self.manage or not self.model
+
+    @property
+    def cache_options(self) -> dict[str, Any]:
+        return {name: value for name, value in self.options.items() if name == "cache_dir"}
+
+    @property
+    def cache_folder(self) -> Path:
+        return Options(**self.cache_options).cache_folder
 
 
 @dataclass(frozen=True, kw_only=True)

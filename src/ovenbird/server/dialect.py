@@ -16,7 +16,7 @@ Query = Callable[[Catalog, str], Awaitable[Json]]
 class Dialect:
     """One API: its routes, and the form of its errors and streams.
 
-    `requests` are POSTed as JSON and `forms` as multipart. A stream is server-sent events or lines of JSON.
+    `requests` are sent as JSON and `forms` as multipart. A stream is server-sent events or lines of JSON.
     With `says_done`, a stream of events that have no `type` ends with `data: [DONE]`.
     """
 

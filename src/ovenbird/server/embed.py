@@ -9,8 +9,8 @@ import numpy as np
 
 from ovenbird import ContextOverflowError, Engine, InputError
 from ovenbird.base.cancellation import checkpoint
+from ovenbird.loading.ollama.name import plain
 from ovenbird.server import limits
-from ovenbird.server.names import plain
 from ovenbird.server.served import Served
 
 log = logging.getLogger(__name__)
@@ -38,6 +38,7 @@ async def embed(
     def embed_all() -> tuple[list[np.ndarray], int]:
         embed_some([])  # which checks the model and the settings
         lengths = _count_tokens(engine, texts, truncate, prompt)
+        served.activity.input_tokens = sum(lengths)
         return [vector for some in in_turns(texts, lengths) for vector in embed_some(some)], sum(lengths)
 
     return await served.run(embed_all)

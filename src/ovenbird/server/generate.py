@@ -1,8 +1,10 @@
 """The one way to text, whatever the dialect: prompts and settings in, chunks out."""
 
 import asyncio
+import logging
+import time
 from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import ExitStack, asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -14,7 +16,12 @@ from ovenbird.server.errors import ApiError
 from ovenbird.server.request import Json, check_may_fit
 from ovenbird.server.served import Served
 
+log = logging.getLogger(__name__)
+
+LOG_PROGRESS_SECONDS = 5.0
+
 _SEEDS = 1 << 64
+_PROGRESS_SECONDS = 0.1
 
 
 @dataclass(frozen=True)
@@ -48,6 +55,7 @@ async def generate(
     with served.running(replies.start, prompts, n) as starting:
         try:
             await asyncio.wrap_future(starting)
+            replies.begin_reading()
             yield replies
         finally:
             replies.stop_reading()
@@ -66,7 +74,10 @@ class Replies:
         self._settings = {**settings, "cache_salt": served.cache_salt}
         self._sessions = ExitStack()
         self._streams: list[AsyncIterator[Chunk]] = []
-        self._pumps: list[asyncio.Task[None]] = []
+        self._tasks: list[asyncio.Task[None]] = []
+        self._queue: _Queue = asyncio.Queue()
+        self._has_chunks = asyncio.Event()
+        self._began = time.monotonic()
         self._logprob_tokens = 0
 
     def start(self, prompts: Sequence[Prompt], n: int) -> None:
@@ -88,10 +99,31 @@ class Replies:
         for session, seed in sessions:
             checkpoint()
             self._streams.append(session.astream(seed=seed))
+        self._served.activity.sessions = [session for session, _ in sessions]
+
+    def begin_reading(self) -> None:
+        self._queue = asyncio.Queue(len(self._streams))
+        work = [self._pump(index, stream) for index, stream in enumerate(self._streams)]
+        self._tasks = list(map(asyncio.create_task, [*work, self._log_progress()]))
 
     def stop_reading(self) -> None:
-        for pump in self._pumps:
-            pump.cancel()
+        for task in self._tasks:
+            task.cancel()
+
+    async def prompt_progress(self) -> AsyncIterator[Json]:
+        """llama-server's `prompt_progress`: at once, and then whenever it changes, until the first chunk is ready."""
+        processed = None
+        while True:
+            is_over = self._has_chunks.is_set()
+            total = self._served.activity.total()
+            if total.processed_tokens != processed:
+                processed = total.processed_tokens
+                counts = {"total": total.prompt_tokens, "cache": total.cached_tokens, "processed": processed}
+                yield counts | {"time_ms": round(1000 * (time.monotonic() - self._began))}
+            if is_over:
+                return
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._has_chunks.wait(), _PROGRESS_SECONDS)
 
     def close(self) -> None:
         self._streams.clear()
@@ -99,10 +131,8 @@ class Replies:
 
     async def __aiter__(self) -> AsyncIterator[tuple[int, Chunk]]:
         unfinished = len(self._streams)
-        queue: _Queue = asyncio.Queue(unfinished)
-        self._pumps = [asyncio.create_task(_pump(index, stream, queue)) for index, stream in enumerate(self._streams)]
         while unfinished:
-            index, chunk = await queue.get()
+            index, chunk = await self._queue.get()
             if isinstance(chunk, Exception):
                 raise chunk
             if chunk.logprobs:
@@ -119,6 +149,24 @@ class Replies:
         """Wait for them all."""
         replies = {index: chunk.reply async for index, chunk in self if chunk.reply}
         return [replies[index] for index in range(len(replies))]
+
+    async def _pump(self, index: int, stream: AsyncIterator[Chunk]) -> None:
+        try:
+            async for chunk in stream:
+                self._has_chunks.set()
+                await self._queue.put((index, chunk))
+        except Exception as error:
+            self._has_chunks.set()
+            await self._queue.put((index, error))
+
+    async def _log_progress(self) -> None:
+        while True:
+            await asyncio.sleep(LOG_PROGRESS_SECONDS)
+            total = self._served.activity.total()
+            if total.processed_tokens == total.prompt_tokens:
+                return
+            counts = (total.processed_tokens, total.prompt_tokens, total.cached_tokens, time.monotonic() - self._began)
+            log.info("%s has read %d of %d prompt tokens, %d cached, in %.0f s", self._served.name, *counts)
 
     def _check_logprobs(self, tokens: int) -> None:
         alternatives = self._settings.get("logprobs")
@@ -167,9 +215,20 @@ async def render(served: Served[Engine], messages: Sequence[Json], settings: Map
 _Queue = asyncio.Queue[tuple[int, Chunk | Exception]]
 
 
-async def _pump(index: int, stream: AsyncIterator[Chunk], queue: _Queue) -> None:
-    try:
-        async for chunk in stream:
-            await queue.put((index, chunk))
-    except Exception as error:
-        await queue.put((index, error))
+def timings(reply: Reply) -> Json:
+    """A reply's speed, as llama-server reports it."""
+    usage = reply.usage
+    return {
+        "cache_n": usage.cached_tokens,
+        **_speed("prompt", usage.prompt_tokens - usage.cached_tokens, reply.timings.first_token),
+        **_speed("predicted", usage.completion_tokens, reply.timings.total - reply.timings.first_token),
+    }
+
+
+def _speed(stage: str, tokens: int, seconds: float) -> Json:
+    return {
+        f"{stage}_n": tokens,
+        f"{stage}_ms": 1000 * seconds,
+        f"{stage}_per_token_ms": 1000 * seconds / tokens if tokens else 0,
+        f"{stage}_per_second": tokens / seconds if seconds else 0,
+    }

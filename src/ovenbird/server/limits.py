@@ -2,6 +2,8 @@
 
 BODY_BYTES = 64 << 20
 UPLOAD_BYTES = 100 << 20
+BLOB_BYTES = 1 << 40  # one file of a model, under --manage
+MODEL_FILES = 1024
 ALL_BODIES_BYTES = 512 << 20  # of the requests in progress together; uploads go to the disk
 JSON_CONTAINERS = 100_000
 JSON_KEYS = 500_000
@@ -18,4 +20,6 @@ TOP_LOGPROBS = 20
 LOGPROBS = 250_000  # in all the choices together, alternatives included
 EMBEDDING_INPUTS = 2048
 TOKENIZE_CHARACTERS = 4_000_000
+KEPT_RESPONSES = 4096
+KEPT_RESPONSE_BYTES = 64 << 20  # of them all, each with its whole conversation
 CHARACTERS_PER_TOKEN = 64  # Text has about four.

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping
 
+from ovenbird.loading.ollama.name import plain
 from ovenbird.loading.sources import Source
 
 
@@ -23,19 +24,19 @@ class Claims:
                 wanted[spelling] = None if spelling in wanted else model
         self._owners = wanted | self._owners
 
+    def release(self, spellings: Iterable[str]) -> None:
+        """For a model that a request has deleted, whose names are then meant to be used again."""
+        for spelling in spellings:
+            self._owners.pop(plain(spelling), None)
+
     def means(self, spelling: str, model: str) -> bool:
         return self._owners.get(plain(spelling)) == model
 
 
-def plain(name: str) -> str:
-    """As in Ollama, case does not matter, and `:latest` may be added or left out."""
-    return name.lower().removesuffix(":latest")
-
-
 def distinct_names(sources: Mapping[str, Source]) -> dict[str, str]:
     """Models of one name, such as two files model.gguf, are called by their folders too, or else as they were typed."""
-    names = {typed: source.name for typed, source in sources.items()}
-    longer = {typed: f"{source.path.absolute().parent.name}/{source.name}" for typed, source in sources.items()}
+    names = {typed: source.label for typed, source in sources.items()}
+    longer = {typed: f"{source.path.absolute().parent.name}/{source.label}" for typed, source in sources.items()}
     for fallback in (longer, {typed: typed for typed in sources}):
         counts = Counter(names.values())
         names = {typed: name if counts[name] == 1 else fallback[typed] for typed, name in names.items()}

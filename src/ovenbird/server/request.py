@@ -15,6 +15,7 @@ from ovenbird import ContextOverflowError, Engine, InputError, ModelError, Optio
 from ovenbird.base.cancellation import checkpoint
 from ovenbird.base.errors import ModelChangedError
 from ovenbird.server import limits
+from ovenbird.server.activity import CURRENT, Activity
 from ovenbird.server.catalog import Catalog
 from ovenbird.server.config import parse_duration
 from ovenbird.server.errors import ApiError, Overflow
@@ -57,6 +58,7 @@ class Request(Shape):
 
     HARMLESS: ClassVar[frozenset[str]] = frozenset()
     NEUTRAL: ClassVar[Mapping[str, Any]] = {}
+    METHOD: ClassVar[str] = "POST"
     JOB: ClassVar[str]  # what the model has to be able to do
     INPUT: ClassVar[str]  # the field that holds the input
 
@@ -85,7 +87,7 @@ class Request(Shape):
     @classmethod
     def declared_fields(cls, body: Json, prefix: str = "") -> Json:
         """The part of `body` that is to be validated. `prefix` is the path to it, for messages."""
-        declared = cls.model_fields
+        declared = {field.alias or name for name, field in cls.model_fields.items()}
         fields = {}
         for name, value in body.items():
             if value is None or value == cls.NEUTRAL.get(name):
@@ -125,7 +127,10 @@ class Request(Shape):
         changes before the first event, the request starts again on the new one.
         """
         found = await catalog.find(self.model, self.job)
-        salted = replace(found, cache_salt=None if catalog.single_client else self.client_salt)
+        activity = CURRENT.get() or Activity()
+        activity.model = found.name
+        salt = None if catalog.models.single_client else self.client_salt
+        salted = replace(found, cache_salt=salt, activity=activity)
         has_begun = False
         for tries_left in reversed(range(_TRIES)):
             try:

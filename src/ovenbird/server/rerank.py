@@ -38,6 +38,7 @@ class RerankRequest(Request):
         texts = [document if isinstance(document, str) else document.text for document in self.documents]
         truncate = served.truncate if self.truncate is None else self.truncate
         scores, tokens = await served.run(self._score, engine, texts, truncate)
+        served.activity.input_tokens = tokens
         yield {
             "id": new_id("rerank-"),
             "object": "list",

@@ -21,6 +21,7 @@ from ovenbird.base.errors import ModelChangedError, OvenbirdError
 from ovenbird.base.memory import BUDGET
 from ovenbird.loading import hub
 from ovenbird.server import limits
+from ovenbird.server.activity import Activity
 from ovenbird.server.errors import ApiError
 from ovenbird.server.opener import Opener
 from ovenbird.server.workers import Workers
@@ -44,13 +45,14 @@ class Slot:
     runner: Any = None
     runners: dict[Opener, Any] = field(default_factory=dict)
     uses: set["Use"] = field(default_factory=set)
+    activities: set[Activity] = field(default_factory=set)
     workers: Workers = field(default_factory=Workers)
     asked_keep_alive: float | None = None  # by a request, until the model is unloaded
     last_used: float = 0.0
 
     @property
     def name(self) -> str:
-        return self.opener.source.name
+        return self.opener.source.label
 
     @property
     def users(self) -> int:
@@ -158,6 +160,20 @@ class Residency:
             if slot.runner is not None:
                 slot.asked_keep_alive = seconds
                 self._changed.notify_all()
+
+    def waiting(self) -> list[Slot]:
+        """Those that are being loaded, or are in line to be."""
+        with self._changed:
+            return [slot for slot in self._waiting if slot.runner is None]
+
+    def unload(self, slot: Slot) -> None:
+        """Now, on the caller's thread, or else when its requests have ended."""
+        with self._changed:
+            if slot.runner is None or slot.users:
+                self.set_keep_alive(slot, 0)
+                return
+            evicted = [self._evict(slot)]
+        _free(evicted)
 
     def close(self) -> None:
         BUDGET.reclaimers.remove(self._reclaim)

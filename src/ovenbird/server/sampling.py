@@ -32,7 +32,6 @@ _SPELLINGS = {
 _UNSUPPORTED = {
     "mirostat": 0,
     "mirostat_mode": 0,
-    "repeat_last_n": 64,
     "typical_p": 1,
     "tfs_z": 1,
     "top_a": 0,

@@ -5,11 +5,12 @@ import time
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import asynccontextmanager, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Generic, Self, TypeVar
 
 from ovenbird import Engine, Reply, Transcriber
 from ovenbird.base.errors import ModelChangedError
+from ovenbird.server.activity import Activity
 from ovenbird.server.card import Card
 from ovenbird.server.opener import Opener
 from ovenbird.server.residency import Residency, Slot, Use
@@ -24,7 +25,8 @@ class Served(Generic[_Runner]):
     """A name that requests can ask for. It also answers to its `spellings`, such as the name of its file.
 
     `settings` are what its sessions start from. Names with the same weights share a `slot`, as an adapter does with its
-    `base` model. Each request gets a copy, with its client's `cache_salt` and its own `use` of the model.
+    `base` model. Each request gets a copy, with its client's `cache_salt`, its own `use` of the model and its
+    `activity`.
     """
 
     name: str
@@ -39,6 +41,7 @@ class Served(Generic[_Runner]):
     only_jobs: tuple[str, ...] = ()  # if it is served for fewer than it can do
     cache_salt: str | None = salt_of()
     use: Use | None = None
+    activity: Activity = field(default_factory=Activity)
 
     @property
     def card(self) -> Card:
@@ -69,7 +72,10 @@ class Served(Generic[_Runner]):
         admission = self.residency.acquire(self.slot, self.opener)
         try:
             if not admission.done():
+                began = time.monotonic()
                 await asyncio.wrap_future(admission)
+                self.activity.load_seconds = time.monotonic() - began
+            self.slot.activities.add(self.activity)
             served = replace(self, use=admission.result())
             with served._retired_if_changed():
                 if served.runner is None:
@@ -78,6 +84,7 @@ class Served(Generic[_Runner]):
                     self.residency.set_keep_alive(self.slot, keep_alive)
                 yield served
         finally:
+            self.slot.activities.discard(self.activity)
             admission.cancel()
             admission.add_done_callback(self._release_if_admitted)
 

@@ -6,6 +6,7 @@ import pytest
 
 from ovenbird import Engine
 from ovenbird.loading.ollama.chat import template_of
+from ovenbird.loading.ollama.modelfile import Modelfile
 from ovenbird.loading.ollama.store import Manifest
 from tests.server.serving import variant
 
@@ -42,7 +43,7 @@ def test_the_template_that_can_do_more_is_chosen(tmp_path, go, jinja, config, is
     (tmp_path / "template").write_text(go)
     (tmp_path / "config").write_text(json.dumps(config))
     manifest = Manifest("tiny", tmp_path, {name: tmp_path / name for name in ("template", "config")})
-    chosen = template_of(manifest, {}, jinja)
+    chosen = template_of(Modelfile.of_manifest(manifest), {}, jinja)
     assert chosen == jinja if is_own else "go_print" in chosen
 
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from ovenbird.base.errors import TemplateError
 from ovenbird.loading.ollama.go_template import translate
-from ovenbird.loading.ollama.store import Manifest
+from ovenbird.loading.ollama.modelfile import Modelfile
 from ovenbird.loading.ollama.template_choice import prefers_jinja
 
 # Each renderer's template, as the files that are joined to make it, and the switches that are on in them.
@@ -40,19 +40,18 @@ _NO_TEMPLATE = re.compile(r"\s*(\{\{-?\s*\.Prompt\s*-?\}\})?\s*")
 
 
 def template_of(
-    manifest: Manifest, metadata: Mapping[str, Any], own: str | dict[str, str] | None = None
+    modelfile: Modelfile, metadata: Mapping[str, Any], own: str | dict[str, str] | None = None
 ) -> str | dict[str, str] | None:
-    """The manifest's template or the file's `own`, whichever Ollama would use. None for a base model.
+    """The Modelfile's template or the file's `own`, whichever Ollama would use. None for a base model.
 
     A template that cannot be used fails when it is rendered, so raw text still works.
     """
-    config = manifest.json("config")
-    if renderer := str(config.get("renderer") or ""):
+    if renderer := modelfile.renderer:
         return own or _renderer_template(renderer, metadata)  # a renderer is a rewrite of the model's own template
-    source = manifest.text("template")
+    source = modelfile.template
     is_harmony = "<|start|>" in source and "<|end|>" in source
     jinja = own["default"] if isinstance(own, dict) else own
-    if jinja and (not source or (not (config.get("parser") or is_harmony) and prefers_jinja(jinja, source))):
+    if jinja and (not source or (not (modelfile.parser or is_harmony) and prefers_jinja(jinja, source))):
         return own
     if not own and _NO_TEMPLATE.fullmatch(source):
         return None
@@ -67,16 +66,6 @@ def template_of_blob(metadata: Mapping[str, Any]) -> str | None:
     if "gemma3.rope.local.freq_base" in metadata or "gemma3.mm.tokens_per_image" in metadata:
         return built_in("gemma3")
     return built_in(_gemma4_size(metadata)) if "gemma4.vision.block_count" in metadata else None
-
-
-def preamble_of(manifest: Manifest) -> tuple[dict[str, str], ...]:
-    """The Modelfile's SYSTEM and MESSAGE lines, which open every conversation."""
-    messages = [{"role": "system", "content": system}] if (system := manifest.text("system")) else []
-    for message in manifest.json("messages", list):
-        match message:
-            case {"role": "system" | "user" | "assistant" as role, "content": str(content)}:
-                messages.append({"role": role, "content": content})
-    return tuple(messages)
 
 
 def built_in(renderer: str) -> str:

@@ -7,8 +7,8 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from ovenbird.server.attachments import file_part, image_part, text_part
-from ovenbird.server.conversation import DataUrl, call_entry, content_of
-from ovenbird.server.request import Json, List, Shape, filled
+from ovenbird.server.conversation import DataUrl, Function, Schema, call_entry, content_of
+from ovenbird.server.request import Json, List, Shape, filled, other_than
 
 # Claude Code opens its system prompt with this. It differs in every request, so no prefix would ever be cached.
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:[^\n]*\n?")
@@ -120,10 +120,80 @@ class ThinkingBlock(Shape):
 class OpaqueBlock(Shape):
     """A block from Anthropic's own servers, which alone can read it."""
 
-    type: Literal["redacted_thinking", "server_tool_use", "web_search_tool_result"]
+    type: Literal[
+        "redacted_thinking",
+        "server_tool_use",
+        "web_search_tool_result",
+        "tool_search_tool_result",
+        "code_execution_tool_result",
+        "bash_code_execution_tool_result",
+        "text_editor_code_execution_tool_result",
+    ]
 
 
-Block = Readable | ToolResultBlock | ToolUseBlock | ThinkingBlock | OpaqueBlock
+class FetchedPage(Shape):
+    """A page that another server fetched. Its address is only text here."""
+
+    type: Literal["web_fetch_result"]
+    url: str
+    content: DocumentBlock
+
+
+class FetchError(Shape):
+    """Why another server could not fetch a page."""
+
+    type: Literal["web_fetch_tool_result_error"]
+    error_code: str
+
+
+class FetchResultBlock(Shape):
+    """What came of a `web_fetch` in an earlier reply."""
+
+    type: Literal["web_fetch_tool_result"]
+    content: FetchedPage | FetchError
+
+
+class ClientTool(Shape):
+    """A tool that the client runs."""
+
+    type: Literal["custom"] | None = None
+    name: str
+    description: str | None = None
+    input_schema: Schema
+    strict: bool | None = None
+
+    def function(self) -> Function:
+        return Function(name=self.name, description=self.description, parameters=self.input_schema, strict=self.strict)
+
+
+class BuiltInTool(Shape):
+    """A tool that Anthropic runs, or that only its models know, such as `web_search_20250305`."""
+
+    type: Annotated[str, other_than("custom")]
+
+
+class ToolName(Shape):
+    """A tool that the request has defined. Those of MCP servers match none."""
+
+    type: Literal["tool_reference", "mcp_tool_reference", "mcp_toolset_reference"]
+    name: str = ""
+
+
+class ToolDefinition(Shape):
+    """A tool that is defined in the course of the conversation."""
+
+    type: Literal["tool_definition"]
+    definition: ClientTool | BuiltInTool
+
+
+class ToolChangeBlock(Shape):
+    """A tool that is offered from here on, or no longer."""
+
+    type: Literal["tool_addition", "tool_removal"]
+    tool: ToolName | ToolDefinition
+
+
+Block = Readable | ToolResultBlock | ToolUseBlock | ThinkingBlock | OpaqueBlock | FetchResultBlock | ToolChangeBlock
 
 
 class Turn(Shape):
@@ -131,6 +201,10 @@ class Turn(Shape):
 
     role: Literal["user", "assistant", "system"]
     content: str | List[Block]
+
+    @property
+    def tool_changes(self) -> list[ToolChangeBlock]:
+        return [block for block in _blocks(self.content) if isinstance(block, ToolChangeBlock)]
 
     def messages(self) -> Iterator[Json]:
         """Each tool result is a message of its own, before whatever else the turn says."""
@@ -144,7 +218,7 @@ class Turn(Shape):
         parts = list(_parts(blocks))
         calls = [call_entry(block.id, block.name, block.input) for block in blocks if isinstance(block, ToolUseBlock)]
         reasoning = "".join(block.thinking for block in blocks if isinstance(block, ThinkingBlock))
-        if parts or calls or reasoning or not results:
+        if parts or calls or reasoning or not (results or self.tool_changes):
             extras = filled(tool_calls=calls, reasoning_content=reasoning)
             yield {"role": self.role, "content": content_of(parts), **extras}
 
@@ -169,6 +243,11 @@ def _parts(content: str | list | None) -> Iterator[Json]:
                 yield image_part(url)
             case DocumentBlock():
                 yield from _document_parts(block)
+            case FetchResultBlock(content=FetchedPage(url=url, content=document)):
+                yield text_part(f"Fetched from {url}:")
+                yield from _document_parts(document)
+            case FetchResultBlock(content=FetchError(error_code=code)):
+                yield text_part(f"[A page could not be fetched: {code}.]")
             case SearchResultBlock():
                 yield text_part(f"{block.title} ({block.source})")
                 yield from _parts(block.content)

@@ -1,39 +1,29 @@
 """/v1/messages and /v1/messages/count_tokens"""
 
 from collections.abc import Iterator
-from typing import Annotated, ClassVar, Literal
+from typing import ClassVar, Literal
 
 from pydantic import Field
 
 from ovenbird import Engine
 from ovenbird.server import limits
-from ovenbird.server.anthropic.blocks import TextBlock, Turn, system_text
+from ovenbird.server.anthropic.blocks import (
+    BuiltInTool,
+    ClientTool,
+    TextBlock,
+    ToolDefinition,
+    ToolName,
+    Turn,
+    system_text,
+)
 from ovenbird.server.anthropic.events import MessageWriter
 from ovenbird.server.conversation import ConversationRequest, Effort, Function, Placed, Schema, ToolMode, system_prompt
+from ovenbird.server.errors import ApiError
 from ovenbird.server.generate import generate, render
-from ovenbird.server.request import Answer, Json, List, Shape, other_than, skip
+from ovenbird.server.request import Answer, Json, List, Shape, skip
 from ovenbird.server.served import Served
 
 _MODES: dict[str, ToolMode] = {"auto": "auto", "any": "required", "none": "none"}
-
-
-class ClientTool(Shape):
-    """A tool that the client runs."""
-
-    type: Literal["custom"] | None = None
-    name: str
-    description: str | None = None
-    input_schema: Schema
-    strict: bool | None = None
-
-    def function(self) -> Function:
-        return Function(name=self.name, description=self.description, parameters=self.input_schema, strict=self.strict)
-
-
-class BuiltInTool(Shape):
-    """A tool that Anthropic runs, or that only its models know, such as `web_search_20250305`."""
-
-    type: Annotated[str, other_than("custom")]
 
 
 class ToolChoice(Shape):
@@ -102,7 +92,7 @@ class MessagesRequest(ConversationRequest):
 
     def shaped_settings(self) -> Json:
         shape = self.output_config.format or self.output_format
-        last = list(self.messages[-1].messages())[-1]
+        last = next((said[-1] for turn in reversed(self.messages) if (said := list(turn.messages()))), {"role": ""})
         return {
             "json_schema": shape.value if shape else None,
             "continue_final_message": (last["role"] == "assistant" and "tool_calls" not in last) or None,
@@ -110,13 +100,28 @@ class MessagesRequest(ConversationRequest):
             **self._tool_settings(),
         }
 
+    def _functions(self) -> list[Function]:
+        """The tools that are on offer after every addition and removal."""
+        tools = list(self.tools)
+        withdrawn: set[str] = set()
+        for change in (change for turn in self.messages for change in turn.tool_changes):
+            match change.tool:
+                case ToolName(type="tool_reference", name=name) if change.type == "tool_removal":
+                    withdrawn.add(name)
+                case ToolName(type="tool_reference", name=name):
+                    withdrawn.discard(name)
+                case ToolDefinition(definition=ClientTool(name=name) as tool) if change.type == "tool_addition":
+                    tools = [*(other for other in tools if getattr(other, "name", None) != name), tool]
+                    withdrawn.discard(name)
+            if len(tools) > limits.TOOLS:
+                raise ApiError(f"with those that it adds, it has more than {limits.TOOLS} tools", field="messages")
+        for hosted in tools:
+            if isinstance(hosted, BuiltInTool):
+                skip("hosted tool", hosted.type)
+        return [tool.function() for tool in tools if isinstance(tool, ClientTool) and tool.name not in withdrawn]
+
     def _tool_settings(self) -> Json:
-        functions = []
-        for tool in self.tools:
-            if isinstance(tool, ClientTool):
-                functions.append(tool.function())
-            else:
-                skip("hosted tool", tool.type)
+        functions = self._functions()
         choice = self.tool_choice
         if choice.type == "tool":
             settings = self.named_tool_settings(functions, choice.name)

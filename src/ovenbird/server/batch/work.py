@@ -17,7 +17,7 @@ from ovenbird.formats.open_file import OpenFile
 from ovenbird.loading.convert import CHECKPOINT_FILES
 from ovenbird.loading.model_formats import GGUF
 from ovenbird.loading.projector import find_projector
-from ovenbird.loading.sources import locate
+from ovenbird.loading.sources import Source, locate
 from ovenbird.server.config import Models
 from ovenbird.server.request import Json
 from ovenbird.settings import SETTINGS
@@ -105,8 +105,15 @@ def _deciding(values: Mapping[str, Any], declarations: Mapping[str, Declaration]
 
 
 def _model_content(typed: str, cache: DiskCache) -> Json:
-    """The digest of each file that the model is read from, by the part that it plays."""
     source = locate(typed)
+    if not source.named:
+        return _files_content(source, cache)
+    keys = {key: value for key, value in source.named.keys.items() if key not in ("source", "context_length", "draft")}
+    return {"source": _files_content(source, cache), "keys": _deciding(keys, OPTIONS | SETTINGS, cache)}
+
+
+def _files_content(source: Source, cache: DiskCache) -> Json:
+    """The digest of each file that the model is read from, by the part that it plays."""
     if source.path.is_dir():
         folder = source.path
         files = {file for pattern in CHECKPOINT_FILES for file in folder.glob(pattern)}

@@ -16,6 +16,7 @@ import ovenbird
 from ovenbird.server.catalog import Catalog
 from ovenbird.server.dialects import DIALECTS, FORM_ROUTES, JSON_ROUTES
 from ovenbird.server.errors import ApiError
+from ovenbird.server.http.blobs import add_blobs
 from ovenbird.server.http.metrics import Metrics
 from ovenbird.server.http.wire import dialect_for, error_response, json_response, respond
 from ovenbird.server.request import Json, Request, parse_json
@@ -63,6 +64,7 @@ def create_app(catalog: Catalog, metrics: Metrics) -> fastapi.FastAPI:
     def show_metrics() -> Response:  # On a thread, since it takes the engines' locks.
         return metrics.response()
 
+    add_blobs(app, catalog)
     add_page(app)
     return app
 
@@ -89,7 +91,9 @@ def _add_request(
     def parse(body: bytes | Json) -> Request:
         return kind.parse(parse_json(body) if isinstance(body, bytes) else body)
 
-    @app.post(path, name=kind.__name__, openapi_extra={"requestBody": {"required": True, "content": content}})
+    described = {"requestBody": {"required": True, "content": content}}
+
+    @app.api_route(path, methods=[kind.METHOD], name=kind.__name__, openapi_extra=described)
     async def endpoint(http: fastapi.Request, body: Annotated[Any, fastapi.Depends(read)]) -> Response:
         try:
             request = await WORKERS.run(parse, body)

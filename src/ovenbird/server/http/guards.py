@@ -1,6 +1,7 @@
 """What stands between the network and the routes."""
 
 import asyncio
+import re
 import secrets
 from urllib.parse import urlsplit
 
@@ -12,17 +13,28 @@ from ovenbird.server import limits
 from ovenbird.server.config import Access, is_loopback
 from ovenbird.server.dialects import FORM_ROUTES
 from ovenbird.server.errors import ApiError
+from ovenbird.server.http.blobs import BLOBS
 from ovenbird.server.http.wire import ends_response, error_response
 
 _RATE_LIMITED = "rate_limit_exceeded"
+# Pages that this machine serves, and desktop applications. Ollama lets in file:// too, but any saved page has that.
+_LOCAL_ORIGIN = re.compile(
+    r"https?://(localhost|127\.0\.0\.1|0\.0\.0\.0|\[::1\])(:\d{1,5})?|(app|tauri|vscode-webview|vscode-file)://[\w.-]*",
+    re.ASCII,
+)
 
 
 def guard(app: ASGIApp, access: Access) -> ASGIApp:
     """Wrap `app`, innermost first. CORS comes outside the refusals, so that an allowed page can read them."""
-    app = _Admission(_Connection(app), access)
-    if not access.allowed_origins:
-        return app
-    return CORSMiddleware(app, access.allowed_origins, ("GET", "POST"), ("*",), expose_headers=("Retry-After",))
+    guarded = _Admission(_Connection(app), access)
+    methods = ("GET", "HEAD", "POST", "DELETE")
+    with_cors = CORSMiddleware(guarded, (), methods, ("*",), allow_origin_regex=".*", expose_headers=("Retry-After",))
+
+    async def choose(scope: Scope, receive: Receive, send: Send) -> None:
+        origin = Headers(scope=scope).get("origin") if scope["type"] == "http" else None
+        await (with_cors if origin and _is_allowed(origin, access) else guarded)(scope, receive, send)
+
+    return choose
 
 
 class _Admission:
@@ -37,7 +49,7 @@ class _Admission:
         if scope["type"] != "http":  # There are no WebSocket routes, so this turns those away.
             return None
         headers = Headers(scope=scope)
-        is_work = scope["method"] == "POST"
+        is_work = scope["method"] in ("POST", "DELETE")
         try:
             self._check_host(headers.get("host", ""))
             self._check_site(headers, scope["path"])
@@ -71,10 +83,12 @@ class _Admission:
 
     def _check_site(self, headers: Headers, path: str) -> None:
         host = headers.get("host", "")
-        origins = (f"http://{host}", f"https://{host}", *self._access.allowed_origins)
         origin = headers.get("origin")
-        is_welcome = not _is_from_another_site(headers, path) if origin is None else origin in origins
-        if not is_welcome and "*" not in origins:
+        if origin is None:
+            is_welcome = "*" in self._access.allowed_origins or not _is_from_another_site(headers, path)
+        else:
+            is_welcome = origin in (f"http://{host}", f"https://{host}") or _is_allowed(origin, self._access)
+        if not is_welcome:
             raise ApiError("pages of this Origin may not use the server; --allow-origin lets one in", status=403)
 
     def _check_key(self, headers: Headers) -> None:
@@ -129,8 +143,9 @@ class _Body:
         self.read = asyncio.Event()
         self._receive = receive
         self._in_memory = in_memory
-        self._is_upload = scope["path"] in FORM_ROUTES
-        self._limit = limits.UPLOAD_BYTES if self._is_upload else limits.BODY_BYTES
+        is_blob = scope["path"].startswith(BLOBS)
+        self._is_upload = is_blob or scope["path"] in FORM_ROUTES
+        self._limit = limits.BLOB_BYTES if is_blob else limits.UPLOAD_BYTES if self._is_upload else limits.BODY_BYTES
         self._announced = int(Headers(scope=scope).get("content-length", 0))
         self._received = 0
         if scope["method"] in ("GET", "HEAD"):  # No route would read it, so the watch for a hang-up starts at once.
@@ -160,6 +175,10 @@ class _Body:
     def _check(self, size: int) -> None:
         if size > self._limit:
             raise ApiError(f"the body is over the limit of {self._limit >> 20} MiB", status=413)
+
+
+def _is_allowed(origin: str, access: Access) -> bool:
+    return bool({origin, "*"} & set(access.allowed_origins) or _LOCAL_ORIGIN.fullmatch(origin))
 
 
 def _is_from_another_site(headers: Headers, path: str) -> bool:

@@ -11,6 +11,7 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ovenbird import Engine, Reply
+from ovenbird.server.activity import CURRENT, Activity
 from ovenbird.server.catalog import Catalog
 from ovenbird.server.dialects import FORM_ROUTES, JSON_ROUTES
 from ovenbird.server.http.wire import ends_response
@@ -77,6 +78,8 @@ class Metrics(Collector):
                 return await app(scope, receive, send)
             start = time.perf_counter()
             announced = status = _HUNG_UP
+            activity = Activity()
+            token = CURRENT.set(activity)
 
             async def noting_status(message: Message) -> None:
                 nonlocal announced, status
@@ -89,10 +92,11 @@ class Metrics(Collector):
             try:
                 await app(scope, receive, noting_status)
             finally:
+                CURRENT.reset(token)
                 seconds = time.perf_counter() - start
                 self._requests.labels(route, status).inc()
                 self._durations.labels(route).observe(seconds)
-                log.info("%s %d %.3f s", route, status, seconds)
+                log.info("%s %d %.3f s%s", route, status, seconds, f": {activity}" if activity.model else "")
 
         return counted
 

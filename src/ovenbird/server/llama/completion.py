@@ -1,14 +1,13 @@
 """/completion and /infill"""
 
-from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from pydantic import Field
 
 from ovenbird import Chunk, Engine, Reply
 from ovenbird.server import limits
 from ovenbird.server.conversation import TopLogprobs
-from ovenbird.server.generate import Infill, Prompt, generate
+from ovenbird.server.generate import Infill, Prompt, generate, timings
 from ovenbird.server.logprobs import logprob_entries, text_logprobs
 from ovenbird.server.request import Answer, Json, List, Shape, TokenIds, filled
 from ovenbird.server.sampling import GenerationRequest
@@ -25,6 +24,7 @@ class LlamaCompletionRequest(GenerationRequest):
     prompt: str | TokenIds = Field(examples=["Once upon a time"])
     n_probs: TopLogprobs = 0
     return_tokens: bool = False
+    return_progress: bool = False
 
     def to_continue(self) -> Prompt:
         return self.prompt
@@ -39,6 +39,9 @@ class LlamaCompletionRequest(GenerationRequest):
                 yield await served.run(self._piece, reply) | _ending(reply, served.name)
                 return
             yield {}
+            if self.return_progress:
+                async for progress in replies.prompt_progress():
+                    yield {"index": 0, "content": "", "tokens": [], "stop": False, "prompt_progress": progress}
             async for _, chunk in replies:
                 yield self._piece(chunk) | (_ending(chunk.reply, served.name) if chunk.reply else {"stop": False})
 
@@ -82,18 +85,5 @@ def _ending(reply: Reply, model: str) -> Json:
         "tokens_predicted": usage.completion_tokens,
         "tokens_evaluated": usage.prompt_tokens,
         "tokens_cached": usage.cached_tokens,
-        "timings": {
-            "cache_n": usage.cached_tokens,
-            **_speed("prompt", usage.prompt_tokens - usage.cached_tokens, reply.timings.first_token),
-            **_speed("predicted", usage.completion_tokens, reply.timings.total - reply.timings.first_token),
-        },
-    }
-
-
-def _speed(stage: str, tokens: int, seconds: float) -> Mapping[str, Any]:
-    return {
-        f"{stage}_n": tokens,
-        f"{stage}_ms": 1000 * seconds,
-        f"{stage}_per_token_ms": 1000 * seconds / tokens if tokens else 0,
-        f"{stage}_per_second": tokens / seconds if seconds else 0,
+        "timings": timings(reply),
     }

@@ -5,7 +5,8 @@ from ovenbird.server.errors import ApiError, Overflow
 from ovenbird.server.ollama.chat import OllamaChatRequest
 from ovenbird.server.ollama.embed import OllamaEmbeddingsRequest, OllamaEmbedRequest
 from ovenbird.server.ollama.generate import OllamaGenerateRequest
-from ovenbird.server.ollama.models import ShowRequest, StoreRequest, list_loaded, list_models, version
+from ovenbird.server.ollama.manage import CopyRequest, CreateRequest, DeleteRequest, PullRequest, PushRequest
+from ovenbird.server.ollama.models import ShowRequest, list_loaded, list_models, version
 from ovenbird.server.request import Json
 
 
@@ -22,7 +23,11 @@ OLLAMA = Dialect(
         "/api/embed": OllamaEmbedRequest,
         "/api/embeddings": OllamaEmbeddingsRequest,
         "/api/show": ShowRequest,
-        **{f"/api/{change}": StoreRequest for change in ("pull", "push", "create", "copy")},
+        "/api/pull": PullRequest,
+        "/api/push": PushRequest,
+        "/api/create": CreateRequest,
+        "/api/copy": CopyRequest,
+        "/api/delete": DeleteRequest,
     },
     queries={"/api/tags": list_models, "/api/ps": list_loaded, "/api/version": version},
     error_body=_error_body,

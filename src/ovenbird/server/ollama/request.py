@@ -20,6 +20,7 @@ from ovenbird.server.logprobs import logprob_entries, text_logprobs
 from ovenbird.server.request import Answer, Json, filled
 from ovenbird.server.sampling import SETTING_OF
 from ovenbird.server.served import Served
+from ovenbird.server.workers import WORKERS
 
 # These say how to load a model, which is for the server's flags to decide.
 _LOADING_OPTIONS = frozenset(
@@ -89,7 +90,7 @@ class OllamaRequest(ConversationRequest):
                     yield event
         else:
             served = await catalog.find(self.model, None)
-            served.residency.set_keep_alive(served.slot, 0)
+            await WORKERS.run(served.residency.unload, served.slot)
             yield self._frame(served.name, self.content(), done_reason="unload")
 
     @property

@@ -9,7 +9,7 @@ from pydantic import Field
 
 from ovenbird import Chunk, Engine, Reply
 from ovenbird.server import limits
-from ovenbird.server.generate import Prompt, generate
+from ovenbird.server.generate import Prompt, generate, timings
 from ovenbird.server.request import Answer, Json, Shape, new_id
 from ovenbird.server.sampling import GenerationRequest
 from ovenbird.server.served import Served
@@ -37,9 +37,11 @@ class ChoicesRequest(GenerationRequest):
     ID_PREFIX: ClassVar[str]
     OBJECT: ClassVar[str]
     STREAMED_OBJECT: ClassVar[str]
+    EMPTY_PIECE: ClassVar[Json]
 
     n: int = Field(1, ge=1, le=limits.CHOICES)
     stream_options: StreamOptions = StreamOptions()
+    return_progress: bool = False
 
     @abstractmethod
     async def prompts(self, served: Served[Engine]) -> Sequence[Prompt]: ...
@@ -70,11 +72,16 @@ class ChoicesRequest(GenerationRequest):
             for index, choice in enumerate(choices):
                 for piece in choice.opening():
                     yield head | {"choices": [_indexed(index, piece)]}
+            if self.return_progress:
+                async for progress in replies.prompt_progress():
+                    yield head | {"choices": [_indexed(0, self.EMPTY_PIECE)], "prompt_progress": progress}
             ended: dict[int, Reply] = {}
             async for index, chunk in replies:
-                dropped = self.dropped_fields(chunk.reply) if chunk.reply else {}
+                ending = self.dropped_fields(chunk.reply) if chunk.reply else {}
+                if chunk.reply and self.return_progress:
+                    ending["timings"] = timings(chunk.reply)
                 for piece in choices[index].pieces(chunk):
-                    yield head | {"choices": [_indexed(index, piece)], **dropped}
+                    yield head | {"choices": [_indexed(index, piece)], **ending}
                 if chunk.reply:
                     ended[index] = chunk.reply
         if self.stream_options.include_usage:

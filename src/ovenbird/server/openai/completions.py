@@ -24,6 +24,7 @@ class CompletionRequest(ChoicesRequest):
     INPUT = "prompt"
     ID_PREFIX = "cmpl-"
     OBJECT = STREAMED_OBJECT = "text_completion"
+    EMPTY_PIECE: ClassVar = {"text": ""}
     NEUTRAL: ClassVar = {**ChoicesRequest.NEUTRAL, "suffix": "", "tools": []}
     SHAPED_FIELDS: ClassVar = {"json_schema": "response_format"}
     DEFAULTS: ClassVar = {"max_tokens": 16}

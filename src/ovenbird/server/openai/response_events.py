@@ -74,9 +74,12 @@ class ResponseWriter:
         self._item: _Item | None = None
         self._held_logprobs: list[Logprob] = []
 
-    async def events(self, chunks: AsyncIterator[Chunk]) -> AsyncIterator[Json]:
+    async def events(self, chunks: AsyncIterator[Chunk], progress: AsyncIterator[Json] | None) -> AsyncIterator[Json]:
         yield self._event("created", response=self.response)
         yield self._event("in_progress", response=self.response)
+        if progress:
+            async for counts in progress:
+                yield self._event("in_progress", response=self.response, prompt_progress=counts)
         async for chunk in chunks:
             for event in self._write(chunk):
                 yield event

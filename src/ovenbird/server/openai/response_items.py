@@ -1,14 +1,14 @@
 """The input items of /v1/responses, as chat messages."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from ovenbird.server import limits
-from ovenbird.server.conversation import Placed, call_entry, content_of
-from ovenbird.server.openai.content import Content, TextPart, neutral_content, parts_of
-from ovenbird.server.openai.response_tools import Tool, custom_arguments, joined_name
+from ovenbird.server.conversation import Placed, Reasoning, Schema, call_entry, content_of
+from ovenbird.server.openai.content import Content, FormatType, TextPart, neutral_content, parts_of
+from ovenbird.server.openai.response_tools import Tool, ToolUpdate, custom_arguments, joined_name
 from ovenbird.server.request import List, Shape, filled, skip
 
 
@@ -68,13 +68,52 @@ class HostedCallItem(Shape):
     type: Literal["web_search_call", "file_search_call", "code_interpreter_call", "mcp_list_tools"]
 
 
-Item = MessageItem | CallItem | CustomCallItem | CallOutputItem | ReasoningItem | ToolsItem | HostedCallItem
+class Format(Shape):
+    """The format of the answer: text, any JSON object, or JSON in a schema."""
+
+    type: FormatType = "text"
+    name: str | None = None
+    value: Schema | None = Field(None, alias="schema")
 
 
-def messages_of(items: Sequence[Item]) -> Iterator[Placed]:
+class TextUpdate(Shape):
+    """A new format for the answers."""
+
+    format: Format
+
+
+class UpdateItem(Shape):
+    """A change of the request's reasoning, format or tools, from here on."""
+
+    type: Literal["configuration_update"]
+    reasoning: Reasoning | None = None
+    text: TextUpdate | None = None
+    tools: ToolUpdate | None = None
+
+
+class ReferenceItem(Shape):
+    """The id of an item in the output of a recent response, which it stands for."""
+
+    type: Literal["item_reference"]
+    id: str
+
+
+def _typed(item: Any) -> Any:
+    """An id with no type and no role is a reference."""
+    is_bare = isinstance(item, dict) and "id" in item and item.get("type") is None and "role" not in item
+    return item | {"type": "item_reference"} if is_bare else item
+
+
+Item = (
+    MessageItem | CallItem | CustomCallItem | CallOutputItem | ReasoningItem | ToolsItem | UpdateItem | HostedCallItem
+)
+InputItem = Annotated[Item | ReferenceItem, BeforeValidator(_typed)]
+
+
+def messages_of(items: Sequence[Item], first_place: int = 0) -> Iterator[Placed]:
     """A reply's reasoning, text and calls are separate items here, and one assistant message in a template."""
     reply: dict[int, Item] = {}  # its items so far, by their places
-    for place, item in enumerate(items):
+    for place, item in enumerate(items, first_place):
         match item:
             case ReasoningItem() | CallItem() | CustomCallItem() | MessageItem(role="assistant"):
                 reply[place] = item

@@ -1,23 +1,38 @@
-"""/v1/responses. Nothing is stored, so each request brings its whole conversation."""
+"""/v1/responses. A request brings its conversation, or refers to recent responses, which are kept in memory."""
 
 import time
-from functools import cached_property
+from contextlib import aclosing
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field
+from pydantic import Field, PrivateAttr, TypeAdapter
 
-from ovenbird import ContextOverflowError, Engine
+from ovenbird import ContextOverflowError, Engine, Reply
 from ovenbird.server import limits
-from ovenbird.server.conversation import ConversationRequest, Placed, Schema, ToolMode, TopLogprobs, system_prompt
+from ovenbird.server.catalog import Catalog
+from ovenbird.server.conversation import ConversationRequest, Placed, ToolMode, TopLogprobs, system_prompt
+from ovenbird.server.errors import ApiError
 from ovenbird.server.generate import generate
-from ovenbird.server.openai.content import FormatType, Verbosity, format_settings
+from ovenbird.server.openai.content import Verbosity, format_settings
 from ovenbird.server.openai.response_events import ResponseWriter
-from ovenbird.server.openai.response_items import Item, ToolsItem, messages_of
+from ovenbird.server.openai.response_items import (
+    Format,
+    InputItem,
+    Item,
+    MessageItem,
+    ReferenceItem,
+    ToolsItem,
+    UpdateItem,
+    messages_of,
+)
 from ovenbird.server.openai.response_tools import Tool, Toolbox
-from ovenbird.server.request import Answer, Json, List, Shape, new_id
+from ovenbird.server.recent import Kept, RecentResponses, Response
+from ovenbird.server.request import Answer, Json, List, Shape, filled, new_id
 from ovenbird.server.served import Served
+from ovenbird.server.workers import WORKERS
 
 _OVERFLOWS: dict[str | None, str] = {"auto": "drop_oldest", "disabled": "error"}
+_ITEM: TypeAdapter[Item] = TypeAdapter(Item)
+_ITEM_OVERHEAD = 500  # bytes of Python's own, beside its text
 
 
 class NamedTool(Shape):
@@ -36,14 +51,6 @@ class AllowedTools(Shape):
     tools: List[NamedTool]
 
 
-class Format(Shape):
-    """The format of the answer: text, any JSON object, or JSON in a schema."""
-
-    type: FormatType = "text"
-    name: str | None = None
-    value: Schema | None = Field(None, alias="schema")
-
-
 class Text(Shape):
     """The options for the answer's text."""
 
@@ -59,7 +66,6 @@ class ResponseRequest(ConversationRequest):
     NEUTRAL: ClassVar = {
         **ConversationRequest.NEUTRAL,
         "background": False,
-        "previous_response_id": "",
         "conversation": None,
         "prompt": None,
         "moderation": None,
@@ -67,7 +73,7 @@ class ResponseRequest(ConversationRequest):
     }
     SHAPED_FIELDS: ClassVar = {"json_schema": "text"}
 
-    input: str | Annotated[List[Item], Field(min_length=1, max_length=limits.MESSAGES)] = Field(examples=["Hello"])
+    input: str | Annotated[List[InputItem], Field(min_length=1, max_length=limits.MESSAGES)] = Field(examples=["Hello"])
     instructions: str | None = None
     include: List[str] = Field([])
     metadata: dict[str, str] = Field({}, fail_fast=True)
@@ -78,7 +84,23 @@ class ResponseRequest(ConversationRequest):
     truncation: Literal["auto", "disabled"] | None = None
     client_metadata: Any = None  # Only Codex sends it.
 
+    previous_response_id: str = ""
+    store: bool = True
+    return_progress: bool = False
+
     _writer: ResponseWriter | None = None
+    _recent: RecentResponses | None = None
+    _earlier: list[Kept] = PrivateAttr(default_factory=list)  # the previous response's conversation
+    _referred: dict[str, Kept] = PrivateAttr(default_factory=dict)
+    _toolbox: Toolbox = PrivateAttr(default_factory=lambda: Toolbox([]))
+
+    async def answer(self, catalog: Catalog) -> Answer:
+        self._recent = catalog.responses
+        self._recall(catalog.responses)
+        await WORKERS.run(self._apply_updates)
+        async with aclosing(super().answer(catalog)) as answer:
+            async for event in answer:
+                yield event
 
     async def respond(self, served: Served[Engine]) -> Answer:
         settings = self.settings(served.settings)
@@ -87,7 +109,10 @@ class ResponseRequest(ConversationRequest):
         try:
             async with generate(served, [chat], settings) as replies:
                 self._writer = writer
-                async for event in writer.events(chunk async for _, chunk in replies):
+                progress = replies.prompt_progress() if self.return_progress else None
+                async for event in writer.events((chunk async for _, chunk in replies), progress):
+                    if event["type"] in ("response.completed", "response.incomplete"):
+                        await self._keep(writer.response)  # before the client hears of it
                     if self.stream:
                         yield event
         except Exception as error:
@@ -104,10 +129,12 @@ class ResponseRequest(ConversationRequest):
         return self._writer.still_in_progress() if self._writer else None
 
     def placed_messages(self) -> list[Placed]:
-        system = system_prompt(self.instructions)
-        if isinstance(self.input, str):
-            return [*system, Placed({"role": "user", "content": self.input})]
-        return [*system, *messages_of(self.input)]
+        return [*system_prompt(self.instructions), *messages_of(self._items(), -len(self._earlier))]
+
+    def dropped_fields(self, reply: Reply) -> Json:
+        """A previous response's items are in no place of this request."""
+        places = super().dropped_fields(reply).get("dropped_indices", [])
+        return filled(dropped_indices=[place for place in places if place >= 0])
 
     def shaped_settings(self) -> Json:
         wants_logprobs = "message.output_text.logprobs" in self.include or self.top_logprobs
@@ -119,10 +146,54 @@ class ResponseRequest(ConversationRequest):
             **self._tool_settings(),
         }
 
-    @cached_property
-    def _toolbox(self) -> Toolbox:
-        items = self.input if isinstance(self.input, list) else []
-        return Toolbox([*self.tools, *(tool for item in items if isinstance(item, ToolsItem) for tool in item.tools)])
+    def _items(self) -> list[Item]:
+        """The whole conversation."""
+        own = [self._referred[item.id].item if isinstance(item, ReferenceItem) else item for item in self._input()]
+        return [*(kept.item for kept in self._earlier), *own]
+
+    def _input(self) -> list[InputItem]:
+        return [MessageItem(role="user", content=self.input)] if isinstance(self.input, str) else self.input
+
+    def _recall(self, recent: RecentResponses) -> None:
+        gone = "the server keeps only its latest responses, in memory, and for the same user; send the items themselves"
+        if previous := self.previous_response_id:
+            if not (response := recent.response(previous, self.client_salt)):
+                message = f"the response {previous!r:.100} was not found: {gone}"
+                raise ApiError(message, field="previous_response_id", code="previous_response_not_found")
+            self._earlier = list(response.conversation)
+        size = sum(kept.size for kept in self._earlier)
+        for index, item in enumerate(self._input()):
+            if isinstance(item, ReferenceItem):
+                if not (kept := recent.item(item.id, self.client_salt)):
+                    raise ApiError(f"the item {item.id!r:.100} was not found: {gone}", field=f"input[{index}].id")
+                self._referred[item.id] = kept
+                size += kept.size
+        if size > limits.BODY_BYTES or len(self._earlier) + len(self._input()) > limits.MESSAGES:
+            most = f"{limits.MESSAGES:,} items or {limits.BODY_BYTES >> 20} MiB"
+            raise ApiError(f"with what it refers to, the conversation is over the limit of {most}", field="input")
+
+    def _apply_updates(self) -> None:
+        """The request's own fields are how the conversation began. The reply follows the last change to each."""
+        items = self._items()
+        updates = [item for item in items if isinstance(item, UpdateItem)]
+        for update in updates:
+            if update.reasoning and update.reasoning.effort:
+                self.reasoning = self.reasoning.model_copy(update={"effort": update.reasoning.effort})
+            if update.text:
+                self.text = self.text.model_copy(update={"format": update.text.format})
+        added = [tool for item in items if isinstance(item, ToolsItem) for tool in item.tools]
+        self._toolbox = Toolbox([*self.tools, *added], [update.tools for update in updates if update.tools])
+
+    async def _keep(self, response: Json) -> None:
+        def kept_response() -> Response:
+            output = {item["id"]: _sized(_ITEM.validate_python(item)) for item in response["output"]}
+            own = [
+                self._referred[item.id] if isinstance(item, ReferenceItem) else _sized(item) for item in self._input()
+            ]
+            return Response(self.client_salt, [*self._earlier, *own, *output.values()], output)
+
+        if self.store and self._recent:
+            self._recent.add(response["id"], await WORKERS.run(kept_response))
 
     def _tool_settings(self) -> Json:
         toolbox = self._toolbox
@@ -144,8 +215,13 @@ class ResponseRequest(ConversationRequest):
             "object": "response",
             "created_at": int(time.time()),
             "model": model,
-            "store": False,
+            "store": self.store,
+            "previous_response_id": self.previous_response_id or None,
             "truncation": "auto" if settings.get("overflow") == "drop_oldest" else "disabled",
             **self.model_dump(include=repeated),
             **self.model_dump(include=nested, by_alias=True, exclude_none=True),
         }
+
+
+def _sized(item: Item) -> Kept:
+    return Kept(item, len(item.model_dump_json()) + _ITEM_OVERHEAD)
