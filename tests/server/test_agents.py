@@ -168,7 +168,7 @@ def own_server():
 def test_continue(own_server):
     http = own_server.http
     shown = http.post("/api/show", json={"name": "model"}).json()
-    assert shown["parameters"] == "num_ctx 2048"
+    assert shown["parameters"].split() == ["num_ctx", "2048"]
     options = {"temperature": 0.01, "num_predict": 4, "stop": ["<|endoftext|>", "/src/"], "num_ctx": 2048}
     common = {"model": "model", "options": options, "keep_alive": 1800}
     completion = lines(http.post("/api/generate", json=common | {"prompt": "def f(", "raw": True}))

@@ -61,7 +61,7 @@ def schema_format(schema):
         (CHAT, {"guided_regex": "("}, "guided_regex", ""),
         (CHAT, {"n": 40, "max_tokens": 400, "logprobs": True, "top_logprobs": 20}, "logprobs", "250,000"),
         (CHAT, {"lora": "adapter.gguf"}, "lora", "cannot honour"),
-        (CHAT, {"tools": [{"type": "custom"}]}, "tools[0].type", "'function'"),
+        (CHAT, {"tools": [{"type": "web_search"}]}, "tools[0].type", "'function'"),
         (CHAT, {"tools": TOOLS * 2}, "tools", "two functions"),
         (CHAT, {"tool_choice": "required"}, "tool_choice", "no tools"),
         (CHAT, {"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "x"}}}, "tool_choice", "'x'"),
