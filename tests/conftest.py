@@ -11,6 +11,10 @@ from tests.support import ROOT
 
 # Compiled kernels and converted models are kept between test runs, away from the user's own cache.
 os.environ.setdefault("OVENBIRD_CACHE_DIR", str(ROOT / ".test_cache"))
+# No test sees the user's named models or store. One that pulls names a registry of its own: this is no address.
+os.environ["OVENBIRD_CONFIG"] = str(ROOT / ".test_cache/absent/config.toml")
+os.environ["OVENBIRD_MODELS"] = str(ROOT / ".test_cache/absent/models")
+os.environ["OVENBIRD_REGISTRY"] = "none"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

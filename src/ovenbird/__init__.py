@@ -22,7 +22,18 @@ if TYPE_CHECKING:
     from ovenbird.backends.standalone import run_graph
     from ovenbird.engine import Engine
     from ovenbird.keywords import CallSettings, EngineOptions, ScoreSettings, SessionSettings
-    from ovenbird.results import Chunk, Logprob, Reply, Startup, Stats, Timings, ToolCall, ToolCallDelta, Usage
+    from ovenbird.results import (
+        Chunk,
+        Logprob,
+        Progress,
+        Reply,
+        Startup,
+        Stats,
+        Timings,
+        ToolCall,
+        ToolCallDelta,
+        Usage,
+    )
     from ovenbird.session import Session
     from ovenbird.settings import Settings
     from ovenbird.speech.transcriber import Transcriber
@@ -46,6 +57,7 @@ __all__ = [
     "ModelError",
     "OptionError",
     "OvenbirdError",
+    "Progress",
     "Reply",
     "ScoreSettings",
     "Segment",
@@ -72,7 +84,18 @@ _HOMES = {
     "backends.standalone": ["run_graph"],
     "engine": ["Engine"],
     "keywords": ["CallSettings", "EngineOptions", "ScoreSettings", "SessionSettings"],
-    "results": ["Chunk", "Logprob", "Reply", "Startup", "Stats", "Timings", "ToolCall", "ToolCallDelta", "Usage"],
+    "results": [
+        "Chunk",
+        "Logprob",
+        "Progress",
+        "Reply",
+        "Startup",
+        "Stats",
+        "Timings",
+        "ToolCall",
+        "ToolCallDelta",
+        "Usage",
+    ],
     "session": ["Session"],
     "settings": ["Settings"],
     "speech.transcriber": ["Transcriber"],

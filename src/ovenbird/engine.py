@@ -28,6 +28,7 @@ from ovenbird.graph import Graph
 from ovenbird.keywords import EngineOptions, ScoreSettings, SessionSettings
 from ovenbird.loading.model import Model
 from ovenbird.loading.readers import load_model
+from ovenbird.loading.sources import with_own_options
 from ovenbird.media.encoders import MediaEncoders
 from ovenbird.results import Reply, Startup, Stats
 from ovenbird.retrieval import scoring
@@ -53,7 +54,7 @@ AwaitedReply = Coroutine[Any, Any, Reply]
 class Engine:
     """A model that is loaded and compiled, for any number of sessions and threads.
 
-    `model` is a GGUF file, a checkpoint folder, a LiteRT bundle, a hub id or `ollama:NAME:TAG`.
+    `model` is a GGUF file, a checkpoint folder, a LiteRT bundle, a hub id, an Ollama name or a named model.
     `options` are `device`, `context_length`, `threads` and the others in docs/python.md.
     `progress` is called with a task's name, its bytes done and its bytes in all, during downloads and conversions.
     """
@@ -67,7 +68,9 @@ class Engine:
         progress: Callable[[str, int, int], None] | None = None,
         **options: Unpack[EngineOptions],
     ) -> None:
-        self._options = chosen = _checked(options, chat_template, draft, progress)
+        given = with_own_options(model, {**options, "draft": draft})
+        draft = given.pop("draft", None)
+        self._options = chosen = _checked(given, chat_template, draft, progress)
         started = time.perf_counter()
         with listening(progress) if progress else nullcontext():
             loaded = load_model(model, chosen)
@@ -226,7 +229,7 @@ class Engine:
 
     def stats(self) -> Stats:
         """How many replies are running and queued, and how the cache's pages are held."""
-        return Stats(**self._runner.driver.stats())
+        return Stats(**self._runner.driver.stats(), memory_bytes=self._runner.memory_bytes)
 
     def profile(self, enabled: bool = True) -> dict[str, float]:
         """Turn the timing of ops on or off. Returns the seconds spent in each kind of op since the last call."""
@@ -262,7 +265,7 @@ class Engine:
 
     def _describe(self, model: Model, chat_template: str | None) -> None:
         self._model = model
-        self.name: str = model.name
+        self.name: str = model.alias or model.name
         self.tokenizer = Tokenizer(model.vocabulary)
         self.vocabulary_size: int = model.vocabulary_size
         self.width: int = model.width

@@ -64,7 +64,9 @@ class CallSettings(TypedDict, total=False):
     min_p: float | None
     """Keep the tokens with at least this share of the likeliest one's probability."""
     repeat_penalty: float | None
-    """Above 1, makes the last 64 tokens of the context less likely."""
+    """Above 1, makes the context's latest tokens less likely."""
+    repeat_last_n: int | None
+    """How many tokens repeat_penalty looks back; -1 is all."""
     presence_penalty: float | None
     """Taken once from the logit of each token that the reply has."""
     frequency_penalty: float | None

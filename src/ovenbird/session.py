@@ -21,7 +21,7 @@ from ovenbird.generation.generation import Generation
 from ovenbird.generation.generator import Generator
 from ovenbird.generation.streams import AsyncStream, StartingStream, Stream, follow_in_background
 from ovenbird.keywords import CallSettings
-from ovenbird.results import Chunk, Reply
+from ovenbird.results import Chunk, Progress, Reply
 from ovenbird.runner.forward import LoraHandle
 from ovenbird.runtime.driver import Driver
 from ovenbird.sessions.file.saved import Place, SessionFiles
@@ -74,6 +74,12 @@ class Session:
         if job and job.reply:
             conversation = conversation.with_reply(job.reply, job.reader)
         return copy.deepcopy(conversation.as_dicts())
+
+    @property
+    def progress(self) -> Progress | None:
+        """How far the reply in progress has come, if there is one. Any thread may read it."""
+        job = self._progress[1]
+        return job.progress if job else None
 
     def size_in_tokens(self, text: str) -> int:
         """The number of tokens in `text`, without BOS."""

@@ -101,8 +101,9 @@ class Settings:
     top_p: float = declare(1.0, _SHARE, "Keep the likeliest tokens that together reach this probability.")
     min_p: float = declare(0.0, _SHARE, "Keep the tokens with at least this share of the likeliest one's probability.")
     repeat_penalty: float = declare(
-        1.0, number(1 / _LARGE, _LARGE), "Above 1, makes the last 64 tokens of the context less likely."
+        1.0, number(1 / _LARGE, _LARGE), "Above 1, makes the context's latest tokens less likely."
     )
+    repeat_last_n: int = declare(64, whole(-1, 1 << 24), "How many tokens repeat_penalty looks back; -1 is all.")
     presence_penalty: float = declare(0.0, _SIGNED, "Taken once from the logit of each token that the reply has.")
     frequency_penalty: float = declare(0.0, _SIGNED, "Taken from a token's logit each time that the reply has it.")
     logit_bias: Mapping[int, float] | None = declare(

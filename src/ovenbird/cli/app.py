@@ -14,6 +14,7 @@ import typer
 import ovenbird
 from ovenbird.cli.flags import LOGGING, with_flags
 from ovenbird.cli.terminal import note, prepare_streams, progress_bars
+from ovenbird.server.config import SMALL_MODEL
 
 # Each command's module in this package, and its function there. A name of two words is in a group.
 COMMANDS = {
@@ -23,21 +24,32 @@ COMMANDS = {
     "embed": "embed:embed",
     "batch": "batch:batch",
     "serve": "serve:serve",
+    "ps": "running:ps",
+    "stop": "running:stop",
     "inspect": "inspect:inspect",
     "graph": "graph:graph",
     "trace": "graph:trace",
     "compare": "graph:compare",
-    "pull": "files:pull",
-    "list": "files:list_models",
-    "rm": "files:remove_model",
+    "search": "models:search",
+    "pull": "models:pull",
+    "create": "models:create",
+    "list": "models:list_models",
+    "rm": "models:remove_model",
     "convert": "convert:convert",
     "bench": "bench:bench",
     "perplexity": "perplexity:perplexity",
     "devices": "inspect:devices",
-    "cache list": "files:list_cache",
-    "cache clear": "files:clear_cache",
+    "cache list": "cache:list_cache",
+    "cache clear": "cache:clear_cache",
 }
 _GROUPS = {"cache": "Show or empty the cache of compiled code and converted models."}
+_FIRST_STEPS = f"""\b
+To begin:
+  ovenbird chat {SMALL_MODEL}   download a small model and talk to it
+  ovenbird search qwen gguf                           find another on the hub
+  ovenbird pull llama3.2                              or fetch one by Ollama's name for it
+  ovenbird serve                                      serve all that you have, with a chat page
+"""
 _STYLE: dict[str, Any] = {"no_args_is_help": True, "rich_markup_mode": None, "pretty_exceptions_enable": False}
 
 
@@ -48,7 +60,7 @@ def main() -> None:
 
 def build_app() -> typer.Typer:
     app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]}, **_STYLE)
-    app.callback()(_root)
+    app.callback(epilog=_FIRST_STEPS)(_root)
     groups = {"": app} | {name: typer.Typer(help=summary, **_STYLE) for name, summary in _GROUPS.items()}
     for full_name, home in COMMANDS.items():
         group, _, name = full_name.rpartition(" ")

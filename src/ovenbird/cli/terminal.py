@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, TextIO
 from ovenbird.base.errors import InputError
 from ovenbird.base.files import PRIVATE
 from ovenbird.base.progress import listening
+from ovenbird.base.sizes import readable_size
 from ovenbird.formats.document import Document, plain_text
 
 if TYPE_CHECKING:
@@ -84,13 +85,6 @@ def show_table(header: Sequence[str], rows: Iterable[Sequence[object]], *, numbe
     for row in cells:
         padded = (cell.rjust(widths[i]) if i in numbers else cell.ljust(widths[i]) for i, cell in enumerate(row))
         show("  ".join(padded).rstrip())
-
-
-def readable_size(size: float) -> str:
-    for power, unit in ((30, "GiB"), (20, "MiB"), (10, "KiB")):
-        if size >= 1 << power:
-            return f"{size / (1 << power):.1f} {unit}"
-    return f"{size:.0f} B"
 
 
 def read_text(path: str | Path) -> str:

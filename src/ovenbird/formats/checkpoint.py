@@ -2,7 +2,9 @@
 
 import json
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -32,6 +34,19 @@ _ELEMENTS = {
 }  # fmt: skip
 _LENGTH_BYTES = 8
 _MAX_AXES = 16
+
+
+_open_weights: ContextVar[Callable[[Path, DiskCache | None], OpenFile]] = ContextVar("open_weights", default=OpenFile)
+
+
+@contextmanager
+def weights_opened_by(open_file: Callable[[Path], OpenFile]) -> Iterator[None]:
+    """For a checkpoint whose safetensors files are not in its folder yet, but on a server."""
+    token = _open_weights.set(lambda path, _: open_file(path))
+    try:
+        yield
+    finally:
+        _open_weights.reset(token)
 
 
 def read_json(path: Path, kind: type = dict) -> Any:
@@ -147,7 +162,7 @@ def read_checkpoint(folder: Path, integers: tuple[str, ...] = (), cache: DiskCac
 
 def read_safetensors(path: Path, integers: tuple[str, ...] = (), cache: DiskCache | None = None) -> dict[str, Tensor]:
     """The file's weights, of which none is read yet. The `safetensors` library would map the file."""
-    return as_tensors(_read_header(OpenFile(path, cache)), integers)
+    return as_tensors(_read_header(_open_weights.get()(path, cache)), integers)
 
 
 def read_entries(folder: Path, cache: DiskCache | None = None) -> Entries:
@@ -156,7 +171,7 @@ def read_entries(folder: Path, cache: DiskCache | None = None) -> Entries:
         raise ModelError(f"{folder} has only pickled weights, which are unsafe to open; save them as safetensors")
     entries = Entries(folder)
     for name in names:
-        entries.update(_read_header(OpenFile(folder / name, cache)))
+        entries.update(_read_header(_open_weights.get()(folder / name, cache)))
     return entries
 
 

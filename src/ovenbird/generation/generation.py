@@ -14,7 +14,7 @@ from ovenbird.generation.prompt_scores import PromptScorer, Scores
 from ovenbird.generation.sampler import Sampler, logprob
 from ovenbird.generation.speculation.rounds import Round, Speculation
 from ovenbird.media.inputs import MediaInputs
-from ovenbird.results import FinishReason, Reply, Timings, Usage
+from ovenbird.results import FinishReason, Progress, Reply, Timings, Usage
 from ovenbird.runtime.job import Errand, Job
 from ovenbird.runtime.sequence import Sequence
 from ovenbird.settings import Settings
@@ -76,6 +76,13 @@ class Generation(Job):
         self._meter = _Meter()
         if prompt.scorer:
             output.prompt_logprobs = prompt.scorer.scores
+
+    @property
+    def progress(self) -> Progress:
+        """Any thread may read it. What the cache had is known after the first step."""
+        reached = self._meter.prompt_reached
+        cached = max(0, reached - self._meter.prompt_computed)
+        return Progress(len(self._prompt.tokens), reached, cached, len(self.tokens))
 
     def begin(self) -> None:
         sequence = self.sequence

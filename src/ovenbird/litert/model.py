@@ -69,7 +69,8 @@ def _with_own_graph(name: str, bundle: "Bundle", graphs: "Graphs", vocabulary: V
     if context > decoder.capacity:
         raise OptionError(
             f"context_length={context} is more than the {decoder.capacity} tokens that the cache of {path} holds; "
-            "lower it, or export the model with a larger --cache_length"
+            "lower it, or export the model with a larger --cache_length",
+            field="context_length",
         )
 
     def compile_bundle(options: Options) -> Program:

@@ -13,7 +13,7 @@ from ovenbird.formats.fields import Fields
 from ovenbird.formats.gguf_writer import Progress
 from ovenbird.formats.model_file import ModelFile
 from ovenbird.formats.quantised import SETTINGS_FILES, read_scheme, read_weights
-from ovenbird.formats.tensor import Tensor
+from ovenbird.formats.tensor import Tensor, TensorType
 from ovenbird.loading.convert_output import FilePlan, chosen_type
 from ovenbird.loading.generation_config import generation_metadata, read_generation_config
 from ovenbird.loading.sentence_transformers import MODULE_FILES, convert_modules
@@ -96,14 +96,16 @@ def plan_checkpoint(folder: Path, name: str | None = None) -> FilePlan:
 
 
 def outline_checkpoint(folder: Path, quantize: str | None = None, name: str | None = None) -> ModelFile:
-    """The file that `convert_checkpoint` would write, with zeros for its weights."""
+    """The file that `convert_checkpoint` would write, with zeros for the weights that change their type."""
     mix = chosen_type(quantize)
     plan = plan_checkpoint(folder, name)
     entries = plan.entries(plan.types(mix))
-    tensors = {
-        key: Tensor(key, entry.type, entry.shape, np.broadcast_to(np.uint8(0), entry.nbytes))
-        for key, entry in entries.items()
-    }
+    tensors = {key: plan.tensors[key].outline(key) for key in entries}
+    for key, entry in entries.items():
+        if entry.type == TensorType.F32 != tensors[key].type:  # which is small, and building the graph may read it
+            tensors[key] = Tensor(key, entry.type, entry.shape, np.zeros(entry.nbytes, np.uint8))
+        elif entry.type != tensors[key].type:
+            tensors[key] = Tensor(key, entry.type, entry.shape, np.broadcast_to(np.uint8(0), entry.nbytes))
     return ModelFile(folder, plan.labelled(entries, mix), tensors, digest=str)
 
 

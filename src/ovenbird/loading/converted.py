@@ -15,7 +15,7 @@ from ovenbird.formats.checkpoint import weight_files
 from ovenbird.formats.gguf import read_gguf
 from ovenbird.formats.model_file import ModelFile
 from ovenbird.formats.quants import FLOAT_TYPES
-from ovenbird.loading.convert import CHECKPOINT_FILES, VERSION, check_checkpoint, convert_checkpoint
+from ovenbird.loading.convert import CHECKPOINT_FILES, VERSION, check_checkpoint, convert_checkpoint, outline_checkpoint
 from ovenbird.loading.convert_output import chosen_type
 from ovenbird.loading.convert_projector import convert_projector, plan_projector
 from ovenbird.loading.description import describe_file
@@ -37,7 +37,7 @@ def load_vocabulary(source: Source) -> Vocabulary:
 
 
 def describe(source: Source, options: Options) -> dict[str, Any]:
-    return describe_file(open_checkpoint(source, options), options.context_length)
+    return describe_file(outline_checkpoint(source.path, options.quantize, source.name), options.context_length)
 
 
 def prepare(source: Source, options: Options) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from ovenbird.backends import DEFAULT_CHUNK, compile_graph
 from ovenbird.base.errors import ModelError
-from ovenbird.base.options import Options
+from ovenbird.base.options import MAX_CONTEXT, Options
 from ovenbird.chat.template.chat_template import template_source
 from ovenbird.formats.fields import Fields
 from ovenbird.formats.medium import Modality
@@ -32,13 +32,15 @@ _SAMPLING = {
     "top_p": (0.001, 1),
     "min_p": (0, 1),
     "repeat_penalty": (0.001, 1000),
+    "repeat_last_n": (-1, MAX_CONTEXT),
     "presence_penalty": (-1000, 1000),
     "frequency_penalty": (-1000, 1000),
     "max_tokens": (1, 1 << 30),
     "seed": (0, 1 << 62),
 }
-_WHOLE_NUMBERS = ("top_k", "max_tokens", "seed")
-_GGUF_SPELLINGS = {"temperature": "temp", "repeat_penalty": "penalty_repeat"}  # under `general.sampling`
+_WHOLE_NUMBERS = ("top_k", "repeat_last_n", "max_tokens", "seed")
+# under `general.sampling`
+_GGUF_SPELLINGS = {"temperature": "temp", "repeat_penalty": "penalty_repeat", "repeat_last_n": "penalty_last_n"}
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -54,7 +56,8 @@ class Model(Network):
     file: ModelFile | None = None
     architecture: Architecture | None = None
     head: Head = field(default_factory=Head)
-    defaults: Mapping[str, float] = field(default_factory=dict)  # of the sampling settings
+    alias: str | None = None  # the named model that it was opened as
+    defaults: Mapping[str, Any] = field(default_factory=dict)  # of the settings
     stop: tuple[str, ...] = ()
     token_rules: TokenRules | None = None
     preamble: tuple[Mapping[str, str], ...] = ()  # messages that open every conversation

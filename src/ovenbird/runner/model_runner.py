@@ -52,6 +52,7 @@ class ModelRunner:
             self._resources = resources.pop_all()
         self.graph = long_rope.graph if long_rope else network.graph
         self._networks = [network]  # with those of adopted runners
+        self._accounts = [account]  # likewise
         self.groups = program.cache.layout.groups
         cache = PrefixCache(program.cache, account, long_rope.short_length if long_rope else None)
         scheduler = Scheduler(cache, program.limits, _MAX_LOGITS_BYTES // (4 * network.vocabulary_size))
@@ -60,6 +61,10 @@ class ModelRunner:
         self._media_digests: list[Callable[[], str]] = []
         if options.disk_cache and network.causal:
             scheduler.store = self._open_disk_cache(network, options)
+
+    @property
+    def memory_bytes(self) -> int:
+        return sum(account.used for account in self._accounts)
 
     def files_changed(self) -> bool:
         return any(network.files_changed() for network in self._networks)
@@ -84,6 +89,9 @@ class ModelRunner:
                 self._resources.push(resources.pop_all())
         if isinstance(companion, ModelRunner):
             self._networks += companion._networks
+            self._accounts += companion._accounts
+        elif isinstance(companion, Account):
+            self._accounts.append(companion)
         return companion
 
     def compile_encoder(self, graph: Graph, options: Options, tokens: int) -> Program:
