@@ -93,6 +93,20 @@ def test_a_radius_is_a_window_in_both_directions(device, mode):
     assert_attends(device, mode, abs(OFFSETS) <= 20, radius=20)
 
 
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("lengths", [(1, 40, 7, 1, 101), (3,)])
+def test_bounds_keep_each_run_of_rows_to_itself(lengths, device):
+    stops = np.repeat(np.cumsum(lengths), lengths)
+    inputs = {name: values(len(stops), 2, 16, seed=seed) for seed, name in enumerate("qkv")}
+    nodes = [g.input(name, (g.Axis.TOKENS, 2, 16)) for name in inputs]
+    graph = {"out": g.attention(*nodes, scale=0.25, bounds=g.input("bounds", (g.Axis.TOKENS, 2), "int32"))}
+    bounds = np.stack([stops - np.repeat(lengths, lengths), stops], axis=1)
+    actual = run_graph(graph, inputs | {"bounds": bounds}, device=device)["out"]
+    weights = np.exp(np.einsum("ihs,jhs->hij", inputs["q"], inputs["k"]) * 0.25) * (stops == stops[:, None])
+    expected = np.einsum("hij,jhs->ihs", weights / weights.sum(-1, keepdims=True), inputs["v"])
+    assert relative_error(actual, expected) < 1e-3
+
+
 def test_a_chunked_query_sees_back_to_the_start_of_its_chunk():
     chunks = np.arange(LENGTH) // 40
     assert_attends(

@@ -18,6 +18,12 @@ class MediaSpan(NamedTuple):
     token: int = 0  # the id that callers see
     two_way: bool = False  # its tokens see each other, so they must be computed in one step
     columns: int = 0  # if its tokens form a grid
+    row: int = 0  # if each row of a grid is a span, as in Pixtral
+
+    @property
+    def first_row(self) -> "MediaSpan":
+        """The span whose encoding gives this one's features too."""
+        return self._replace(part=self.part - self.row, row=0)
 
     def placeholders(self) -> list[int]:
         return [Placeholder(self, index) for index in range(self.length)]

@@ -13,7 +13,7 @@ UnaryFunction = Literal[
 ]
 BinaryFunction = Literal["add", "sub", "mul", "div"]
 BatchField = Literal["tokens", "positions", "output_rows"]
-AttentionInput = Literal["sinks", "relative_bias", "lookahead", "index_queries", "index_keys"]
+AttentionInput = Literal["sinks", "relative_bias", "lookahead", "index_queries", "index_keys", "bounds"]
 
 
 def _optional(default: Any) -> Any:

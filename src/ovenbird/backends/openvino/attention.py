@@ -25,6 +25,8 @@ Extras = dict[ops.AttentionInput, Value]
 
 
 def attention(t: Translation, node: Node, op: ops.Attention, q: Value, k: Value, v: Value, *others: Value) -> Value:
+    if "bounds" in op.extras:
+        return _run_by_run(node, op, q, k, v, *others)
     if op.slot is None and node.inputs[1].dynamic_axis and not op.soft_cap:  # its scores might not fit in memory
         return _fused(node, op, q, _heads_first(k), _heads_first(v), floats(0))
     if op.slot is None:
@@ -174,6 +176,27 @@ def _fused(node: Node, op: ops.Attention, q: Value, keys: Value, values: Value, 
         values = repeated(values, value.dim(2))
     out = opset.scaled_dot_product_attention(_heads_first(q), keys, values, mask, floats(op.scale))
     return reshape(transpose(out, 0, 2, 1, 3), -1, heads, node.dim(2))
+
+
+def _run_by_run(node: Node, op: ops.Attention, q: Value, k: Value, v: Value, bounds: Value) -> Value:
+    """Each run of rows is one entry of a batch, padded to the longest. A mask over all rows might not fit in memory."""
+
+    def count_to(stop: Value) -> Value:
+        return opset.range(integers(0), opset.squeeze(stop), integers(1), "i32")
+
+    starts, stops = (gather(bounds, integers(side), 1) for side in (0, 1))
+    in_run = count_to(length(q)) - starts
+    is_first = opset.equal(in_run, integers(0))
+    firsts = reshape(opset.non_zero(is_first, "i32"), -1, 1)  # [runs, 1]
+    longest = opset.reduce_max(stops - starts, integers([0]))
+    rows = firsts + count_to(longest)  # [runs, longest]
+    ends = gather(stops, firsts)
+    mask = opset.select(opset.less(rows, ends), floats(0), floats(-np.inf))
+    rows = opset.minimum(rows, ends - integers(1))
+    q, k, v = (transpose(gather(x, rows), 0, 2, 1, 3) for x in (q, k, v))
+    out = opset.scaled_dot_product_attention(q, k, v, unsqueeze(mask, 1, 2), floats(op.scale))
+    runs = opset.cum_sum(opset.convert(is_first, "i32"), integers(0)) - integers(1)
+    return gather(reshape(transpose(out, 0, 2, 1, 3), -1, node.dim(1), node.dim(2)), runs * longest + in_run)
 
 
 def _spelt_out(

@@ -36,7 +36,7 @@ _ATTRIBUTES: dict[type, str] = {
     ops.KVSlot: "key heads key_size value_size window latent index_size",
     ops.StateSlot: "key shape",
 }
-_ATTENTION_INPUTS = {"sinks", "relative_bias", "lookahead", "index_queries", "index_keys"}
+_ATTENTION_INPUTS = {"sinks", "relative_bias", "lookahead", "index_queries", "index_keys", "bounds"}
 
 
 def translatable(node: Node) -> bool:

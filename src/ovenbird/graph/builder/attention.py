@@ -43,6 +43,7 @@ def attention(
     lookahead: Node | None = None,
     index: SparseIndex | None = None,
     within: range | None = None,
+    bounds: Node | None = None,
 ) -> Node:
     """soft_max(q k * scale) v, over [rows, heads, size]. Adjacent query heads share a key head.
 
@@ -50,6 +51,9 @@ def attention(
     sequence, all of it unless `causal`. Layers that share keys and values pass the same `key`, `k` and `v`.
     Without one, every query sees all of k and v, even across sequences. Either way they are rounded to float16.
     With `soft_cap`, a score s becomes soft_cap * tanh(s / soft_cap).
+
+    Without a `key`, `bounds` can cut the rows into runs that see only themselves, such as the windows of a picture.
+    It is int32 [tokens, 2]: the first row of each one's run, and the row after its last.
 
     The rest need a `key`. Below, an offset is a key's position minus the query's.
 
@@ -100,7 +104,15 @@ def attention(
         require(not causal, "causal attention needs a cache key")
         require(k.dynamic_axis in (None, q.dynamic_axis), "keys of a dynamic length need queries of that length", q, k)
         require(not (extras or latent or within) and radius is None, "this variant of attention needs a cache key")
+        if bounds is not None:
+            require_ids("bounds", bounds)
+            require(bounds.shape == (Axis.TOKENS, 2), "bounds are [tokens, 2]", bounds)
+            require_tokens("attention within bounds", q, k)
+            require(q.shape == k.shape and not soft_cap, "bounds need a key for each query, and no soft cap", q, k)
+            extras["bounds"] = bounds
+            op = replace(op, extras=("bounds",))
     else:
+        require(bounds is None, "attention within bounds has no cache")
         require_tokens("cached attention", q, k)
         slot = ops.KVSlot(key, k.dim(1), k.dim(2), v.dim(2), window, latent, index.keys.dim(2) if index else 0)
         op = replace(op, slot=slot, extras=tuple(extras))

@@ -5,23 +5,36 @@ checkpoints that have such a tower, and `convert(conversion)` for them.
 """
 
 import importlib
+import re
 from types import ModuleType
 
 from ovenbird.formats.fields import Fields
 from ovenbird.formats.model_file import ModelFile
 from ovenbird.models.towers.tower import Tower
 
-KINDS = ("gemma3", "gemma4v", "idefics3", "lfm2", "qwen3vl_merger")
+KINDS = (
+    "gemma3",
+    "gemma4uv",
+    "gemma4v",
+    "idefics3",
+    "lfm2",
+    "muse-glimmer",
+    "pixtral",
+    "qwen2.5vl_merger",
+    "qwen3vl_merger",
+)
 # llama.cpp convolves with the first and transposes the second, which it can do with floats alone.
 FLOAT32_TENSORS = ("patch_embd.", "mm.input_projection.")
 
 
 def load(kind: str) -> ModuleType:
-    return importlib.import_module(f"{__name__}.{kind}")
+    return importlib.import_module(f"{__name__}.{re.sub('[.-]', '_', kind)}")
 
 
-def of_checkpoint(model_type: object) -> str | None:
-    return next((kind for kind in KINDS if model_type in load(kind).MODEL_TYPES), None)
+def of_checkpoint(config: Fields) -> str | None:
+    """By the model's type or, as LLaVA takes any tower, by the tower's."""
+    types = (config.values.get("model_type"), dict(config.section("vision_config").items()).get("model_type"))
+    return next((kind for each in types for kind in KINDS if each in load(kind).MODEL_TYPES), None)
 
 
 def build_tower(file: ModelFile, max_tokens: int | None = None) -> Tower:

@@ -2,7 +2,8 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
@@ -10,6 +11,7 @@ import numpy as np
 from ovenbird.formats.fields import Fields
 from ovenbird.formats.tensor import Tensor
 from ovenbird.models.convert.conversion import Planned
+from ovenbird.models.convert.mapping import TANH_GELUS, interleaved_rows
 from ovenbird.models.reader import MAX_LAYERS
 from ovenbird.models.towers.tower import FILTERS
 
@@ -27,11 +29,16 @@ SIGLIP_NAMES = {
     "mlp.fc2": "ffn_down",
 }
 _OWNER = re.compile(
-    r"(?:model\.)?(?:(?:vision_tower|vision_model|visual|multi_modal_projector|connector|embed_vision)\.)+"
+    r"""(?:model\.)?(?:
+        (?:(?:vision_(?:tower|model|embedder)|visual|multi_modal_projector|connector|embed_vision)\.)+
+      | (?=vision_(?:adapter|projection)\.)  # these stay in the name
+    )""",
+    re.VERBOSE,
 )
-_IN_LAYER = re.compile(r"(?:encoder\.layers|blocks)\.(\d{1,9})\.(.+)")
+_IN_LAYER = re.compile(r"(?:(?:encoder\.|transformer\.)?layers|blocks)\.(\d{1,9})\.(.+)")
 _POOLING_HEAD = "head."  # SigLIP's, which no language model reads
-_HALVES = [0.5, 0.5, 0.5]
+_HALVES = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+CLIP_STATISTICS = {"image_mean": [0.48145466, 0.4578275, 0.40821073], "image_std": [0.26862954, 0.26130258, 0.27577711]}
 
 
 class TensorPlan:
@@ -93,12 +100,13 @@ class TowerConversion(TensorPlan):
         super().__init__(config, checkpoint)
         self.processor = processor
         self.vision = config.section("vision_config")
+        self.activation = "gelu"  # or "silu": GGUF has a flag for each
 
-    def convert_sizes(self, **defaults: int) -> None:
-        """`defaults` are what transformers assumes for the fields that a configuration leaves out."""
+    def convert_sizes(self, activations: Sequence[str] = TANH_GELUS, **defaults: int) -> None:
+        """Where a configuration is silent, transformers assumes the first of the `activations`, and `defaults`."""
         vision = self.vision
-        tanh_gelus = ("gelu_pytorch_tanh", "gelu_new")
-        vision.choice(vision.spelling("hidden_activation", "hidden_act"), tanh_gelus, tanh_gelus[0])
+        activation = vision.choice(vision.spelling("hidden_activation", "hidden_act"), activations, activations[0])
+        self.activation = "silu" if activation == "silu" else "gelu"
         layers = vision.spelling("depth", "num_hidden_layers")
         heads = vision.spelling("num_heads", "num_attention_heads")
         self.metadata |= {
@@ -111,7 +119,7 @@ class TowerConversion(TensorPlan):
             "patch_size": vision.count("patch_size", defaults["patch"]),
         }
 
-    def convert_pixels(self, *, normalizes: bool = True) -> None:
+    def convert_pixels(self, usual: Mapping[str, list[float]] = _HALVES, *, normalizes: bool = True) -> None:
         processor = self.processor
         if not (processor.flag("do_resize", True) and processor.flag("do_rescale", True)):
             raise processor.unsupported("an image processor that does not resize and rescale")
@@ -119,10 +127,35 @@ class TowerConversion(TensorPlan):
             raise processor.unsupported("a rescale_factor other than 1/255")
         normalizes = processor.flag("do_normalize", normalizes)
         for key, neutral in (("image_mean", 0.0), ("image_std", 1.0)):
-            given = [each.number("", least=-10) for each in processor.entries(key, 3)] if key in processor else _HALVES
+            given = (
+                [each.number("", least=-10) for each in processor.entries(key, 3)] if key in processor else usual[key]
+            )
             self.metadata[key] = given if normalizes else [neutral] * 3
         if "resample" in processor:
             self.metadata["image_resize_algo"] = FILTERS[processor.count("resample", most=len(FILTERS))]
+
+    def check_rope_base(self, usual: float) -> None:
+        base = self.vision.section("rope_parameters").number("rope_theta", self.vision.number("rope_theta", usual))
+        if base != usual:
+            raise self.vision.unsupported(f"a tower whose rope_theta is not {usual}")
+
+    def interleave_pairs(self) -> None:
+        """Make RoPE's pairs neighbours in the queries and keys."""
+        width = self.metadata["embedding_length"]
+        heads = self.metadata["attention.head_count"]
+        for name, planned in self.tensors.items():
+            if ".attn_q." in name or ".attn_k." in name:
+                if planned.shape[0] != width or width % (2 * heads):
+                    raise self.config.damaged(f"its sizes contradict the shape of {planned.sources[0].name}")
+                order = interleaved_rows(width, heads)
+                self.tensors[name] = Planned(planned.shape, planned.sources, partial(np.take, indices=order, axis=0))
+
+    def token_embedding(self, token: int) -> np.ndarray:
+        """A row of the language model's table."""
+        for name, table in self._checkpoint.items():
+            if name.endswith("embed_tokens.weight") and token < table.rows:
+                return table.slice_rows(token, token + 1).to_array()[0]
+        raise self.config.damaged(f"it has no embedding of token {token}")
 
     def put_channels_first(self) -> None:
         """For a patch embedding that is a linear layer over pixels, where GGUF has a convolution's kernels."""

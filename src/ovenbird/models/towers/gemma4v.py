@@ -41,7 +41,7 @@ _NAMES = {
     **{f"self_attn.{part}_proj": f"attn_{part}" for part in "qkv"},
     **{f"mlp.{part}_proj": f"ffn_{part}" for part in ("gate", "up", "down")},
 }
-_USUAL_TOKENS = 280
+USUAL_TOKENS = 280
 _ROPE_BASE = 100
 
 
@@ -57,11 +57,7 @@ class Gemma4Tower(Tower):
         model = self.model
         model.assume({"attention.layer_norm_rms_epsilon": model.number("attention.layer_norm_epsilon", 1e-6)})
         self.merge = self.count_merge("projector.scale_factor", 3)
-        self._most_tokens = max_tokens or model.count("preproc_max_tokens", _USUAL_TOKENS)
-        self.max_patches = self._most_tokens * self.merge**2
-        self._positions = model.tensor("position_embd.weight", 2, None, model.width)  # of columns, then of rows
-        if self._positions.shape[1] < self.merge:
-            raise model.damaged(f"the tensor {self._positions.name} has too few positions")
+        self._read_limits(max_tokens)
         self._coordinates = g.input("coordinates", (Axis.TOKENS, 2), "int32")
 
         x = embed_any(model, model.tensor("patch_embd.weight", model.width, 3, self.patch, self.patch).to_array())
@@ -79,9 +75,21 @@ class Gemma4Tower(Tower):
 
     def inputs(self, pixels: np.ndarray) -> dict[str, np.ndarray]:
         rows, columns = (length // self.patch for length in pixels.shape[:2])
+        inputs = any_inputs(2 * pixels - 1, self.patch, self.merge, self._places(pixels))
+        return inputs | {"coordinates": coordinates(rows, columns)}
+
+    def _read_limits(self, max_tokens: int | None) -> None:
+        model = self.model
+        self._most_tokens = max_tokens or model.count("preproc_max_tokens", USUAL_TOKENS)
+        self.max_patches = self._most_tokens * self.merge**2
+        self._positions = model.tensor("position_embd.weight", 2, None, model.width)  # of columns, then of rows
+        if self._positions.shape[1] < self.merge:
+            raise model.damaged(f"the tensor {self._positions.name} has too few positions")
+
+    def _places(self, pixels: np.ndarray) -> np.ndarray:
+        rows, columns = (length // self.patch for length in pixels.shape[:2])
         of_columns, of_rows = self._positions.to_array()
-        places = of_rows[:rows, None] + of_columns[:columns]
-        return any_inputs(2 * pixels - 1, self.patch, self.merge, places) | {"coordinates": coordinates(rows, columns)}
+        return of_rows[:rows, None] + of_columns[:columns]
 
     def _layer(self, block: Reader, x: Node) -> Node:
         x = g.add(x, rms_norm(block, "attn_post_norm", self._attention(block, rms_norm(block, "ln1", x))))
@@ -121,8 +129,7 @@ def _mlp(block: Reader, x: Node) -> Node:
 def convert(conversion: TowerConversion) -> None:
     vision = conversion.vision
     metadata = conversion.metadata
-    if vision.section("rope_parameters").number("rope_theta", _ROPE_BASE) != _ROPE_BASE:
-        raise vision.unsupported(f"a tower whose rope_theta is not {_ROPE_BASE}")
+    conversion.check_rope_base(_ROPE_BASE)
     conversion.convert_sizes(width=768, inner=3072, layers=16, heads=12, patch=16)
     conversion.convert_pixels(normalizes=False)
     conversion.rename(_NAMES)
@@ -130,5 +137,5 @@ def convert(conversion: TowerConversion) -> None:
     metadata |= {
         "attention.key_length": vision.count("head_dim", 64),
         "projector.scale_factor": vision.count("pooling_kernel_size", 3),
-        "preproc_max_tokens": conversion.processor.count("max_soft_tokens", _USUAL_TOKENS),
+        "preproc_max_tokens": conversion.processor.count("max_soft_tokens", USUAL_TOKENS),
     }

@@ -1,4 +1,4 @@
-"""The parts of a vision transformer. Its rows are a tile's patches in reading order, and every one sees all others."""
+"""The parts of a vision transformer. Its rows are a tile's patches in reading order, unless it has windows."""
 
 import math
 from collections.abc import Callable
@@ -7,8 +7,10 @@ import numpy as np
 
 from ovenbird import graph as g
 from ovenbird.graph import Axis, Node
+from ovenbird.graph.ops import UnaryFunction
 from ovenbird.models.layers.attention import project, read_heads
-from ovenbird.models.layers.basic import flatten, layer_norm, linear, scaled, sum_heads
+from ovenbird.models.layers.basic import biased, flatten, gated, layer_norm, linear, scaled, sum_heads
+from ovenbird.models.layers.stack import Norm
 from ovenbird.models.reader import Reader
 
 Rotate = Callable[[Node], Node]
@@ -26,29 +28,54 @@ def square_inputs(pixels: np.ndarray) -> dict[str, np.ndarray]:
     return {"pixels": pixels.transpose(2, 0, 1)[None]}
 
 
-def embed_any(model: Reader, kernels: np.ndarray) -> Node:
-    """The same for a tile of any size. Its patches are cut, and its positions resampled, before the graph runs."""
+def embed_patches(model: Reader, kernels: np.ndarray) -> Node:
+    """The patches of a tile of any size, which are cut before the graph runs."""
     matrix = g.constant(kernels.reshape(model.width, -1), name="patch_embd.weight")
     x = g.mul_mat(matrix, g.input("patches", (Axis.TOKENS, matrix.dim(1))))
-    if model.has("patch_embd.bias"):
-        x = g.add(x, model.weight("patch_embd.bias", model.width))
-    return g.add(x, g.input("places", (Axis.TOKENS, model.width)))
+    return biased(model, "patch_embd", x)
+
+
+def embed_any(model: Reader, kernels: np.ndarray) -> Node:
+    """The same with learned positions, which are resampled before the graph runs."""
+    return g.add(embed_patches(model, kernels), g.input("places", (Axis.TOKENS, model.width)))
+
+
+def patch_inputs(pixels: np.ndarray, patch: int, merge: int) -> dict[str, np.ndarray]:
+    rows, columns = (length // patch for length in pixels.shape[:2])
+    patches = pixels.reshape(rows, patch, columns, patch, 3).transpose(0, 2, 4, 1, 3)
+    return {"patches": patches.reshape(rows * columns, -1), "groups": groups_of(rows, columns, merge)}
 
 
 def any_inputs(pixels: np.ndarray, patch: int, merge: int, places: np.ndarray) -> dict[str, np.ndarray]:
     """`places` is the embedding of each patch's position, [rows, columns, width]."""
-    rows, columns, width = places.shape
-    patches = pixels.reshape(rows, patch, columns, patch, 3).transpose(0, 2, 4, 1, 3)
-    return {
-        "patches": patches.reshape(rows * columns, -1),
-        "places": places.reshape(-1, width),
-        "groups": groups_of(rows, columns, merge),
-    }
+    return patch_inputs(pixels, patch, merge) | {"places": places.reshape(-1, places.shape[-1])}
+
+
+def window_bounds() -> Node:
+    return g.input("bounds", (Axis.TOKENS, 2), "int32")
+
+
+def by_window(inputs: dict[str, np.ndarray], side: int) -> dict[str, np.ndarray]:
+    """The inputs with the patches of each square window together, and with the windows' `bounds`."""
+    window_rows, window_columns = (inputs["coordinates"] // side).T
+    windows = window_rows * (window_columns.max() + 1) + window_columns
+    order = np.argsort(windows, stable=True)
+    windows = windows[order]
+    bounds = np.stack([np.searchsorted(windows, windows, "left"), np.searchsorted(windows, windows, "right")], axis=1)
+    reordered = {key: rows[order] for key, rows in inputs.items() if key != "groups"}
+    return reordered | {"groups": np.argsort(order)[inputs["groups"]], "bounds": bounds}
 
 
 def coordinates(rows: int, columns: int) -> np.ndarray:
     """Each patch's row and column."""
     return np.indices((rows, columns), np.int32).reshape(2, -1).T
+
+
+def grid_rope(frequencies: np.ndarray, axes: tuple[int, int], *, interleaved: bool) -> Rotate:
+    """RoPE over the "coordinates". Half of the pairs follow each of the `axes`: 0 is the row, and 1 the column."""
+    places = g.input("coordinates", (Axis.TOKENS, 2), "int32")
+    by_pair = np.repeat(axes, len(frequencies) // 2)
+    return lambda x: g.rope(x, places, frequencies, interleaved=interleaved, axes=by_pair)
 
 
 def groups_of(rows: int, columns: int, merge: int) -> np.ndarray:
@@ -72,6 +99,11 @@ def side_by_side(x: Node, groups: Node) -> Node:
     return flatten(g.get_rows(x, groups))
 
 
+def channel_by_channel(x: Node, groups: Node) -> Node:
+    """The same, with the patches' values of each channel together."""
+    return flatten(g.permute(g.get_rows(x, groups), (0, 2, 1)))
+
+
 def averaged(x: Node, groups: Node) -> Node:
     return scaled(sum_heads(g.get_rows(x, groups)), 1 / groups.dim(1))
 
@@ -91,14 +123,27 @@ def resampled(grid: np.ndarray, row_weights: np.ndarray, column_weights: np.ndar
     return column_weights.astype(np.float32) @ by_rows
 
 
-def vit_layer(block: Reader, x: Node, rotate: Rotate = lambda x: x) -> Node:
-    """SigLIP's layer: attention, then an MLP, each after a layer norm."""
-    q, k, v = project(block, layer_norm(block, "ln1", x), read_heads(block))
-    mixed = g.attention(rotate(q), rotate(k), v, scale=q.dim(-1) ** -0.5)
+def vit_layer(
+    block: Reader,
+    x: Node,
+    rotate: Rotate = lambda x: x,
+    *,
+    norm: Norm = layer_norm,
+    activation: UnaryFunction = "gelu",
+    bounds: Node | None = None,
+) -> Node:
+    """Attention, then an MLP that may have a gate, each after a norm. With `bounds`, a patch sees only its window."""
+    q, k, v = project(block, norm(block, "ln1", x), read_heads(block))
+    mixed = g.attention(rotate(q), rotate(k), v, scale=q.dim(-1) ** -0.5, bounds=bounds)
     x = g.add(x, linear(block, "attn_out", flatten(mixed), block.width))
     up, down = _mlp_names(block)
-    inner = linear(block, up, layer_norm(block, "ln2", x), rows_of(block, up))
-    return g.add(x, linear(block, down, g.unary("gelu", inner), block.width))
+    normed = norm(block, "ln2", x)
+    inner = linear(block, up, normed, rows_of(block, up))
+    if block.has("ffn_gate.weight"):
+        inner = gated(activation, linear(block, "ffn_gate", normed, inner.dim(1)), inner)
+    else:
+        inner = g.unary(activation, inner)
+    return g.add(x, linear(block, down, inner, block.width))
 
 
 def rows_of(model: Reader, name: str) -> int:

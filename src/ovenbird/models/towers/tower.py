@@ -28,6 +28,7 @@ class Tile(NamedTuple):
     size: Size
     left: int = 0
     top: int = 0
+    row: int | None = None  # if the prompt has markup between its rows of tokens, the one that stands here
 
     @classmethod
     def whole(cls, *resizes: Size) -> "Tile":
@@ -106,6 +107,8 @@ def fitted_size(size: Size, step: int, least_tokens: float, most_tokens: int) ->
 def _reader(file: ModelFile) -> Reader:
     """With the tensors named as a language model's are, so that the same layers can read them."""
     metadata = {**file.metadata, "clip.vision.context_length": 1}
+    if str(metadata.get("clip.vision.block_count")) == "0":  # a reader needs one layer, even if it is never read
+        metadata["clip.vision.block_count"] = 1
     layers = Reader(replace(file, metadata=metadata), "clip.vision", None).layers
     tensors: dict[str, Tensor] = {}
     for full_name, tensor in file.tensors.items():

@@ -37,6 +37,8 @@ def attention(lowering: Lowering, node: Node, op: ops.Attention) -> Buffer:
         variants["bias"] = lowering.once(("padded", bias), lambda: _padded_bias(lowering, bias))
     if lookahead := extras.get("lookahead"):
         variants["lookahead"] = lowering.rows(lookahead, 0)
+    if bounds := extras.get("bounds"):
+        variants["bounds"] = lowering.rows(bounds)
     if index_queries := extras.get("index_queries"):
         variants["chosen"] = _choose_blocks(lowering, op, shape, index_queries, pages)
 
@@ -52,10 +54,12 @@ def _shape(lowering: Lowering, op: ops.Attention, node: Node) -> AttentionShape:
     q = node.inputs[0]
     extent = extent_of(q.shape[:1])
     if not op.slot:
-        _, k, v = node.inputs
+        k, v = node.inputs[1:3]
         group_size = q.dim(1) // k.dim(1)
         layout = PageLayout.of(ops.KVSlot("", k.dim(1), k.dim(2), v.dim(2)))
-        return AttentionShape(extent, layout, group_size, None, keys=0 if k.dynamic_axis else k.dim(0))
+        return AttentionShape(
+            extent, layout, group_size, None, keys=0 if k.dynamic_axis else k.dim(0), extras=op.extras
+        )
     return AttentionShape(
         extent,
         lowering.cache.page_layout(op.slot),
