@@ -116,6 +116,7 @@ def muse_glimmer():
 
 
 KINDS = {"qwen25vl": qwen25, "mistral3": mistral3, "gemma4-unified": gemma4_unified, "muse-glimmer": muse_glimmer}
+KINDS["pixtral"] = pixtral
 
 
 def make_checkpoint(config, processor, folder):
@@ -153,8 +154,9 @@ def make(kind, folder):
 
     Gemma4Model.set_vocab = TextModel._set_vocab_gpt2  # the toy vocabulary is not of Gemma's kind
     make_checkpoint(*KINDS[kind](), folder)
-    convert_with_llama_cpp(folder / "checkpoint", folder / "model.gguf")
-    convert_with_llama_cpp(folder / "checkpoint", folder / "mmproj.gguf", "--mmproj")
+    if kind != "pixtral":  # only its checkpoint is of another kind than Mistral 3's
+        convert_with_llama_cpp(folder / "checkpoint", folder / "model.gguf")
+        convert_with_llama_cpp(folder / "checkpoint", folder / "mmproj.gguf", "--mmproj")
 
 
 if __name__ == "__main__":

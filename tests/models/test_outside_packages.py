@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from ovenbird import Engine, ModelError
+from ovenbird import Engine, ModelError, layers
 from ovenbird.models import architectures
 from tests.loading.test_convert import Checkpoint
 from tests.models.running import tiny
@@ -26,7 +26,7 @@ def package(tmp_path, monkeypatch):
     (site / "wren-1.0.dist-info").mkdir(parents=True)
     (site / "wren-1.0.dist-info/METADATA").write_text("Metadata-Version: 2.1\nName: wren\nVersion: 1.0\n")
     (site / "wren-1.0.dist-info/entry_points.txt").write_text(ENTRY_POINTS)
-    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/models.md").read_text("utf-8"), re.DOTALL)
+    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/extending.md").read_text("utf-8"), re.DOTALL)
     (site / "wren_model.py").write_text(example)
     (site / "broken_model.py").write_text("import a_library_that_is_missing")
     monkeypatch.syspath_prepend(site)
@@ -59,6 +59,11 @@ def test_a_gguf_and_a_checkpoint_run_beside_the_broken_entries(name, tmp_path):
     checkpoint = Checkpoint(tmp_path, "qwen3")
     checkpoint.configure(model_type=name)
     assert error_of(checkpoint.folder, tmp_path) < 0.002
+
+
+def test_the_manual_has_every_public_name():
+    page = (ROOT / "docs/extending.md").read_text("utf-8")
+    assert [name for name in layers.__all__ if not re.search(rf"[`#] ?{name}\b", page)] == []
 
 
 def test_a_field_that_it_declares_and_does_not_read_is_refused(tmp_path):

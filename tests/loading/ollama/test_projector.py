@@ -3,11 +3,15 @@
 import numpy as np
 import pytest
 
+from ovenbird import Engine
 from ovenbird.backends.standalone import run_graph
+from ovenbird.formats.checkpoint import read_checkpoint
 from ovenbird.formats.gguf import read_gguf
 from ovenbird.formats.tensor import Tensor
 from ovenbird.loading.projector import find_projector, open_projector
 from ovenbird.models.towers import build_tower
+from tests.media.cases import check_reply, conversation
+from tests.media.conftest import rows  # noqa: F401 (a fixture)
 from tests.support import fixture_path, relative_error, write_gguf
 
 OLLAMAS_NAMES = {
@@ -34,6 +38,41 @@ def as_ollama_writes_it(kind, projector, path):
         tower = {name.replace(ours, theirs): tensor for name, tensor in tower.items()}
     keys = {f"{kind}.vision.{key}": projector.metadata[f"clip.vision.{key}"] for key in KEPT_KEYS}
     return read_gguf(write_gguf(path, {**model.metadata, **keys}, {**model.tensors, **tower}))
+
+
+def test_mistral_3s_queries_and_keys_are_in_the_checkpoints_order(tmp_path, options):
+    projector = read_gguf(fixture_path("vision/mistral3/mmproj.gguf"))
+    model = read_gguf(fixture_path("vision/mistral3/model.gguf"))
+    names = {
+        "vision_tower.": "v.", "transformer.layers": "blk", "ln_pre": "encoder_norm", "attention_norm": "attn_norm",
+        "attention.o_proj": "attn_output", "attention.": "attn_", "feed_forward.": "ffn_", "_proj.": ".",
+        "multi_modal_projector": "mm",
+    }  # fmt: skip
+    tower = read_checkpoint(fixture_path("vision/mistral3/checkpoint"))
+    for theirs, ollamas in names.items():
+        tower = {name.replace(theirs, ollamas): tensor for name, tensor in tower.items()}
+    tower = {name: tensor for name, tensor in tower.items() if name.startswith(("v.", "mm."))}
+    keys = {f"mistral3.vision.{key}": projector.metadata[f"clip.vision.{key}"] for key in KEPT_KEYS}
+    blob = write_gguf(tmp_path / "blob", {**model.metadata, **keys}, {**model.tensors, **tower})
+    assert relative_error(features(open_projector(blob, "", options), 56), features(projector, 56)) < 1e-3
+
+
+def test_qwen_2_5_has_a_name_of_its_own(tmp_path, rows):  # noqa: F811
+    projector = read_gguf(fixture_path("vision/qwen25vl/mmproj.gguf"))
+    model = read_gguf(fixture_path("vision/qwen25vl/model.gguf"))
+    names = {
+        "patch_embd.weight.1": "patch_embd_1.weight", "patch_embd.": "patch_embd_0.", "post_ln": "merger.ln_q",
+        "mm.": "v.merger.mlp.",
+    }  # fmt: skip
+    tower = projector.tensors
+    for ours, ollamas in names.items():
+        tower = {name.replace(ours, ollamas): tensor for name, tensor in tower.items()}
+    metadata = {key.replace("qwen2vl.", "qwen25vl."): value for key, value in model.metadata.items()}
+    metadata["qwen25vl.rope.mrope_section"] = metadata.pop("qwen25vl.rope.dimension_sections")[:3]
+    metadata |= {f"qwen25vl.vision.{key}": projector.metadata[f"clip.vision.{key}"] for key in KEPT_KEYS}
+    metadata |= {"general.architecture": "qwen25vl", "qwen25vl.vision.fullatt_block_indexes": [1]}
+    with Engine(write_gguf(tmp_path / "blob", metadata, {**model.tensors, **tower}), device="reference") as engine:
+        check_reply(engine, conversation("qwen25vl"), np.load(fixture_path("vision/qwen25vl/expected.npz")), rows)
 
 
 def features(file, side):

@@ -77,7 +77,9 @@ def _text_or_calls(grammar: Grammar, format: ReplyFormat, toolset: Toolset) -> s
     Each stretch of text is one lexeme that ends as soon as a call has begun; the last stretch just ends.
     """
     grammars = call_grammars(grammar, toolset, format.calls)
-    if all(calls.is_free for calls in grammars):
+    free = {calls.format.trigger for calls in grammars if calls.is_free} - {""}  # whichever spelling may follow
+    grammars = [calls for calls in grammars if not (calls.is_free or calls.format.trigger in free)]
+    if not grammars:
         return None
     tags = format.reasoning if format.reasoning_open or format.reasoning_expected else None
     not_reasoning = ""
@@ -89,7 +91,7 @@ def _text_or_calls(grammar: Grammar, format: ReplyFormat, toolset: Toolset) -> s
     unquoted = _unquoted(grammar, format)
     rests: dict[str, list[str]] = {}
     for calls in grammars:
-        for start, rest in () if calls.is_free else _starts(format, calls, toolset, unquoted):
+        for start, rest in _starts(format, calls, toolset, unquoted):
             rests.setdefault(start, []).append(rest)
     run = grammar.rule(
         " | ".join(

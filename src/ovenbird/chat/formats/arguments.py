@@ -192,7 +192,7 @@ class _PythonCall(_Literals):
         if not (yield from scanner.expect(")")):
             return False
         for marker in self._followers:
-            if (yield from scanner.marker(marker)):
+            if (yield from (scanner.take(marker) if marker.isspace() else scanner.marker(marker))):
                 return True
         yield from scanner.expect("]")
         return (yield from scanner.peek()) in ("", "<")

@@ -76,7 +76,8 @@ def derive_layout(turns: Turns, unrendered_reasoning: Callable[[], Tags | None])
     before_call, found, _ = turns.turn([FIRST], ANSWER).partition(ANSWER)
     if found and FIRST.name not in before_call:  # text that comes before a call may have a channel of its own
         openers.append(without_layout(before_call, layout).lstrip() or opener)
-    content = tuple(Tags(each, closer) for each in dict.fromkeys(openers))
+    closers = [leading_space(end) + closer, closer] if closer else [""]  # the padding is no part of the answer
+    content = tuple(dict.fromkeys(Tags(each, padded) for each in openers for padded in closers))
     return replace(layout, content=content, ending=without_prefix(end, closer).strip())
 
 

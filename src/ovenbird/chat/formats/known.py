@@ -11,6 +11,8 @@ from ovenbird.chat.formats.markers import COUNT, FIELDS, NAME, WORD
 
 THINK = Tags("<think>", "</think>")
 REASONING = (THINK, Tags("[THINK]", "[/THINK]"), Tags("<|channel>thought", "<channel|>"))
+# Hunyuan writes these around its answer, and its template takes them out of earlier turns.
+ANSWER = (Tags("<answer>\n", "\n</answer>"), Tags("<answer>", "</answer>"))
 
 _OBJECT = CallFormat(head=f'{{"name": "{NAME}", "arguments": ', tail="}", keys=("name", "arguments"))
 
@@ -28,8 +30,24 @@ KIMI_K2 = CallFormat(
 # For templates that list tools but leave calls to the model. The first is taught to those that know no tools.
 UNRENDERED_CALLS = (HERMES, GRANITE3, LFM2, KIMI_K2)
 
+# The first line of GLM-4's turn is the name of a tool, or empty. It has a role of its own for what tools return.
+GLM4 = Format(content=(Tags("\n", ""),), calls=(CallFormat(head=f"{NAME}\n"),))
+GLM4_ROLE = "<|observation|>"
+
 _LLAMA3 = CallFormat(head=f'{{"name": "{NAME}", "parameters": ', tail="}", separator="; ", keys=("name", "parameters"))
 LLAMA3 = Format(calls=(_LLAMA3, replace(_LLAMA3, opener="<|python_tag|>")))
+
+# Llama 4 writes JSON or Python, as its system message asks, and may put either between two tags.
+_LLAMA4 = CallFormat(opener="[", arguments=PythonArguments(), separator=", ", closer="]")
+LLAMA4 = Format(
+    calls=(
+        _LLAMA3,
+        replace(_LLAMA3, opener="<|python_start|><|python_end|>", separator=""),
+        replace(_LLAMA3, opener="<|python_start|>", closer="<|python_end|>"),
+        _LLAMA4,
+        replace(_LLAMA4, opener="<|python_start|>[", closer="]<|python_end|>"),
+    )
+)
 
 _MISTRAL = CallFormat(opener="[TOOL_CALLS]", head=f"{NAME}[ARGS]", separator="[TOOL_CALLS]")
 MISTRAL = Format(calls=(_MISTRAL, replace(_MISTRAL, head=f"{NAME}[CALL_ID]{WORD}[ARGS]")))
@@ -52,4 +70,4 @@ HARMONY = Format(
     joint="<|start|>assistant",
 )
 
-FORMATS = (HARMONY, LLAMA3, MISTRAL)
+FORMATS = (HARMONY, LLAMA3, LLAMA4, MISTRAL)

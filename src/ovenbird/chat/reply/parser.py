@@ -108,6 +108,10 @@ class ReplyParser:
         yield from self._scanner.expect(reasoning.closer)
         while (yield from self._skip_filler()):
             pass
+        return (yield from self._ends())
+
+    def _ends(self) -> Reading[bool]:
+        """Whether only white space is left."""
         yield from self._scanner.skip_space()
         return not (yield from self._scanner.peek())
 
@@ -130,6 +134,7 @@ class ReplyParser:
                 return
             for closer in self._closers:
                 if (yield from scanner.take(closer)):
+                    yield from scanner.attempt(self._ends())
                     return
             scanner.pass_character(write)
 

@@ -50,9 +50,15 @@ def discover(probe: Probe, vocabulary: Vocabulary) -> Discovery:
     format = None
     if probe.writes_calls:
         format = _rendered_format(turns, layout)
+    elif probe.lists_tools and vocabulary.find(known.GLM4_ROLE) is not None:
+        format = replace(known.GLM4, reasoning=layout.reasoning)
     elif probe.lists_tools:
         format = replace(layout, calls=_unrendered_calls(probe, vocabulary))
-    return Discovery(format or replace(layout, calls=(known.HERMES,)), reasons, format is not None)
+    speaks_own_calls = format is not None
+    format = format or replace(layout, calls=(known.HERMES,))
+    if not format.content and _drops_answer_tags(probe):
+        format = replace(format, content=known.ANSWER)
+    return Discovery(format, reasons, speaks_own_calls)
 
 
 def _is_harmony(probe: Probe, vocabulary: Vocabulary) -> bool:
@@ -126,6 +132,12 @@ def _unrendered_reasoning(probe: Probe, vocabulary: Vocabulary) -> Tags | None:
     thinker = {"role": "assistant", "content": known.THINK.opener + THOUGHT + known.THINK.closer + ANSWER}
     history = probe.render([_ASKED, thinker, _ASKED]) or ""
     return known.THINK if ANSWER in history and THOUGHT not in history else None
+
+
+def _drops_answer_tags(probe: Probe) -> bool:
+    opener, closer = known.ANSWER[-1]
+    history = probe.render([_ASKED, probe.calling([], opener + ANSWER + closer), _ASKED]) or ""
+    return ANSWER in history and opener + ANSWER not in history
 
 
 def _rendered_format(turns: _Turns, layout: Format) -> Format | None:

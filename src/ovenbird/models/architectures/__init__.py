@@ -89,7 +89,9 @@ def _outside() -> dict[str, Architecture | str]:
 def _unknown(fields: Fields, key: str, value: object, known: Iterable[str]) -> ModelError:
     if value is None:
         return fields.damaged(f"the field {key} is missing")
-    advice = f"use one of {', '.join(sorted(known))}"
+    advice = (
+        f"use one of {', '.join(sorted(known))}. A package can add more: see docs/extending.md, and examples/gpt_neox"
+    )
     if faults := [each for each in _outside().values() if isinstance(each, str)]:
         advice = f"{', and '.join(faults)}. Upgrade the package that registers it, or {advice}"
     return fields.unsupported(f"{key} = {reprlib.repr(value)}", advice)

@@ -54,10 +54,13 @@ def convert_decoder(
     *,
     activations: Sequence[str] = ("silu", "swish"),
     layer_norm_epsilon: str | None = None,
+    prefix: str = "",
+    buffers: tuple[str, ...] = (),
 ) -> None:
     """The sizes, positions and tensors of a Llama-like model. `names` adds to the usual ones.
 
-    A model with layer norms in place of RMS norms names the field that has their epsilon.
+    A model with layer norms in place of RMS norms names the field that has their epsilon. `prefix` and `buffers`
+    are those of `Conversion.rename`.
     """
     config = conversion.config
     activation = "hidden_activation" if "hidden_activation" in config.defaults else "hidden_act"
@@ -79,7 +82,7 @@ def convert_decoder(
         conversion.copy_counts({"feed_forward_length": "intermediate_size"})
     if not config.flag("is_causal", True):
         conversion.metadata["attention.causal"] = False
-    conversion.rename({**DECODER_NAMES, **names})
+    conversion.rename({**DECODER_NAMES, **names}, prefix=prefix, buffers=buffers)
     conversion.check_switch("attention_bias", "attn_q.bias", "attn_qkv.bias", "attn_output.bias")
     conversion.check_switch("mlp_bias", "ffn_up.bias", "ffn_up_shexp.bias")
     convert_rope(conversion, size)
