@@ -73,7 +73,7 @@ def assert_blind(path, reason, options):
 @pytest.mark.parametrize(
     ("settings", "tensors", "reason"),
     [
-        ({"projector_type": "pixtral"}, {}, "projector_type = 'pixtral' is not supported"),
+        ({"projector_type": "cogvlm"}, {}, "projector_type = 'cogvlm' is not supported"),
         ({"has_vision_encoder": False}, {}, "no vision encoder"),
         ({}, {"v.blk.0.ln1.weight": None}, "ln1.weight is missing"),
         ({}, {"mm.extra.weight": np.ones((4, 4), np.float32)}, "mm.extra.weight is not supported"),

@@ -14,6 +14,7 @@ from ovenbird.media.vision import VisionEncoder
 from tests.support import fixture_path, relative_error
 
 KINDS = ("qwen35", "qwen3vl", "gemma4-small", "gemma4-large", "gemma3", "smolvlm", "lfm2-vl")
+MADE = ("qwen25vl", "mistral3", "gemma4-unified", "muse-glimmer")  # by make_towers.py
 COMMITTED = ("qwen35", "gemma3", "smolvlm")  # three axes and a recurrence, two-way spans, tiles
 GREEDY = {"temperature": 0, "ignore_eos": True, "max_tokens": 8, "logprobs": 0}
 

@@ -74,7 +74,7 @@ def _plan_vision(folder: Path, config: Fields) -> Part:
     from ovenbird.models.towers.conversion import TowerConversion
 
     model_type = config.values.get("model_type")
-    if not (kind := towers.of_checkpoint(model_type)):
+    if not (kind := towers.of_checkpoint(config)):
         raise config.unsupported(f"the vision tower of {model_type!s:.40}", "docs/images.md lists those that are")
     conversion = TowerConversion(config, _processor(folder, "image_processor"), read_weights(folder))
     if not conversion.has_weights:
@@ -83,7 +83,7 @@ def _plan_vision(folder: Path, config: Fields) -> Part:
     metadata: dict[str, Any] = {
         "clip.has_vision_encoder": True,
         "clip.projector_type": kind,
-        "clip.use_gelu": True,
+        f"clip.use_{conversion.activation}": True,
         "clip.vision.projection_dim": _text_width(config),
     }
     metadata |= {f"clip.vision.{key}": value for key, value in conversion.metadata.items()}

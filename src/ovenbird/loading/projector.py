@@ -4,6 +4,7 @@ A folder may hold many models. Another model's projector of the same width would
 so one is taken only if something shows that the two were published together.
 """
 
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -155,7 +156,7 @@ def _misfit(tower: "Tower | AudioTower", model: ModelFile, vocabulary: Vocabular
         return f"its features are {width} wide, not {fields.count('embedding_length')}"
     if fields.count("n_deepstack_layers", usual_depth, least=0) != tower.deep_layers:
         return f"it has features for {tower.deep_layers} of the first layers"
-    if vocabulary and vocabulary.find(tower.mark[: tower.mark.index(">") + 1]) is None:
+    if vocabulary and vocabulary.find(re.split(r"(?<=[>\]])", tower.mark)[0]) is None:
         return f"the vocabulary cannot spell {tower.mark}"
     return None
 

@@ -35,7 +35,9 @@ class MediaInputs:
     def prepare(self, positions: range) -> Errand | None:
         """The encoding that must be done before these positions are computed, if any."""
         needed = [
-            media for start, length, media in self._spans if start < positions.stop and positions.start < start + length
+            media.first_row
+            for start, length, media in self._spans
+            if start < positions.stop and positions.start < start + length
         ]
         self._features = {media: self._features[media] for media in needed if media in self._features}
         missing = next((media for media in needed if media not in self._features), None)
@@ -52,7 +54,7 @@ class MediaInputs:
                 lag[rows.stop :] += length - max(-(-length // columns), min(length, columns))
                 lag[rows] += indices[:, None] - np.stack([0 * indices, *np.divmod(indices, columns)], axis=1)
             if len(indices):
-                inputs[FEATURES][rows] = self._features[media][indices]
+                inputs[FEATURES][rows] = self._features[media.first_row][media.row * media.length + indices]
                 inputs[IS_TEXT][rows] = 0
                 if media.two_way:
                     inputs[LOOKAHEAD][rows] = length - 1 - indices

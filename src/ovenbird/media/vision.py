@@ -37,7 +37,8 @@ class VisionEncoder:
                 pieces.append(piece)
                 continue
             columns, rows = (side // self._tower.token_side for side in piece.size)
-            pieces.append(MediaSpan(picture.digest, tiles, rows * columns, self._token, self._two_way, columns))
+            length = rows * columns if piece.row is None else columns
+            pieces.append(MediaSpan(picture.digest, tiles, length, self._token, self._two_way, columns, piece.row or 0))
             tiles += 1
         return pieces
 

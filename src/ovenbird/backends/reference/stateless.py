@@ -65,6 +65,9 @@ def evaluate(node: Node, arguments: list[np.ndarray]) -> np.ndarray:
             return _rope(rope, x, positions)
         case ops.Attention() as attention, [q, k, v]:
             return attend(attention, q, k.astype(np.float16), v.astype(np.float16), np.True_)
+        case ops.Attention() as attention, [q, k, v, bounds]:
+            visible = (bounds[:, :1] <= np.arange(len(k))) & (np.arange(len(k)) < bounds[:, 1:])
+            return attend(attention, q, k.astype(np.float16), v.astype(np.float16), visible)
         case ops.Reshape(), [x]:
             return x.reshape(len(x) if node.dynamic_axis else node.dim(0), *node.shape[1:])
         case ops.Permute(axes), [x]:

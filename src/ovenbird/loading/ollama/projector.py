@@ -9,9 +9,14 @@ from ovenbird.formats.model_file import ModelFile
 from ovenbird.formats.tensor import Tensor
 
 _QWEN = "qwen3vl_merger"
-_KINDS = {"gemma3": "gemma3", "gemma4": "gemma4v"} | dict.fromkeys(
-    ("qwen35", "qwen35moe", "qwen3vl", "qwen3vlmoe"), _QWEN
-)
+_QWEN25 = "qwen2.5vl_merger"
+_KINDS = {
+    "gemma3": "gemma3",
+    "gemma4": "gemma4v",
+    "mistral3": "pixtral",
+    **dict.fromkeys(("qwen25vl", "qwen2vl"), _QWEN25),  # before it is respelled, and after
+    **dict.fromkeys(("qwen35", "qwen35moe", "qwen3vl", "qwen3vlmoe"), _QWEN),
+}
 _RENAMES = {
     r"^v\.patch_embed(ding)?\.": "v.patch_embd.",
     r"^v\.(position_embedding|pos_embed)\.": "v.position_embd.",
@@ -24,6 +29,19 @@ _RENAMES = {
     r"\.mlp\.(linear_)?fc1\.": ".ffn_up.",
     r"\.mlp\.(linear_)?fc2\.": ".ffn_down.",
     r"\.linear_fc": ".fc",
+    # Qwen2.5-VL
+    r"^v\.patch_embd_0\.weight": "v.patch_embd.weight",
+    r"^v\.patch_embd_1\.weight": "v.patch_embd.weight.1",
+    r"^v\.merger\.ln_q\.": "v.post_ln.",
+    r"^v\.merger\.mlp\.": "mm.",
+    # Mistral 3
+    r"^v\.patch_conv\.": "v.patch_embd.",
+    r"^v\.encoder_norm\.": "v.pre_ln.",
+    r"\.attn_norm\.": ".ln1.",
+    r"\.ffn_norm\.": ".ln2.",
+    r"^mm\.linear_": "mm.",
+    r"^mm\.norm\.": "mm.input_norm.",
+    r"\.merging_layer\.": ".",
 }
 _AUDIO_RENAMES = {  # applied in this order, since some take another's name
     r"^a\.pre_encode\.out\.": "a.input_projection.",
@@ -54,6 +72,8 @@ def tower_within(file: ModelFile) -> ModelFile:
         "is_deepstack_layers": [layer in deep_layers for layer in range(vision.count("block_count", most=1024))],
         **dict(vision.items()),
     }
+    if kind in ("pixtral", _QWEN25):
+        settings |= _of_clip_like_tower(file, vision)
     metadata = {"general.architecture": "clip", "clip.has_vision_encoder": True, "clip.projector_type": kind}
     metadata |= {f"clip.vision.{key}": value for key, value in settings.items()}
     own = {name: tensor for name, tensor in file.tensors.items() if name.startswith(("v.", "mm."))}
@@ -69,6 +89,17 @@ def tower_within(file: ModelFile) -> ModelFile:
         tensors = {name: tensor for name, tensor in tensors.items() if name not in heard}
         tensors |= {_substituted(name, _AUDIO_RENAMES): tensor for name, tensor in heard.items()}
     return replace(file, metadata=metadata, tensors=tensors)
+
+
+def _of_clip_like_tower(file: ModelFile, vision: Fields) -> dict[str, Any]:
+    """What Pixtral's and Qwen2.5-VL's keys leave out, or spell otherwise."""
+    from ovenbird.models.towers.conversion import CLIP_STATISTICS
+
+    if global_layers := vision.counts("fullatt_block_indexes"):
+        layers = range(vision.count("block_count", most=1024))
+        return CLIP_STATISTICS | {"is_global_layers": [layer in global_layers for layer in layers]}
+    merge = file.metadata.get("mistral3.spatial_merge_size", 2)
+    return CLIP_STATISTICS | {"spatial_merge_size": merge, "rope.interleaved": False}
 
 
 def _renamed(name: str, deep_layers: list[int]) -> str:

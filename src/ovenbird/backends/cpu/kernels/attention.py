@@ -145,6 +145,7 @@ class Extras(NamedTuple):
     bias: FloatRows
     lookahead: IntRows
     chosen: IntRows
+    bounds: IntRows
 
 
 class _Extras:
@@ -155,6 +156,7 @@ class _Extras:
         self.bias = given.bias if "relative_bias" in names else None
         self.lookahead = given.lookahead if "lookahead" in names else None
         self.chosen = given.chosen if "index_keys" in names else None
+        self.bounds = given.bounds if "bounds" in names else None
 
     def sink(self, token: Value, head: Value) -> Value | None:
         return self.sinks.at(token)[head] if self.sinks else None
@@ -413,6 +415,9 @@ class _Block:
     def _reach(self, token: Value) -> tuple[Value, Value]:
         shape = self.shape
         span = self._span
+        if bounds := self._extras.bounds:
+            first, end = (clamp(bounds.at(token)[side].to(I64), 0, self._uncached_keys) for side in (0, 1))
+            return first, end
         if span is None:
             return as_value(0), self._uncached_keys
         position = span.position(token)

@@ -57,6 +57,7 @@ class Extras(NamedTuple):
     bias: Buffer | None
     lookahead: Buffer | None
     chosen: Buffer | None
+    bounds: Buffer | None
 
 
 class _Everything(NamedTuple):
@@ -219,6 +220,9 @@ class Attend(Kernel):
         if op.radius is not None:
             start = maximum(start, queries[0].position - op.radius)
             stop = minimum(stop, queries[-1].position + op.radius + 1)
+        if self.extras.bounds:
+            start = maximum(start, Array(self.extras.bounds, I32)[queries[0].row, 0])
+            stop = minimum(stop, Array(self.extras.bounds, I32)[queries[-1].row, 1])
         if op.within:
             start = maximum(start, op.within.start)
             stop = minimum(stop, op.within.stop)
@@ -261,6 +265,9 @@ class Attend(Kernel):
             conditions.append(offset <= self._lookahead(query))
         if self.op.radius is not None:
             conditions += [offset <= self.op.radius, offset >= -self.op.radius]
+        if self.extras.bounds:
+            bounds = Array(self.extras.bounds, I32)
+            conditions += [key >= bounds[query.row, 0], key < bounds[query.row, 1]]
         if self.extras.chosen:
             block = key // self.op.block_size
             conditions.append((Array(self.extras.chosen, I32)[query.row, block // 32] >> block % 32 & 1).equals(1))

@@ -35,10 +35,12 @@ def rope(lowering: Lowering, node: Node, op: ops.Rope) -> Buffer:
 def attention(lowering: Lowering, node: Node, op: ops.Attention) -> Buffer:
     q = node.inputs[0]
     given = op.by_name(node.inputs[3:])
-    context = _cached(lowering, node, op, op.slot) if op.slot else _uncached(lowering, *node.inputs[1:])
+    context = _cached(lowering, node, op, op.slot) if op.slot else _uncached(lowering, *node.inputs[1:3])
     buffers = {name: lowering.buffer(source) for name, source in given.items()}
     chosen = _choose_blocks(lowering, op, buffers["index_queries"]) if "index_queries" in buffers else None
-    extras = Extras(buffers.get("sinks"), buffers.get("relative_bias"), buffers.get("lookahead"), chosen)
+    extras = Extras(
+        buffers.get("sinks"), buffers.get("relative_bias"), buffers.get("lookahead"), chosen, buffers.get("bounds")
+    )
     out = lowering.allocate(node.shape)
     partials = lowering.allocate((SPLIT_TOKENS, node.dim(1), SEGMENTS, node.dim(2) + 2))
     kernel = Attend(replace(op, slot=None), _heads(lowering, q), context, extras, out)  # so that layers share it
