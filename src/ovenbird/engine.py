@@ -28,7 +28,7 @@ from ovenbird.graph import Graph
 from ovenbird.keywords import EngineOptions, ScoreSettings, SessionSettings
 from ovenbird.loading.model import Model
 from ovenbird.loading.readers import load_model
-from ovenbird.loading.sources import with_own_options
+from ovenbird.loading.sources import locate, with_own_options
 from ovenbird.media.encoders import MediaEncoders
 from ovenbird.results import Reply, Startup, Stats
 from ovenbird.retrieval import scoring
@@ -56,6 +56,7 @@ class Engine:
 
     `model` is a GGUF file, a checkpoint folder, a LiteRT bundle, a hub id, an Ollama name or a named model.
     `options` are `device`, `context_length`, `threads` and the others in docs/python.md.
+    `revision` is a branch, tag or commit of a model on the hub.
     `progress` is called with a task's name, its bytes done and its bytes in all, during downloads and conversions.
     """
 
@@ -65,6 +66,7 @@ class Engine:
         *,
         chat_template: str | None = None,
         draft: str | os.PathLike[str] | None = None,
+        revision: str | None = None,
         progress: Callable[[str, int, int], None] | None = None,
         **options: Unpack[EngineOptions],
     ) -> None:
@@ -73,7 +75,7 @@ class Engine:
         self._options = chosen = _checked(given, chat_template, draft, progress)
         started = time.perf_counter()
         with listening(progress) if progress else nullcontext():
-            loaded = load_model(model, chosen)
+            loaded = load_model(locate(model, revision=revision), chosen)
             self._media = MediaEncoders(loaded, chosen)
             self._describe(loaded, chat_template)
             load_seconds = time.perf_counter() - started
@@ -302,8 +304,8 @@ def _weights_of(model: Model) -> object:
 def _checked(options: Mapping[str, Any], chat_template: object, draft: object, progress: object) -> Options:
     if unknown := options.keys() - OPTIONS.keys():
         name = min(unknown)
-        message = f"an engine has no option {name!r}; it takes chat_template, draft, progress, {', '.join(OPTIONS)}"
-        raise OptionError(message, field=name)
+        known = ", ".join(["chat_template", "draft", "revision", "progress", *OPTIONS])
+        raise OptionError(f"an engine has no option {name!r}; it takes {known}", field=name)
     if not isinstance(chat_template, str | None):
         message = f"chat_template must be the text of a Jinja template, not {chat_template!r:.80}"
         raise OptionError(message, field="chat_template")
