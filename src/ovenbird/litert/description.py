@@ -24,28 +24,33 @@ def describe_bundle(bundle: Bundle) -> dict[str, Any]:
         "path": str(bundle.file.path),
         "format": bundle.format,
         "file_bytes": bundle.file.size,
-        **(_of_weights(bundle.model) if isinstance(bundle.model, GemmaWeights) else _of_graphs(bundle.model)),
+        **(
+            _of_weights(bundle.model)
+            if isinstance(bundle.model, GemmaWeights)
+            else _of_graphs(bundle.model, text.context)
+        ),
         "tokenizer": "tokenizer.json" if isinstance(bundle.tokenizer, str) else "SentencePiece",
         **{key: value for key, value in settings.items() if value},
         "sections": [{"name": section.name, "bytes": len(section.data)} for section in bundle.sections],
     }
 
 
-def _of_graphs(graphs: Graphs) -> dict[str, Any]:
+def _of_graphs(graphs: Graphs, stated: int) -> dict[str, Any]:
     signatures = list(graphs.decoder.signatures)
     try:
-        decoder = Decoder.of(graphs)
+        decoder = Decoder.of(graphs, stated=stated)
     except ModelError as error:
         return {"signatures": signatures, "cannot_run": str(error)}
     weights = sum(len(model.section.data) for model in (graphs.decoder, *graphs.embedders.values()))
-    per_token = sum(math.prod(cache.row) for cache in decoder.caches.values()) * decoder.cache_dtype.itemsize
+    caches = decoder.caches
+    per_token = sum(math.prod(tensor.row) for tensor in caches.tensors.values()) * caches.dtype.itemsize
     return {
         "signatures": signatures,
-        "context_length": decoder.capacity,
+        "context_length": decoder.longest,
         "vocabulary_size": decoder.vocabulary_size,
-        "layers": len(decoder.caches) // 2,
-        "cache_type": decoder.cache_dtype.name,
-        "memory": _memory(weights, per_token, decoder.capacity),
+        "layers": len(caches.layers),
+        "cache_type": caches.dtype.name,
+        "memory": _memory(weights, per_token, decoder.context),
     }
 
 

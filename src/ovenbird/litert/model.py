@@ -4,16 +4,21 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ovenbird import graph as g
 from ovenbird.backends.program import Program
 from ovenbird.base.disk_cache import DiskCache
 from ovenbird.base.errors import DeviceError, ModelError, OptionError, needing_extra
 from ovenbird.base.options import Options
+from ovenbird.formats.medium import Modality
 from ovenbird.formats.open_file import OpenFile
+from ovenbird.graph import Axis, Node
 from ovenbird.loading.model import Model, model_from_file, sampling_defaults
 from ovenbird.loading.sources import Source
+from ovenbird.models.media import FEATURES, IS_TEXT, LOOKAHEAD
 from ovenbird.vocabulary.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
+    from ovenbird.litert.backend.decoder import Decoder
     from ovenbird.litert.formats.bundle import Bundle, Graphs
 
 
@@ -63,15 +68,9 @@ def _with_own_graph(name: str, bundle: "Bundle", graphs: "Graphs", vocabulary: V
     from ovenbird.litert.backend.decoder import Decoder
 
     path = bundle.file.path
-    decoder = Decoder.of(graphs)
-    stated = bundle.text.context if 0 < bundle.text.context < decoder.capacity else decoder.capacity
-    context = options.context_length or stated
-    if context > decoder.capacity:
-        raise OptionError(
-            f"context_length={context} is more than the {decoder.capacity} tokens that the cache of {path} holds; "
-            "lower it, or export the model with a larger --cache_length",
-            field="context_length",
-        )
+    decoder = Decoder.of(graphs, options.context_length, bundle.text.context)
+    encoders, problems = _encoders(bundle, decoder, vocabulary, options)
+    two_way_tokens = max((encoder.two_way_tokens for encoder in encoders.values()), default=0)
 
     def compile_bundle(options: Options) -> Program:
         if options.device != "cpu":
@@ -84,12 +83,12 @@ def _with_own_graph(name: str, bundle: "Bundle", graphs: "Graphs", vocabulary: V
         with needing_extra("litert", path, ModelError):
             from ovenbird.litert.backend.program import compile_decoder
 
-        return compile_decoder(decoder, options, context)
+        return compile_decoder(decoder, options, two_way_tokens)
 
     return Model(
         name=name,
-        trained_context=stated,
-        context_length=context,
+        trained_context=decoder.longest,
+        context_length=decoder.context,
         vocabulary_size=decoder.vocabulary_size,
         width=0,  # the graph returns no hidden states
         vocabulary=vocabulary,
@@ -97,4 +96,37 @@ def _with_own_graph(name: str, bundle: "Bundle", graphs: "Graphs", vocabulary: V
         digest=lambda: bundle.file.digest,
         compile=compile_bundle,
         files=(bundle.file,),
+        inputs=_media_inputs(decoder.embedding_width) if encoders else {},
+        encoders=encoders,
+        modalities=frozenset(encoders),
+        media_problems=problems,
     )
+
+
+def _media_inputs(width: int) -> dict[str, Node]:
+    return {
+        FEATURES: g.input(FEATURES, (Axis.TOKENS, width)),
+        IS_TEXT: g.input(IS_TEXT, (Axis.TOKENS, 1)),
+        LOOKAHEAD: g.input(LOOKAHEAD, (Axis.TOKENS,), "int32"),
+    }
+
+
+def _encoders(
+    bundle: "Bundle", decoder: "Decoder", vocabulary: Vocabulary, options: Options
+) -> tuple[dict[Modality, Any], dict[Modality, str]]:
+    """The encoders that run, and why the others do not. Text needs none of them."""
+    from ovenbird.litert.media.audio import BundledAudio
+    from ovenbird.litert.media.vision import BundledVision
+
+    kinds: dict[Modality, type[BundledVision | BundledAudio]] = {"vision": BundledVision, "audio": BundledAudio}
+    encoders: dict[Modality, Any] = {}
+    problems: dict[Modality, str] = {}
+    for modality, kind in kinds.items():
+        if kind.SECTION not in decoder.graphs.media:
+            problems[modality] = f"its bundle has no {modality} encoder for CPUs; use one that has, or the checkpoint"
+            continue
+        try:
+            encoders[modality] = kind(bundle, decoder, vocabulary, options)
+        except ModelError as error:
+            problems[modality] = str(error)
+    return encoders, problems

@@ -62,6 +62,7 @@ class Model(Network):
     token_rules: TokenRules | None = None
     preamble: tuple[Mapping[str, str], ...] = ()  # messages that open every conversation
     projector: Path | None = None  # the file or checkpoint that has its towers
+    encoders: Mapping[Modality, Any] = field(default_factory=dict)  # a bundle's own, each a `media.encoder.Encoder`
     modalities: frozenset[Modality] = frozenset()  # of those that run
     media_problems: Mapping[Modality, str] = field(default_factory=dict)  # why the others cannot be used
 

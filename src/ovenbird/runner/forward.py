@@ -37,7 +37,7 @@ class ForwardPass:
         self._network = network
         self._program = program
         self._graph = network.graph  # without adapters
-        self._per_token = _per_token_inputs(self._complete(network.graph)) if network.graph else {}
+        self._per_token = _per_token_inputs(self._complete(network.graph)) if network.graph else network.inputs
         self._handles: weakref.WeakSet[LoraHandle] = weakref.WeakSet()
 
     def __call__(self, batch: Batch, work: Work) -> Arrays:

@@ -1,14 +1,14 @@
 """What a runner needs to know of a model."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from ovenbird.backends import DEFAULT_CHUNK, resident_bytes
 from ovenbird.backends.program import Program
 from ovenbird.base.options import Options
 from ovenbird.formats.open_file import FileStamp, OpenFile
-from ovenbird.graph import Graph
+from ovenbird.graph import Graph, Node
 from ovenbird.graph.passes.long_rope import LongRope
 from ovenbird.models.drafter import BuiltDrafter
 
@@ -19,6 +19,7 @@ class Network:
 
     compile: Callable[[Options], Program]
     graph: Graph | None = None
+    inputs: Mapping[str, Node] = field(default_factory=dict)  # what a program with no graph takes for each token
     files: tuple[OpenFile, ...] = ()  # the user's files that weights are still read from
     stamps: tuple[FileStamp, ...] = ()  # of all the files that it was made from
     path: Path | None = None  # of what the user opened, with links resolved

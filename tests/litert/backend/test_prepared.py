@@ -11,8 +11,8 @@ from tests.support import fixture_path, unmap_dropped_files
 
 
 def first_logits(path, folder):
-    section = read_bundle(OpenFile(path)).model.decoder.section
-    call = prepared.open_graph(section, ["decode"], DiskCache(folder), threads=1).bind("decode")
+    model = read_bundle(OpenFile(path)).model.decoder
+    call = prepared.open_graph(model, ["decode"], DiskCache(folder), threads=1).bind("decode")
     call.run()
     return call.outputs["logits"]
 

@@ -1,3 +1,4 @@
+import io
 import json
 from contextlib import closing
 
@@ -6,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ovenbird import InputError, ModelError
+from ovenbird import Engine, InputError, ModelError
 from ovenbird.backends.batch import Batch, Span
 from ovenbird.base.options import Options
 from ovenbird.formats.open_file import OpenFile
@@ -26,7 +27,7 @@ PAGES, OTHER_PAGES = [1, 2, 3, 4], [5, 6, 7, 8]
 
 def program_of(path):
     decoder = Decoder.of(read_bundle(OpenFile(path)).model)
-    return closing(compile_decoder(decoder, Options(threads=1, chunk_size=128), decoder.capacity))
+    return closing(compile_decoder(decoder, Options(threads=1, chunk_size=128)))
 
 
 def logits(program, tokens, start=0, outputs=1, pages=PAGES):
@@ -84,6 +85,22 @@ def check_against_numpy(program, toy):
 def test_each_form_of_graph(form, tmp_path):
     with program_of(writers.saved(tmp_path, FORMS[form].bundle())) as program:
         check_against_numpy(program, FORMS[form])
+
+
+def test_an_int8_cache_with_a_placeholder_length_passes_through_pages_and_files(tmp_path):
+    """Its graph makes its own mask from a constant with every position, which must be shortened too."""
+    toy = Toy(cache_type="int8", capacity=32_003, mask=None)
+    with Engine(writers.saved(tmp_path, toy.bundle()), threads=1) as engine:
+        assert engine.context_length == 4096
+        assert relative_error(engine.logits(TOKENS[:50]), toy.logits(TOKENS[:50])) < 1e-4
+        session = engine.session(seed=1, max_tokens=10, ignore_eos=True, logprobs=0)
+        session.add_query_chunk(TOKENS[:50])
+        session.predict()
+        session.save(file := io.BytesIO())
+        unbroken = session.predict()
+        engine.logits(TOKENS[::-1])
+        resumed = engine.load_session(io.BytesIO(file.getvalue())).predict()
+    assert (resumed.logprobs, resumed.usage.cached_tokens) == (unbroken.logprobs, 59)
 
 
 def test_the_file_may_name_the_axis_of_positions(tmp_path):

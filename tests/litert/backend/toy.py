@@ -10,7 +10,7 @@ from tests.litert.formats import writers
 HEADS, SIZE, LAYERS = 2, 4, 2
 WIDTH = HEADS * SIZE
 TABLE, PER_LAYER = np.random.default_rng(0).normal(0, 0.7, (2, 288, WIDTH)).astype(np.float32)
-_TYPES = {"float32": schema.TensorType.FLOAT32, "int32": schema.TensorType.INT32, "bool": schema.TensorType.BOOL}
+INT8_STEP = 1 / 32
 
 
 @dataclass(frozen=True)
@@ -23,13 +23,17 @@ class Toy:
     names: tuple[str, ...] = ("tokens", "input_pos", "mask", "kv_cache_k_{}", "kv_cache_v_{}")
     mask: str | None = "float32"
     embedders: bool = False
+    cache_type: str = "float32"
 
     def logits(self, tokens):
         x = TABLE[tokens] + self.embedders * PER_LAYER[tokens]
         for _ in range(LAYERS):
-            weights = np.exp(x @ x.T) * np.tri(len(tokens))
-            x = x + weights / weights.sum(axis=1, keepdims=True) @ (x * -0.5)
+            weights = np.exp(x @ self._stored(x).T) * np.tri(len(tokens))
+            x = x + weights / weights.sum(axis=1, keepdims=True) @ self._stored(x * -0.5)
         return x @ TABLE.T
+
+    def _stored(self, rows):
+        return np.clip(np.rint(rows / INT8_STEP), -128, 127) * INT8_STEP if self.cache_type == "int8" else rows
 
     def bundle(self, *extra):
         graph = _Model()
@@ -75,8 +79,13 @@ class Toy:
         update = g.op("TRANSPOSE", part[list(order)], g.reshape(added, part), np.int32(order))
         corner = g.op("MUL", (4,), first, np.int32(np.equal(order, 1)), dtype="int32")
         shape = whole[list(order)]
-        cache = g.op("DYNAMIC_UPDATE_SLICE", shape, g.input(name, "float32", *shape), update, corner)
+        dtype = self.cache_type
+        if dtype == "int8":
+            update = g.op("QUANTIZE", part[list(order)], update, dtype=dtype)
+        cache = g.op("DYNAMIC_UPDATE_SLICE", shape, g.input(name, dtype, *shape), update, corner, dtype=dtype)
         g.output(name, cache)
+        if dtype == "int8":
+            cache = g.op("DEQUANTIZE", shape, cache)
         return g.reshape(g.op("TRANSPOSE", whole, cache, np.int32(np.argsort(order))), (self.capacity, WIDTH))
 
 
@@ -130,5 +139,9 @@ class _Model:
 
     def _tensor(self, dtype, shape, buffer=0):
         index = len(self._graph.tensors)
-        self._graph.tensors.append(schema.TensorT([int(n) for n in shape], _TYPES[dtype], buffer, f"t{index}"))
+        self._graph.tensors.append(
+            schema.TensorT([int(n) for n in shape], getattr(schema.TensorType, dtype.upper()), buffer, f"t{index}")
+        )
+        if dtype == "int8":
+            self._graph.tensors[-1].quantization = schema.QuantizationParametersT(scale=[INT8_STEP], zeroPoint=[0])
         return index

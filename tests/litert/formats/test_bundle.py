@@ -86,9 +86,11 @@ BAD_FILES = {
     "zip bomb": (lambda: _compressed(100, bytes(1 << 24)), "does not unpack to the 100 bytes"),
     "stop beyond the vocabulary": (lambda: bundle(writers.proto((2, writers.token_ids(288)))), "names token 288"),
     "loop": (lambda: _with_operator(builtinCode=schema.BuiltinOperator.WHILE), "a loop"),
-    "unknown input": (lambda: _with_input(b"mask", name_now="local_mask"), "input local_mask.*default options"),
+    "unknown input": (lambda: _with_input(b"mask", name_now="alibi"), "input alibi.*default options"),
+    "no window": (lambda: _with_input(b"mask", name_now="local_mask"), "local mask.*no window"),
+    "state": (lambda: _with_input(b"mask", name_now="kv_cache_c_3"), "recurrent state"),
     "other mask": (lambda: _with_input(b"mask", shape=[1, 1, 1, 129]), r"input mask, float32 \[1, 1, 1, 129\]"),
-    "huge cache": (lambda: _with_input(b"kv_cache_k_0", shape=[1, 1 << 20, 1 << 21, 32]), "more than the free memory"),
+    "huge cache": (lambda: _with_input(b"kv_cache_k_0", shape=[1, 2, 128, 1 << 30]), "more than the free memory"),
     "no embedder": (lambda: _with_input(b"tokens", name_now="embeddings"), "no input for tokens"),
 }
 

@@ -44,12 +44,15 @@ class ContiguousModel(Protocol):
 
 
 class ContiguousProgram:
-    """A program over a model that holds one sequence at a time. Its rows go to pages when another takes a turn."""
+    """A program over a model that holds one sequence at a time. Its rows go to pages when another takes a turn.
 
-    def __init__(self, model: ContiguousModel, layout: CacheLayout) -> None:
+    A model that `has_rings` keeps only a window's rows of a group that has one, and can `read` only its last run's.
+    """
+
+    def __init__(self, model: ContiguousModel, layout: CacheLayout, *, has_rings: bool = False) -> None:
         self.limits = model.limits
         self._model = model
-        self._memory = _WriteBackCache(model, layout)
+        self._memory = _WriteBackCache(model, layout, has_rings)
         self.cache: Cache = self._memory
 
     def run(self, batch: Batch, inputs: Arrays | None = None, outputs: Sequence[str] | None = None) -> Arrays:
@@ -146,14 +149,33 @@ class _ResidentState(_Resident):
         return self.pages
 
 
+class _ResidentRing(_Resident):
+    """A window in a ring buffer. Its rows are soon overwritten, so each step's go to their pages at once."""
+
+    def prepare(self, span: Span) -> None:
+        table = span.tables[self._group]
+        first = max(0, span.start - (self._host.layout.groups[self._group].window or 0) + 1)
+        seen = slice(first // PAGE_TOKENS, _entries(span.start))
+        is_held = self.length == span.start and self.pages[seen] == list(table[seen])
+        self.pages = []  # until the run has succeeded
+        if first < span.start and not is_held:
+            self._model.write(self._group, first, self._host.read(self._group, table, first, span.start))
+
+    def advance(self, span: Span) -> None:
+        self.pages = list(span.tables[self._group])
+        self.saved = span.start
+        self.length = span.stop
+        self.flush()
+
+
 class _WriteBackCache:
-    def __init__(self, model: ContiguousModel, layout: CacheLayout) -> None:
+    def __init__(self, model: ContiguousModel, layout: CacheLayout, has_rings: bool) -> None:
         self.layout = layout
         self._host = HostCache(layout)
-        self.residents = [
-            (_ResidentState if group.recurrent else _Resident)(model, self._host, index)
-            for index, group in enumerate(layout.groups)
-        ]
+        self.residents: list[_Resident] = []
+        for index, group in enumerate(layout.groups):
+            kind = _ResidentState if group.recurrent else _ResidentRing if has_rings and group.window else _Resident
+            self.residents.append(kind(model, self._host, index))
 
     def evict(self) -> None:
         for resident in self.residents:

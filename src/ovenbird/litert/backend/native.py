@@ -33,16 +33,18 @@ class NativeGraph:
             self._model = CompiledModel.from_buffer(graph, environment=environment, options=options)
         else:
             self._model = CompiledModel.from_file(str(graph), environment=environment, options=options)
-        self._state: dict[str, TensorBuffer] = {}
+        self._read: dict[str, TensorBuffer] = {}
+        self._written: dict[str, TensorBuffer] = {}
 
-    def bind(self, key: str) -> Call:
-        """A name that is both an input and an output is state: one buffer, which all signatures update in place."""
+    def bind(self, key: str, caches: Mapping[str, bool] = {}) -> Call:
+        """All signatures share the buffers of `caches`. Each says whether its output is its input, updated in place."""
         model = self._model
         names = model.get_signature_list()[key]
-        for name in set(names["inputs"]).intersection(names["outputs"]).difference(self._state):
-            self._state[name] = model.create_input_buffer_by_name(key, name)
-        inputs = {n: self._state.get(n) or model.create_input_buffer_by_name(key, n) for n in names["inputs"]}
-        outputs = {n: self._state.get(n) or model.create_output_buffer_by_name(key, n) for n in names["outputs"]}
+        for name in caches.keys() - self._read.keys():
+            self._read[name] = model.create_input_buffer_by_name(key, name)
+            self._written[name] = self._read[name] if caches[name] else model.create_output_buffer_by_name(key, name)
+        inputs = {n: self._read.get(n) or model.create_input_buffer_by_name(key, n) for n in names["inputs"]}
+        outputs = {n: self._written.get(n) or model.create_output_buffer_by_name(key, n) for n in names["outputs"]}
         run = partial(model.run_by_index, model.get_signature_index(key), [*inputs.values()], [*outputs.values()])
         call = Call(run, _views(inputs), _views(outputs))
         # A stray NaN in the cache would pass through the mask. Pages that are zero already stay unwritten, so they

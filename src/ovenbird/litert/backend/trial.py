@@ -2,6 +2,7 @@
 
 import json
 import logging
+import mmap
 import os
 import subprocess
 import sys
@@ -10,15 +11,18 @@ from pathlib import Path
 
 from ovenbird.base.errors import ModelError
 from ovenbird.litert.backend.native import NativeGraph
-from ovenbird.litert.formats.sections import Section
+from ovenbird.litert.backend.resizing import resize_graph
+from ovenbird.litert.formats.tflite import FlatModel, Resize
 
 
-def try_out(section: Section, keys: Sequence[str], threads: int, files: Sequence[Path] = ()) -> None:
+def try_out(model: FlatModel, keys: Sequence[str], threads: int, files: Sequence[Path] = ()) -> None:
     """Compile the graph and run each of these signatures once.
 
-    `files` are a copy of the graph, and the place for its packed weights. Without them the graph is piped.
+    `files` are a copy of the graph, which is resized if need be, and the place for its packed weights. Without them
+    the graph is piped.
     """
-    request = json.dumps({"keys": keys, "threads": threads, "files": [str(file) for file in files]})
+    section = model.section
+    request = json.dumps({"keys": keys, "threads": threads, "files": list(map(str, files)), "resize": model.resize})
     command = [sys.executable, "-P", "-m", __name__, request]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
     try:
@@ -34,15 +38,27 @@ def try_out(section: Section, keys: Sequence[str], threads: int, files: Sequence
         )
 
 
+def resized(content: bytes, resize: Resize | None) -> bytes:
+    if resize is None:
+        return content
+    resize_graph(edited := bytearray(content), resize)
+    return bytes(edited)
+
+
 def main(request: str) -> None:
     _run(**json.loads(request))
 
 
-def _run(keys: Sequence[str], threads: int, files: Sequence[str]) -> None:
+def _run(keys: Sequence[str], threads: int, files: Sequence[str], resize: Sequence[int] | None) -> None:
     logging.basicConfig(level=logging.DEBUG, format="%(message)s")  # LiteRT's own lines, for the parent to quote
     try:
-        source, packed = (Path(files[0]), Path(files[1])) if files else (sys.stdin.buffer.read(), None)
-        graph = NativeGraph(source, packed, threads)
+        if files:
+            if resize:
+                with Path(files[0]).open("r+b") as file:
+                    resize_graph(mmap.mmap(file.fileno(), 0), Resize(*resize))
+            graph = NativeGraph(Path(files[0]), Path(files[1]), threads)
+        else:
+            graph = NativeGraph(resized(sys.stdin.buffer.read(), Resize(*resize) if resize else None), None, threads)
         for key in keys:
             graph.bind(key).run()
     except (RuntimeError, TypeError, ValueError) as error:

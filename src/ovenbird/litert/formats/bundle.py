@@ -20,18 +20,33 @@ _NPU_OPERATOR = "DISPATCH_OP"
 _PARAMETERS = "odml.infra.proto.LlmParameters"
 _MAX_TOKENIZER_BYTES = 128 << 20
 _LENGTH = struct.Struct("<Q")
+_LOCAL_CACHES = (3, 4)  # the kinds of a local layer's keys and values
+_TWO_WAY_TEXT = 2  # kinds of mask
+_TWO_WAY_PICTURES = 3
+
+
+@dataclass(frozen=True)
+class Executor:
+    """What a bundle says of its caches and masks. Older files say nothing.
+
+    A picture's tokens may see each other in the global layers, and in the local ones, which see `window` positions.
+    """
+
+    time_axes: Mapping[str, int] = field(default_factory=dict)
+    local_caches: frozenset[str] = frozenset()
+    window: int = 0
+    two_way_globally: bool = False
+    two_way_locally: bool = False
 
 
 @dataclass(frozen=True, eq=False)
 class Graphs:
-    """The TFLite models of a bundle.
-
-    `time_axes` has the axis of positions for those cache tensors of which the file says it.
-    """
+    """The TFLite models of a bundle. `media` are the sections for pictures and sound, which text does not need."""
 
     decoder: FlatModel
     embedders: Mapping[str, FlatModel]
-    time_axes: Mapping[str, int]
+    media: Mapping[str, Section]
+    executor: Executor
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,7 +87,8 @@ def _with_graphs(file: OpenFile, kind: str, sections: Sequence[Section]) -> Bund
     if "external_weights" in usable:
         raise ModelError(f"{file.path} keeps weights outside its graph, which is not supported; export it without that")
     embedders = {key: FlatModel.read(usable[name]) for key, name in _EMBEDDERS.items() if name in usable}
-    graphs = Graphs(decoder, embedders, _time_axes(usable.get("executor_metadata")))
+    media = {name: section for name, section in usable.items() if "vision" in name or "audio" in name}
+    graphs = Graphs(decoder, embedders, media, _executor(usable.get("executor_metadata")))
     return Bundle(file, kind, sections, graphs, _text_settings(file, usable), _tokenizer(file, usable))
 
 
@@ -106,11 +122,22 @@ def _other_hardware(file: OpenFile, hardware: str) -> ModelError:
     return ModelError(f"{file.path} is built only for {hardware}; use the model's file for CPUs, or a GGUF of it")
 
 
-def _time_axes(section: Section | None) -> dict[str, int]:
+def _executor(section: Section | None) -> Executor:
     if section is None:
-        return {}
-    caches = messages.parse("ExecutorMetadata", section.data, section.file.path).executor.caches
-    return {cache.name: cache.time_axis for cache in caches if cache.time_axis}
+        return Executor()
+    path = section.file.path
+    executor = messages.parse("ExecutorMetadata", section.data, path).executor
+    masks = executor.masks
+    if _TWO_WAY_TEXT in (masks.global_kind, masks.local_kind):
+        raise ModelError(f"{path} lets every token see those after it, which is not supported; use a GGUF of the model")
+    local = [cache for cache in executor.caches if cache.kind in _LOCAL_CACHES]
+    return Executor(
+        time_axes={cache.name: cache.time_axis for cache in executor.caches if cache.time_axis},
+        local_caches=frozenset(cache.name for cache in local),
+        window=masks.window or max((cache.least_length for cache in local), default=0),
+        two_way_globally=masks.global_kind == _TWO_WAY_PICTURES,
+        two_way_locally=(masks.local_kind or masks.global_kind) == _TWO_WAY_PICTURES,
+    )
 
 
 def _text_settings(file: OpenFile, sections: Mapping[str, Section]) -> settings.TextSettings:

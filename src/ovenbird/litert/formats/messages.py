@@ -12,15 +12,19 @@ from ovenbird.litert.formats.flat import damaged
 _MESSAGES = {
     # LiteRT-LM
     "LlmMetadata": "1 start Token, 2 stops *Token, 3 roles Roles, 4 sampler Sampler, 5 context int32, "
-    "7 template string, 9 suppressed Ids",
+    "6 family Family, 7 template string, 9 suppressed Ids",
+    "Family": "2 gemma3n Gemma3, 4 gemma3 Gemma3, 8 gemma4 Gemma4",
+    "Gemma3": "1 image_start Token",
+    "Gemma4": "1 image_start Token, 17 most_patches int32, 18 pooling int32",
     "Token": "1 sequence Ids, 2 text string",
     "Ids": "1 ids *int32",
     "Roles": "1 user Affixes, 2 assistant Affixes, 3 system Affixes",
     "Affixes": "1 prefix string, 2 suffix string",
     "Sampler": "1 kind int32, 2 top_k int32, 3 top_p float, 4 temperature float",
     "ExecutorMetadata": "1 executor Executor",
-    "Executor": "2 caches *Cache",
-    "Cache": "3 name string, 7 time_axis int32",
+    "Executor": "2 caches *Cache, 3 masks Masks",
+    "Cache": "3 name string, 6 kind int32, 7 time_axis int32, 8 least_length int32",
+    "Masks": "1 global_kind int32, 2 local_kind int32, 3 window int32",
     # MediaPipe
     "LlmParameters": "1 transformer Transformer, 2 vocabulary_size int32, 4 start_id int32, 5 stop_texts *string, "
     "6 start_text string, 7 normalizations *int32, 8 prompt Prompt, 17 roles Prompts, 18 stop_ids *int32",

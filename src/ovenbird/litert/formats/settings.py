@@ -13,6 +13,7 @@ Marker = str | tuple[int, ...]  # a start or stop, spelled out or as token ids
 _GREEDY = 3
 _TOP_K = 1
 _GPT2_BYTES = 1
+_USUAL_POOLING = 3
 
 
 class Affixes(NamedTuple):
@@ -20,6 +21,14 @@ class Affixes(NamedTuple):
 
     prefix: str = ""
     suffix: str = ""
+
+
+class MediaSettings(NamedTuple):
+    """What a Gemma's metadata says of media. It may leave out the token before a picture, and a picture's budget."""
+
+    family: str
+    image_start: str
+    image_tokens: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +49,7 @@ class TextSettings:
     sampling: Mapping[str, float] = field(default_factory=dict)
     byte_mapped: bool = False
     context: int = 0
+    media: MediaSettings | None = None
 
 
 def from_metadata(metadata: Any) -> TextSettings:
@@ -57,6 +67,7 @@ def from_metadata(metadata: Any) -> TextSettings:
         roles=_roles(metadata.roles),
         sampling=sampling,
         context=metadata.context,
+        media=_media(metadata.family),
     )
 
 
@@ -81,6 +92,14 @@ def from_either(data: FileRange, source: object) -> TextSettings:
     if metadata is not None and (metadata.stops or any(map(metadata.HasField, ("roles", "sampler", "context")))):
         return from_metadata(metadata)
     return from_parameters(messages.parse("LlmParameters", data, source))
+
+
+def _media(family: Any) -> MediaSettings | None:
+    if family.HasField("gemma4"):
+        given = family.gemma4
+        tokens = max(0, given.most_patches) // (given.pooling or _USUAL_POOLING) ** 2
+        return MediaSettings("gemma4", given.image_start.text, tokens)
+    return next((MediaSettings("gemma3", given.image_start.text) for _, given in family.ListFields()), None)
 
 
 def _marker(token: Any) -> Marker:

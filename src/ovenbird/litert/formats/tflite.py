@@ -1,14 +1,19 @@
 """What Python needs from a TFLite flatbuffer: its signatures and operators, or its named weights."""
 
+import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import numpy as np
+
+from ovenbird.base.errors import ModelError
 from ovenbird.formats.open_file import FileRange
 from ovenbird.litert.formats.flat import UINT8, UINT64, Record, damaged, reading
 from ovenbird.litert.formats.sections import Section
 
 MAGIC = b"TFL3"
+FLOATS = ("float32", "float16")
 
 _TYPES = {0: "float32", 1: "float16", 2: "int32", 4: "int64", 6: "bool", 7: "int16", 9: "int8", 17: "int4"}
 _LOOPS = {119, 200}  # WHILE and STABLEHLO_WHILE
@@ -24,6 +29,20 @@ class Port(NamedTuple):
 
     dtype: str
     shape: tuple[int, ...]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * np.dtype(self.dtype).itemsize
+
+
+class Resize(NamedTuple):
+    """The `length` that is to replace a graph's `placeholder`, in every size that is a multiple of that."""
+
+    placeholder: int
+    length: int
+
+    def of(self, size: int) -> int:
+        return size if size % self.placeholder else size // self.placeholder * self.length
 
 
 class Signature(NamedTuple):
@@ -43,12 +62,16 @@ class Weight(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class FlatModel:
-    """A TFLite model inside a bundle. A file of weights alone has no signatures."""
+    """A TFLite model inside a bundle. A file of weights alone has no signatures.
+
+    With `resize`, the signatures are those that the graph will have once that is done.
+    """
 
     section: Section
     signatures: Mapping[str, Signature]
     custom_operators: frozenset[str]
     has_loops: bool
+    resize: Resize | None = None
 
     @classmethod
     def read(cls, section: Section) -> "FlatModel":
@@ -63,6 +86,31 @@ class FlatModel:
                 frozenset(operator.text(1) for operator in operators) - {""},
                 any({operator.number(0, UINT8), operator.number(3)} & _LOOPS for operator in operators),
             )
+
+    def resized(self, placeholder: int, length: int) -> "FlatModel":
+        resize = Resize(placeholder, length)
+
+        def resized(ports: Mapping[str, Port]) -> dict[str, Port]:
+            return {name: Port(dtype, tuple(map(resize.of, shape))) for name, (dtype, shape) in ports.items()}
+
+        signatures = {key: Signature(*map(resized, signature)) for key, signature in self.signatures.items()}
+        return replace(self, signatures=signatures, resize=resize)
+
+    def check_ends(self) -> None:
+        if self.has_loops:
+            raise self.unsupported("a loop, which might never end")
+
+    def check_ports(self, key: str) -> None:
+        inputs, outputs = self.signatures[key]
+        for name, (dtype, shape) in (*inputs.items(), *outputs.items()):
+            if dtype not in (*FLOATS, "int32", "int16", "int8", "bool") or min(shape, default=0) < 1:
+                raise self.unsupported(f"{name} of type {dtype} and shape {list(shape)} in {key}")
+
+    def unsupported(self, what: str) -> ModelError:
+        return ModelError(
+            f"{self.section.file.path}: the graph {self.section.name} cannot be run, as it has {what}; "
+            "export the model with the default options of `litert-torch export_hf`, or use a GGUF of it"
+        )
 
     def entries(self) -> dict[str, int]:
         """The metadata: each name, and the number of the buffer that holds its value."""
