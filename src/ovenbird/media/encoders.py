@@ -82,27 +82,31 @@ class MediaEncoders:
 
     def _encoder(self, modality: Modality) -> Encoder[Any]:
         self.check_takes(modality)
+        if modality in self._model.encoders:
+            return self._model.encoders[modality]
         if modality not in self._parts.encoders:  # the file has been replaced since the model was opened
             raise ModelError(self._problems[modality])
         return self._parts.encoders[modality]
 
     def _compile(self, runner: ModelRunner, modality: Modality) -> None:
-        file, _, graph = self._parts
         with DeferredSignals(), self._compiling.taken():
             if modality not in self._compiled:
-                file.check_unchanged()
-                if not self._compiled:
-                    runner.take_media(graph, file.digest)
+                self._check_unchanged()
+                if not (self._compiled or self._model.encoders):  # a bundle's program takes media from the start
+                    runner.take_media(self._parts.graph, self.projector.digest)
                 self._encoder(modality).compile(runner)
                 self._compiled.add(modality)
 
     def _features(self, medium: Medium, span: MediaSpan, salt: Salt) -> np.ndarray:
         def encode() -> np.ndarray:
-            self.projector.check_unchanged()
+            self._check_unchanged()
             return self._encoder(modality_of(medium)).encode(medium, span, salt)
 
         with self._encoding.taken():
             return self._recent.obtain(salt, span, encode)
+
+    def _check_unchanged(self) -> None:
+        (self._model if self._model.encoders else self.projector).check_unchanged()
 
     @cached_property
     def _parts(self) -> _Parts:

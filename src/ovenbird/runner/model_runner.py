@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 from ovenbird.backends import compile_graph, resident_bytes
 from ovenbird.backends.program import Arrays, Program
@@ -26,7 +26,12 @@ from ovenbird.runtime.sequence import Sequence
 
 log = logging.getLogger(__name__)
 
-Closable = TypeVar("Closable", Account, Program, "ModelRunner")
+
+class _Closable(Protocol):
+    def close(self) -> None: ...
+
+
+Closable = TypeVar("Closable", bound=_Closable)
 
 _RESERVED_TOKENS = 4096  # of cache, which other models cannot take
 _MAX_LOGITS_BYTES = 32 << 20  # in one step, for prompts that are scored

@@ -125,7 +125,7 @@ class Gemma4AudioTower(AudioTower):
     def layout(self, length: int) -> Layout:
         layout: Layout = []
         for part in even_parts(length, MAX_SAMPLES):
-            tokens = -(-_count_frames(len(part)) // _FRAMES_PER_ROW)
+            tokens = -(-count_frames(len(part)) // _FRAMES_PER_ROW)
             layout += ["<|audio>", Window(part.start, part.stop, tokens), "<audio|>"]
         return layout
 
@@ -199,11 +199,11 @@ class _Past:
 def log_mel(samples: np.ndarray) -> np.ndarray:
     """Gemma's spectrogram, [frames, bins]. It filters magnitudes, where Whisper's filters their squares."""
     padded = np.pad(samples, _FRAME // 2)
-    magnitudes = np.sqrt(power_spectra(padded, _count_frames(len(samples)), _FRAME, _FFT_SIZE))
+    magnitudes = np.sqrt(power_spectra(padded, count_frames(len(samples)), _FRAME, _FFT_SIZE))
     return np.log(filtered(magnitudes, _filter_bank()) + _MEL_FLOOR).T
 
 
-def _count_frames(samples: int) -> int:
+def count_frames(samples: int) -> int:
     """The first is centred on the first sample, and the last ends before the last."""
     return max(1, (samples - _FRAME // 2 - 1) // HOP + 1)
 

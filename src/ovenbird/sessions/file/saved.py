@@ -145,7 +145,7 @@ class SessionFiles:
 
     @cached_property
     def _projector_digest(self) -> str:
-        return self._digest(self._encoders.projector)
+        return self._weights_digest if self._model.encoders else self._digest(self._encoders.projector)
 
     def _digest(self, file: ModelFile) -> str:
         """It leaves the metadata out, so a file that was renamed, split or converted again is still the same model."""

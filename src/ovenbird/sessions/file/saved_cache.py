@@ -129,6 +129,8 @@ def _without_drafter(layout: Any) -> list[dict[str, Any]] | None:
 
 def _all_finite(values: np.ndarray) -> bool:
     """Compared as integers, since NumPy's float16 arithmetic is slow."""
+    if values.dtype.kind == "i":  # as in some bundles
+        return True
     signed = f"<i{values.itemsize}"
     unsigned = f"<u{values.itemsize}"
     limits = np.array([np.inf, -np.inf], values.dtype)
