@@ -7,11 +7,30 @@ from pathlib import Path
 
 from tests.server.serving import PATIENCE
 
-BROWSER = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
-# The browser must reach nothing but the test's own server.
-OFFLINE = ["--disable-gpu", "--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
-PHONE = {"viewport": {"width": 360, "height": 740}, "has_touch": True, "is_mobile": True}
+CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+FIREFOX = os.environ.get("OVENBIRD_FIREFOX")  # the program to test in, in place of Chromium
+OTHER_NAME = "chat.test"  # for 127.0.0.1
+DESKTOP = {"viewport": {"width": 1200, "height": 800}}
+PHONE = {"viewport": {"width": 360, "height": 740}} | ({} if FIREFOX else {"has_touch": True, "is_mobile": True})
 CHAT_ROUTE = "**/v1/chat/completions"
+
+
+def launching(playwright):
+    """The browser's type and the options that start it. It must reach nothing but the test's own servers."""
+    if FIREFOX:
+        preferences = {
+            "network.dns.disabled": True,
+            "network.dns.localDomains": OTHER_NAME,
+            "network.proxy.type": 0,
+            "network.captive-portal-service.enabled": False,
+            "network.connectivity-service.enabled": False,
+        }
+        options = {"channel": "moz-firefox", "executable_path": FIREFOX, "firefox_user_prefs": preferences}
+        return playwright.firefox, options
+    assert CHROMIUM, "these tests need Chromium on the PATH"
+    names = f"MAP {OTHER_NAME} 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
+    flags = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--no-proxy-server"]
+    return playwright.chromium, {"executable_path": CHROMIUM, "args": [*flags, f"--host-resolver-rules={names}"]}
 
 
 def expect(locator):
@@ -21,17 +40,38 @@ def expect(locator):
     return sync_api.expect(locator)
 
 
-class Chat:
-    """One tab. `sent` has the requests that it made, and `problems` what no test should cause."""
+def exported(title, *texts, **fields):
+    """A conversation as the page exports it, with questions and replies by turns."""
+    turns = [
+        {"id": f"t{index}", "parent": f"t{index - 1}" if index else None, "created": index, "content": text}
+        | ({"role": "assistant", "ending": "stop"} if index % 2 else {"role": "user"})
+        for index, text in enumerate(texts)
+    ]
+    return {
+        "version": 2,
+        "id": title.encode().hex(),
+        "title": title,
+        "updated": 1,
+        "settings": {},
+        "turns": turns,
+    } | fields
 
-    def __init__(self, context, url):
+
+class Chat:
+    """One tab. `sent` has the chat requests that servers got, and `problems` what no test should cause."""
+
+    def __init__(self, context, url, folder, sent=()):
         self.page = page = context.new_page()
-        self.sent = []
+        self.sent = sent
         self.problems = problems = []
+        self.fetched = []
         self.box = page.get_by_label("Message", exact=True)
         self.editor = page.get_by_label("Edit the message")
         self.alert = page.get_by_role("alert")
-        self.titles = page.locator("#conversations a")
+        self.obstacle = page.locator("#obstacle")
+        self.titles = page.locator("#conversations a span")
+        self.switcher = page.locator("#model")
+        self._folder = folder
         page.set_default_timeout(PATIENCE * 1000)
         page.on("pageerror", lambda error: problems.append(error))
         page.on("console", lambda message: "Content Security Policy" in message.text and problems.append(message.text))
@@ -39,10 +79,9 @@ class Chat:
         page.goto(url)
 
     def _note(self, request):
-        if not request.url.startswith(("http://127.0.0.1:", "data:")):
+        self.fetched.append(request.url)
+        if not request.url.startswith(("http://127.0.0.1:", f"http://{OTHER_NAME}:", "data:", "blob:")):
             self.problems.append(request.url)
-        if request.method == "POST":
-            self.sent.append(request.post_data_json)
 
     def button(self, name, turn=None):
         place = self.page if turn is None else self.page.locator(".turn").nth(turn)
@@ -51,8 +90,10 @@ class Chat:
     def press(self, name, turn=None):
         self.button(name, turn).click()
 
+    def field(self, label):
+        return self.page.locator("dialog[open]").get_by_label(label)
+
     def say(self, text):
-        self.page.get_by_label("Model").wait_for()
         self.box.fill(text)
         self.press("Send")
 
@@ -66,8 +107,52 @@ class Chat:
         for question, reply in zip(texts[::2], texts[1::2], strict=True):
             script(reply)
             self.say(question)
-            expect(self.page.locator(".turn .text").last).to_have_text(reply)
-            expect(self.button("Send")).to_be_visible()
+            expect(self.page.locator(".assistant:not(.growing):last-child .text")).to_have_text(reply)
+
+    def is_answered_by(self, model):
+        expect(self.page.locator(".assistant:not(.growing):last-child .model")).to_have_text(model)
+
+    def start_new(self):
+        self.press("New chat")
+        expect(self.page.locator("#welcome")).to_be_visible()
+
+    def open(self, title):
+        self.titles.get_by_text(title, exact=True).click()
+        expect(self.page.locator("[aria-current] span")).to_have_text(title)
+
+    def choose(self, model):
+        self.switcher.click()
+        self.page.locator("#models button").filter(has_text=model).click()
+
+    def configure(self, values):
+        self.press("Settings")
+        for label, text in values.items():
+            self.field(label).fill(text)
+        self.press("Save")
+
+    def attach(self, files, picker="#picker"):
+        """`files` has the content of each name."""
+        expect(self.box).to_be_enabled()
+        for name, content in files.items():
+            (self._folder / name).write_bytes(content)
+        self.page.locator(picker).set_input_files([self._folder / name for name in files])
+
+    def import_(self, content):
+        self.attach(
+            {"chats.json": content if isinstance(content, bytes) else json.dumps(content).encode()}, "#import-picker"
+        )
+        expect(self.alert).to_contain_text("mported")
+
+    def load(self, *texts):
+        """Shows a conversation with these turns."""
+        self.import_(exported("Example", *texts))
+        self.page.evaluate("id => location.hash = id", b"Example".hex())
+        expect(self.page.locator(".turn")).to_have_count(len(texts))
+
+    def download(self, button):
+        with self.page.expect_download() as download:
+            self.press(button)
+        return Path(download.value.path()).read_text("utf-8")
 
     def history(self):
         """The contents of the messages in the last request."""
@@ -84,6 +169,17 @@ class Chat:
     def mend_the_connection(self):
         self.page.unroute(CHAT_ROUTE)
 
-    def photograph(self, name):
-        if folder := os.environ.get("OVENBIRD_SCREENSHOTS"):
-            self.page.screenshot(path=Path(folder, f"{name}.png"), animations="disabled")
+    def photograph(self, name, showing=None):
+        """At both sizes and in both themes, if OVENBIRD_SCREENSHOTS names a folder."""
+        if not (folder := os.environ.get("OVENBIRD_SCREENSHOTS")):
+            return
+        own = self.page.viewport_size
+        devices = {"phone": PHONE} if own == PHONE["viewport"] else {"desktop": DESKTOP, "phone": PHONE}
+        for device, options in devices.items():
+            self.page.set_viewport_size(options["viewport"])
+            if showing:
+                showing.evaluate("one => one.scrollIntoView({ block: 'center' })")
+            for theme in ("dark", "light"):
+                self.page.emulate_media(color_scheme=theme)
+                self.page.screenshot(path=Path(folder, f"{name}-{device}-{theme}.png"), animations="disabled")
+        self.page.set_viewport_size(own)

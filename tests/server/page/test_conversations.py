@@ -2,72 +2,77 @@
 
 import json
 import re
-from pathlib import Path
 
 import pytest
 
-from ovenbird.server.catalog import Catalog
-from ovenbird.server.config import Models
-from tests.server.page.browsing import BROWSER, OFFLINE, Chat, expect
-from tests.server.serving import TINY, TINY_OPTIONS, in_thread
-from tests.support import fixture_path
+from tests.server.page.browsing import Chat, expect, launching
 
 pytestmark = pytest.mark.peers
 
 
-def test_conversations_survive_closing_the_browser(launcher, server, script, tmp_path):
+def test_conversations_survive_closing_the_browser(playwright, server, script, sent, tmp_path):
     def start_browser():
-        return launcher.launch_persistent_context(tmp_path, executable_path=BROWSER, args=OFFLINE)
+        kind, options = launching(playwright)
+        return kind.launch_persistent_context(tmp_path / "profile", **options)
 
     with start_browser() as profile:
-        chat = Chat(profile, server.url)
+        chat = Chat(profile, server.url, tmp_path, sent)
         chat.talk(script, "One?", "First.")
-        chat.press("New chat")
-        chat.shows()
+        chat.start_new()
         chat.talk(script, "Two?", "Second.")
         assert chat.history() == ["Two?"]
         chat.box.fill("Unsent")
     with start_browser() as profile:
-        chat = Chat(profile, server.url)
+        chat = Chat(profile, server.url, tmp_path)
         expect(chat.titles).to_have_text(["Two?", "One?"])
-        chat.titles.last.click()
+        chat.open("One?")
         chat.shows("One?", "First.")
         expect(chat.box).to_have_value("")
-        chat.titles.first.click()
+        chat.open("Two?")
         chat.shows("Two?", "Second.")
         expect(chat.box).to_have_value("Unsent")
 
 
-def test_rename_export_and_delete(chat, script):
-    def exported(name):
-        with chat.page.expect_download() as download:
-            chat.press(name)
-        return Path(download.value.path()).read_text("utf-8")
-
+def test_rename_and_delete_happen_only_when_confirmed(chat, open_chat, script):
     chat.talk(script, "One?", "First.")
-    script("Again.")
-    chat.press("Regenerate")
-    chat.shows("One?", "Again.")
     chat.press("Options for One?")
-    chat.page.get_by_label("Rename").fill("<b>北京</b>")
-    expect(chat.titles).to_have_text(["<b>北京</b>"])
+    chat.field("Rename").fill("A mistake")
     chat.photograph("options")
-    assert exported("Export Markdown") == "# <b>北京</b>\n\n## You\n\nOne?\n\n## model\n\nAgain.\n"
-    assert [turn["content"] for turn in json.loads(exported("Export JSON"))["turns"]] == ["One?", "First.", "Again."]
+    chat.field("Rename").press("Escape")
+    chat.press("Options for One?")
+    expect(chat.field("Rename")).to_have_value("One?")
+    chat.field("Rename").fill("<b>北京</b>")
+    chat.field("Rename").press("Enter")
+    expect(chat.titles).to_have_text(["<b>北京</b>"])
 
+    chat.press("Options for <b>北京</b>")
     chat.press("Delete")
+    chat.photograph("delete")
     chat.press("Cancel")
     chat.page.reload()
-    chat.shows("One?", "Again.")
+    chat.shows("One?", "First.")
     address = chat.page.url
     chat.press("Options for <b>北京</b>")
     chat.press("Delete")
     chat.press("Delete")
     chat.shows()
     expect(chat.titles).to_have_count(0)
-    reopened = Chat(chat.page.context, address)
-    expect(reopened.box).to_be_enabled()
-    reopened.shows()
+    expect(open_chat(address, beside=chat).page.locator("#welcome")).to_be_visible()
+
+
+def test_a_branch_comes_back_as_it_was_last_used(chat, script):
+    chat.talk(script, "One?", "First.", "Two?", "Second.")
+    for turn, text in [(3, "Zweitens."), (1, "Erstens.")]:
+        script(text)
+        chat.press("Regenerate", turn)
+        expect(chat.page.locator(".assistant:not(.growing):last-child .text")).to_have_text(text)
+        chat.press("Previous version", turn)
+    chat.shows("One?", "First.", "Two?", "Second.")
+    chat.press("Next version", turn=1)
+    chat.shows("One?", "Erstens.")
+    chat.page.reload()
+    chat.press("Previous version", turn=1)
+    chat.shows("One?", "First.", "Two?", "Second.")
 
 
 def test_regenerating_and_editing_leave_the_old_branches(chat, script):
@@ -131,8 +136,7 @@ def test_a_reply_goes_on_while_another_conversation_is_shown(chat, script, gate)
     chat.say("Count.")
     gate.allow(2)
     expect(chat.page.locator(".assistant .text")).to_have_text("12")
-    chat.press("New chat")
-    chat.shows()
+    chat.start_new()
     gate.open()
     chat.titles.click()
     chat.shows("Count.", "12345")
@@ -152,57 +156,43 @@ def test_an_open_edit_outlasts_a_message_and_a_reload(chat, script):
     chat.shows("One?", "First.", "Two?", "Second.")
 
 
-def test_neither_a_second_tab_nor_reset_loses_the_settings(chat, open_chat, script):
-    other = open_chat(beside=chat)
-    other.press("Settings")
-    chat.press("Settings")
-    typed = {"System prompt": "Be brief.", "API key": "secret", "Temperature": "0.25"}
-    for label, text in typed.items():
-        chat.page.locator("#settings").get_by_label(label).fill(text)
-    other.page.get_by_label("Theme").select_option("dark")
-    expect(chat.page.locator("html")).to_have_attribute("data-theme", "dark")
+def test_each_conversation_keeps_shows_and_exports_its_own_settings(chat, script):
+    chat.configure({"System prompt": "Be brief.", "Temperature": "0.25"})
+    expect(chat.page.locator("#system")).to_contain_text("Be brief.")
     chat.page.reload()
     chat.talk(script, "One?", "First.")
-    assert chat.history() == ["Be brief.", "One?"]
-    assert chat.sent[-1]["temperature"] == 0.25
-
+    chat.start_new()
+    expect(chat.page.locator("#system")).to_be_hidden()
     chat.press("Settings")
-    chat.press("Reset sampling")
-    chat.page.reload()
-    for label, text in (typed | {"Temperature": ""}).items():
-        expect(chat.page.locator("#settings").get_by_label(label)).to_have_value(text)
+    chat.field("System prompt").fill("Be a pirate.")
+    chat.field("Start new chats").check()
+    chat.photograph("settings")
+    chat.press("Save")
+    chat.talk(script, "Two?", "Arr.")
+    assert chat.history() == ["Be a pirate.", "Two?"]
+    assert "temperature" not in chat.sent[-1]
+
+    chat.open("One?")
+    expect(chat.page.locator("#system")).to_contain_text("Be brief.")
+    chat.talk(script, "More?", "No.")
+    assert (chat.history()[0], chat.sent[-1]["temperature"]) == ("Be brief.", 0.25)
+    chat.press("Options for One?")
+    assert json.loads(chat.download("Export JSON"))["settings"] == {"system": "Be brief.", "temperature": 0.25}
+    assert chat.download("Export Markdown").startswith("# One?\n\n## System prompt\n\nBe brief.\n\n## You\n")
+    chat.press("Cancel")
+    chat.start_new()
+    expect(chat.page.locator("#system")).to_contain_text("Be a pirate.")
 
 
-def test_two_tabs_share_one_conversation(chat, open_chat, script):
+def test_escape_leaves_the_settings_as_they_were(chat, script):
+    chat.press("Settings")
+    chat.field("System prompt").fill("A mistake")
+    chat.field("Theme").select_option("dark")
+    chat.field("Temperature").fill("9")
+    chat.press("Save")
+    expect(chat.field("Temperature")).to_be_visible()
+    chat.page.keyboard.press("Escape")
+    expect(chat.page.locator("html")).to_have_attribute("data-theme", "system")
     chat.talk(script, "One?", "First.")
-    other = open_chat(chat.page.url, beside=chat)
-    other.talk(script, "Two?", "Second.")
-    chat.shows("One?", "First.", "Two?", "Second.")
-
-
-def test_switching_models(open_chat):
-    def ask(question, model):
-        chat.say(question)
-        expect(chat.page.locator(".assistant:not(.growing) .model").last).to_have_text(model)
-        expect(chat.page.locator(".figures").last).to_contain_text("3 tokens")
-        assert chat.sent[-1]["model"] == model
-
-    other = str(fixture_path("models/qwen2/model.gguf"))
-    models = Models(model=TINY, more_models=(other,), options=TINY_OPTIONS, defaults={"max_tokens": 3, "seed": 1})
-    with Catalog(models) as catalog, in_thread(catalog) as server:
-        chat = open_chat(server.url)
-        switcher = chat.page.get_by_label("Model")
-        expect(switcher.locator("option")).to_have_text(["llama/model", "qwen2/model"])
-        ask("One?", "llama/model")
-        switcher.select_option("qwen2/model")
-        ask("Two?", "qwen2/model")
-        assert chat.history()[0] == "One?"
-
-        chat.press("New chat")
-        chat.shows()
-        expect(switcher).to_have_value("qwen2/model")
-        switcher.select_option("llama/model")
-        ask("Three?", "llama/model")
-        chat.page.reload()
-        chat.page.get_by_role("link", name="One?").click()
-        expect(switcher).to_have_value("qwen2/model")
+    assert chat.history() == ["One?"]
+    assert "temperature" not in chat.sent[-1]

@@ -1,68 +1,134 @@
-"""Markdown, the reasoning panel, the keyboard and small screens."""
+"""Markdown, formulas, code, the reasoning panel, scrolling and the keyboard."""
 
 import pytest
 
-from tests.server.page.browsing import PHONE, expect
+from tests.server.page.browsing import expect
 
 pytestmark = pytest.mark.peers
 
-EXAMPLE = """<think>They want an example.</think>## Counting words
-Use a `Counter` from **collections**, as [the manual](https://docs.example/counter) *suggests*:
+EXAMPLE = r"""<think>They want an example.</think>## The spread of a sample
+For values \(x_1, \dots, x_n\) with mean $\bar{x}$, the **standard deviation** is
+
+$$
+s = \sqrt{\frac{1}{n-1} \sum_{i=1}^{n} (x_i - \bar{x})^2}
+$$
 
 ```python
-from collections import Counter
-
-def most_common(text: str, count: int = 10) -> list[tuple[str, int]]:
-    return Counter(text.lower().split()).most_common(count)
+def spread(values: list[float]) -> float:
+    mean = sum(values) / len(values)  # the first of two passes
+    return (sum((x - mean) ** 2 for x in values) / (len(values) - 1)) ** 0.5
 ```
 
-1. Split the text.
-   - on white space
-2. Count the words.
+1. Use `statistics.stdev`, as [the manual](https://docs.example/stdev) *suggests*.
+   - It is exact.
 
-| word | count |
-|---|--:|
-| the | 12 |
+| Nests | Mean | Spread |
+|---|--:|--:|
+| Clay | 4.2 kg | 0.6 kg |
 
 > snake_case_names and 2 * 3 * 4 stay as they are."""
 RENDERED = {
-    "x**2 + y**2 and (a+b)**2 - c**(1/2) and 2*3*4": "<p>x**2 + y**2 and (a+b)**2 - c**(1/2) and 2*3*4</p>",
     "**N**ational, **x**2**, 这是**重点**内容": (
         "<p><strong>N</strong>ational, <strong>x**2</strong>, 这是<strong>重点</strong>内容</p>"
     ),
     "3. a\n4. ~~b~~ &amp; c": '<ol start="3"><li>a</li><li><s>b</s> &amp; c</li></ol>',
     "one\ntwo": "<p>one<br>two</p>",
+    r"_a_ __b c__ \*d\* \$5 \[1\] e\_f": "<p><em>a</em> <strong>b c</strong> *d* $5 [1] e_f</p>",
+    "`$a$` and `\\(b\\)`": "<p><code>$a$</code> and <code>\\(b\\)</code></p>",
+    "*" * 20_000 + "deep" + "*" * 20_000: "<p>" + "<strong>" * 99 + "deep" + "</strong>" * 99 + "</p>",
 }
-HOSTILE = """<img src=x onerror="document.title='run'"><script>document.title='run'</script>
+UNCHANGED = [
+    "x**2 + y**2 and (a+b)**2 - c**(1/2) and 2*3*4",
+    r"v_{i} + w_{j}, and \hat{v}_{i} + w_{j} or (a+b)_1 + c_",
+    "__init__.py, obj.__dict__ and if __name__ == '__main__'",
+    r"C:\Users\me\.config, \\server\share\_old, C:\a\*.txt and C:\b\*.md",
+    r"Match \d+\.\d+ or \. or ..\.git",
+    "It costs $5 and $10, or $5-$10; $1,000/month ($12,000/year).",
+    "From 5 $ to 10 $, US$5 or US$ 6, rated $$ or $$$.",
+    "Set $HOME/$USER, $PATH:$HOME and ${A}${B}.",
+    r"\(\frac{a}{\) and \(\unknown{x}\) are wrong, and \(x_1 + y_2 is open",
+]
+FORMULAS = {
+    r"Half is \(\frac{x}{2}\).": [r"\frac{x}{2}"],
+    r"$v_{i} + w_{j}$ costs $5, and $a*b*c$ or $ x^2 $ $3": ["v_{i} + w_{j}", "a*b*c", "x^2"],
+    "$$\na\n=\nb\n- c\n$$": ["a\n=\nb\n- c"],
+    "So: \\[\na \\\\\n=\n+ c\n\\] and on": ["a \\\\\n=\n+ c"],
+    "1. Then\n   $$\n   a\n   - c\n   $$\n2. **$b$**": ["a\n- c", "b"],
+    "\\begin{align}\na &= b\n\\end{align}": ["\\begin{align}\na &= b\n\\end{align}"],
+    "```math\nx < y\n```": ["x < y"],
+    "| a | b |\n|-|-|\n| $|x|$ | $P(a|b)$ |\n| $5 | $6 |": ["|x|", "P(a|b)"],
+}
+HOSTILE = r"""<img src=x onerror="document.title='run'"><script>document.title='run'</script>
 [a](javascript:document.title='run') ![b](https://images.example/b.png) [c](https://c.example/"onclick="x)
-```<b>
-</code></pre><i>
+\(\href{https://d.example}{d}\) \(\includegraphics{https://e.example/e.png}\) \(\text{<i>}\ref{f}\)
+\begin{equation}g\label{draft}\end{equation}
+```html
+</code></pre><i onclick="x">&lt;</span>
 ```"""
 
 
-def reply_of(chat, text):
-    count = chat.page.locator(".assistant").count()
-    chat.answer_in_place_of_the_server(text)
-    chat.say(text)
-    expect(chat.page.locator(".assistant:not(.growing)")).to_have_count(count + 1)
-    return chat.page.locator(".markdown").last
+def replies_to(chat, texts):
+    chat.load(*(turn for text in texts for turn in ("?", text)))
+    return chat.page.locator(".markdown")
 
 
-def test_markdown_that_is_easily_mangled(chat):
-    assert {text: reply_of(chat, text).inner_html() for text in RENDERED} == RENDERED
-    assert reply_of(chat, "So:\n\n    if a:\n        b(*c, *d)").locator("pre").inner_text() == "if a:\n    b(*c, *d)"
-    reply = reply_of(chat, "[bird](https://a.example/Ovenbird_(family)), (https://b.example/x_y_z). See setup.py.")
-    addresses = reply.locator("a").evaluate_all("links => links.map(link => link.href)")
+def test_markdown_that_is_easily_mangled_needs_no_library(chat):
+    links = "[bird](https://a.example/Ovenbird_(family)), (https://b.example/x_y_z). See setup.py."
+    replies = replies_to(chat, [*RENDERED, "So:\n\n    if a:\n        b(*c, *d)", links])
+    assert replies.evaluate_all("all => all.map(one => one.innerHTML)")[: len(RENDERED)] == list(RENDERED.values())
+    assert replies.locator("pre").text_content() == "if a:\n    b(*c, *d)"
+    addresses = replies.locator("a").evaluate_all("links => links.map(link => link.href)")
     assert addresses == ["https://a.example/Ovenbird_(family)", "https://b.example/x_y_z"]
-    assert reply_of(chat, "*" * 20_000 + "deep" + "*" * 20_000).inner_text() == "deep"
+    assert not [url for url in chat.fetched if "temml" in url or "highlight" in url]
+
+
+def test_formulas_are_typeset_and_nothing_else_loses_a_sign(chat):
+    replies = replies_to(chat, [*UNCHANGED, *FORMULAS])
+    expect(replies.locator("mfrac")).to_have_count(1)
+    assert replies.all_text_contents()[: len(UNCHANGED)] == UNCHANGED
+    sources = "all => all.map(one => [...one.querySelectorAll('math annotation')].map(tex => tex.textContent.trim()))"
+    assert replies.evaluate_all(sources) == [[]] * len(UNCHANGED) + list(FORMULAS.values())
+    expect(replies.locator("h2, h3, ul, em")).to_have_count(0)
+    assert replies.last.locator("td").all_text_contents()[2:] == ["$5", "$6"]
 
 
 def test_text_never_becomes_html(chat):
-    assert HOSTILE.splitlines()[0] in reply_of(chat, HOSTILE).inner_text()
-    assert chat.page.locator(".user .text").inner_text() == HOSTILE
+    chat.load(HOSTILE, HOSTILE)
+    reply = chat.page.locator(".markdown")
+    expect(reply.locator(".hljs-name").first).to_be_attached()
+    expect(reply.locator("math").first).to_be_attached()
+    assert HOSTILE.splitlines()[0] in reply.text_content()
+    assert reply.locator("pre").text_content() == HOSTILE.splitlines()[-2]
+    assert chat.page.locator(".user .text").text_content() == HOSTILE
     assert chat.page.title() == "Ovenbird"
-    assert chat.page.locator(":is(#turns, #conversations) :is(img, script, b, i, [onclick])").count() == 0
-    assert chat.page.locator("#turns a").evaluate_all("links => links.map(link => link.protocol)") == ["https:"] * 2
+    assert chat.page.locator("#turns .text :is(img, script, b, i, [onclick], [id])").count() == 0
+    assert reply.locator("[href]:not(use)").evaluate_all("links => links.map(link => link.protocol)") == ["https:"] * 2
+
+
+def test_code_is_copied_while_it_grows_and_a_stopped_fence_is_closed_in_the_export(chat, engine, script, gate):
+    opening = "```python\nx = 12"
+    code = chat.page.locator("pre code")
+    script(f"{opening}34567")
+    chat.say("Code?")
+    gate.allow(len(engine.tokenizer.encode(opening)))
+    expect(code.locator(".hljs-number")).to_have_text("12")
+    chat.page.evaluate("() => { navigator.clipboard.writeText = async (text) => { window.copied = text; }; }")
+    chat.button("Copy the code").hover()
+    chat.page.mouse.down()
+    gate.allow(len(engine.tokenizer.encode(f"{opening}34")))
+    expect(code).to_have_text("x = 1234")
+    chat.page.mouse.up()
+    assert chat.page.evaluate("window.copied") == "x = 1234"
+    chat.photograph("streaming")
+
+    chat.press("Stop")
+    chat.box.fill("More?")
+    chat.answer_in_place_of_the_server("No.")
+    chat.press("Send")
+    expect(chat.page.locator(".assistant:not(.growing)")).to_have_count(2)
+    chat.press("Options for Code?")
+    sections = ["# Code?", "## You", "Code?", "## model", f"{opening}34\n```", "## You", "More?", "## model", "No.\n"]
+    assert chat.download("Export Markdown") == "\n\n".join(sections)
 
 
 def test_the_reasoning_panel_is_open_only_while_the_model_thinks(chat, engine, script, gate):
@@ -97,56 +163,49 @@ def test_focus_returns_to_the_box(chat, script):
         expect(chat.box).to_be_focused()
 
 
-@pytest.mark.parametrize("device", ["desktop", "phone"])
-def test_a_rich_reply_fits_in_both_themes(open_chat, script, device):
-    chat = open_chat(**PHONE if device == "phone" else {"viewport": {"width": 1280, "height": 900}})
+def test_a_rich_reply_has_every_part_in_both_themes(chat, script):
     page = chat.page
-    chat.photograph(f"{device}-empty")
+    expect(page.locator("#welcome")).to_contain_text("Context of 2,048")
+    chat.photograph("empty")
     script(EXAMPLE)
-    chat.say("How do I count words in Python?")
+    chat.say("How do I measure the spread of a sample?")
     found = {
-        "h3": "Counting words",
-        "p > code": "Counter",
-        "strong": "collections",
+        "h3": "The spread of a sample",
+        "li > code": "statistics.stdev",
+        "strong": "standard deviation",
         "em": "suggests",
         "pre": EXAMPLE.split("```")[1].removeprefix("python"),
-        "ol ul li": "on white space",
-        "td.align-right": "12",
+        ".hljs-title": "spread",
+        "ol ul li": "It is exact.",
+        "td.align-right:last-child": "0.6 kg",
         "blockquote": "snake_case_names and 2 * 3 * 4 stay as they are.",
     }
     for selector, text in found.items():
         expect(page.locator(f".markdown {selector}")).to_have_text(text)
+    expect(page.locator(".display msqrt")).to_be_visible()
     expect(chat.button("Send")).to_be_visible()
-    backgrounds = set()
+    chat.photograph("reply")
+    colours = set()
     for theme in ("light", "dark"):
-        page.emulate_media(color_scheme=theme)
-        assert page.locator("main").evaluate("main => main.scrollWidth <= main.clientWidth")
-        assert page.evaluate("document.documentElement.scrollWidth") <= page.viewport_size["width"]
-        backgrounds.add(page.locator("body").evaluate("body => getComputedStyle(body).backgroundColor"))
-        chat.photograph(f"{device}-{theme}")
-    assert len(backgrounds) == 2
+        chat.press("Settings")
+        chat.field("Theme").select_option(theme)
+        chat.press("Save")
+        colours.add(page.locator(".hljs-title").evaluate("title => getComputedStyle(title).color"))
+        colours.add(page.locator("body").evaluate("body => getComputedStyle(body).backgroundColor"))
+    assert len(colours) == 4
 
 
-def test_everything_on_a_phone_is_44_pixels_or_more(open_chat, script):
-    def check_controls(name):
-        controls = chat.page.locator(":is(button, select, input, summary, nav a):visible")
-        sizes = controls.evaluate_all("all => all.map(one => Math.min(one.offsetWidth, one.offsetHeight))")
-        assert min(sizes) >= 44
-        chat.photograph(f"phone-{name}")
-
-    chat = open_chat(**PHONE)
-    script("<think>Hm.</think>```\ncode\n```")
-    chat.say("One?")
-    expect(chat.page.locator(".assistant:not(.growing) pre")).to_be_visible()
-    chat.press("Regenerate")
-    expect(chat.button("Previous version")).to_be_visible()
-    chat.press("Previous version")
-    check_controls("turns")
-    chat.press("Settings")
-    check_controls("settings")
-    chat.press("Done")
-    chat.press("Conversations")
-    check_controls("drawer")
-    chat.press("New chat")
-    chat.shows()
-    expect(chat.titles).to_be_hidden()
+def test_a_long_conversation_opens_at_its_end_and_a_reader_is_left_where_they_are(chat, script, gate):
+    chat.load(*(f"Turn {index}" for index in range(60)))
+    expect(chat.page.get_by_text("Turn 59")).to_be_in_viewport()
+    script("1\n\n2\n\n3")
+    chat.say("Count.")
+    gate.allow(1)
+    expect(chat.page.locator(".growing .markdown p").first).to_be_in_viewport()
+    chat.page.locator("main").evaluate("main => { main.scrollTop = 0; }")
+    expect(chat.button("Go to the end")).to_be_visible()
+    gate.open()
+    expect(chat.button("Send")).to_be_visible()
+    expect(chat.page.get_by_text("Turn 0")).to_be_in_viewport()
+    chat.press("Go to the end")
+    expect(chat.page.locator(".markdown p").last).to_be_in_viewport()

@@ -2,8 +2,10 @@
 
 import pytest
 
-from tests.server.page.browsing import CHAT_ROUTE, expect
-from tests.server.serving import in_thread, wait_until
+from ovenbird.generation import sampler
+from ovenbird.server import limits
+from tests.server.page.browsing import CHAT_ROUTE, OTHER_NAME, expect
+from tests.server.serving import HELLO, in_thread, wait_until
 
 pytestmark = pytest.mark.peers
 
@@ -26,41 +28,52 @@ def test_a_wrong_key_gets_a_prompt_that_escape_closes(open_chat, catalog, script
         expect(chat.alert).to_be_hidden()
 
 
-def test_a_full_context_offers_to_go_on_without_the_oldest_turns(chat, engine, script):
-    a, b, c, d = "j" * 300, "k" * 300, "q" * 1000, "z" * 900
-    chat.talk(script, a, "A.", b, "B.", c, "C.")
-    chat.say(d)
-    expect(chat.alert).to_contain_text("This conversation is longer than the model can read.")
-    chat.photograph("full")
-    chat.press("Answer")
-    expect(chat.button("Go on without the oldest turns")).to_be_visible()
-    assert chat.sent[-1] == chat.sent[-2]
-
-    script("D.")
-    chat.press("Go on without the oldest turns")
-    chat.shows(a, "A.", b, "B.", c, "C.", d, "D.")
-    assert chat.sent[-1] == chat.sent[-2] | {"overflow": "drop_oldest"}
-    dropped = engine.chat(chat.sent[-1]["messages"], overflow="drop_oldest").dropped_indices
-    first_seen = chat.history()[len(dropped)]
-    expect(chat.page.locator(".boundary + .turn .text")).to_have_text(first_seen)
-    chat.talk(script, "More?", "E.")
-    expect(chat.page.locator(".boundary + .turn .text")).to_have_text(first_seen)
-
-    chat.answer_in_place_of_the_server("All of it.")  # as a server with a longer context does
-    chat.talk(script, "Now?", "All of it.")
-    assert chat.history()[0] == a
-    expect(chat.page.locator(".boundary")).to_have_count(0)
+def test_a_name_that_the_server_no_longer_allows_is_a_403(open_chat, catalog, script):
+    with in_thread(catalog, allowed_hosts=(OTHER_NAME,)) as first:
+        chat = open_chat(f"http://{OTHER_NAME}:{first.port}")  # Over plain HTTP, many of a browser's features are gone.
+        chat.talk(script, "One?", "First.")
+    with in_thread(catalog, port=first.port):
+        chat.say("Two?")
+        expect(chat.alert).to_contain_text("turns this page away: this Host header is not the server's name")
 
 
-def test_a_message_that_can_never_fit_gives_way_to_the_next(chat, script):
-    chat.talk(script, "One?", "First.")
-    chat.say("z" * 3000)
-    chat.press("Go on without the oldest turns")
-    expect(chat.alert).to_contain_text("This message is longer than the model can read.")
+def test_a_message_over_the_limit_is_a_413_and_gives_way_to_the_next(chat, script, monkeypatch):
+    monkeypatch.setattr(limits, "BODY_BYTES", 1 << 20)
+    chat.attach({"log.txt": b"z" * (8 << 20)})
+    expect(chat.alert).to_contain_text("log.txt was not attached. This is too large to send")
+    monkeypatch.setattr(limits, "BODY_BYTES", 1000)
+    chat.say("z " * 500)
+    expect(chat.alert).to_contain_text("This is too large to send: the body is over the limit")
     chat.talk(script, "Short?", "Yes.")
-    assert chat.history() == ["One?", "First.", "Short?"]
-    chat.press("Previous version")
-    chat.shows("One?", "First.", "z" * 3000)
+    assert chat.history() == ["Short?"]
+
+
+def test_a_full_queue_is_a_429_whose_reason_outlasts_a_reload(open_chat, catalog, script):
+    with in_thread(catalog, max_requests=1) as server:
+        chat = open_chat(server.url)
+        with server.send("/v1/chat/completions", {"messages": HELLO}, withhold=1):
+            wait_until(lambda: server.http.post("/tokenize", json={"content": ""}).status_code == 429)
+            chat.say("One?")
+            expect(chat.alert).to_contain_text("The server is busy")
+            chat.page.reload()
+            expect(chat.alert).to_contain_text("The server is busy")
+            chat.photograph("busy")
+        wait_until(lambda: server.http.post("/tokenize", json={"content": ""}).is_success)
+        script("First.")
+        chat.press("Try again")
+        chat.shows("One?", "First.")
+        expect(chat.alert).to_be_hidden()
+
+
+def test_an_error_in_mid_stream_keeps_the_text_and_the_reason(chat, engine, monkeypatch):
+    tokens = engine.tokenizer.encode("1234")
+    monkeypatch.setattr(sampler, "draw", lambda *_: tokens.pop(0))  # The fifth draw raises.
+    chat.say("Count.")
+    expect(chat.alert).to_contain_text("The server could not answer: the server failed")
+    chat.page.reload()
+    chat.shows("Count.", "1234")
+    expect(chat.alert).to_contain_text("the server failed")
+    chat.photograph("failed")
 
 
 def test_a_failed_reply_is_not_sent_as_an_empty_turn(chat, script):
@@ -85,7 +98,6 @@ def test_a_stream_that_breaks_off_keeps_its_text(chat):
 
 def test_a_double_click_does_not_stop_the_reply_but_stop_does(chat, server, script, gate):
     script("1234567890")
-    chat.page.get_by_label("Model").wait_for()
     chat.box.fill("Count.")
     chat.button("Send").dblclick(delay=50)
     gate.allow(3)

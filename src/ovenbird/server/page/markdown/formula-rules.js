@@ -6,6 +6,7 @@ const CLOSERS = { "\\(": "\\)", "\\[": "\\]", $$: "$$", $: "$" };
 const ENVIRONMENT = String.raw`\\begin\{(?:equation|align|alignat|aligned|gather|multline|cases|array|[bpv]?matrix)\*?\}`;
 const OPENER = new RegExp(String.raw`\\[([]|\$\$?|${ENVIRONMENT}`, "y");
 const DISPLAY_OPENER = new RegExp(String.raw`(?<!\\)\\\[|\$\$|${ENVIRONMENT}`, "g");
+const IN_A_ROW = /`[^`]*`|\$[^\s$](?:[^$]{0,400}[^\s$])?\$(?![\w{])|\\\(.{1,400}?\\\)/g;
 const SURELY_TEX = /[\\^_=]/;
 
 const closerOf = (opener) => CLOSERS[opener] ?? opener.replace("begin", "end");
@@ -37,11 +38,27 @@ export function inlineFormula(state, isSilent) {
 
 /** Whether what stands between dollar signs is a formula, and not what lies between two prices or shell variables. */
 function isFormula(inner, dollars, next) {
-  if (dollars === "$$") return !inner.startsWith("$") && (SURELY_TEX.test(inner) || !/[a-z]{3}|^\W*$/i.test(inner));
+  if (dollars === "$$") return !inner.startsWith("$") && (SURELY_TEX.test(inner) || !/[a-z]{3}|^ [a-z]{2} $|^\W*$/i.test(inner));
   if (/[\w{]/.test(next) || inner.includes("\n") || /^\{\w+\}\W*$|\*\*$|[(/:]$/.test(inner)) return false;
   const [opensTight, closesTight] = [/^\S/.test(inner), /\S$/.test(inner)];
   if (opensTight && closesTight) return SURELY_TEX.test(inner) || !/^\d.*\s[a-z]{2}/i.test(inner);
   return !opensTight && !closesTight && (SURELY_TEX.test(inner) || /^ [a-z] $/i.test(inner));
+}
+
+/** In a table, the bars in formulas, as in $|x|$, must not end their cells. */
+export function protectBars(state) {
+  const isText = (found) => found.startsWith("`") || /^\$\d[^\\^_]*$/.test(found);
+  const protect = (found) => (isText(found) ? found : found.replace(/\\?\|/g, "\\|"));
+  let fence = "";
+  let isTable = false;
+  const lines = state.src.split("\n").map((line, index, all) => {
+    const marker = line.match(/^\s*(```+|~~~+)/)?.[1];
+    if (marker) fence = fence && marker.startsWith(fence) ? "" : fence || marker;
+    const startsTable = /^[ |:-]+$/.test(all[index + 1] ?? "") && all[index + 1].includes("-");
+    isTable = !fence && /^ {0,3}\|/.test(line) && (isTable || startsTable);
+    return isTable ? line.replace(IN_A_ROW, protect) : line;
+  });
+  state.src = lines.join("\n");
 }
 
 /** Makes one paragraph of the lines of a displayed formula, where "=" would underline a heading and "- c" start a list. */

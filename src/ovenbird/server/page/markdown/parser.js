@@ -2,13 +2,14 @@
 // paths, so those are text here unless they are plainly markup.
 
 import MarkdownIt from "../vendor/markdown-it.js";
-import { formulaLines, inlineFormula } from "./formula-rules.js";
+import { formulaLines, inlineFormula, protectBars } from "./formula-rules.js";
 
 const NEARBY = 200; // characters to look at, so that no rule is quadratic
 const PATH = /^\W*(?:[a-z]:\\|\\\\\w|%\w+%\\)|\\[a-z\d]/i;
 
 const parser = new MarkdownIt({ html: false, linkify: true });
 parser.validateLink = (address) => /^(https?|mailto):/i.test(address);
+parser.core.ruler.before("block", "protect_bars", protectBars);
 parser.block.ruler.before("lheading", "formula_lines", formulaLines, { alt: ["paragraph"] });
 parser.inline.ruler.before("escape", "formula", inlineFormula);
 parser.inline.ruler.before("escape", "backslash", literalBackslash);
@@ -54,7 +55,8 @@ export function parseBlocks(text) {
   const links = JSON.stringify(found.references ?? ""); // A later definition changes an earlier block.
   const blocks = [];
   for (const token of tokens) {
-    if (token.level === 0 && token.nesting >= 0) blocks.push({ tokens: [], source: links + lines.slice(...token.map).join("\n") });
+    const startsBlock = token.level === 0 && token.nesting >= 0;
+    if (startsBlock) blocks.push({ tokens: [], source: links + lines.slice(...token.map).join("\n") });
     blocks.at(-1).tokens.push(token);
   }
   return blocks;

@@ -36,7 +36,7 @@ export function choose(conversation, name) {
 export const refresh = oneAtATime(async () => {
   const before = state;
   try {
-    const [models, isManaged] = await Promise.all([listChatModels(), mayPull()]);
+    const [models, isManaged] = await Promise.all([listChatModels(), mayPull().catch(() => false)]);
     state = { models, canPull: isManaged };
   } catch (failure) {
     state = { ...state, error: failure };

@@ -28,13 +28,13 @@ export async function writeReply(conversation, history) {
   if (question.failure) conversation.update({}, [Object.assign(question, { failure: undefined })]);
   const failure = await writing.run();
 
-  if (!writers.isVoid(reply)) {
-    conversation.keep([Object.assign(reply, { failure })]);
-  } else {
-    conversation.discard(reply);
-    const isUnanswered = !conversation.siblings(reply).length;
-    if (failure && isUnanswered) conversation.update({}, [Object.assign(question, { failure })]);
-  }
+  // The outcome is stored before it is shown, so a reload never takes back what the user has seen.
+  const isVoid = writers.isVoid(reply);
+  const isUnanswered = conversation.siblings(reply).length === 1;
+  const marked = isVoid ? failure && isUnanswered && question : reply;
+  if (marked) await store.saveTurn({ ...marked, failure });
+  if (isVoid) conversation.discard(reply);
+  if (marked) conversation.keep([Object.assign(marked, { failure })]);
   writers.end(conversation);
   if (!conversation.isStored) store.remove(conversation.id); // The last save may have come after its deletion.
   models.refresh(); // A model that has loaded knows its context and its abilities for sure.

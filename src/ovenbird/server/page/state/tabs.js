@@ -2,7 +2,7 @@
 
 import { pause } from "./basics.js";
 
-const ANSWER_MILLISECONDS = 200;
+const ANSWER_TENTHS = 6; // of a second
 const channel = new BroadcastChannel("ovenbird.tabs");
 
 export const tell = (kind, detail) => channel.postMessage({ kind, detail });
@@ -19,7 +19,7 @@ export async function ask(question) {
   const answers = [];
   const stop = hear(`answer to ${question}`, (given) => answers.push(given));
   tell(question);
-  await pause(ANSWER_MILLISECONDS);
+  for (let tenth = 0; tenth < ANSWER_TENTHS; tenth++) await pause(100); // In steps, so a stall does not use it up.
   stop();
   return answers;
 }

@@ -1,5 +1,6 @@
 // The settings dialog, and the prompt for an API key. Nothing changes until Save.
 
+import * as models from "../state/models.js";
 import * as preferences from "../state/preferences.js";
 import { ask, byId } from "./dom.js";
 
@@ -24,8 +25,16 @@ export async function openSettings(conversation) {
   return isSaved;
 }
 
-/** Resolves to whether the user gave a key. */
+/** Asks until the server accepts a key. Resolves to false if the user gives up. */
 export async function askForKey() {
+  while (await askOnceForKey()) {
+    await models.refresh();
+    if (models.error()?.status !== 401) return true;
+  }
+  return false;
+}
+
+async function askOnceForKey() {
   const prompt = byId("key-dialog");
   if (prompt.open) return false;
   const input = prompt.querySelector("input");

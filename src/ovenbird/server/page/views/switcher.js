@@ -51,9 +51,9 @@ function drawList() {
 
 function rowOf(model) {
   const row = fromTemplate("model-row");
-  const publisher = model.id.slice(0, -shortName(model.id).length);
+  const publisher = model.id.slice(0, -shortName(model.id).length).replace(/\/$/, "");
   row.querySelector("strong").textContent = shortName(model.id);
-  row.querySelector("small").textContent = [publisher.replace(/\/$/, ""), model.loaded && "loaded"].filter(Boolean).join(" · ");
+  row.querySelector("small").textContent = [publisher, model.loaded && "loaded"].filter(Boolean).join(" · ");
   row.querySelector(".badges").append(...badgesOf(model));
   row.ariaPressed = String(model.id === models.nameFor(conversation));
   row.addEventListener("click", () => {

@@ -53,8 +53,9 @@ function updateWaiting(view, waiting) {
   if (!waiting) return;
   const bar = view.querySelector("progress");
   const seconds = Math.floor((Date.now() - waiting.since) / 1000);
-  const facts = [waiting.progress > 0 && `${Math.floor(100 * waiting.progress)}%`, seconds >= PATIENT_SECONDS && `${seconds} s`];
-  setText(view.querySelector("span"), [`${waiting.text}…`, ...facts].filter(Boolean).join(" · "));
+  const share = waiting.progress > 0 && `${Math.floor(100 * waiting.progress)}%`;
+  const time = seconds >= PATIENT_SECONDS && `${seconds} s`;
+  setText(view.querySelector("span"), [`${waiting.text}…`, share, time].filter(Boolean).join(" · "));
   if (waiting.progress > 0) bar.value = waiting.progress;
   else bar.removeAttribute("value");
 }
