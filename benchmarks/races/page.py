@@ -21,7 +21,9 @@ CONVERSATIONS = 2000
 TURNS = 500
 TYPED = "Which bird builds with mud?"
 SOUGHT = "the rufous hornero"
-RICH = "\n\nSo $x_i^2 + y$ is\n\n$$\\frac{a}{b} = \\sum_i c_i$$\n\n```python\ndef nest(mud):\n    return mud * 2\n```\n\n"
+RICH = (
+    "\n\nSo $x_i^2 + y$ is\n\n$$\\frac{a}{b} = \\sum_i c_i$$\n\n```python\ndef nest(mud):\n    return mud * 2\n```\n\n"
+)
 
 # Each reply streams `window.reply` at 200 tokens a second. `delays` are from a key to the frame that shows it.
 INSTRUMENTS = """

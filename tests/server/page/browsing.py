@@ -13,6 +13,9 @@ OTHER_NAME = "chat.test"  # for 127.0.0.1
 DESKTOP = {"viewport": {"width": 1200, "height": 800}}
 PHONE = {"viewport": {"width": 360, "height": 740}} | ({} if FIREFOX else {"has_touch": True, "is_mobile": True})
 CHAT_ROUTE = "**/v1/chat/completions"
+KEEP_THE_NEXT_FILE = """() => {
+  window.nextFile = new Promise((resolve) => (URL.createObjectURL = (file) => (resolve(file), "data:,")));
+}"""
 
 
 def launching(playwright):
@@ -150,6 +153,10 @@ class Chat:
         expect(self.page.locator(".turn")).to_have_count(len(texts))
 
     def download(self, button):
+        if FIREFOX:  # Playwright does not hear of its downloads.
+            self.page.evaluate(KEEP_THE_NEXT_FILE)
+            self.press(button)
+            return self.page.evaluate("window.nextFile.then((file) => file.text())")
         with self.page.expect_download() as download:
             self.press(button)
         return Path(download.value.path()).read_text("utf-8")

@@ -198,10 +198,10 @@ def test_a_rich_reply_has_every_part_in_both_themes(chat, script):
 def test_a_long_conversation_opens_at_its_end_and_a_reader_is_left_where_they_are(chat, script, gate):
     chat.load(*(f"Turn {index}" for index in range(60)))
     expect(chat.page.get_by_text("Turn 59")).to_be_in_viewport()
-    script("1\n\n2\n\n3")
+    script("1\n\n" * 10)
     chat.say("Count.")
-    gate.allow(1)
-    expect(chat.page.locator(".growing .markdown p").first).to_be_in_viewport()
+    gate.allow(10)
+    expect(chat.page.locator(".growing .markdown p").last).to_be_in_viewport()
     chat.page.locator("main").evaluate("main => { main.scrollTop = 0; }")
     expect(chat.button("Go to the end")).to_be_visible()
     gate.open()

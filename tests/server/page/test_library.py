@@ -95,7 +95,7 @@ def test_search_finds_any_text_and_leads_to_it(chat, script):
     expect(chat.page.locator("#conversations mark")).to_have_text("João")
     chat.open("Nests")
     expect(chat.page.locator(".turn")).to_have_count(42)
-    expect(chat.page.locator(".turn").nth(1)).to_be_in_viewport()
+    expect(chat.page.locator(".turn").nth(1)).to_be_in_viewport(ratio=1)
     chat.photograph("search")
 
     search.fill("hornero")

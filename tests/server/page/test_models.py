@@ -2,13 +2,14 @@
 
 import re
 import threading
+from pathlib import Path
 
 import pytest
 
 from ovenbird.server.opener import Opener
 from tests.loading.stand_ins import machine, registry  # noqa: F401 (fixtures)
 from tests.server.page.browsing import expect
-from tests.server.serving import PATIENCE, TEMPLATE, TINY, TINY_OPTIONS, in_thread, serving, variant, wait_until
+from tests.server.serving import PATIENCE, TINY, TINY_OPTIONS, in_thread, serving, variant
 
 pytestmark = pytest.mark.peers
 
@@ -70,9 +71,11 @@ def test_an_empty_server_gives_the_command_to_copy(open_chat):
         chat.photograph("no-model")
 
 
-def test_a_managed_server_pulls_a_first_model_with_progress(open_chat, registry, tmp_path, script):  # noqa: F811
-    padding = {"tokenizer.chat_template": TEMPLATE, "general.description": "z" * (8 << 20)}
-    registry.add("library/bird:latest", model=variant(tmp_path / "bird.gguf", padding).read_bytes())
+def test_a_managed_server_pulls_a_first_model_with_progress(open_chat, registry, monkeypatch, script):  # noqa: F811
+    registry.add("library/bird:latest", model=Path(TINY).read_bytes().ljust(8 << 20, b"\0"))
+    # The download stalls halfway, and tries again each second.
+    monkeypatch.setattr("ovenbird.loading.ollama.registry.SILENCE_SECONDS", 1)
+    monkeypatch.setattr("ovenbird.loading.ollama.registry.RETRY_SECONDS", (0,) * PATIENCE)
     with serving(options=TINY_OPTIONS, manage=True) as server:
         chat = open_chat(server.url)
         welcome = chat.page.locator("#first-model")
@@ -84,11 +87,11 @@ def test_a_managed_server_pulls_a_first_model_with_progress(open_chat, registry,
         registry.stalled = (max(registry.blobs, key=lambda digest: len(registry.blobs[digest])),)
         name.fill("bird")
         chat.press("Download")
-        expect(welcome.locator(".running")).to_contain_text(re.compile(r"\d of 8 MiB"))
+        expect(welcome.locator(".running")).to_contain_text(re.compile(r"[1-4] of 8 MiB"))
         chat.photograph("pulling")
-        wait_until(lambda: registry.has_stalled)
-        registry.stalled = ()
         chat.press("Cancel")
+        expect(welcome.locator(".running")).to_be_hidden()
+        registry.stalled = ()
         chat.press("Download")
         expect(chat.switcher).to_contain_text("bird")
         chat.talk(script, "Hi.", "Hello.")
@@ -103,7 +106,7 @@ def test_a_load_says_what_it_waits_for(open_chat, tmp_path, monkeypatch, script)
         script("Hello.")
         chat.say("Hi.")
         try:
-            expect(chat.page.locator(".waiting")).to_contain_text(re.compile(r"Loading slow… · \d+ s"))
+            expect(chat.page.locator(".waiting")).to_contain_text(re.compile(r"Loading slow… \d+ s"))
             chat.photograph("loading")
         finally:
             may_load.set()
@@ -114,7 +117,7 @@ def test_a_long_prompt_shows_its_progress_and_the_speed_is_the_servers(chat, scr
     script("123")
     chat.say("zq " * 600)
     gate.allow(1)
-    expect(chat.page.locator(".waiting")).to_contain_text(re.compile(r"Reading the conversation… · \d\d?%"))
+    expect(chat.page.locator(".waiting")).to_contain_text(re.compile(r"Reading the conversation… \d\d?%"))
     chat.photograph("reading")
     gate.open()
     expect(chat.page.locator(".figures")).to_contain_text("tokens/s")

@@ -28,7 +28,7 @@ export function offersFor(conversation, { kind }, { attachments, retry, edit }) 
     const able = models.list().filter((model) => attachments.every((one) => !unreadParts(model, one).length));
     const other = able.find(({ loaded }) => loaded) ?? able[0];
     const without = offer(`Go on without ${count === 1 ? "it" : "them"}`, () => waive(conversation, attachments));
-    return [other ? use(other) : pick("Get a model that can"), without];
+    return [other ? use(other) : pick("Get one that can"), without];
   }
   return [again];
 }

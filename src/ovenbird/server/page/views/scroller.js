@@ -8,9 +8,11 @@ const button = byId("to-end");
 
 let isFollowing = true;
 let lastTop = 0;
+let held; // a view that stays at the top while the turns around it get their true heights
 
 function setFollowing(value) {
   isFollowing = value;
+  if (value) held = undefined;
   button.hidden = value;
 }
 
@@ -27,15 +29,21 @@ export function reveal(view, block) {
   button.hidden = distanceToEnd() < NEAR_THE_END;
 }
 
+export function hold(view) {
+  reveal(view, "start");
+  held = view;
+}
+
 const distanceToEnd = () => scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight;
 
 scroller.addEventListener("scroll", () => {
   if (scroller.scrollTop < lastTop && distanceToEnd() > 2) setFollowing(false);
-  else if (scroller.scrollTop !== lastTop && distanceToEnd() < NEAR_THE_END) setFollowing(true);
+  else if (!held && scroller.scrollTop !== lastTop && distanceToEnd() < NEAR_THE_END) setFollowing(true);
   lastTop = scroller.scrollTop;
 });
 
-const observer = new ResizeObserver(() => isFollowing && followEnd());
+const observer = new ResizeObserver(() => (held ? hold(held) : isFollowing && followEnd()));
 observer.observe(scroller);
 observer.observe(byId("turns"));
 button.addEventListener("click", followEnd);
+for (const type of ["wheel", "pointerdown", "keydown"]) addEventListener(type, () => (held = undefined), { passive: true });

@@ -9,7 +9,7 @@ import * as writers from "../state/writers.js";
 import { byId, fromTemplate, onAction, setChildren, setText } from "./dom.js";
 import { fillProblem } from "./notice.js";
 import { offersFor } from "./problems.js";
-import { reveal } from "./scroller.js";
+import { hold, reveal } from "./scroller.js";
 import { editorView, turnView, updateBranches, updateQuestion, updateReply } from "./turns.js";
 
 const BATCH = 12; // A long conversation is drawn from its end, this many turns at a time.
@@ -76,7 +76,7 @@ export class Transcript {
     this.#undrawn = Math.min(this.#undrawn, this.#conversation.before(turn).length);
     this.draw();
     const view = this.#editors.get(turn) ?? this.#views.get(turn);
-    reveal(view, "start");
+    hold(view);
     view.animate({ background: ["var(--mark)", "transparent"] }, { duration: 2000, easing: "ease-in" });
   }
 

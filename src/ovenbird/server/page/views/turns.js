@@ -55,7 +55,7 @@ function updateWaiting(view, waiting) {
   const seconds = Math.floor((Date.now() - waiting.since) / 1000);
   const share = waiting.progress > 0 && `${Math.floor(100 * waiting.progress)}%`;
   const time = seconds >= PATIENT_SECONDS && `${seconds} s`;
-  setText(view.querySelector("span"), [`${waiting.text}…`, share, time].filter(Boolean).join(" · "));
+  setText(view.querySelector("span"), `${waiting.text}… ${[share, time].filter(Boolean).join(" · ")}`);
   if (waiting.progress > 0) bar.value = waiting.progress;
   else bar.removeAttribute("value");
 }
