@@ -58,6 +58,7 @@ def test_the_caller_comes_before_the_file_and_a_name_works_in_every_command(firs
         expected.tokens
     )
     assert json.loads(invoke("inspect", "pirate", "--json").stdout)["memory"]["context_length"] == 96
+    assert "reference agrees" in invoke("compare", "pirate").stdout, "its device, in a command that opens no Engine"
     stores = {model["name"]: model["store"] for model in json.loads(invoke("list", "--json").stdout)}
     assert stores == dict.fromkeys(["pirate", "me/parrot:small", "tiny3.2"], "named") | {
         "ollama:tiny3.2:latest": "ovenbird"
@@ -107,6 +108,9 @@ def test_a_mistake_names_its_key_and_line_and_stops_no_other_model(machine, tabl
     assert locate("good").path == GGUF
     listing = invoke("list")
     assert "good" in listing.stdout and f"line {line}" in listing.stderr
+    if "again" not in message:
+        invoke("rm", "bad")
+        assert not invoke("list").stderr
 
 
 @pytest.mark.parametrize(
@@ -124,6 +128,19 @@ def test_a_file_that_cannot_be_read_is_never_written_and_stops_no_path(machine, 
         with pytest.raises(OptionError, match=message):
             use()
     assert (machine.config.read_bytes(), locate(str(GGUF)).path) == (content, GGUF)
+
+
+def test_a_batch_is_answered_again_when_its_named_model_has_changed(machine, tmp_path):
+    def answer(system):
+        table = f"source = '{GGUF}'\nollama_template = '''{TURNS}'''\ndevice = 'reference'\nsystem = '{system}'"
+        machine.config.write_text(f"[models.pirate]\n{table}")
+        invoke("batch", "pirate", source, "-o", tmp_path / "out.jsonl", "--max-tokens=1")
+        return json.loads((tmp_path / "out.jsonl").read_text())["response"]["body"]
+
+    source = tmp_path / "in.jsonl"
+    source.write_text(json.dumps({"custom_id": "a", "url": "/v1/chat/completions", "body": {"messages": HELLO}}))
+    first, again, changed = map(answer, ("Arr.", "Arr.", "Yo ho ho, and more."))
+    assert first == again and changed["usage"]["prompt_tokens"] > first["usage"]["prompt_tokens"]
 
 
 def test_names_that_go_round_end(machine):

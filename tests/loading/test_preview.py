@@ -57,6 +57,14 @@ def test_a_long_header_takes_few_requests_and_small_tensors_are_true(hub, tmp_pa
     assert len(hub.requests) < 12
 
 
+def test_a_server_that_ignores_ranges_is_asked_for_no_weights(hub):
+    hub.repositories["owner/long"] = {"m.gguf": fixture_path("models/phi3-longrope/model.gguf").read_bytes()}
+    hub.honours_ranges = False
+    for name in ("owner/long", "owner/checkpoint"):
+        assert "cannot_run" not in inspected(name)
+    assert sum(request.endswith((".gguf", ".safetensors")) for request in hub.requests) <= 4
+
+
 def test_the_context_that_fits_is_the_engines(machine, monkeypatch):
     monkeypatch.setenv("OVENBIRD_MEMORY", "1M")
     memory = inspected(GGUF, "--context-length=9000")["memory"]

@@ -1,7 +1,12 @@
 """`ovenbird serve` as a process."""
 
 import os
+import plistlib
+import re
+import shutil
 import socket
+import subprocess
+import sys
 from contextlib import ExitStack
 
 import psutil
@@ -12,6 +17,7 @@ from ovenbird.cli.app import build_app
 from ovenbird.server.catalog import Catalog
 from ovenbird.server.http import standalone
 from tests.server.serving import HELLO, TINY_ARGUMENTS, in_process, in_thread, wait_until
+from tests.support import ROOT
 
 
 def listening(process):
@@ -74,3 +80,28 @@ def test_a_bad_start_is_one_message(arguments, cause):
         result = CliRunner().invoke(build_app(), ["serve", *TINY_ARGUMENTS, *typed])
     assert (result.exit_code, result.stderr.count("\n")) == (1, 1)
     assert cause in result.stderr
+
+
+def service_file(language):
+    return re.search(rf"```{language}\n(.*?)```", (ROOT / "docs/service.md").read_text("utf-8"), re.DOTALL)[1]
+
+
+def test_the_services_in_the_manual_start_the_same_server(monkeypatch):
+    started = []
+    monkeypatch.setattr(standalone, "serve", lambda models, access, _: started.append((models.manage, access.port)))
+    for arguments in (
+        re.search(r"ExecStart=\S+ (.*)", service_file("ini"))[1].split(),
+        plistlib.loads(service_file("xml").encode())["ProgramArguments"][1:],
+        re.search('-Argument "(.*)"', service_file("powershell"))[1].split(),
+    ):
+        assert CliRunner().invoke(build_app(), arguments).exit_code == 0
+    assert started == [(True, 11434)] * 3
+
+
+@pytest.mark.peers
+@pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="needs systemd-analyze")
+def test_systemd_accepts_the_unit(tmp_path):
+    unit = tmp_path / "ovenbird.service"
+    unit.write_text(re.sub(r"ExecStart=\S+", f"ExecStart={sys.executable} -m ovenbird", service_file("ini")))
+    checked = subprocess.run(["systemd-analyze", "verify", unit], capture_output=True, text=True)
+    assert checked.returncode == 0 and unit.name not in checked.stderr, checked.stderr

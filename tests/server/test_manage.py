@@ -10,10 +10,15 @@ from pathlib import Path
 
 import ollama as ollama_client
 import pytest
+from starlette.responses import Response
+from starlette.testclient import TestClient
 
 from ovenbird import Engine
 from ovenbird.loading.named import find_named
-from ovenbird.server import generate
+from ovenbird.server import generate, limits
+from ovenbird.server.config import Access
+from ovenbird.server.errors import ApiError
+from ovenbird.server.http.guards import guard
 from tests.cli.invoking import invoke
 from tests.loading.conftest import ollama  # noqa: F401 (a fixture)
 from tests.loading.stand_ins import digest_of, hub, machine, registry  # noqa: F401 (fixtures)
@@ -99,6 +104,19 @@ def test_pull_create_copy_and_delete(managed, machine, caplog):
     assert client.chat("tiny", HELLO, options=SHORT).done
 
 
+def test_open_webuis_requests(managed):
+    """As backend/open_webui/routers/ollama.py sends them, from a container."""
+    access = {"allowed_hosts": ("host.docker.internal",), "api_key": "KEY"}
+    with in_thread(managed.catalog, **access) as server:
+        server.http.headers.update({"Host": "host.docker.internal:8080", "Authorization": "Bearer KEY"})
+        pulled = server.http.post("/api/pull", json={"name": "tiny", "model": "tiny", "insecure": True})
+        assert json.loads(pulled.text.splitlines()[-1])["status"] == "success"
+        body = {"name": "tiny:latest", "model": "tiny:latest"}
+        assert server.http.request("DELETE", "/api/delete", json=body, headers={"Authorization": ""}).status_code == 401
+        assert server.http.request("DELETE", "/api/delete", json=body).status_code == 200
+    assert names(managed) == set()
+
+
 def test_a_name_with_an_owner_is_the_hubs_or_else_the_registrys(managed, registry):
     registry.add("someone/tiny:1b")
     pulled = {"hf.co/owner/gguf:F16": "owner/gguf:F16", "owner/checkpoint": "owner/checkpoint"}
@@ -152,6 +170,7 @@ def test_a_model_is_made_of_uploads_and_takes_them_along_when_it_goes(managed, m
     client = managed.ollama
     files = {file.name: client.create_blob(file) for file in (path.iterdir() if path.is_dir() else [path])}
     assert managed.http.head(f"/api/blobs/{min(files.values())}").status_code == 200
+    client.create_blob(TINY if path.is_file() else min(path.iterdir()))  # again
     adapter = fixture_path("lora/adapter.gguf")
     client.create("mine", files=files, adapters={adapter.name: client.create_blob(adapter)})
     with Engine(TINY, **OPTIONS) as engine:
@@ -170,6 +189,19 @@ def test_a_bad_upload_leaves_nothing(managed, machine):
     assert managed.http.post(f"/api/blobs/{digest_of(b'text')}", content=b"text").status_code == 201
     assert "not a GGUF" in refusal(managed.ollama.create, "mine", files={"m.gguf": digest_of(b"text")})[1]
     assert not [*machine.store.glob("blobs/*"), *machine.store.glob("uploads/*")] and not find_named("mine")
+
+
+def test_only_a_server_that_manages_takes_a_body_as_large_as_a_model(managed, monkeypatch):
+    async def gateway(scope, receive, send):
+        """As on Ray, where every body is read into memory."""
+        with pytest.raises(ApiError, match="over the limit"):
+            await receive()
+        await Response(status_code=413)(scope, receive, send)
+
+    monkeypatch.setattr(limits, "BODY_BYTES", 1000)
+    path = f"/api/blobs/{digest_of(WEIGHTS)}"
+    assert managed.http.post(path, content=WEIGHTS).status_code == 201
+    assert TestClient(guard(gateway, Access()), "http://127.0.0.1").post(path, content=WEIGHTS).status_code == 413
 
 
 def test_a_pull_ends_when_its_client_hangs_up(managed, registry, machine, monkeypatch):

@@ -72,10 +72,10 @@ def test_a_configuration_update_changes_the_tools_and_the_format(server):
     assert called({"add": [{"definition": tool("b")}], "remove": [first]}) == "b"
     assert called({"replace": [{"definition": tool("c")}]}) == "c"
     assert called({"replace": []}, {"add": [{"reference": first}]}) == "a"
-    answer = {"type": "json_schema", "name": "n", "schema": {"const": 7}}
+    answer = {"type": "json_schema", "name": "n", "schema": {"const": True}}
     update = {"type": "configuration_update", "text": {"format": answer}, "reasoning": {"effort": "none"}}
     response = server.client.responses.create(model="model", input=[update, *HELLO], reasoning={"effort": "high"})
-    assert (response.output_text.strip(), response.reasoning.effort) == ("7", "none")
+    assert (response.output_text.strip(), response.reasoning.effort) == ("true", "none")
 
 
 def test_a_chat_calls_custom_tools(server, script):

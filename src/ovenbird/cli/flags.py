@@ -40,7 +40,10 @@ class Flag(NamedTuple):
 
 
 def with_flags(**groups: Mapping[str, Flag]) -> Callable[[Command], Command]:
-    """Add each group's flags to a command. Its parameter of the group's name gets a dict of those that were given."""
+    """Add each group's flags to a command. Its parameter of the group's name gets a dict of those that were given.
+
+    If its `model` is a named model, that one's own options stand in for the `options` that were not.
+    """
 
     def decorate(command: Command) -> Command:
         @functools.wraps(command)
@@ -48,6 +51,8 @@ def with_flags(**groups: Mapping[str, Flag]) -> Callable[[Command], Command]:
             for parameter, flags in groups.items():
                 typed = {name: arguments.pop(name) for name in flags}
                 arguments[parameter] = {n: _parse(n, flags[n], v) for n, v in typed.items() if v not in (None, [])}
+            if "model" in arguments and "options" in groups:
+                arguments["options"] = _own_options(arguments["model"], groups["options"]) | arguments["options"]
             command(**arguments)
 
         parameters = [own for own in inspect.signature(command).parameters.values() if own.name not in groups]
@@ -70,6 +75,13 @@ def only(flags: Mapping[str, Flag], *names: str) -> dict[str, Flag]:
 
 def without(flags: Mapping[str, Flag], *names: str) -> dict[str, Flag]:
     return {name: flag for name, flag in flags.items() if name not in names}
+
+
+def _own_options(model: str, flags: Mapping[str, Flag]) -> dict[str, Any]:
+    from ovenbird.loading.sources import named_model
+
+    named = named_model(model)
+    return {name: value for name, value in named.options.items() if name in flags} if named else {}
 
 
 def _parse(name: str, flag: Flag, typed: Any) -> Any:

@@ -46,7 +46,7 @@ def search(
 
 @with_flags(options=only(ENGINE, "cache_dir", "quantize", "context_length"))
 def pull(model: ModelArgument, *, options: dict[str, Any]) -> None:
-    """Download or update a model from the hub or Ollama's registry, ready for use offline."""
+    """Download or update a model, from the hub or from Ollama's registry."""
     from ovenbird.loading import pulling
     from ovenbird.loading.sources import resolve
 
@@ -89,12 +89,12 @@ def list_models(as_json: JsonFlag = False, *, options: dict[str, Any]) -> None:
 
 
 @with_flags(options=only(ENGINE, "cache_dir"))
-def remove_model(model: ModelArgument, *, options: dict[str, Any]) -> None:
+def remove_model(name: ModelArgument, *, options: dict[str, Any]) -> None:
     """Delete a named model, or Ovenbird's own copies and downloads of a model. Your files and other tools' stay."""
     from ovenbird.base.options import Options
     from ovenbird.loading.removal import remove
 
-    removal = remove(model, Options(**options).cache_folder)
+    removal = remove(name, Options(**options).cache_folder)
     show(f"freed {readable_size(removal.freed)}")
     for reason in removal.left:
         show(f"left: {reason}")

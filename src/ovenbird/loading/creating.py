@@ -9,15 +9,14 @@ from ovenbird.formats.gguf import read_gguf
 from ovenbird.loading import named, pulling
 from ovenbird.loading.model_formats import MODEL_SUFFIXES
 from ovenbird.loading.ollama.modelfile import Modelfile
-from ovenbird.loading.ollama.name import HOST, PREFIX, Name
+from ovenbird.loading.ollama.name import PREFIX, Name
 from ovenbird.loading.projector import is_projector
 from ovenbird.loading.removal import releasing
 from ovenbird.loading.sources import Source, Wanted, resolve_name
 
 
 def check_name(name: str) -> None:
-    parsed = Name.parse(name)
-    if not parsed or parsed.host != HOST or name.startswith(PREFIX) or name.lower().endswith(MODEL_SUFFIXES):
+    if not Name.parse(name) or name.count("/") > 1 or name.startswith(PREFIX) or name.lower().endswith(MODEL_SUFFIXES):
         form = "NAME, NAME:TAG or OWNER/NAME:TAG, in letters, digits and ._-, and not like a file's"
         raise InputError(f"{name!r:.100} cannot be a model's name, which is {form}", field="model")
 

@@ -17,7 +17,7 @@ from ovenbird.base.progress import reporter
 from ovenbird.formats.checkpoint import WEIGHTS, is_drafter_checkpoint, is_whisper_checkpoint, read_json, weight_files
 from ovenbird.loading import hub_cache
 from ovenbird.loading.hub_files import ASSISTANT, Reference, is_checkpoint, pick_files, rank_drafters, rank_projectors
-from ovenbird.loading.remote_file import NetworkError, NotFoundError, RemoteFile, read_range
+from ovenbird.loading.remote_file import NetworkError, NotFoundError, Part, RemoteFile, read_range
 
 log = logging.getLogger(__name__)
 
@@ -118,14 +118,14 @@ class Repository:
 
         url = hf_hub_url(self._name, file, revision=self._revision)
 
-        def fetch(start: int, stop: int) -> tuple[bytes, int]:
+        def fetch(start: int, stop: int) -> Part:
             headers = build_hf_headers() | {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
             request = get_session().stream("GET", url, headers=headers, follow_redirects=True, timeout=_SILENCE_SECONDS)
             with _explained(self._reference), request as response:
                 hf_raise_for_status(response)
                 return read_range(response, start, stop)
 
-        return RemoteFile(f"{self._name}/{file}", fetch)
+        return RemoteFile(f"{self._name}/{file}", self.sizes.get(file, 0), fetch)
 
     def download(self, reference: Reference) -> Path:
         _sweep(self._name)
@@ -167,10 +167,10 @@ class Repository:
         return path
 
     def _check(self, path: Path, digest: str) -> None:
-        """The client checks only a file's size."""
+        """The client checks only a file's size. If the branch has moved on, the file's link has the newer digest."""
         with path.open("rb") as file:
             found = hashlib.file_digest(file, "sha256").hexdigest()
-        if found != digest:
+        if found != digest and not (path.is_symlink() and path.readlink().name == found):
             path.resolve().unlink()
             path.unlink(missing_ok=True)
             cause = f"{path.name} of {self._name} does not have its digest sha256:{digest}"

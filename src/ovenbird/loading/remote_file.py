@@ -3,13 +3,10 @@
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ovenbird.base.errors import ModelError
 from ovenbird.formats.open_file import OpenFile
-
-# Takes a start and a stop. Returns those bytes, or fewer at the end, and the size of the whole file.
-Fetch = Callable[[int, int], tuple[bytes, int]]
 
 MAX_HEADER_BYTES = 256 << 20
 
@@ -28,20 +25,32 @@ class NotFoundError(NetworkError):
     """The hub or the registry has no model of that name, or hides it."""
 
 
+class Part(NamedTuple):
+    """Some of a file's bytes. `size` is the whole file's, if the server says; unless `is_ranged`, it sent them all."""
+
+    content: bytes
+    size: int | None
+    is_ranged: bool
+
+
 class RemoteFile(OpenFile):
     """An `OpenFile` whose header is fetched as it is read.
 
     Once `header_size` is set, what lies beyond it is weights. Small ones, such as RoPE's factors, are fetched too.
     Large ones read as zeros, and `was_guessed` then says that whatever was concluded from them may be wrong.
+    `fetch` takes a start and a stop, and `listed_size` is for a server that gives no size.
     """
 
-    def __init__(self, name: str, fetch: Fetch) -> None:
+    def __init__(self, name: str, listed_size: int, fetch: Callable[[int, int], Part]) -> None:
         self.path = Path(name)
         self.header_size: int | None = None
         self.was_guessed = False
         self._is_cache_entry = False
         self._fetch = fetch
-        self._start, self.size = fetch(0, _FIRST_BYTES)
+        first = fetch(0, _FIRST_BYTES)
+        self.size = first.size or listed_size
+        self._start = first.content
+        self._is_ranged = first.is_ranged
         self._blocks: dict[int, bytes] = {}
 
     def check_unchanged(self) -> None:
@@ -53,7 +62,7 @@ class RemoteFile(OpenFile):
             self._extend(stop)
         if stop <= len(self._start):
             target[:] = self._start[start:stop]
-        elif len(target) <= _SMALL_TENSOR_BYTES:
+        elif self._is_ranged and len(target) <= _SMALL_TENSOR_BYTES:
             first = start - start % _BLOCK_BYTES
             if first not in self._blocks:
                 self._blocks[first] = self._exactly(first, first + _BLOCK_BYTES + _SMALL_TENSOR_BYTES)
@@ -71,17 +80,17 @@ class RemoteFile(OpenFile):
 
     def _exactly(self, start: int, stop: int) -> bytes:
         stop = min(stop, self.size)
-        content, _ = self._fetch(start, stop)
+        content = self._fetch(start, stop).content
         if len(content) != stop - start:
             raise NetworkError(f"cannot download {self.path}: it is shorter than its server says; try again")
         return content
 
 
-def read_range(response: Any, start: int, stop: int) -> tuple[bytes, int]:
-    """The result of a `Fetch`, from httpx's streamed response to a request for that range."""
+def read_range(response: Any, start: int, stop: int) -> Part:
+    """From httpx's streamed response to a request for that range."""
     ranged = _CONTENT_RANGE.fullmatch(response.headers.get("content-range", ""))
     size = int(ranged[2] if ranged else response.headers.get("content-length", 0))
-    return b"".join(pieces_from(response, start, stop)), size
+    return Part(b"".join(pieces_from(response, start, stop)), size or None, bool(ranged))
 
 
 def pieces_from(response: Any, start: int, stop: int) -> Iterator[bytes]:

@@ -129,10 +129,18 @@ def locate(model: str | os.PathLike[str], *, revision: str | None = None, progre
         return Source(str(reference), hub.download(reference), reference=reference, named=wanted.named)
 
 
+def named_model(model: str | os.PathLike[str]) -> NamedModel | None:
+    """The one that `resolve` would find."""
+    if isinstance(model, Source):
+        return model.named
+    if not isinstance(model, str) or model.startswith(PREFIX) or os.path.lexists(_expanded(model)):
+        return None
+    return find_named(model)
+
+
 def with_own_options(model: str | os.PathLike[str], given: Mapping[str, Any]) -> dict[str, Any]:
     """The options that the caller gave, over those of a named model. Nothing is downloaded."""
-    named = model.named if isinstance(model, Source) else resolve(model).named
-    own = named.options if named else {}
+    own = named.options if (named := named_model(model)) else {}
     return {**given, **{name: value for name, value in own.items() if given.get(name) is None}}
 
 
@@ -140,8 +148,7 @@ def resolve(model: str | os.PathLike[str]) -> Wanted:
     """A path that exists comes first, then a named model, and then the hub's and Ollama's names."""
     if not isinstance(model, str | os.PathLike) or not (text := os.fspath(model)) or "\0" in text:
         raise ModelError(f"model must be {MODEL_FORMS}, not {model!r:.80}")
-    path = Path(os.path.expanduser(text))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
-    if os.path.lexists(path):
+    if os.path.lexists(path := _expanded(text)):
         return Wanted(text, path)
     if not isinstance(model, str) and not text.startswith(PREFIX):
         raise _no_such_file(text)
@@ -181,6 +188,10 @@ def origin_of(text: str) -> Reference | Name:
     if not name or (is_like_path and not is_stored):
         raise _no_such_file(text)
     return name
+
+
+def _expanded(text: str) -> Path:
+    return Path(os.path.expanduser(text))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
 
 
 def _no_such_file(text: str) -> ModelError:

@@ -88,7 +88,7 @@ def programs(tmp_path):
 
 @pytest.fixture
 def scripted(monkeypatch):
-    """A server whose model says `answer(prompt)`, and keeps its `prompts`. It is recurrent, so long ones cost little."""
+    """A server whose model says `answer(prompt)`, and keeps its `prompts`. Being recurrent, it reads them fast."""
     options = {"chat_template": TEMPLATE, "threads": 1, "context_length": 1 << 17, "draft": "off"}
     with serving(fixture_path("models/mamba2/model.gguf"), options=options) as server:
         engine = server.catalog.served["model"].runner

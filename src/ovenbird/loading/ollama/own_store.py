@@ -10,6 +10,7 @@ uploads/KEY/FILE                      links to blobs that a client sent, under t
 import hashlib
 import os
 import shutil
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from filelock import BaseFileLock
 
 _LOCK_POLL_SECONDS = 0.5
+_STALLED_AFTER_SECONDS = 600
 
 
 def writable_folder() -> Path:
@@ -108,12 +110,11 @@ def abandoned() -> list[Entry]:
         digest = path.name.removesuffix(PARTIAL_SUFFIX).replace("-", ":")
         with suppress(OSError):
             status = path.stat()
-            if (
-                store.DIGEST.fullmatch(digest)
-                and digest not in wanted
-                and status.st_nlink == 1
-                and not _is_held(digest)
-            ):
+            if store.DIGEST.fullmatch(digest):
+                is_left = digest not in wanted and status.st_nlink == 1 and not _is_held(digest)
+            else:  # the hidden file of an upload
+                is_left = path.suffix == PARTIAL_SUFFIX and time.time() - status.st_mtime > _STALLED_AFTER_SECONDS
+            if is_left:
                 found.append(Entry("downloads", path, status.st_size, status.st_mtime))
     return found
 
@@ -121,30 +122,18 @@ def abandoned() -> list[Entry]:
 @contextmanager
 def receiving(digest: str) -> Iterator[Callable[[bytes], None]]:
     """A function that takes an upload piece by piece. The blob is kept only if it is what its digest says."""
-
-    def refuse() -> None:
-        raise InputError(f"{digest} is being written by another request; try again when that has ended")
-
     path = blob(digest)
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = partial_of(path)
     hashed = hashlib.sha256()
-    with locked(digest, refuse):
-        try:
-            with partial.open("wb") as file:
+    with atomic_path(path) as partial, partial.open("wb") as file:
 
-                def write(piece: bytes) -> None:
-                    hashed.update(piece)
-                    file.write(piece)
+        def write(piece: bytes) -> None:
+            hashed.update(piece)
+            file.write(piece)
 
-                yield write
-                file.flush()
-                os.fsync(file.fileno())
-            if f"sha256:{hashed.hexdigest()}" != digest:
-                raise InputError(f"the upload has the digest sha256:{hashed.hexdigest()}, and not {digest}")
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+        yield write
+        if f"sha256:{hashed.hexdigest()}" != digest:
+            raise InputError(f"the upload has the digest sha256:{hashed.hexdigest()}, and not {digest}")
 
 
 def lay_out(files: Mapping[str, str]) -> Path:

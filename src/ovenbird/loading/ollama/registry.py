@@ -22,7 +22,7 @@ from ovenbird.formats.open_file import PIECE_BYTES
 from ovenbird.loading.ollama import own_store, store
 from ovenbird.loading.ollama.name import HOST, Name
 from ovenbird.loading.ollama.store import Layer
-from ovenbird.loading.remote_file import NetworkError, NotFoundError, RemoteFile, pieces_from, read_range
+from ovenbird.loading.remote_file import NetworkError, NotFoundError, Part, RemoteFile, pieces_from, read_range
 
 log = logging.getLogger(__name__)
 
@@ -77,11 +77,11 @@ class Registry:
     def open_weights(self) -> RemoteFile:
         layer = next(layer for layer in self.layers if layer.kind == "model")
 
-        def fetch(start: int, stop: int) -> tuple[bytes, int]:
+        def fetch(start: int, stop: int) -> Part:
             with self._get(f"blobs/{layer.digest}", Range=f"bytes={start}-{stop - 1}") as response:
-                return read_range(response, start, stop)[0], _size(layer)
+                return read_range(response, start, stop)
 
-        return RemoteFile(str(self.name), lambda start, stop: self._retrying(lambda: fetch(start, stop)))
+        return RemoteFile(str(self.name), _size(layer), lambda start, stop: self._retrying(lambda: fetch(start, stop)))
 
     def pull(self) -> None:
         """Put the model in Ovenbird's store. What an earlier try has fetched is not fetched again."""

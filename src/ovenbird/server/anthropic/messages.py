@@ -102,7 +102,7 @@ class MessagesRequest(ConversationRequest):
 
     def _functions(self) -> list[Function]:
         """The tools that are on offer after every addition and removal."""
-        tools = list(self.tools)
+        added: dict[str, ClientTool] = {}
         withdrawn: set[str] = set()
         for change in (change for turn in self.messages for change in turn.tool_changes):
             match change.tool:
@@ -111,14 +111,18 @@ class MessagesRequest(ConversationRequest):
                 case ToolName(type="tool_reference", name=name):
                     withdrawn.discard(name)
                 case ToolDefinition(definition=ClientTool(name=name) as tool) if change.type == "tool_addition":
-                    tools = [*(other for other in tools if getattr(other, "name", None) != name), tool]
+                    added[name] = tool
                     withdrawn.discard(name)
-            if len(tools) > limits.TOOLS:
-                raise ApiError(f"with those that it adds, it has more than {limits.TOOLS} tools", field="messages")
-        for hosted in tools:
-            if isinstance(hosted, BuiltInTool):
-                skip("hosted tool", hosted.type)
-        return [tool.function() for tool in tools if isinstance(tool, ClientTool) and tool.name not in withdrawn]
+        tools = []
+        for declared in self.tools:
+            if isinstance(declared, BuiltInTool):
+                skip("hosted tool", declared.type)
+            elif declared.name not in added:
+                tools.append(declared)
+        functions = [tool.function() for tool in (*tools, *added.values()) if tool.name not in withdrawn]
+        if len(functions) > limits.TOOLS:
+            raise ApiError(f"{len(functions):,} tools are over the limit of {limits.TOOLS}", field="messages")
+        return functions
 
     def _tool_settings(self) -> Json:
         functions = self._functions()

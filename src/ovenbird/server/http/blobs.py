@@ -24,13 +24,16 @@ def add_blobs(app: fastapi.FastAPI, catalog: Catalog) -> None:
             raise ApiError("a blob's name is sha256: and 64 hexadecimal digits")
         return digest
 
+    def is_here(digest: str) -> bool:
+        return store.blob_path(store.own_folder(), digest).exists()
+
     async def has_blob(request: fastapi.Request) -> Response:
-        return Response(
-            status_code=200 if store.blob_path(store.own_folder(), checked_digest(request)).exists() else 404
-        )
+        return Response(status_code=200 if is_here(checked_digest(request)) else 404)
 
     async def add_blob(request: fastapi.Request) -> Response:
         digest = checked_digest(request)
+        if is_here(digest):
+            return Response(status_code=200)
         with as_api_errors(), ExitStack() as upload:
             write = upload.enter_context(own_store.receiving(digest))
             pending = bytearray()

@@ -24,9 +24,12 @@ _LOCAL_ORIGIN = re.compile(
 )
 
 
-def guard(app: ASGIApp, access: Access) -> ASGIApp:
-    """Wrap `app`, innermost first. CORS comes outside the refusals, so that an allowed page can read them."""
-    guarded = _Admission(_Connection(app), access)
+def guard(app: ASGIApp, access: Access, *, takes_blobs: bool = False) -> ASGIApp:
+    """Wrap `app`, innermost first. CORS comes outside the refusals, so that an allowed page can read them.
+
+    Only an app that `takes_blobs` writes a model's file to the disk as it arrives, and may be sent one.
+    """
+    guarded = _Admission(_Connection(app, takes_blobs), access)
     methods = ("GET", "HEAD", "POST", "DELETE")
     with_cors = CORSMiddleware(guarded, (), methods, ("*",), allow_origin_regex=".*", expose_headers=("Retry-After",))
 
@@ -104,12 +107,13 @@ class _Admission:
 class _Connection:
     """The guard that bounds the body as the app reads it, and then cancels the app if the client hangs up."""
 
-    def __init__(self, app: ASGIApp) -> None:
+    def __init__(self, app: ASGIApp, takes_blobs: bool) -> None:
         self._app = app
+        self._takes_blobs = takes_blobs
         self._bodies: set[_Body] = set()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        body = _Body(scope, receive, self._bodies)
+        body = _Body(scope, receive, self._bodies, is_blob=self._takes_blobs and scope["path"].startswith(BLOBS))
         answered = False
 
         async def noting_the_end(message: Message) -> None:
@@ -139,11 +143,10 @@ class _Connection:
 class _Body:
     """A request's body as it arrives. One that is kept in memory joins the others `in_memory`, which share a limit."""
 
-    def __init__(self, scope: Scope, receive: Receive, in_memory: set["_Body"]) -> None:
+    def __init__(self, scope: Scope, receive: Receive, in_memory: set["_Body"], *, is_blob: bool) -> None:
         self.read = asyncio.Event()
         self._receive = receive
         self._in_memory = in_memory
-        is_blob = scope["path"].startswith(BLOBS)
         self._is_upload = is_blob or scope["path"] in FORM_ROUTES
         self._limit = limits.BLOB_BYTES if is_blob else limits.UPLOAD_BYTES if self._is_upload else limits.BODY_BYTES
         self._announced = int(Headers(scope=scope).get("content-length", 0))

@@ -48,7 +48,7 @@ def bind(access: Access) -> socket.socket:
 
 def build_server(catalog: Catalog, access: Access) -> uvicorn.Server:
     metrics = Metrics(catalog)
-    app: ASGIApp = metrics.counting(guard(create_app(catalog, metrics), access))
+    app: ASGIApp = metrics.counting(guard(create_app(catalog, metrics), access, takes_blobs=catalog.models.manage))
     config = uvicorn.Config(
         app,
         interface="asgi3",
