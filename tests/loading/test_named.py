@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from ovenbird import Engine, InputError, ModelError, OptionError
+from ovenbird import Engine, InputError, ModelError, OptionError, Transcriber
 from ovenbird.loading.named import delete_named, find_named, save_named
 from ovenbird.loading.ollama.modelfile import Modelfile
 from ovenbird.loading.sources import locate
@@ -128,6 +128,17 @@ def test_a_file_that_cannot_be_read_is_never_written_and_stops_no_path(machine, 
         with pytest.raises(OptionError, match=message):
             use()
     assert (machine.config.read_bytes(), locate(str(GGUF)).path) == (content, GGUF)
+
+
+def test_a_named_speech_model_has_its_options_unless_the_caller_gives_others(machine, monkeypatch):
+    def refuse(source, options):
+        raise ModelError(f"{source.label} on {options.device} in {options.quantize}")
+
+    machine.config.write_text(f"[models.ears]\nsource = '{GGUF}'\ndevice = 'reference'\nquantize = 'q8_0'")
+    monkeypatch.setattr("ovenbird.speech.transcriber.open_whisper", refuse)
+    for given, device in (({}, "reference"), ({"device": "cpu"}, "cpu")):
+        with pytest.raises(ModelError, match=f"ears on {device} in q8_0"):
+            Transcriber("ears", **given)
 
 
 def test_a_batch_is_answered_again_when_its_named_model_has_changed(machine, tmp_path):
