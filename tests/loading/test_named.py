@@ -288,7 +288,7 @@ def test_a_mistake_in_a_modelfile_names_its_line(text, message):
         Modelfile.parse(text, "Modelfile")
 
 
-@pytest.mark.parametrize("source", ["tiny", "owner/seeing:F16"])
+@pytest.mark.parametrize("source", ["tiny", pytest.param("owner/seeing:F16", marks=pytest.mark.peers)])
 def test_a_download_that_a_named_model_runs_goes_only_with_that(registry, hub, machine, source):
     registry.add("library/tiny:latest")
     for name in ("one", "two"):

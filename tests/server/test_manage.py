@@ -117,6 +117,7 @@ def test_open_webuis_requests(managed):
     assert names(managed) == set()
 
 
+@pytest.mark.peers
 def test_a_name_with_an_owner_is_the_hubs_or_else_the_registrys(managed, registry):
     registry.add("someone/tiny:1b")
     pulled = {"hf.co/owner/gguf:F16": "owner/gguf:F16", "owner/checkpoint": "owner/checkpoint"}
@@ -164,7 +165,13 @@ def test_ollamas_store_and_the_models_that_were_given_stay(registry, ollama, mac
     assert manifest.exists() and not list(machine.store.glob("blobs/*"))
 
 
-@pytest.mark.parametrize("place", ["models/llama/model.gguf", "split", "models/llama/checkpoint"])
+@pytest.mark.parametrize(
+    "place",
+    [
+        "models/llama/model.gguf",
+        *(pytest.param(place, marks=pytest.mark.peers) for place in ("split", "models/llama/checkpoint")),
+    ],
+)
 def test_a_model_is_made_of_uploads_and_takes_them_along_when_it_goes(managed, machine, place):
     path = fixture_path(place)
     client = managed.ollama
@@ -307,6 +314,7 @@ def test_ps_the_log_and_the_stream_show_how_far_a_prompt_has_come(server, engine
     assert secret[0]["content"][:20] not in caplog.text
 
 
+@pytest.mark.peers
 def test_stop(machine, catalog):
     with serving(TINY, options=OPTIONS, keep_alive=90) as server:
         address = ("--port", server.port)

@@ -74,6 +74,7 @@ def test_a_pull_that_is_cut_off_leaves_no_model_and_is_resumed(registry, machine
     assert not honours_ranges or registry.ranges[-2] == (len(WEIGHTS) // 2, len(WEIGHTS))
 
 
+@pytest.mark.peers
 def test_a_pull_that_is_killed_leaves_no_model_and_is_resumed_or_cleared(registry, machine):
     registry.add("library/tiny:latest")
     registry.stalled = BLOB
