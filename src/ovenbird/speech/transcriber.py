@@ -12,7 +12,7 @@ from ovenbird.base.errors import InputError, OptionError, StateError
 from ovenbird.base.options import Options
 from ovenbird.formats.sound import SAMPLE_RATE
 from ovenbird.formats.sound.recording import Audio, open_recording
-from ovenbird.loading.sources import locate
+from ovenbird.loading.sources import locate, with_own_options
 from ovenbird.models.whisper import build_whisper
 from ovenbird.speech.decoding import Decoder, Reading, Task
 from ovenbird.speech.languages import find_language
@@ -29,6 +29,10 @@ _HOTTEST = 2.0
 _MAX_CHARACTERS_PER_TOKEN = 64
 
 
+class _Unsaid(str):
+    """A default that yields to a named model's own option, which the same word from the caller does not."""
+
+
 class Transcriber:
     """Speech to text with a Whisper model: a hub id, a checkpoint folder or a whisper.cpp `ggml-*.bin` file.
 
@@ -39,25 +43,27 @@ class Transcriber:
         self,
         model: str | os.PathLike[str],
         *,
-        device: str = "cpu",
+        device: str = _Unsaid("cpu"),
         threads: int | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
         quantize: str | None = None,
         mode: str | None = None,
         device_properties: Mapping[str, Any] | None = None,
     ) -> None:
-        options = Options(
-            device=device,
-            threads=threads,
-            cache_dir=cache_dir,
-            quantize=quantize,
-            mode=mode,
-            device_properties=device_properties or {},
-        )
+        given = {
+            "device": None if isinstance(device, _Unsaid) else device,
+            "threads": threads,
+            "cache_dir": cache_dir,
+            "quantize": quantize,
+            "mode": mode,
+            "device_properties": device_properties or None,
+        }
+        chosen = with_own_options(model, given)
+        options = Options(**{name: chosen[name] for name in given if chosen[name] is not None})
         source = locate(model)
         stamps = source.stamps()
         file = open_whisper(source, options)
-        self.name = source.name
+        self.name = source.label
         self._model = build_whisper(file)
         vocabulary = Vocabulary.from_metadata(file.metadata, str(file.path))
         self._tokens = Tokens(vocabulary, self._model.vocabulary_size, file.path)
