@@ -26,11 +26,13 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=usable_cores(), help="for each side (default: %(default)s)")
     parser.add_argument("--rounds", type=int, default=3, help="of each race (default: %(default)s)")
     parser.add_argument("--ik", type=Path, metavar="PATH", help="the llama-bench of ik_llama.cpp, as a peer")
+    parser.add_argument("--llama-tools", type=Path, metavar="PATH", help="the folder with llama.cpp's programs")
     arguments = parser.parse_args()
     if min(arguments.threads, arguments.rounds) < 1:
         parser.error("--threads and --rounds must be at least 1")
 
-    setup = Setup(arguments.models, arguments.threads, arguments.rounds, arguments.files, arguments.ik)
+    peers = (arguments.ik, arguments.llama_tools)
+    setup = Setup(arguments.models, arguments.threads, arguments.rounds, arguments.files, *peers)
     results = arguments.results or arguments.models / "results.json"
     for name in arguments.races:
         if name == "models":

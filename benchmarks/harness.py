@@ -28,6 +28,7 @@ class Setup:
     rounds: int
     files: Sequence[str] = ()
     ik: Path | None = None  # the llama-bench of ik_llama.cpp
+    llama_tools: Path | None = None  # the folder with llama.cpp's programs
 
     def model(self, name: str) -> Path:
         """The GGUF file of a name in `benchmarks.models.FILES`, made on first use."""

@@ -6,4 +6,11 @@ The search itself is native code, in `backends/cpu/kernels/rounding.py`. Around 
     grids        what each type can hold, and its bytes
     rounding     one matrix to one type
     importance   which columns matter most, where there is no text to tell
+    texts        the tokens to calibrate with
+    stages       a model cut before each of its products, so that it runs without being in memory whole
+    statistics   from a matrix's inputs to the order and the feedback with which to round it
+    calibration  rounding a model stage by stage, towards the original's results
+    journal      what a calibration has done so far, so that it can resume
+    sizing       each matrix's measured harm, and the types that do the least within a size
+    divergence   the measure of harm
 """

@@ -82,16 +82,18 @@ class Rounder:
     def _round_piece(self, piece: Tensor, kind: TensorType, guide: Guide | None) -> Rounded:
         if kind == piece.type:
             return Rounded(piece.data)
-        guide = guide or Guide.weighing(np.ones(piece.shape[-1]))
+        feeds_back = guide is not None and guide.shares is not None
         try:
             with np.errstate(over="raise", invalid="ignore"):
-                if kind in FLOAT_TYPES or (kind == TensorType.Q8_0 and guide.shares is None):  # no search is needed
+                if kind in FLOAT_TYPES or (kind == TensorType.Q8_0 and not feeds_back):  # a search would gain nothing
                     return Rounded(Tensor.from_array(piece.name, piece.to_array(), kind).data)
-                return self._search(piece, kind, guide)
+                return self.search(piece, kind, guide)
         except FloatingPointError as error:
             raise OptionError(f"{piece.name} has values that {kind.name} cannot hold; leave quantize out") from error
 
-    def _search(self, piece: Tensor, kind: TensorType, guide: Guide) -> Rounded:
+    def search(self, piece: Tensor, kind: TensorType, guide: Guide | None) -> Rounded:
+        """A few rows, on this thread. Raises `FloatingPointError` if the type cannot hold them."""
+        guide = guide or Guide.weighing(np.ones(piece.shape[-1]))
         grid = GRIDS[kind]
         if piece.type not in FLOAT_TYPES:
             piece = Tensor.from_array(piece.name, piece.to_array())
