@@ -16,8 +16,8 @@ TOKENS = 4096
 TEXTS = {"calibration": ("specialnames",), "judging": ("execmodel", "debugger")}
 SOURCES = {"SmolLM2-135M": "HuggingFaceTB/SmolLM2-135M-Instruct", "GPT-2": "openai-community/gpt2"}
 TYPES = (("SmolLM2-135M", "Q4_0"), ("GPT-2", "Q4_K_M"), ("GPT-2", "Q3_K_M"))
-SIZED_MODEL = "SmolLM2-135M"
-SIZED_RIVALS = ("IQ4_NL", "IQ4_XS", "Q4_0", "Q3_K_M")  # the best of those that are no larger than the first
+SMALL_MODEL = "SmolLM2-135M"
+SIZED_RIVAL = "IQ4_NL"  # the finest of llama.cpp's types at 4.5 bits for rows that are too short for K types
 WITH_MATRIX = "llama.cpp with an importance matrix"
 
 
@@ -25,9 +25,8 @@ def run(setup: Setup) -> Iterator[Result]:
     for model, kind in TYPES:
         yield uncalibrated(tools_for(setup, model), kind)
         yield calibrated(tools_for(setup, model), kind)
-    for model, kind in TYPES[:2]:
-        yield self_calibrated(tools_for(setup, model), kind)
-    yield sized(tools_for(setup, SIZED_MODEL))
+    yield self_calibrated(tools_for(setup, SMALL_MODEL), "Q4_0")
+    yield sized(tools_for(setup, SMALL_MODEL))
 
 
 def tools_for(setup: Setup, model: str) -> LlamaTools:
@@ -59,10 +58,8 @@ def self_calibrated(tools: LlamaTools, kind: str) -> Result:
 
 
 def sized(tools: LlamaTools) -> Result:
-    sizes = {kind: tools.rival(kind, calibrated=True).stat().st_size for kind in SIZED_RIVALS}
-    fitting = [kind for kind in SIZED_RIVALS if sizes[kind] <= sizes[SIZED_RIVALS[0]]]
-    best = min(fitting, key=lambda kind: tools.rival_divergence(kind, calibrated=True))
-    return _race(tools, "by `--size`", best, 0.8, size=sizes[best], calibration=tools.calibration)
+    size = tools.rival(SIZED_RIVAL, calibrated=True).stat().st_size
+    return _race(tools, "by `--size`", SIZED_RIVAL, 0.8, size=size, calibration=tools.calibration)
 
 
 def _race(tools: LlamaTools, how: str, kind: str, target: float, **options: object) -> Result:

@@ -156,6 +156,12 @@ def test_an_encoder_is_calibrated_on_a_file_only(text, out):
         convert(original, out, quantize="q4_0", calibration="self")
 
 
+@pytest.mark.peers
+def test_a_quantised_source_is_calibrated_from_its_true_values(text, out):
+    source = fixture_path("quantised-checkpoints/gptq-desc-act/checkpoint")
+    assert divergence(*convert(source, out, quantize="q5_0", calibration=text, threads=1), source) < 0.01
+
+
 def test_a_long_text_is_sampled_all_over():
     sequences = texts.sequences_of(list(range(1, 10_001)), [0], 101, 303)
     assert sequences[:, :2].tolist() == [[0, 1], [0, 4901], [0, 9901]]
@@ -184,7 +190,7 @@ def test_what_cannot_be_done_is_refused(options, error, message, out, tmp_path, 
 
 
 def test_perplexity_measures_the_departure_from_a_reference(text):
-    text.write_text("The ovenbird builds a dome of clay.\n" * 20)
+    text.write_text(" ".join(f"{n} ovenbirds build {n * n} domes." for n in range(40)))
 
     def measure(model, *flags):
         flags = (*flags, "--context-length=256", "--chunks=2", "--device=reference", "--json")
@@ -194,7 +200,7 @@ def test_perplexity_measures_the_departure_from_a_reference(text):
     found = measure(fixture_path("quants/Q4_0.gguf"), "--reference", original)
     assert found["reference_perplexity"] == pytest.approx(measure(original)["perplexity"], rel=1e-3)
     # What `llama-perplexity -c 256 --chunks 2 --kl-divergence` printed for these files and this text.
-    assert (found["kl_divergence"], found["top_token_agreement"]) == pytest.approx((0.027133, 0.67323), rel=1e-3)
+    assert (found["kl_divergence"], found["top_token_agreement"]) == pytest.approx((0.021982, 0.65748), rel=1e-3)
     other = fixture_path("made/bert/model.gguf")
     assert (
         "another vocabulary"

@@ -3,10 +3,12 @@ import numpy as np
 import pytest
 
 from ovenbird import Engine, ModelError
+from ovenbird.base.options import Options
 from ovenbird.conversion import convert
 from ovenbird.formats.gguf import read_gguf
 from ovenbird.formats.gguf_writer import Entry
 from ovenbird.formats.tensor import Tensor, TensorType
+from ovenbird.loading.readers import load_model
 from ovenbird.models.convert.conversion import Planned
 from ovenbird.quantise.importance import guess_guide
 from ovenbird.quantise.mixes import MIXES, choose_types
@@ -56,6 +58,13 @@ def test_an_engine_takes_a_mix_and_short_rows_get_a_type_that_is_as_fine():
     with Engine(fixture_path("models/llama/checkpoint"), quantize="q4_k_m", device="reference") as engine:
         assert {node.op.tensor.type.name for node in engine.graph.weights} >= {"Q5_0", "Q8_0"}
         assert relative_error(engine.logits(tokens), expected) < 0.25
+
+
+def test_an_engines_q4_0_is_rounded_as_it_was_when_sessions_were_saved_with_it():
+    checkpoint = fixture_path("models/llama/checkpoint")
+    exact, rounded = (load_model(checkpoint, Options(quantize=kind)).file.tensors for kind in (None, "q4_0"))
+    for name, tensor in rounded.items():
+        assert tensor.data.tobytes() == gguf.quants.quantize(exact[name].to_array(), tensor.type).tobytes()
 
 
 def test_half_of_the_layers_are_favoured():

@@ -90,7 +90,7 @@ def _outline(plan: FilePlan, path: Path) -> ModelFile:
 def _merged(tuning: Tuning, name: str, original: Planned | None, base: Path) -> Planned:
     whole = tuning.trained.get(name) or tuning.copies.get(name)
     start = Planned.of(whole) if whole else original
-    tuning.check_fits(name, start and start.shape, base)
+    tuning.check_fits(name, start.shape if start else None, base)
     assert start
     return _Merged(
         start.shape,

@@ -21,6 +21,7 @@ from ovenbird.conversion.own_text import write_sequences
 from ovenbird.formats.gguf import read_gguf
 from ovenbird.formats.gguf_writer import header_of
 from ovenbird.formats.model_file import ModelFile
+from ovenbird.formats.quants import FLOAT_TYPES, WEIGHT_TYPES
 from ovenbird.formats.tensor import TensorType
 from ovenbird.graph import Graph
 from ovenbird.loading.convert_output import FilePlan
@@ -51,9 +52,13 @@ class Recipe:
 def write_calibrated(plan: FilePlan, stored: Path | None, target: Path, recipe: Recipe, options: Options) -> None:
     """`stored` is a GGUF file that holds the plan's weights as they are, if there is one."""
     with _work_folder(target, options) as folder:
-        if stored is None:
+        types = plan.types(None)
+        widened = {
+            name: TensorType.F16 for name, kind in types.items() if kind in WEIGHT_TYPES and kind not in FLOAT_TYPES
+        }
+        if stored is None or widened:  # a product with quantised weights would round its inputs too
             stored = folder / _ORIGINAL
-            plan.write(stored, plan.types(None), None, options, reporter("Reading the original"))
+            plan.write(stored, types | widened, None, options, reporter("Reading the original"))
         _Run(plan, respell(read_gguf(stored)), folder, recipe, options).write(target)
 
 
@@ -95,7 +100,7 @@ class _Run:
         entries = {
             name: entry
             for name, entry in plan.entries(types).items()
-            if entry.type in GRIDS and entry.type != self._original.tensors[name].type
+            if entry.type in GRIDS and entry.type != plan.tensors[name].type
         }
         journal = Journal(self._folder, entries)
         rounded = calibrate(self._graph, self._sequences(), entries, journal, self._options, reporter("Calibrating"))

@@ -66,8 +66,10 @@ class FilePlan:
                 for piece in planned.pieces():
                     yield piece, types[name], guide
 
+        # A saved session names its weights, so an engine's own copy as Q4_0 to Q8_0 must never change.
+        rounder = Rounder(options, searches=not (for_cache and mix is not None and mix.output == TensorType.Q8_0))
         entries = replace(self, tensors=tensors).entries(types)
-        write_gguf(target, self.header_values(entries, mix), entries, Rounder(options).encode(pieces()), progress)
+        write_gguf(target, self.header_values(entries, mix), entries, rounder.encode(pieces()), progress)
 
 
 def chosen_type(quantize: str | None) -> Mix | None:

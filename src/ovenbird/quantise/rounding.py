@@ -48,10 +48,14 @@ class Rounded(NamedTuple):
 
 
 class Rounder:
-    """The means to quantise on this processor. The result does not depend on the number of threads."""
+    """The means to quantise on this processor. The result does not depend on the number of threads.
 
-    def __init__(self, options: Options) -> None:
+    Unless it `searches`, a scale follows from its block's extremes, which only the types from Q4_0 to Q8_0 allow.
+    """
+
+    def __init__(self, options: Options, *, searches: bool = True) -> None:
         self._options = options
+        self._searches = searches
 
     def encode(self, pieces: Iterable[tuple[Tensor, TensorType, Guide | None]]) -> Iterator[np.ndarray]:
         """The bytes of each piece in the type that comes with it."""
@@ -82,10 +86,10 @@ class Rounder:
     def _round_piece(self, piece: Tensor, kind: TensorType, guide: Guide | None) -> Rounded:
         if kind == piece.type:
             return Rounded(piece.data)
-        feeds_back = guide is not None and guide.shares is not None
+        gains = kind != TensorType.Q8_0 or (guide is not None and guide.shares is not None)
         try:
             with np.errstate(over="raise", invalid="ignore"):
-                if kind in FLOAT_TYPES or (kind == TensorType.Q8_0 and not feeds_back):  # a search would gain nothing
+                if kind in FLOAT_TYPES or not (self._searches and gains):
                     return Rounded(Tensor.from_array(piece.name, piece.to_array(), kind).data)
                 return self.search(piece, kind, guide)
         except FloatingPointError as error:

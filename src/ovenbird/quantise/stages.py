@@ -34,7 +34,7 @@ class Tape:
         self.shape = tuple(shape)
         self.dtype = dtype
         self.item_bytes = math.prod(shape) * np.dtype(dtype).itemsize
-        self._file = tempfile.SpooledTemporaryFile(_TAPE_MEMORY, dir=folder)  # noqa: SIM115 (it closes with the tape)
+        self._file = tempfile.SpooledTemporaryFile(_TAPE_MEMORY, dir=str(folder))  # noqa: SIM115 (it closes with the tape)
         self._count = 0
 
     def append(self, values: np.ndarray) -> None:
@@ -92,7 +92,7 @@ class Stage:
         def change(node: Node, has_one_reader: object) -> Node | None:
             assert isinstance(node.op, ops.Weight)
             tensor = changed.get(node.op.tensor.name)
-            return tensor and replace(node, op=ops.Weight(replace(tensor, shape=node.op.tensor.shape)))
+            return replace(node, op=ops.Weight(replace(tensor, shape=node.op.tensor.shape))) if tensor else None
 
         graph = rewrite(self.graph, [Pass("changed weights", ops.Weight, change)])
         with closing(compile_graph(graph, replace(options, map_weights=False), length, chunk=length)) as program:
