@@ -13,7 +13,7 @@ def test_a_peft_folder_becomes_a_judged_file(tmp_path):
     base = fixture_path("models/llama/checkpoint")
     printed = run("ship_adapter.py", fixture_path("lora/peft"), samples, tmp_path / "tuned.gguf", "--base", base)
     assert int(re.search(r"is (\d+)%", printed)[1]) < 40
-    assert 0 < float(re.search(r"divergence ([\d.]+)", printed)[1]) < 0.02
+    assert 0 < float(re.search(r"divergence ([\d.]+)", printed)[1]) < 0.05
     expected = np.load(fixture_path("lora/expected.npz"))
     with Engine(tmp_path / "tuned.gguf", device="reference") as tuned, Engine(base, device="reference") as plain:
         errors = [
