@@ -20,6 +20,7 @@ from ovenbird.base.errors import (
 
 if TYPE_CHECKING:
     from ovenbird.backends.standalone import run_graph
+    from ovenbird.conversion import convert
     from ovenbird.engine import Engine
     from ovenbird.keywords import CallSettings, EngineOptions, ScoreSettings, SessionSettings
     from ovenbird.results import (
@@ -76,12 +77,14 @@ __all__ = [
     "Transcript",
     "Usage",
     "Word",
+    "convert",
     "run_graph",
 ]
 
 # Imported on first use, so that `ovenbird --help` pays for none of them.
 _HOMES = {
     "backends.standalone": ["run_graph"],
+    "conversion": ["convert"],
     "engine": ["Engine"],
     "keywords": ["CallSettings", "EngineOptions", "ScoreSettings", "SessionSettings"],
     "results": [

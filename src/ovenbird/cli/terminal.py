@@ -6,6 +6,7 @@ import re
 import stat
 import sys
 import threading
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from rich.progress import Progress, ProgressColumn
 
 MAX_FILE_BYTES = 256 << 20
+_LINE_SECONDS = 10  # between reports of progress to a file or a pipe
 
 # All of Unicode's controls but tabs and line ends, and the two marks that make text run backwards.
 _CONTROLS = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202d\u202e]|\r(?!\n)")
@@ -135,7 +137,7 @@ def new_progress(*columns: "ProgressColumn", transient: bool = False) -> "Progre
 
 @contextmanager
 def progress_bars() -> Iterator[None]:
-    """Show the library's downloads and conversions: as a bar on a terminal, otherwise as one line each."""
+    """Show the library's downloads and conversions: as a bar on a terminal, otherwise as a line now and then."""
     bar = _Bar()
     try:
         with listening(bar.update):
@@ -148,6 +150,7 @@ class _Bar:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._task = ""
+        self._last_line = 0.0
         self._display: Progress | None = None
 
     def update(self, task: str, done: int, total: int) -> None:
@@ -158,6 +161,8 @@ class _Bar:
                 self._start(total)
             if self._display:
                 self._display.update(self._display.task_ids[0], completed=done, total=total)
+            elif done < total and time.monotonic() - self._last_line > _LINE_SECONDS:
+                self._write_line(f"{task}: {done / total:.0%}")
             if done >= total:
                 self.stop()
 
@@ -166,9 +171,13 @@ class _Bar:
             self._display.stop()
         self._display = None
 
+    def _write_line(self, text: str) -> None:
+        self._last_line = time.monotonic()
+        note(text)
+
     def _start(self, total: int) -> None:
         if not sys.stderr.isatty():
-            note(f"{self._task} ({readable_size(total)})")
+            self._write_line(f"{self._task} ({readable_size(total)})")
             return
         from rich import progress, table
 

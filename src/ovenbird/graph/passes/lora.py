@@ -24,9 +24,15 @@ def scale_key(index: int) -> str:
     return f"lora.{index}.scale"
 
 
+def lookup_key(table: str) -> str:
+    """The name of a change to a table's rows as tokens look them up. Its `down` is [tokens, rank]."""
+    return f"{table}.lookup"
+
+
 def adaptable_matrices(graph: Graph) -> dict[str, tuple[int, ...]]:
     """The shape of each matrix that an adapter can change, by its tensor's name."""
-    return {tensor.name: tensor.shape for node in graph.nodes if (tensor := _matrix_of(node))}
+    tables = {lookup_key(tensor.name): tensor.shape for node in graph.nodes if (tensor := _table_of(node))}
+    return tables | {tensor.name: tensor.shape for node in graph.nodes if (tensor := _matrix_of(node))}
 
 
 def with_adapters(graph: Graph, adapters: Sequence[AdapterWeights]) -> Graph:
@@ -48,7 +54,25 @@ def with_adapters(graph: Graph, adapters: Sequence[AdapterWeights]) -> Graph:
                 y = g.add(y, g.mul_mat(g.weight(change.up), g.mul(g.mul_mat(g.weight(change.down), x), scale)))
         return y
 
-    return rewrite(graph, [Pass("lora", ops.MulMat, adapt)])
+    def adapt_lookup(lookup: Node, _: Callable[[Node], bool]) -> Node | None:
+        if not (table := _table_of(lookup)):
+            return None
+        y = lookup
+        for adapter, scale in zip(adapters, per_token, strict=True):
+            if change := adapter.get(lookup_key(table.name)):
+                low = g.get_rows(g.weight(change.down), lookup.inputs[1])
+                y = g.add(y, g.mul_mat(g.weight(change.up), g.mul(low, scale)))
+        return y
+
+    return rewrite(graph, [Pass("lora", ops.MulMat, adapt), Pass("lora of tables", ops.GetRows, adapt_lookup)])
+
+
+def _table_of(node: Node) -> Tensor | None:
+    if isinstance(node.op, ops.GetRows) and node.inputs[1].op == ops.BatchInput("tokens"):
+        match node.inputs[0].op:
+            case ops.Weight(tensor):
+                return tensor
+    return None
 
 
 def _matrix_of(node: Node) -> Tensor | None:
