@@ -43,8 +43,11 @@ test-npu: .venv/base
 	PYTHON=$(BIN)/python tests/systems/under_wine.sh .venv-windows -m pytest -q tests/systems/npu_compiler.py
 
 # Needs micromamba. It runs all of the gpu backend's tests on a software driver; `make test` runs a few on any adapter.
+# Without the driver the tests would all skip, so it is looked for first. Most of their time goes to compiling kernels
+# that run once, so the driver is told not to optimise them.
 test-gpu: .venv/test
-	tests/systems/on_software_gpu.sh .venv-vulkan $(BIN)/pytest -q -n 2 -m "" tests/backends/gpu
+	tests/systems/on_software_gpu.sh .venv-vulkan $(BIN)/ovenbird devices | grep llvmpipe
+	GALLIVM_PERF=nopt tests/systems/on_software_gpu.sh .venv-vulkan $(BIN)/pytest -q -n 2 -m "" tests/backends/gpu
 
 fuzz: .venv/test
 	$(BIN)/python -m pip install -q --group fuzz

@@ -310,7 +310,7 @@ def _checked(options: Mapping[str, Any], chat_template: object, draft: object, p
         message = f"chat_template must be the text of a Jinja template, not {chat_template!r:.80}"
         raise OptionError(message, field="chat_template")
     if not isinstance(draft, str | os.PathLike | None):
-        message = f"draft must be 'auto', 'off', 'lookup' or the name of a smaller model, not {draft!r:.80}"
+        message = f"draft must be 'auto', 'off', 'lookup', 'own' or the name of a smaller model, not {draft!r:.80}"
         raise OptionError(message, field="draft")
     if progress is not None and not callable(progress):
         message = f"progress must be a function of a task's name, its bytes done and in all, not {progress!r:.80}"

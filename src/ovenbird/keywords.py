@@ -19,7 +19,7 @@ class EngineOptions(TypedDict, total=False):
     cache_memory: int | None
     """The most bytes for all sessions' caches, taken as they are used."""
     cache_type: Literal["f16", "q8_0"] | None
-    """Keep keys and values as f16 or, on cpu, as q8_0, which is smaller and not exact."""
+    """Keep keys and values as f16 or, on cpu and gpu, as the smaller and inexact q8_0."""
     precision: Literal["f32", "bf16"] | None
     """With bf16, a processor that has bfloat16 may round activations to it, which is faster and less exact."""
     chunk_size: int | None

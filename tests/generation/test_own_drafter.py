@@ -367,6 +367,13 @@ def test_a_drafter_is_no_model_and_needs_our_kernels():
         engine_of("gemma4", device="openvino", draft=assistant)
 
 
+def test_own_asks_for_the_drafter_that_the_default_would_find():
+    with engine_of("qwen35", device="reference", draft="own") as engine:
+        assert_drafts_as_trained(engine, "qwen35")
+    with pytest.raises(OptionError, match="no drafter of its own"):
+        engine_of(fixture_path("models/llama/model.gguf"), draft="own")
+
+
 def test_few_pages_are_enough(three):
     with engine_of("qwen35", draft="off") as plain:
         wanted = [started(plain, prompt(n), **GREEDY).predict().tokens for n in range(3)]

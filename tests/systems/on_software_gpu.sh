@@ -9,5 +9,6 @@ folder=$(realpath -m "$1")
 shift
 driver=$folder/share/vulkan/icd.d/lvp_icd.$(uname -m).json
 [[ -f $driver ]] ||
-    micromamba create --yes --quiet --prefix "$folder" --channel conda-forge mesa-lavapipe libvulkan-loader >&2
+    micromamba create --yes --quiet --prefix "$folder" --override-channels --channel conda-forge \
+        mesa-lavapipe libvulkan-loader >&2
 LD_LIBRARY_PATH=$folder/lib VK_DRIVER_FILES=$driver exec "$@"

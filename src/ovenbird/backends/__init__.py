@@ -26,7 +26,7 @@ def compile_graph(graph: Graph, options: Options, context: int, *, chunk: int | 
     """A program on `options.device` for sequences of up to `context` tokens. `chunk` overrides the option."""
     backend = find_backend(options)
     if options.cache_type not in backend.cache_types:
-        raise OptionError(f"cache_type={options.cache_type!r} needs device='cpu'", field="cache_type")
+        raise OptionError(f"cache_type={options.cache_type!r} needs device='cpu' or 'gpu'", field="cache_type")
     chunk = chunk or options.chunk_size or DEFAULT_CHUNK
     memory = options.cache_memory or BUDGET.cache_share(resident_bytes(graph))
     kv_share = _KV_SHARES[options.cache_type]

@@ -45,7 +45,9 @@ class Options:
         neutral=True,
     )
     cache_type: str = declare(
-        "f16", one_of(*CACHE_TYPES), "Keep keys and values as f16 or, on cpu, as q8_0, which is smaller and not exact."
+        "f16",
+        one_of(*CACHE_TYPES),
+        "Keep keys and values as f16 or, on cpu and gpu, as the smaller and inexact q8_0.",
     )
     precision: str = declare(
         "f32",

@@ -173,7 +173,7 @@ def _flag(declared: Declaration) -> Flag:
 ENGINE = {name: _flag(declared) for name, declared in OPTIONS.items()} | {
     "chat_template": Flag(str, "A Jinja template to use in place of the model's.", "FILE|TEXT", _text),
     "draft": Flag(
-        str, "Speculative decoding: auto, off, lookup, or a drafter or smaller model. Default: auto.", "MODEL"
+        str, "Speculative decoding: auto, off, lookup, own, or a drafter or smaller model. Default: auto.", "MODEL"
     ),
 }
 SETTINGS = {name: _flag(declared) for name, declared in declarations(Settings).items()}

@@ -107,8 +107,8 @@ def devices(as_json: JsonFlag = False) -> None:
         "cpu": f"kernels compiled for {host()[1]}, {usable_cores()} threads (the default)",
         "reference": "plain NumPy: slow, for checking the others",
     }
-    with suppress(DeviceError):  # wgpu has no wheel for this machine
-        from ovenbird.backends.gpu import device as gpu
+    with suppress(DeviceError):  # wgpu has no wheel for this machine, or a driver crashes
+        from ovenbird.backends.gpu import adapters as gpu
 
         found |= gpu.list_devices()
     missing = None

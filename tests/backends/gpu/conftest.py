@@ -1,7 +1,9 @@
 import pytest
 
-from ovenbird.backends.gpu.device import adapters, find_adapter, open_device
-from ovenbird.backends.gpu.kernels.tiles import Tile
+from ovenbird.backends.gpu.adapters import adapters, find_adapter
+from ovenbird.backends.gpu.device import open_device
+from ovenbird.backends.gpu.lowering.context import Tuning
+from ovenbird.backends.gpu.tuning import arithmetics
 
 
 @pytest.fixture(scope="session")
@@ -12,28 +14,38 @@ def gpu():
     return f"gpu:{adapters()[0].label}"
 
 
-@pytest.fixture(params=["subgroups", "portable"])
-def features(request, gpu, monkeypatch):
-    """Runs a test with the adapter's optional features, and without."""
-    if request.param == "portable":
-        monkeypatch.setenv("OVENBIRD_ISA", "portable")
-    elif not adapters()[0].has_subgroups:
-        pytest.skip("this adapter has no subgroups")
-
-
 @pytest.fixture
 def device(gpu):
     """The open adapter that programs on `gpu` use."""
-    adapter = find_adapter(gpu)
-    return open_device(adapter, subgroups=adapter.has_subgroups)
+    return open_device(find_adapter(gpu))
+
+
+@pytest.fixture(params=["optional", "portable"])
+def features(request, device, monkeypatch):
+    """Runs a test with the adapter's optional features, and without."""
+    if request.param == "portable":
+        monkeypatch.setenv("OVENBIRD_ISA", "portable")
+    elif not device.features:
+        pytest.skip("this adapter has no optional features")
 
 
 @pytest.fixture(autouse=True)
-def use_tile(monkeypatch):
-    """A function that puts a tile in place of the trial's choice. By default it is one that rounds nothing."""
+def use_tuning(monkeypatch):
+    """A function that puts a tuning in place of the trial's choice. By default it is one that rounds nothing."""
 
-    def use(tile):
-        monkeypatch.setattr("ovenbird.backends.gpu.self_check.choose_tile", lambda device, disk: tile)
+    def use(tuning):
+        def chosen(device, disk):
+            if not {tuning.prompts, tuning.decoding} <= set(arithmetics(device)):
+                pytest.skip("this adapter has no float16")
+            return tuning
 
-    use(Tile())
+        monkeypatch.setattr("ovenbird.backends.gpu.self_check.tune", chosen)
+
+    use(Tuning())
     return use
+
+
+@pytest.fixture
+def unchecked(monkeypatch):
+    """The test compares with the reference itself, and the check on first use would compile as much again."""
+    monkeypatch.setattr("ovenbird.backends.gpu.self_check._checks", lambda *_, **__: ())

@@ -6,7 +6,8 @@ import pytest
 
 from tests.backends.gpu.test_ops import slow
 from tests.cli.invoking import invoke
-from tests.engines import KINDS, tiny_engine
+from tests.engines import KINDS, prompt, started, tiny_engine
+from tests.generation import test_own_drafter as drafters
 from tests.media import cases as pictures
 from tests.media import clips, test_audio_towers
 from tests.media.conftest import rows  # noqa: F401 (a fixture)
@@ -85,6 +86,15 @@ def test_sessions_in_any_order_equal_a_lone_run_on_cpu(kind, gpu):
     options = sessions.too_small(kind) | {"device": gpu, "draft": "lookup"}
     with sessions.bare_program(kind) as program, tiny_engine(kind, **options) as engine:
         sessions.run(lambda: sessions.Sessions(engine, program, 0.05), 3)
+
+
+@slow
+@pytest.mark.parametrize("kind", drafters.KINDS)
+def test_a_models_own_drafter_drafts_as_it_was_trained(kind, gpu):
+    with drafters.engine_of(kind, device=gpu, draft="own") as engine:
+        drafters.assert_drafts_as_trained(engine, kind)
+        assert started(engine, prompt(5)).predict(max_tokens=12).tokens
+        assert not engine._runner.drafting._failed
 
 
 @slow

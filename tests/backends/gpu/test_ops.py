@@ -66,6 +66,52 @@ def test_what_is_added_to_a_product_may_be_its_sibling(gpu):
 
 
 @slow
+def test_a_gate_is_fused_only_where_nothing_else_needs_it(gpu):
+    x = per_token(64)
+
+    def product(seed, rows=40):
+        return g.mul_mat(constant(rows, 64, seed=seed), x)
+
+    needed = g.unary("silu", product(0))
+    outputs = {
+        "needed": needed,
+        "unfused": g.mul(needed, product(1)),
+        "fused": g.mul(product(2), g.unary("gelu", product(3))),
+        "broadcast": g.mul(g.unary("sigmoid", product(4, 1)), product(5)),
+    }
+    assert_matches_reference(outputs, gpu, 2e-5, [(1,), (3,), (20,)])
+
+
+@slow
+def test_stacks_and_computed_matrices_that_take_several_tiles(gpu):
+    stack = g.mul_mat(g.unary("tanh", constant(2, 70, 96)), constant(2, 45, 96))
+    transposed = g.permute(constant(41, 70), (1, 0))
+    assert_matches_reference({"stack": stack, "matrix": g.mul_mat(transposed, per_token(41))}, gpu, 2e-5, [(45,)])
+
+
+@slow
+def test_merged_kernels_with_rows_of_every_shape(gpu, features):
+    """Each result is the next one's input. They take more buffers than one dispatch can bind."""
+    x = per_token(2400)
+    outputs = {}
+    for seed, rows in enumerate((1, 2, 20, 300, 3, 75, 1, 8)):
+        heads = g.reshape(x, (g.Axis.TOKENS, rows, -1))
+        normed = g.mul(g.norm(heads, 1e-5), constant(heads.dim(2), seed=seed))
+        x = g.add(x, g.reshape(normed, x.shape))
+        outputs[f"sums {seed}"] = g.sum_rows(g.unary("abs", normed))
+    assert_matches_reference(outputs | {"x": x}, gpu, 2e-5, [(1,), (3,)])
+
+
+@slow
+@pytest.mark.parametrize("name", ["attention", "attention-odd-sizes", "latent_attention", "sparse_attention"])
+def test_a_quantised_cache_rounds_as_on_cpu(name, gpu):
+    graph = g.Graph(CASES[name]())
+    expected = run_steps(graph, "cpu", cache_type="q8_0")
+    for key, rows in run_steps(graph, gpu, cache_type="q8_0").items():
+        assert relative_error(rows, expected[key]) < 1e-3
+
+
+@slow
 def test_a_dispatch_may_have_more_workgroups_than_a_side_of_the_grid(gpu):
     x = np.arange(33000 * 64, dtype=np.float32).reshape(-1, 64)
     doubled = common.run_graph({"y": g.scale(g.input("x", x.shape), 2.0)}, {"x": x}, device=gpu)["y"]

@@ -7,17 +7,10 @@ import numpy as np
 
 from ovenbird.backends.batch import Batch, Span
 from ovenbird.backends.cache import PAGE_TOKENS, CacheLayout, HostCache, page_rows
-from ovenbird.backends.cpu.kernels.pages import (
-    MAX_SCALE,
-    SCALE_GROUP,
-    SCALE_STEP,
-    SMALLEST_SCALE,
-    HeadLayout,
-    PageLayout,
-    StoreKeys,
-)
+from ovenbird.backends.cpu.kernels.pages import HeadLayout, PageLayout, StoreKeys
 from ovenbird.backends.cpu.plan import Step
 from ovenbird.backends.shared.buffers import Extent
+from ovenbird.backends.shared.quantised_cache import SCALE_GROUP, quantise_rows
 from ovenbird.base.reservation import Reservation
 from ovenbird.graph import Axis
 from ovenbird.graph.ops import KVSlot, Slot
@@ -93,7 +86,7 @@ class CpuCache(HostCache):
         if self.quantised and not described.recurrent:
             arrays = dict(arrays)
             for name in self.layout.groups[group].arrays:
-                arrays[name], scales = _quantise(arrays[name])
+                arrays[name], scales = quantise_rows(arrays[name])
                 self.pages[name + _SCALES][page_rows(table, start, start + len(scales))] = scales
         super().write(group, table, start, arrays)
 
@@ -138,19 +131,3 @@ def _by_token(heads: np.ndarray, layout: HeadLayout) -> np.ndarray:
     if layout.transposed:
         return heads.reshape(*heads.shape[:2], -1, PAGE_TOKENS).transpose(0, 3, 1, 2)
     return heads.reshape(*heads.shape[:2], PAGE_TOKENS, -1).transpose(0, 2, 1, 3)
-
-
-def _quantise(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """As the kernel does, and so that rows which came from it keep their values."""
-    size = rows.shape[-1]
-    limit = 127 * MAX_SCALE
-    padded = np.pad(
-        np.nan_to_num(rows.astype(np.float32)).clip(-limit, limit), [(0, 0), (0, 0), (0, -size % SCALE_GROUP)]
-    )
-    groups = padded.reshape(*rows.shape[:2], -1, SCALE_GROUP)
-    needed = np.maximum(np.abs(groups).max(-1, keepdims=True) / 127, SMALLEST_SCALE)
-    bits = needed.view(np.int32) + (SCALE_STEP - 1) & -SCALE_STEP
-    # Rounding may have shrunk a group's largest value enough for it to fit the scale below its own.
-    above = (bits + SCALE_STEP).view(np.float32)
-    scales = np.where((groups % above == 0).all(-1, keepdims=True), above, bits.view(np.float32))
-    return np.rint(groups / scales).reshape(padded.shape)[..., :size], scales[..., 0]

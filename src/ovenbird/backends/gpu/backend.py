@@ -6,13 +6,14 @@ from dataclasses import replace
 from ovenbird.backends.cache import CacheLayout
 from ovenbird.backends.compose.split import Placement, SplitProgram
 from ovenbird.backends.cpu import program as cpu
+from ovenbird.backends.gpu.adapters import find_adapter
 from ovenbird.backends.gpu.cache import fit_layout
-from ovenbird.backends.gpu.device import Device, Handle, find_adapter, identity
+from ovenbird.backends.gpu.device import Device
+from ovenbird.backends.gpu.process import Handle
 from ovenbird.backends.gpu.program import PASSES, GpuProgram
 from ovenbird.backends.gpu.self_check import is_portable, sound_device
 from ovenbird.backends.program import Backend, Limits, Program
 from ovenbird.backends.shared.buffers import ITEM
-from ovenbird.base.disk_cache import DiskCache
 from ovenbird.base.options import Options
 from ovenbird.graph import Axis, Graph, Node, ops
 
@@ -20,14 +21,15 @@ log = logging.getLogger(__name__)
 
 
 def compile_graph(graph: Graph, options: Options, layout: CacheLayout, limits: Limits) -> Program:
-    device, tile = sound_device(find_adapter(options.device), graph, DiskCache(options.cache_folder))
-    log.info("gpu is %s, %s subgroups, and %s", device.adapter.label, "with" if device.subgroups else "without", tile)
-    layout = fit_layout(layout, device)
+    quantised = options.cache_type == "q8_0"
+    device, tuning = sound_device(graph, options)
+    log.info("gpu is %s, with the features %s and %s", device.adapter.label, sorted(device.features), tuning)
+    layout = fit_layout(layout, device, quantised=quantised)
     limits = _fit_limits(limits, graph, device)
     scratch: list[Handle] = []
 
     def on_gpu(part: Graph, layout: CacheLayout) -> Program:
-        return GpuProgram(device, tile, part, layout, limits, scratch)
+        return GpuProgram(device, tuning, part, layout, limits, scratch, quantised_cache=quantised)
 
     def on_cpu(part: Graph, layout: CacheLayout) -> Program:
         return cpu.compile_graph(
@@ -41,8 +43,7 @@ def compile_graph(graph: Graph, options: Options, layout: CacheLayout, limits: L
 
 
 def machine(options: Options) -> object:
-    adapter = find_adapter(options.device)
-    return identity(adapter), is_portable(), options.splits_graph and cpu.machine(options)
+    return find_adapter(options.device).identity, is_portable(), options.splits_graph and cpu.machine(options)
 
 
 def _is_expert_work(node: Node) -> bool:
@@ -65,4 +66,4 @@ def _fit_limits(limits: Limits, graph: Graph, device: Device) -> Limits:
     return Limits(tokens, min(limits.sequences, tokens), limits.context)
 
 
-BACKEND = Backend(compile_graph, lambda _: PASSES, machine, has_devices=True)
+BACKEND = Backend(compile_graph, lambda _: PASSES, machine, cache_types=("f16", "q8_0"), has_devices=True)

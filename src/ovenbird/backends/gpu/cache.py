@@ -1,34 +1,39 @@
 """The paged cache in the device's memory."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 
 import numpy as np
 
-from ovenbird.backends.cache import FLOAT16_MAX, PAGE_TOKENS, CacheLayout, Group
-from ovenbird.backends.gpu.device import Device, Resident
-from ovenbird.backends.gpu.kernels.pages import page_words, paged
-from ovenbird.backends.shared.buffers import ITEM, Buffer, dense_strides
+from ovenbird.backends.cache import PAGE_TOKENS, CacheLayout, Group
+from ovenbird.backends.gpu.device import Copy, Device, Region, Resident, Submission, Write, handle_of
+from ovenbird.backends.gpu.kernels.pages import Pages, QuantisedPages
+from ovenbird.backends.shared.buffers import ITEM, Storage, fixed_lengths
 from ovenbird.base.errors import DeviceError
 
 _FIRST_PAGES = 4
 _GROWTH = 1.5
 
 
-def fit_layout(layout: CacheLayout, device: Device) -> CacheLayout:
+def fit_layout(layout: CacheLayout, device: Device, *, quantised: bool) -> CacheLayout:
     """The layout with no more pages than one binding holds of each array."""
     capacities = []
     for group, capacity in zip(layout.groups, layout.capacities, strict=True):
-        largest = max(_page_bytes(group, name) for name in group.arrays)
+        largest = max(_page_bytes(group, name, quantised) for name in group.arrays)
         if 2 * largest > device.binding_bytes:
             raise DeviceError(f"a page of this model's cache is too large for {device.adapter.label}", field="device")
         capacities.append(min(capacity, device.binding_bytes // largest))
     return CacheLayout(layout.groups, tuple(capacities))
 
 
-def _page_bytes(group: Group, name: str) -> int:
+def _pages(storage: Storage, name: str, shape: tuple[int, ...], quantised: bool) -> Pages:
+    heads, size = shape
+    return (QuantisedPages if quantised else Pages)(storage, heads, size, transposed=not name.endswith(".values"))
+
+
+def _page_bytes(group: Group, name: str, quantised: bool) -> int:
     shape = group.arrays[name]
-    return ITEM * (math.prod(shape) if group.recurrent else page_words(*shape))
+    return ITEM * (math.prod(shape) if group.recurrent else _pages(Storage(0), name, shape, quantised).page_words)
 
 
 class GpuCache:
@@ -38,119 +43,115 @@ class GpuCache:
     later pages come into use. `unbind` is called first, to drop whatever refers to the old ones.
     """
 
-    def __init__(self, device: Device, layout: CacheLayout, unbind: Callable[[], None]) -> None:
+    def __init__(
+        self, device: Device, layout: CacheLayout, unbind: Callable[[Set[Storage]], None], *, quantised: bool
+    ) -> None:
         self.layout = layout
         self._unbind = unbind
         self._device = device
-        self._pages = [0] * len(layout.groups)
-        self._storages = {name: Resident(0) for group in layout.groups for name in group.arrays}
-        self._buffers = {name: self._describe(group, name) for group in layout.groups for name in group.arrays}
+        self._committed = [0] * len(layout.groups)
+        self._page_bytes = {name: _page_bytes(g, name, quantised) for g in layout.groups for name in g.arrays}
+        self.storages = {name: Resident(0) for name in self._page_bytes}
+        self.pages = {
+            name: _pages(self.storages[name], name, shape, quantised)
+            for group in layout.groups
+            if not group.recurrent
+            for name, shape in group.arrays.items()
+        }
         # WebGPU cannot copy within one buffer, so a page goes by way of this one.
-        largest = max((_page_bytes(group, name) for group in layout.groups for name in group.arrays), default=0)
-        self._spare = device.allocate(largest)
+        self._spare = device.resident(max(self._page_bytes.values(), default=0))
         for group in range(len(layout.groups)):
             self.commit(group, [0])
 
-    def pages(self, name: str) -> Buffer:
-        """One of `Group.arrays`, as kernels index it."""
-        return self._buffers[name]
-
     def commit(self, group: int, pages: Sequence[int]) -> None:
         """Call this before the pages are touched."""
-        if max(pages) < self._pages[group]:
+        if max(pages) < self._committed[group]:
             return
         described = self.layout.groups[group]
         least = 2 if described.recurrent else _FIRST_PAGES
-        count = min(max(max(pages) + 1, least, int(self._pages[group] * _GROWTH)), self.layout.capacities[group])
-        self._unbind()
+        wanted = max(max(pages) + 1, least, int(self._committed[group] * _GROWTH))
+        count = min(wanted, self.layout.capacities[group])
+        self._unbind({self.storages[name] for name in described.arrays})
         for name in described.arrays:
-            storage = self._storages[name]
-            size = count * _page_bytes(described, name)
+            storage = self.storages[name]
+            size = count * self._page_bytes[name]
             if size > storage.size:  # not so if memory ran out halfway through an earlier call
                 self._enlarge(storage, size)
-        self._pages[group] = count
+        self._committed[group] = count
 
     def release(self) -> None:
-        self._spare = None
-        for storage in self._storages.values():
+        for storage in (self._spare, *self.storages.values()):
             storage.handle = None
 
     def copy(self, group: int, source: int, target: int) -> None:
-        described = self.layout.groups[group]
-        with self._device.errors():
-            self.commit(group, (source, target))
-            commands = self._device.commands()
-            for name in described.arrays:
-                size = _page_bytes(described, name)
-                commands.copy_buffer_to_buffer(self._storages[name].handle, source * size, self._spare, 0, size)
-                commands.copy_buffer_to_buffer(self._spare, 0, self._storages[name].handle, target * size, size)
-            self._device.submit(commands)
+        self.commit(group, (source, target))
+        spare = handle_of(self._spare)
+        copies = []
+        for name in self.layout.groups[group].arrays:
+            buffer, offset, size = self._region(name, target)
+            copies += [Copy(self._region(name, source), spare), Copy(Region(spare, 0, size), buffer, offset)]
+        self._device.start(Submission(copies=copies))
 
     def read(self, group: int, table: Sequence[int], start: int, stop: int) -> dict[str, np.ndarray]:
         described = self.layout.groups[group]
-        pages = table[:1] if described.recurrent else table[start // PAGE_TOKENS : -(-stop // PAGE_TOKENS)]
-        if not len(pages):
-            return {name: np.empty((0, *shape), np.float16) for name, shape in described.arrays.items()}
-        with self._device.errors():
-            stored = self._download(group, pages)
+        arrays = described.arrays.items()
         if described.recurrent:
-            return {name: stored[name].view(np.float32).reshape(shape) for name, shape in described.arrays.items()}
-        rows = np.divmod(np.arange(stop - start) + start % PAGE_TOKENS, PAGE_TOKENS)
-        return {
-            name: self._by_token(name, stored[name])[rows].reshape(stop - start, heads, -1)[..., :size]
-            for name, (heads, size) in described.arrays.items()
-        }
+            self.commit(group, table[:1])
+            return {name: self._download(name, table[:1]).view(np.float32).reshape(shape) for name, shape in arrays}
+        if start == stop:
+            return {name: np.empty((0, *shape), np.float16) for name, shape in arrays}
+        pages, rows = _locate(table, start, stop)
+        self.commit(group, pages)
+        found = {}
+        for name, (heads, _) in arrays:
+            words = np.ascontiguousarray(self._by_token(name, self._download(name, pages))[rows])
+            found[name] = self.pages[name].decode(words.reshape(stop - start, heads, -1))
+        return found
 
     def write(self, group: int, table: Sequence[int], start: int, arrays: Mapping[str, np.ndarray]) -> None:
         described = self.layout.groups[group]
-        with self._device.errors():
-            if described.recurrent:
-                self._upload(group, table[:1], {name: arrays[name].astype(np.float32) for name in described.arrays})
-            elif count := len(arrays[next(iter(described.arrays))]):
-                pages = table[start // PAGE_TOKENS : -(-(start + count) // PAGE_TOKENS)]
-                stored = self._download(group, pages)  # the first and the last may have other rows to keep
-                rows = np.divmod(np.arange(count) + start % PAGE_TOKENS, PAGE_TOKENS)
-                for name, (heads, size) in described.arrays.items():
-                    padded = np.pad(arrays[name].clip(-FLOAT16_MAX, FLOAT16_MAX), ((0, 0), (0, 0), (0, -size % 4)))
-                    self._by_token(name, stored[name])[rows] = padded.reshape(count, heads, -1, 4)
-                self._upload(group, pages, stored)
+        if described.recurrent:
+            self.commit(group, table[:1])
+            for name in described.arrays:
+                self._upload(name, table[:1], arrays[name].astype(np.float32))
+        elif count := len(arrays[next(iter(described.arrays))]):
+            pages, rows = _locate(table, start, start + count)
+            self.commit(group, pages)
+            for name in described.arrays:
+                stored = self._download(name, pages)  # the first and the last may have other rows to keep
+                by_token = self._by_token(name, stored)
+                by_token[rows] = self.pages[name].encode(arrays[name]).reshape(count, *by_token.shape[2:])
+                self._upload(name, pages, stored)
 
-    def _describe(self, group: Group, name: str) -> Buffer:
-        shape = group.arrays[name]
-        if group.recurrent:
-            return Buffer(self._storages[name], (1, *shape), dense_strides((1, *shape)))
-        return paged(self._storages[name], *shape, transposed=not name.endswith(".values"))
+    def _region(self, name: str, page: int) -> Region:
+        size = self._page_bytes[name]
+        return Region(handle_of(self.storages[name]), page * size, size)
 
     def _enlarge(self, storage: Resident, size: int) -> None:
         larger = self._device.allocate(size)
-        if storage.size:
-            commands = self._device.commands()
-            commands.copy_buffer_to_buffer(storage.handle, 0, larger, 0, storage.size)
-            self._device.submit(commands)
-            self._device.wait(larger)  # so that the old buffer is freed before the next one is made
+        if storage.handle:  # this is waited for, so that the old buffer is freed before the next one is made
+            self._device.run(Submission(copies=[Copy(Region(storage.handle, 0, storage.size), larger)]))
         storage.handle = larger
         storage.size = size
 
     def _by_token(self, name: str, stored: np.ndarray) -> np.ndarray:
-        """A view of downloaded pages as float16 [page, token, head, quad, 4]."""
-        buffer = self._buffers[name]
-        shape = (len(stored), *buffer.shape[1:-1], 4)
-        strides = (*(ITEM * stride for stride in buffer.strides[:-1]), 2)
-        return np.lib.stride_tricks.as_strided(stored.view(np.float16), shape, strides)  # type: ignore[arg-type]
+        """A view of downloaded pages with the axes of `Pages.words`."""
+        words = self.pages[name].words
+        strides = [ITEM * stride for stride in words.strides]
+        return np.ndarray((len(stored), *fixed_lengths(words.shape[1:])), np.int32, stored, 0, strides)
 
-    def _download(self, group: int, pages: Sequence[int]) -> dict[str, np.ndarray]:
-        """Each array's bytes [page, byte]."""
-        self.commit(group, pages)
-        described = self.layout.groups[group]
-        stored = {}
-        for name in described.arrays:
-            size = _page_bytes(described, name)
-            parts = [(self._storages[name].handle, page * size, size) for page in pages]
-            stored[name] = self._device.download(parts).reshape(len(pages), size)
-        return stored
+    def _download(self, name: str, pages: Sequence[int]) -> np.ndarray:
+        """[page, byte]"""
+        reads = [self._region(name, page) for page in pages]
+        return self._device.run(Submission(reads=reads)).reshape(len(pages), -1)
 
-    def _upload(self, group: int, pages: Sequence[int], stored: Mapping[str, np.ndarray]) -> None:
-        self.commit(group, pages)
-        for name, values in stored.items():
-            for page, content in zip(pages, values.reshape(len(pages), -1), strict=True):
-                self._device.upload(self._storages[name].handle, content, page * content.nbytes)
+    def _upload(self, name: str, pages: Sequence[int], stored: np.ndarray) -> None:
+        buffer = handle_of(self.storages[name])
+        contents = zip(pages, stored.reshape(len(pages), -1), strict=True)
+        self._device.run(Submission([Write(content, buffer, page * content.nbytes) for page, content in contents]))
+
+
+def _locate(table: Sequence[int], start: int, stop: int) -> tuple[Sequence[int], tuple[np.ndarray, np.ndarray]]:
+    """The pages that hold these positions, and for each position its number among them and its token there."""
+    pages = table[start // PAGE_TOKENS : -(-stop // PAGE_TOKENS)]
+    return pages, np.divmod(np.arange(stop - start) + start % PAGE_TOKENS, PAGE_TOKENS)

@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 
+from ovenbird.backends.gpu.adapters import find_adapter
 from ovenbird.backends.gpu.batch_words import BatchWords
-from ovenbird.backends.gpu.device import find_adapter, open_device
+from ovenbird.backends.gpu.device import open_device
 from ovenbird.backends.gpu.kernels.indexing import EachOutput
 from ovenbird.backends.gpu.timing import seconds_of
 from ovenbird.backends.gpu.wgsl.arrays import Array, Indices
@@ -48,10 +49,9 @@ class _Multiply(EachOutput):
 
 def measure_device(options: Options) -> tuple[float, float]:
     """The best of several rounds: bytes read per second, and float32 multiplies and adds per second."""
-    device = open_device(find_adapter(options.device), subgroups=False)
-    with device.errors():
-        out = Buffer(device.resident(ITEM * _THREADS), (_THREADS,), (1,))
-        shape = (min(_MAX_BYTES, device.binding_bytes) // (4 * ITEM * _THREADS), _THREADS, 4)
-        x = Buffer(device.resident(shape[0] * 4 * ITEM * _THREADS), shape, dense_strides(shape))
-        bandwidth = x.storage.size / seconds_of(device, _Read(out, x))
-        return bandwidth, _THREADS * _CHAINS * _LINKS * 4 * 2 / seconds_of(device, _Multiply(out))
+    device = open_device(find_adapter(options.device))
+    out = Buffer(device.resident(ITEM * _THREADS), (_THREADS,), (1,))
+    shape = (min(_MAX_BYTES, device.binding_bytes) // (4 * ITEM * _THREADS), _THREADS, 4)
+    x = Buffer(device.resident(shape[0] * 4 * ITEM * _THREADS), shape, dense_strides(shape))
+    bandwidth = x.storage.size / seconds_of(device, _Read(out, x))
+    return bandwidth, _THREADS * _CHAINS * _LINKS * 4 * 2 / seconds_of(device, _Multiply(out))

@@ -2,16 +2,19 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from ovenbird.backends.gpu.batch_words import BatchWords, Sizes
-from ovenbird.backends.gpu.device import Device, Dispatch, Handle, Resident, grid_of
-from ovenbird.backends.gpu.kernels.kernel import Kernel, compile_kernel, signature
+from ovenbird.backends.gpu.device import Device, Dispatch, Region, Resident, Submission, Write
+from ovenbird.backends.gpu.kernels.kernel import Kernel, compile_kernel, storages_of
 from ovenbird.backends.gpu.lowering import lower
 from ovenbird.backends.gpu.lowering.context import LookUp, Lowering, Step
-from ovenbird.backends.shared.buffers import ITEM, Buffer, Extent, Storage, extent_of, fixed_lengths
+from ovenbird.backends.gpu.lowering.merging import merge_steps
+from ovenbird.backends.gpu.process import Handle
+from ovenbird.backends.shared.buffers import ITEM, Extent, Storage, extent_of, fixed_lengths
 from ovenbird.graph.node import DType
 
 # Windows resets a GPU that is busy for two seconds. A slow one does this many multiplications in half a second.
@@ -19,14 +22,19 @@ _MAX_WORK = 5 * 10**10
 _MAX_SCHEDULES = 64
 
 
-Schedule = list[tuple[str, Dispatch | LookUp]]
+@dataclass
+class _Stage:
+    """One submission of a run: rows for the host to look up, and then dispatches. `work` is their multiplications."""
+
+    label: str
+    look_ups: list[LookUp] = field(default_factory=list)
+    dispatches: list[Dispatch] = field(default_factory=list)
+    work: int = 0
+    sequence: Handle | None = None
 
 
 class Plan:
-    """The steps that compute some of a graph's outputs. `scratch` has the buffers that a program's plans share.
-
-    Commands cannot be replayed in WebGPU, so each run records them anew, from a schedule that is kept for its sizes.
-    """
+    """The steps that compute some of a graph's outputs. `scratch` has the buffers that a program's plans share."""
 
     def __init__(
         self, device: Device, lowering: Lowering, keys: Sequence[str], batch: BatchWords, scratch: list[Handle]
@@ -37,52 +45,73 @@ class Plan:
         self._device = device
         self._batch = batch
         self._setup = lowering.setup
-        self._steps = lowering.steps
+        self._steps = merge_steps(lowering.steps)
         self._outputs = {key: (results[key], lowering.graph.outputs[key].dtype) for key in keys}
         buffers = [buffer for buffer, _ in self._outputs.values()]
         self._handles = _share_memory(device, [*(step.action for step in self._steps), tuple(buffers)], scratch)
-        for storage in _storages((*(step.action for step in self._setup + self._steps), *buffers)):
+        for storage in storages_of((*(step.action for step in self._setup + self._steps), *buffers)):
             self._handle(storage)
-        self._readable_bytes = ITEM * (1 + sum(lowering.capacity(extent_of(buffer.shape)) for buffer in buffers))
-        self._readable = device.allocate_readable(self._readable_bytes)
-        self._bound: dict[int, tuple[Handle, Handle]] = {}
-        self._schedules: dict[Sizes, Schedule] = {}
+        self._bound: dict[int, tuple[Handle, list[Storage]]] = {}  # by the `id` of a kernel
+        self._schedules: dict[Sizes, list[_Stage]] = {}
 
-    def forget_bindings(self) -> None:
-        self._bound.clear()
+    def forget_bindings(self, replaced: Set[Storage]) -> None:
+        """Those to storages that are about to get new buffers."""
+        self._bound = {key: entry for key, entry in self._bound.items() if replaced.isdisjoint(entry[1])}
         self._schedules.clear()
 
-    def run(self, sizes: Sizes, seconds: defaultdict[str, float] | None) -> dict[str, np.ndarray]:
-        """With `seconds`, each dispatch is waited for, and its time is added to that of its label."""
-        if sizes not in self._schedules:
-            if len(self._schedules) == _MAX_SCHEDULES:
-                self._schedules.clear()
-            self._schedules[sizes] = self._schedule(self._steps, sizes)
-        schedule = self._schedules[sizes]
-        if not self.is_set_up:
-            schedule = self._schedule(self._setup, sizes) + schedule
-        if seconds is not None:
-            self._run_timed(schedule, sizes, seconds)
-            schedule = []
-        outputs = self._read_outputs(self._record(schedule, sizes), sizes)
+    def run(self, sizes: Sizes, writes: list[Write], seconds: defaultdict[str, float] | None) -> dict[str, np.ndarray]:
+        """`writes` come first. With `seconds`, each step is waited for, and its time is added to that of its label."""
+        *earlier, last = self._stages(sizes, timed=seconds is not None)
+        for stage in earlier:
+            started = time.perf_counter()
+            submission = self._submission(stage, sizes, writes)
+            writes = []
+            if seconds is None:
+                self._device.start(submission)
+            else:
+                self._device.run(submission)
+                seconds[stage.label] += time.perf_counter() - started
+        outputs = self._read_outputs(self._submission(last, sizes, writes), sizes)
         self.is_set_up = True
         return outputs
 
-    def _schedule(self, steps: Sequence[Step], sizes: Sizes) -> Schedule:
-        schedule: Schedule = []
+    def _stages(self, sizes: Sizes, *, timed: bool) -> list[_Stage]:
+        steps = self._steps if self.is_set_up else self._setup + self._steps
+        if timed:
+            active = [step for step in steps if isinstance(step.action, LookUp) or step.action.workgroups(sizes)]
+            return [*(stage for step in active for stage in self._schedule([step], sizes)), _Stage("")]
+        if not self.is_set_up:
+            return self._schedule(steps, sizes)
+        if sizes not in self._schedules:
+            if len(self._schedules) == _MAX_SCHEDULES:
+                self._schedules.clear()
+            self._schedules[sizes] = self._schedule(steps, sizes)
+        return self._schedules[sizes]
+
+    def _schedule(self, steps: Sequence[Step], sizes: Sizes) -> list[_Stage]:
+        """There is just one stage, unless there is much work or the host needs ids that the device computes."""
+        stages = [_Stage(steps[0].label if steps else "")]
         for label, action in steps:
             if isinstance(action, LookUp):
-                schedule.append((label, action))
-            elif count := action.workgroups(sizes):
-                schedule.append((label, Dispatch(*self._bind(action), grid_of(count), action.work(sizes))))
-        return schedule
+                if action.ids.storage.memory is None and stages[-1].dispatches:
+                    stages.append(_Stage(label))
+                stages[-1].look_ups.append(action)
+            elif workgroups := action.workgroups(sizes):
+                work = action.work(sizes)
+                if stages[-1].dispatches and stages[-1].work + work > _MAX_WORK:
+                    stages.append(_Stage(label))
+                stages[-1].dispatches.append(Dispatch(self._bind(action), workgroups))
+                stages[-1].work += work
+        for stage in stages:
+            stage.sequence = self._device.sequence(stage.dispatches)
+        return stages
 
-    def _bind(self, kernel: Kernel) -> tuple[Handle, Handle]:
+    def _bind(self, kernel: Kernel) -> Handle:
         """A kernel is compiled when a batch first needs it."""
         if id(kernel) not in self._bound:
             pipeline, storages = compile_kernel(self._device, kernel, self._batch)
-            self._bound[id(kernel)] = pipeline.handle, self._device.bind(pipeline, list(map(self._handle, storages)))
-        return self._bound[id(kernel)]
+            self._bound[id(kernel)] = self._device.bind(pipeline, list(map(self._handle, storages))), storages
+        return self._bound[id(kernel)][0]
 
     def _handle(self, storage: Storage) -> Handle:
         if isinstance(storage, Resident):
@@ -90,75 +119,35 @@ class Plan:
             return storage.handle
         if storage not in self._handles:
             assert storage.memory is not None
-            self._handles[storage] = self._device.allocate(storage.size)
-            self._device.write(self._handles[storage], storage.memory)
+            constant = self._device.allocate(storage.size)
+            self._device.write(storage.memory, constant)
+            self._handles[storage] = constant
         return self._handles[storage]
 
-    def _record(self, schedule: Schedule, sizes: Sizes) -> Handle:
-        """The commands, not yet submitted. Earlier ones are, if there is much work or the host needs their results."""
-        pending: list[Dispatch] = []
-        work = 0
-        for _, action in schedule:
-            if isinstance(action, LookUp):
-                must_submit = action.ids.storage.memory is None
-            else:
-                must_submit = work + action.work > _MAX_WORK
-            if must_submit and pending:
-                self._device.submit(self._device.commands(pending))
-                pending = []
-                work = 0
-            if isinstance(action, LookUp):
-                self._look_up(action, sizes)
-            else:
-                pending.append(action)
-                work += action.work
-        return self._device.commands(pending)
+    def _submission(self, stage: _Stage, sizes: Sizes, writes: list[Write]) -> Submission:
+        submission = Submission(list(writes), stage.sequence)
+        for look_up in stage.look_ups:
+            ids = look_up.ids
+            if ids.storage.memory is None:  # an earlier stage has computed them
+                computed = self._device.run(Submission(reads=[Region(self._handle(ids.storage), 0, ids.storage.size)]))
+                ids = replace(ids, storage=Storage(len(computed), computed))
+            chosen = ids.array(DType.I32, sizes.length(Extent(extent_of(ids.shape).axis)))
+            if chosen.size:
+                submission.writes.append(Write(look_up.read(chosen), self._handle(look_up.out.storage)))
+        return submission
 
-    def _run_timed(self, schedule: Schedule, sizes: Sizes, seconds: defaultdict[str, float]) -> None:
-        for entry in schedule:
-            started = time.perf_counter()
-            self._finish(self._record([entry], sizes), [])
-            seconds[entry[0]] += time.perf_counter() - started
-
-    def _look_up(self, step: LookUp, sizes: Sizes) -> None:
-        ids = step.ids
-        if ids.storage.memory is None:  # the device has computed them
-            memory = self._device.download([(self._handle(ids.storage), 0, ids.storage.size)])
-            ids = Buffer(Storage(len(memory), memory), ids.shape, ids.strides, ids.offset)
-        chosen = ids.array(DType.I32, sizes.length(Extent(extent_of(ids.shape).axis)))
-        if chosen.size:
-            rows = step.table.take(chosen.clip(0, step.table.shape[0] - 1)).to_array()
-            self._device.write(self._handle(step.out.storage), rows)
-
-    def _read_outputs(self, commands: Handle, sizes: Sizes) -> dict[str, np.ndarray]:
+    def _read_outputs(self, submission: Submission, sizes: Sizes) -> dict[str, np.ndarray]:
         """Only the rows that this batch has are read."""
-        parts = [
-            (self._handle(buffer.storage), ITEM * buffer.offset, ITEM * sizes.length(extent_of(buffer.shape)))
+        submission.reads = [
+            Region(self._handle(buffer.storage), ITEM * buffer.offset, ITEM * sizes.length(extent_of(buffer.shape)))
             for buffer, _ in self._outputs.values()
         ]
-        content = self._finish(commands, [part for part in parts if part[2]])
+        content = self._device.run(submission)
         outputs = {}
-        for (key, (buffer, dtype)), (_, _, size) in zip(self._outputs.items(), parts, strict=True):
-            outputs[key] = content[:size].view(dtype).reshape(-1, *fixed_lengths(buffer.shape[1:]))
-            content = content[size:]
+        for (key, (buffer, dtype)), region in zip(self._outputs.items(), submission.reads, strict=True):
+            outputs[key] = content[: region.size].view(dtype).reshape(-1, *fixed_lengths(buffer.shape[1:]))
+            content = content[region.size :]
         return outputs
-
-    def _finish(self, commands: Handle, parts: list[tuple[Handle, int, int]]) -> np.ndarray:
-        # A wait that is interrupted leaves its buffer unusable, so it is kept only after one that is not.
-        readable = self._readable or self._device.allocate_readable(self._readable_bytes)
-        self._readable = None
-        # A step with no results is waited for too, so that a failure is its own.
-        content = self._device.finish(
-            commands, parts or [(self._handle(self._batch.buffer.storage), 0, ITEM)], readable
-        )
-        self._readable = readable
-        return content
-
-
-def _storages(value: object) -> Iterable[Storage]:
-    found: dict[Storage, int] = {}
-    signature(value, found)
-    return found
 
 
 def _share_memory(device: Device, actions: Sequence[object], scratch: list[Handle]) -> dict[Storage, Handle]:
@@ -168,7 +157,7 @@ def _share_memory(device: Device, actions: Sequence[object], scratch: list[Handl
     """
     lives: dict[Storage, range] = {}
     for index, action in enumerate(actions):
-        for storage in _storages(action):
+        for storage in storages_of(action):
             if not isinstance(storage, Resident) and storage.memory is None:
                 lives[storage] = range(lives[storage].start if storage in lives else index, index + 1)
     handles = {}

@@ -4,7 +4,7 @@ import time
 
 from ovenbird.backends.cache import CacheLayout
 from ovenbird.backends.gpu.batch_words import BatchWords, Sizes
-from ovenbird.backends.gpu.device import Device, Dispatch, grid_of, handle_of
+from ovenbird.backends.gpu.device import Device, Dispatch, Submission, handle_of
 from ovenbird.backends.gpu.kernels.kernel import Kernel, compile_kernel
 from ovenbird.backends.program import Limits
 
@@ -16,14 +16,13 @@ def seconds_of(device: Device, kernel: Kernel) -> float:
     """The best time for one dispatch of a kernel whose buffers are resident, and of fixed size."""
     batch = BatchWords.allocate(device, CacheLayout((), ()), Limits(1, 1, 1))
     pipeline, storages = compile_kernel(device, kernel, batch)
-    buffers = list(map(handle_of, storages))
-    grid = grid_of(kernel.workgroups(Sizes(0, 0, 0, 0, 1)))
-    dispatch = Dispatch(pipeline.handle, device.bind(pipeline, buffers), grid)
+    bound = device.bind(pipeline, list(map(handle_of, storages)))
+    dispatch = Dispatch(bound, kernel.workgroups(Sizes(0, 0, 0, 0, 1)))
 
     def timed(count: int) -> float:
+        dispatches = device.sequence([dispatch] * count)
         started = time.perf_counter()
-        device.submit(device.commands([dispatch] * count))
-        device.wait(buffers[-1])
+        device.run(Submission(dispatches=dispatches))
         return time.perf_counter() - started
 
     timed(1)  # the driver may compile on first use

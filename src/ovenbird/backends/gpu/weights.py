@@ -18,9 +18,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ovenbird.backends.gpu.device import Device
+from ovenbird.backends.gpu.device import Device, handle_of
 from ovenbird.backends.gpu.wgsl.arrays import Array
-from ovenbird.backends.gpu.wgsl.maths import unpack_halves
+from ovenbird.backends.gpu.wgsl.maths import unpack_bytes, unpack_halves
 from ovenbird.backends.gpu.wgsl.values import Index, Value, as_value, emit, select, vector
 from ovenbird.backends.shared.buffers import ITEM, Buffer, dense_strides
 from ovenbird.backends.shared.language import F32, I32, bits_of, current_isa
@@ -30,8 +30,11 @@ from ovenbird.formats.open_file import PIECE_BYTES
 from ovenbird.formats.tensor import Tensor
 
 STRIP = 32
+QUADS = RUN // 4  # in a run
 _MAX_UNIT = 256
 _MAX_PADDING = 1.04
+
+Words = Callable[[int], Value]  # loads a word of one unit
 
 
 @dataclass(frozen=True)
@@ -41,16 +44,21 @@ class Layout:
     encoding: Encoding
     columns: int
 
-    @property
+    @cached_property
     def unit(self) -> int:
         """Its columns. A row of floats is filled up with zeros to a whole number of units."""
         return RUN if isinstance(self.encoding, Float) else math.gcd(self.columns, _MAX_UNIT)
 
-    @property
+    @cached_property
     def units(self) -> int:
         return -(-self.columns // self.unit)
 
     @property
+    def runs(self) -> int:
+        """Those in a unit."""
+        return self.unit // RUN
+
+    @cached_property
     def blocks(self) -> int:
         """Those in a unit."""
         return self.unit // self.encoding.values
@@ -72,7 +80,7 @@ class Layout:
         words = self.blocks * self.encoding.size / ITEM
         return next((n for n in (4, 2) if math.ceil(words / n) * n <= _MAX_PADDING * words), 1)
 
-    @property
+    @cached_property
     def vectors(self) -> int:
         return math.ceil(self.blocks * self.encoding.size / ITEM / self.lanes)
 
@@ -80,22 +88,49 @@ class Layout:
     def strip_shape(self) -> tuple[int, ...]:
         return self.units, self.vectors, STRIP, self.lanes
 
-    def arrange(self, rows: Tensor) -> np.ndarray:
-        """The strips of these rows. Rows of zeros fill up the last."""
-        stored = rows.data.reshape(rows.rows, -1)
-        missing = self.units * self.blocks * self.encoding.size - stored.shape[1]
-        if missing or len(stored) % STRIP:
-            stored = np.pad(stored, ((0, -len(stored) % STRIP), (0, missing)))
-        blocks = stored.reshape(-1, self.blocks, self.encoding.size)
+    def units_of(self, rows: np.ndarray) -> np.ndarray:
+        """From the bytes of rows as a file has them, to those of each of their units."""
+        block_bytes = self._sources[-1][0].stop
+        if missing := self.units * self.blocks * block_bytes - rows.shape[1]:
+            rows = np.pad(rows, ((0, 0), (0, missing)))
+        blocks = rows.reshape(-1, self.blocks, block_bytes)
         units = np.zeros((len(blocks), self.vectors * self.lanes * ITEM), np.uint8)
-        source = 0
-        for field in self.fields:
-            start = self.places[field.name][1]
-            copies = blocks[..., source : source + field.size].reshape(len(blocks), -1)
+        for source, start in self._sources:
+            copies = blocks[..., source].reshape(len(blocks), -1)
             units[:, start : start + copies.shape[1]] = copies
-            source += field.size
-        vectors = units.view(f"V{self.lanes * ITEM}").reshape(-1, STRIP, self.units * self.vectors)
+        return units
+
+    @cached_property
+    def _sources(self) -> list[tuple[slice, int]]:
+        """Each field's bytes in a block of the file, and its place in a unit."""
+        ends = accumulate(field.size for field in self.fields)
+        pairs = zip(self.fields, ends, strict=True)
+        return [(slice(end - field.size, end), self.places[field.name][1]) for field, end in pairs]
+
+    def strips_of(self, rows: np.ndarray) -> np.ndarray:
+        """The same as strips. Rows of zeros fill up the last."""
+        if missing := -len(rows) % STRIP:
+            rows = np.pad(rows, ((0, missing), (0, 0)))
+        vectors = self.units_of(rows).view(f"V{self.lanes * ITEM}").reshape(-1, STRIP, self.units * self.vectors)
         return np.ascontiguousarray(vectors.swapaxes(1, 2)).view(np.uint8)
+
+    def floats(self, word: Words, run: int) -> list[Value]:
+        """The 32 weights of one run of a unit, as vectors of four."""
+        encoding = self.encoding
+        if isinstance(encoding, Quant):
+            return [unpack_bytes(quad.bytes, F32) * quad.scale + quad.base for quad in self.integers(word, run)]
+        with _decoding():
+            if isinstance(encoding, Fp8):
+                number, run = divmod(run, encoding.runs)
+                values = [encoding.weight(_Block(self, word, number), run * RUN + at) for at in range(RUN)]
+            else:
+                values = [encoding.widen(_Block(self, word, column)("value")) for column in range(RUN)]
+        return [vector(values[first : first + 4]) for first in range(0, RUN, 4)]
+
+    def integers(self, word: Words, run: int) -> list["Quad"]:
+        """The same of a quantised type, not yet scaled."""
+        with _decoding():
+            return [_quad(self, word, column) for column in range(run * RUN, (run + 1) * RUN, 4)]
 
 
 class Quad(NamedTuple):
@@ -104,10 +139,6 @@ class Quad(NamedTuple):
     bytes: Value
     scale: Value
     base: Value
-
-    @property
-    def levels(self) -> Value:
-        return emit(f"vec4<f32>(unpack4xI8({self.bytes}))", F32, 4)
 
 
 class Part(NamedTuple):
@@ -123,27 +154,13 @@ class Part(NamedTuple):
         return -(-len(self.rows) // STRIP)
 
     def floats(self, expert: Index, row: Value, unit: Value, run: int) -> list[Value]:
-        """The 32 weights of one run of a unit, as vectors of four. `expert` and `row` count from this part's first."""
-        encoding: Any = self.layout.encoding  # its functions are annotated with cpu's values
-        if isinstance(self.layout.encoding, Quant):
-            return [quad.levels * quad.scale + quad.base for quad in self.integers(expert, row, unit, run)]
-        word = self._reader(expert, row, unit)
-        with _decoding():
-            if isinstance(encoding, Fp8):
-                number, run = divmod(run, encoding.runs)
-                values = [encoding.weight(_Block(self.layout, word, number), run * RUN + at) for at in range(RUN)]
-            else:
-                values = [encoding.widen(_Block(self.layout, word, column)("value")) for column in range(RUN)]
-        return [vector(values[first : first + 4]) for first in range(0, RUN, 4)]
+        """`Layout.floats` of one unit. `expert` and `row` count from this part's first."""
+        return self.layout.floats(self._reader(expert, row, unit), run)
 
     def integers(self, expert: Index, row: Value, unit: Value, run: int) -> list[Quad]:
-        """The same of a quantised type, not yet scaled."""
-        word = self._reader(expert, row, unit)
-        with _decoding():
-            return [_quad(self.layout, word, column) for column in range(run * RUN, (run + 1) * RUN, 4)]
+        return self.layout.integers(self._reader(expert, row, unit), run)
 
-    def _reader(self, expert: Index, row: Value, unit: Value) -> Callable[[int], Value]:
-        """A function that loads a word of this row's unit."""
+    def _reader(self, expert: Index, row: Value, unit: Value) -> Words:
         lanes = self.layout.lanes
         words = Array(self.words, I32, lanes)
         return lambda index: words[expert, row // STRIP, unit, index // lanes, row % STRIP, 0][index % lanes]
@@ -163,9 +180,9 @@ def upload(device: Device, tensor: Tensor) -> list[Part]:
         offset = 0
         for expert, piece in product(experts, _cut(own, max(1, PIECE_BYTES // strip_bytes) * STRIP)):
             stored = tensor.slice_rows(expert * rows + piece.start, expert * rows + piece.stop)
-            strips = layout.arrange(stored)
+            strips = layout.strips_of(stored.data.reshape(stored.rows, -1))
             stored.release()
-            device.upload(storage.handle, strips, offset)
+            device.write(strips, handle_of(storage), offset)
             offset += strips.nbytes
         parts.append(Part(layout, Buffer(storage, shape, dense_strides(shape)), experts, own))
     return parts
@@ -178,12 +195,12 @@ def _cut(whole: range, most: int) -> list[range]:
 class _Block(Block):
     """One block of a unit, whose words a function loads."""
 
-    def __init__(self, layout: Layout, word: Callable[[int], Value], number: int) -> None:
+    def __init__(self, layout: Layout, word: Words, number: int) -> None:
         self._layout = layout
         self._word = word
         self._number = number
 
-    def __call__(self, name: str, index: Any = 0) -> Any:
+    def __call__(self, name: str, index: Any = 0) -> Value:
         field, start = self._layout.places[name]
         bits = bits_of(field.element)
         byte = start + self._number * field.size + index * bits // 8
@@ -193,8 +210,9 @@ class _Block(Block):
         return Value((word >> byte % ITEM * 8 & (1 << bits) - 1).text, field.element)
 
 
-def _quad(layout: Layout, word: Callable[[int], Value], column: int) -> Quad:
-    quant: Any = layout.encoding
+def _quad(layout: Layout, word: Words, column: int) -> Quad:
+    quant = layout.encoding
+    assert isinstance(quant, Quant)
     number, column = divmod(column, quant.values)
     block = _Block(layout, word, number)
     integers = quant.quad(block, column)

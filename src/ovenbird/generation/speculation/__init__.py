@@ -35,9 +35,13 @@ def start_with_drafters(
         return _start(with_found_drafter(target, options), options)
     if draft == "lookup":
         return _start(target, options)
+    if draft == "own":
+        _check_runs_own_drafter(target, options)
+        if not (found := with_found_drafter(target, options)).drafter:
+            raise OptionError(f"{target.name} has no drafter of its own; use draft='lookup'", field="draft")
+        return _start(found, options)
     if holds_drafter(source := locate(draft)):
-        if options.device not in ("cpu", "reference") or target.graph is None:
-            raise OptionError(f"{source.path} is a model's own drafter, which runs only on cpu", field="draft")
+        _check_runs_own_drafter(target, options)
         return _start(with_drafter(target, source, options), options)
     return _start_with_draft_model(target, options, draft)
 
@@ -59,6 +63,11 @@ def _start_with_draft_model(
         draft_runner = runner.adopt(ModelRunner(model, own))
     size = min(model.vocabulary_size, target.vocabulary_size)
     return runner, lambda settings: [LookupDrafter(), ModelDrafter(draft_runner, size, settings)]
+
+
+def _check_runs_own_drafter(target: Model, options: Options) -> None:
+    if options.backend == "openvino" or options.splits_graph or target.graph is None:
+        raise OptionError("a model's own drafter runs only on cpu, or with all of the model on gpu", field="draft")
 
 
 def _drafts_change_nothing(model: Model, options: Options) -> bool:

@@ -19,13 +19,8 @@ from ovenbird.backends.cpu.kernels.arguments import (
 from ovenbird.backends.cpu.kernels.kernel import Call, Kernel
 from ovenbird.backends.shared.buffers import Extent
 from ovenbird.backends.shared.language import F32, I8, I16, I32, isa
+from ovenbird.backends.shared.quantised_cache import MAX_SCALE, SCALE_GROUP, scale_for
 from ovenbird.graph.ops import KVSlot
-
-SCALE_GROUP = 32
-# A scale has four significant bits, so that an int8 times it is exactly a float16 and saving a session loses nothing.
-SCALE_STEP = 1 << 20  # in a float32's bits
-SMALLEST_SCALE = 2.0**-14
-MAX_SCALE = 480.0
 
 
 @dataclass(frozen=True)
@@ -64,8 +59,7 @@ class HeadLayout:
         for column, lanes in pieces(self.size, SCALE_GROUP):
             values = clamp((source + column).load(lanes), -limit, limit)
             if self.quantised:
-                needed = maximum(fold_lanes(abs(values), maximum) / 127.0, SMALLEST_SCALE)
-                scale = (needed.view(I32) + (SCALE_STEP - 1) & -SCALE_STEP).view(F32)
+                scale = scale_for(fold_lanes(abs(values), maximum), maximum)
                 self._scale(head, token, column).store(isa().to_half(scale))
                 stored = round_to_int(values / scale).to(I8)
             else:

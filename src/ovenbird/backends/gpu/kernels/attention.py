@@ -9,11 +9,11 @@ from ovenbird.backends.cache import PAGE_TOKENS
 from ovenbird.backends.gpu.batch_words import BatchWords, Sizes, SpanWords
 from ovenbird.backends.gpu.kernels.indexing import EachOutput
 from ovenbird.backends.gpu.kernels.kernel import Kernel
-from ovenbird.backends.gpu.kernels.pages import read_quad
+from ovenbird.backends.gpu.kernels.pages import Pages
 from ovenbird.backends.gpu.kernels.rope import Heads
 from ovenbird.backends.gpu.wgsl.arrays import Array, Indices, Local, unravel
 from ovenbird.backends.gpu.wgsl.control import Variable, barrier, loop, return_if, thread, when, workgroup
-from ovenbird.backends.gpu.wgsl.maths import LOWEST, ceil_div, clamp, dot, exp, maximum, minimum, tanh, unpack_halves
+from ovenbird.backends.gpu.wgsl.maths import LOWEST, ceil_div, clamp, dot, exp, maximum, minimum, tanh
 from ovenbird.backends.gpu.wgsl.reductions import MAXIMUM, SUM, across_workgroup
 from ovenbird.backends.gpu.wgsl.values import Index, Value, as_value, select, vector
 from ovenbird.backends.shared.buffers import Buffer, Extent, extent_of, fixed_lengths
@@ -31,8 +31,8 @@ _MAX_QUERY_VALUES = 4096  # in workgroup memory
 class Context(NamedTuple):
     """What queries attend to: pages of a `group` of the cache, or else pages with so many `rows`, which all see."""
 
-    keys: Buffer
-    values: Buffer
+    keys: Pages
+    values: Pages
     group: int | None
     rows: Extent
     window: int | None = None
@@ -74,14 +74,14 @@ class _Everything(NamedTuple):
 class _Query:
     """One head of one row, and the state of its online softmax. `total` is only this thread's share of the sum."""
 
-    def __init__(self, row: Value, real: Value, position: Value, head: Value, words: int) -> None:
+    def __init__(self, row: Value, real: Value, position: Value, head: Value, pairs: int) -> None:
         self.row = row
         self.real = real
         self.position = position
         self.head = head
         self.top = Variable(LOWEST)
         self.total = Variable(0.0)
-        self.sums = [Variable(vector([0.0, 0.0])) for _ in range(words)]
+        self.sums = [Variable(vector([0.0, 0.0])) for _ in range(pairs)]
 
 
 @dataclass(frozen=True)
@@ -115,7 +115,7 @@ class Attend(Kernel):
 
     @property
     def heads_per_key(self) -> int:
-        return self.all_heads // fixed_lengths(self.context.keys.shape)[2]
+        return self.all_heads // self.context.keys.heads
 
     @property
     def tile(self) -> tuple[int, int]:
@@ -146,12 +146,12 @@ class Attend(Kernel):
         tile, first_head, segment = map(as_value, unravel(workgroup(), (1, self.all_heads // heads, self.segments)))
         first_head *= heads
         span, first_row = self._find_rows(batch, tile)
-        words = -(-self.value_size // (2 * self.threads))
+        pairs = -(-self.value_size // (2 * self.threads))
         queries = []
         for number in range(rows):
             row = minimum(first_row + number, span.end_row - 1)
             real = first_row + number < span.end_row
-            queries += [_Query(row, real, span.position(row), first_head + head, words) for head in range(heads)]
+            queries += [_Query(row, real, span.position(row), first_head + head, pairs) for head in range(heads)]
         if self.extras.sinks:
             for query in queries:
                 with when(segment.equals(0)):
@@ -175,7 +175,7 @@ class Attend(Kernel):
             pages[thread()] = page
             products = [Variable(0.0) for _ in queries]
             with loop(0, quads) as quad:
-                stored = read_quad(self.context.keys, page, key, key_head, quad)
+                stored = self.context.keys.quad((page, key % PAGE_TOKENS, key_head), quad)
                 for number, product in enumerate(products):
                     product.value += dot(shared_q[number * quads + quad], stored)
             self._weigh(queries, [product.value for product in products], key, first_key + thread() < stop, weights)
@@ -282,8 +282,8 @@ class Attend(Kernel):
 
     def _add_values(self, queries: list[_Query], place: Indices, weights: list[Value]) -> None:
         for number in range(len(queries[0].sums)):
-            word = minimum(thread() + number * self.threads, (self.value_size - 1) // 2)
-            pair = unpack_halves(Array(self.context.values, I32)[*place, word // 2, word % 2])
+            own = minimum(thread() + number * self.threads, (self.value_size - 1) // 2)
+            pair = self.context.values.pair(place, own)
             for query, weight in zip(queries, weights, strict=True):
                 query.sums[number].value += pair * weight
 

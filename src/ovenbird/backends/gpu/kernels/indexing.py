@@ -4,12 +4,13 @@ from dataclasses import dataclass
 
 from ovenbird.backends.gpu.batch_words import BatchWords
 from ovenbird.backends.gpu.kernels.kernel import ForEach
+from ovenbird.backends.gpu.weights import QUADS, Layout
 from ovenbird.backends.gpu.wgsl.arrays import Array, Indices, unravel
 from ovenbird.backends.gpu.wgsl.control import Variable, loop, when
 from ovenbird.backends.gpu.wgsl.maths import clamp
 from ovenbird.backends.gpu.wgsl.values import Value, as_value, select
 from ovenbird.backends.shared.buffers import Buffer, extent_of, fixed_lengths
-from ovenbird.backends.shared.language import I32
+from ovenbird.backends.shared.language import F32, I32
 from ovenbird.graph import ops
 from ovenbird.graph.node import Shape
 
@@ -36,6 +37,31 @@ class GetRows(EachOutput):
         axes = len(self.ids.shape)
         row = clamp(Array(self.ids, I32)[index[:axes]], 0, batch.length(extent_of(self.table.shape[:1])) - 1)
         Array(self.out)[index] = Array(self.table)[row, *index[axes:]]
+
+
+@dataclass(frozen=True)
+class DecodeRows(ForEach):
+    """Decodes the rows of a quantised table that the host has looked up. `units` is [..., unit, vector, word]."""
+
+    layout: Layout
+    units: Buffer
+    out: Buffer
+
+    @property
+    def shape(self) -> Shape:
+        return self.units.shape[:-2]
+
+    def compute(self, batch: BatchWords, index: Indices) -> None:
+        layout = self.layout
+        words = Array(self.units, I32, layout.lanes)
+        first_quad = index[-1] * layout.runs * QUADS
+
+        def word(number: int) -> Value:
+            return words[*index, number // layout.lanes, 0][number % layout.lanes]
+
+        for run in range(layout.runs):
+            for number, quad in enumerate(layout.floats(word, run), run * QUADS):
+                Array(self.out, F32, 4)[*index[:-1], first_quad + number] = quad
 
 
 @dataclass(frozen=True)

@@ -2,16 +2,18 @@
 
 import operator
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
 from ovenbird.backends.gpu.batch_words import BatchWords, Sizes
 from ovenbird.backends.gpu.kernels.kernel import Kernel
 from ovenbird.backends.gpu.wgsl import maths
-from ovenbird.backends.gpu.wgsl.arrays import Array, Indices, unravel
+from ovenbird.backends.gpu.wgsl.arrays import Array, unravel
 from ovenbird.backends.gpu.wgsl.control import Variable, loop, return_if, thread, when, workgroup
-from ovenbird.backends.gpu.wgsl.reductions import MAXIMUM, SUM, Reduction, across_workgroup
+from ovenbird.backends.gpu.wgsl.reductions import MAXIMUM, SUM, Reduction, across_team
+from ovenbird.backends.gpu.wgsl.shader import shader
 from ovenbird.backends.gpu.wgsl.values import Index, Value
-from ovenbird.backends.shared.buffers import Buffer
+from ovenbird.backends.shared.buffers import Buffer, Extent
 from ovenbird.backends.shared.fusion import Apply, Chain, Expression, Operand
 from ovenbird.graph import ops
 
@@ -19,7 +21,8 @@ Reader = Callable[[Index], Value]  # from a column to its value
 
 _SHORT_ROW = 32
 _LONG_ROW = 1024
-_FUNCTIONS: dict[str, Callable[..., Value]] = {
+_SMALL_TEAM = 16  # for each of a token's several rows, such as its heads
+FUNCTIONS: dict[str, Callable[..., Value]] = {
     "add": operator.add,
     "sub": operator.sub,
     "mul": operator.mul,
@@ -54,9 +57,18 @@ class Rows(Kernel):
         return 256 if self.chain.columns >= _LONG_ROW else 64
 
     @property
+    def extent(self) -> Extent:
+        """That of all its values."""
+        return Extent(self.chain.extent.axis, self.chain.extent.rows * self.chain.columns)
+
+    @property
+    def _reduces(self) -> bool:
+        return self.chain.target == "summed" or _looks_along_rows(self.chain.expression)
+
+    @property
     def _team(self) -> int:
         """The threads that share a row."""
-        if self.chain.target != "summed" and not _looks_along_rows(self.chain.expression):
+        if not self._reduces:
             return self.chain.columns
         return 1 if self.chain.columns <= _SHORT_ROW else self.threads
 
@@ -64,31 +76,62 @@ class Rows(Kernel):
         return -(-sizes.length(self.chain.extent) * self._team // self.threads)
 
     def run(self, batch: BatchWords) -> None:
-        chain = self.chain
         number = workgroup() * self.threads + thread()
         row = workgroup() if self._team == self.threads else number // self._team
-        first = number % self._team
-        return_if(row >= batch.length(chain.extent))
-        indices = unravel(row, (1, *chain.lengths[:-1]))
-        read = self._reader(chain.expression, iter(self.operands), indices)
+        return_if(row >= batch.length(self.chain.extent))
+        _Row(self, row, self._team, number % self._team).compute()
+
+    def run_token(self, batch: BatchWords, token: Value) -> None:
+        """Write how one workgroup does all of a token's rows."""
+        rows = self.chain.extent.rows
+        columns = self.chain.columns
+        threads = shader().threads
+        if not self._reduces:
+            with loop(thread(), rows * columns, threads) as number:
+                _Row(self, token * rows + number // columns, columns, number % columns).compute()
+            return
+        team = threads if rows == 1 else _SMALL_TEAM
+        if columns <= _SHORT_ROW:
+            team = 1
+        with loop(0, rows, threads // team) as first:
+            row = first + thread() // team  # beyond the end the last is computed again, as all threads must take part
+            _Row(self, token * rows + maths.minimum(row, rows - 1), team, thread() % team).compute(row < rows)
+
+
+class _Row:
+    """One row of a chain, as one `member` of a `team` of threads sees it."""
+
+    def __init__(self, kernel: Rows, number: Value, team: int, member: Value) -> None:
+        self._kernel = kernel
+        self._chain = kernel.chain
+        self._number = number
+        self._indices = unravel(number, (1, *kernel.chain.lengths[:-1]))
+        self._team = team
+        self._member = member
+
+    def compute(self, is_stored: Value | None = None) -> None:
+        chain = self._chain
+        out = self._kernel.out
+        read = self._reader(chain.expression, iter(self._kernel.operands))
+        storing = nullcontext() if is_stored is None else when(is_stored)
         if isinstance(chain.target, Operand):
-            with loop(first, chain.columns, self._team) as column:
-                _strided(self.out, chain.target)[*indices, column] = read(column)
+            with storing, loop(self._member, chain.columns, self._team) as column:
+                _strided(out, chain.target)[*self._indices, column] = read(column)
         else:
             total = self._reduce(SUM, read)
-            with when(first.equals(0)):
-                Array(replace(self.out, strides=(1,)))[row] = total
+            with storing, when(self._member.equals(0)):
+                Array(replace(out, strides=(1,)))[self._number] = total
 
-    def _reader(self, expression: Expression, operands: Iterator[Buffer], row: Indices) -> Reader:
+    def _reader(self, expression: Expression, operands: Iterator[Buffer]) -> Reader:
         """Row ops make their passes over the row here, so that every op is element-wise afterwards."""
         if isinstance(expression, Operand):
             array = _strided(next(operands), expression)
-            return lambda column: array[*row, column]
-        inputs = [self._reader(source, operands, row) for source in expression.inputs]
+            return lambda column: array[*self._indices, column]
+        inputs = [self._reader(source, operands) for source in expression.inputs]
         x = inputs[0]
         match expression.op:
             case ops.Unary(function) | ops.Binary(function):
-                return lambda column: _FUNCTIONS[function](*(read(column) for read in inputs))
+                return lambda column: FUNCTIONS[function](*(read(column) for read in inputs))
             case ops.Scale(factor, bias):
                 return lambda column: x(column) * factor + bias
             case ops.Clamp(low, high):
@@ -96,7 +139,7 @@ class Rows(Kernel):
             case ops.RmsNorm(epsilon):
                 return self._normalised(x, epsilon)
             case ops.Norm(epsilon):
-                mean = self._reduce(SUM, x) / self.chain.columns
+                mean = self._reduce(SUM, x) / self._chain.columns
                 return self._normalised(lambda column: x(column) - mean, epsilon)
         assert isinstance(expression.op, ops.SoftMax)
         top = self._reduce(MAXIMUM, x)
@@ -105,14 +148,14 @@ class Rows(Kernel):
 
     def _normalised(self, x: Reader, epsilon: float) -> Reader:
         squares = self._reduce(SUM, lambda column: x(column) * x(column))
-        factor = 1.0 / maths.sqrt(squares / self.chain.columns + epsilon)
+        factor = 1.0 / maths.sqrt(squares / self._chain.columns + epsilon)
         return lambda column: x(column) * factor
 
     def _reduce(self, reduction: Reduction, x: Reader) -> Value:
         total = Variable(reduction.neutral)
-        with loop(thread() % self._team, self.chain.columns, self._team) as column:
+        with loop(self._member, self._chain.columns, self._team) as column:
             total.value = reduction.combine(total.value, x(column))
-        return total.value if self._team == 1 else across_workgroup(reduction, [total.value])[0]
+        return across_team(reduction, total.value, self._team)
 
 
 def _looks_along_rows(expression: Expression) -> bool:

@@ -7,7 +7,7 @@ from functools import partial
 from ovenbird.backends.cache import PAGE_TOKENS
 from ovenbird.backends.gpu.batch_words import BatchWords, Sizes, SpanWords
 from ovenbird.backends.gpu.kernels.kernel import Kernel
-from ovenbird.backends.gpu.kernels.pages import read_quad
+from ovenbird.backends.gpu.kernels.pages import Pages
 from ovenbird.backends.gpu.kernels.rope import Heads
 from ovenbird.backends.gpu.wgsl.arrays import Array
 from ovenbird.backends.gpu.wgsl.control import Variable, loop, thread, when, workgroup
@@ -31,7 +31,7 @@ class ChooseBlocks(Kernel):
     """
 
     queries: Heads
-    pages: Buffer
+    pages: Pages
     group: int
     block_size: int
     blocks_kept: int
@@ -80,12 +80,12 @@ class ChooseBlocks(Kernel):
     def _score(self, span: SpanWords, row: Value, block: Value) -> Value:
         heads, size = fixed_lengths(self.queries.x.shape)
         last = (block + 1) * self.block_size - 1
-        page = span.page(self.group, last // PAGE_TOKENS)
+        key = (span.page(self.group, last // PAGE_TOKENS), last % PAGE_TOKENS, 0)
         score = Variable(0.0)
         with loop(0, heads) as head:
             product = Variable(0.0)
             with loop(0, -(-size // 4)) as quad:
-                product.value += dot(self.queries.quad(row, head, quad), read_quad(self.pages, page, last, 0, quad))
+                product.value += dot(self.queries.quad(row, head, quad), self.pages.quad(key, quad))
             score.value += maximum(product.value, 0.0)
         return score.value
 

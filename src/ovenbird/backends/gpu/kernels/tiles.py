@@ -1,43 +1,49 @@
 """Matrix products for prompts, where each weight is decoded once for a whole tile of tokens."""
 
-from dataclasses import dataclass
-from functools import reduce
-from typing import ClassVar, NamedTuple
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from ovenbird.backends.gpu.batch_words import BatchWords, Sizes
 from ovenbird.backends.gpu.kernels.kernel import ForEach, Kernel
-from ovenbird.backends.gpu.kernels.matmul import QUADS, Matmul, Product, read_activations
+from ovenbird.backends.gpu.kernels.matmul import Matmul, Product, read_activations, read_run
+from ovenbird.backends.gpu.kernels.rounding import Rounding, SharedRuns
+from ovenbird.backends.gpu.weights import QUADS, Layout, Part
 from ovenbird.backends.gpu.wgsl.arrays import Array, Indices, Local, unravel
 from ovenbird.backends.gpu.wgsl.control import Variable, barrier, loop, return_if, thread, when, workgroup
-from ovenbird.backends.gpu.wgsl.maths import clamp, dot, maximum, minimum
-from ovenbird.backends.gpu.wgsl.values import Index, Value, call, emit, vector
+from ovenbird.backends.gpu.wgsl.maths import clamp, dot, minimum
+from ovenbird.backends.gpu.wgsl.values import Index, Value
 from ovenbird.backends.shared.buffers import Buffer, Extent, extent_of, fixed_lengths
 from ovenbird.backends.shared.language import F32, I32
-from ovenbird.backends.shared.weights.blocks import RUN, Quant
+from ovenbird.backends.shared.weights.blocks import FLOAT32, RUN
 from ovenbird.graph.node import Shape
 
-ROUNDED_RUN_WORDS = 12
 _ROWS = 64
 _ACROSS = 8  # the threads that share a token, and the rows that each of them takes
 
 
 class Tile(NamedTuple):
-    """The work of a workgroup of `threads`: 64 rows by so many `tokens`, as floats or as `packed` 8-bit integers."""
+    """The work of a workgroup of `threads`: 64 rows by so many `tokens`."""
 
     threads: int = 64
     tokens: int = 32
-    packed: bool = False
+
+
+class _Staged(NamedTuple):
+    """One run of a tile's rows or tokens in workgroup memory, and the places of those that are this thread's `own`."""
+
+    memory: SharedRuns
+    own: list[Value]
 
 
 @dataclass(frozen=True)
 class TiledMatmul(Matmul):
     """A workgroup takes a tile, and each of its threads 8 rows by a few tokens, whose sums stay in registers.
 
-    For each run of 32 columns, the threads first put the tile's weights and activations in workgroup memory, as
-    vectors of four words, and then multiply them. With `routes`, a workgroup takes all the tokens of one expert.
+    For each run of 32 columns, the threads first put the tile's weights and activations in workgroup memory, and
+    then multiply them. With `routes`, a workgroup takes all the tokens of one expert.
     """
-
-    vectors: ClassVar[int] = QUADS  # for a run of one row or token
 
     product: Product
     tile: Tile
@@ -64,127 +70,100 @@ class TiledMatmul(Matmul):
         if not self.routes:
             count = batch.length(self.extent)
             return_if(number * self.tile.tokens >= count)
-            places = [number * self.tile.tokens + each for each in self._own_tokens()]
-            self._compute(0, [(self.token(minimum(place, count - 1)), place < count) for place in places])
+            self.compute_tile(0, number * self.tile.tokens, count, self.token)
             return
         experts = self.product.part.experts
         return_if(number >= len(experts))
         routes = Array(self.routes, I32)
         count = routes[number + experts.start, 0]
         with loop(0, count, self.tile.tokens) as first:
-            places = [first + each for each in self._own_tokens()]
-            tokens = [self.token(routes[number + experts.start, 1 + minimum(place, count - 1)]) for place in places]
-            self._compute(number, [(token, place < count) for token, place in zip(tokens, places, strict=True)])
+            self.compute_tile(number, first, count, lambda place: self.token(routes[number + experts.start, 1 + place]))
 
-    def weight_vectors(self, expert: Index, row: Value, unit: Value, run: int) -> list[Value]:
-        return [quad.view(I32) for quad in self.product.part.floats(expert, row, unit, run)]
-
-    def token_vector(self, token: Indices, index: Value) -> Value:
-        return read_activations(self.x, token, index).view(I32)
-
-    def multiply(self, weights: "_Staged", activations: "_Staged", totals: list[list[Variable]]) -> None:
-        """Add one run's products to `totals` [this thread's token][this thread's row]."""
-        with loop(0, QUADS) as quad:
-            rows = weights.own(quad)
-            for x, sums in zip(activations.own(quad), totals, strict=True):
-                for total, row in zip(sums, rows, strict=True):
-                    total.value += dot(row.view(F32), x.view(F32))
-
-    def _own_tokens(self) -> list[Value]:
-        return [thread() // _ACROSS + each for each in range(0, self.tile.tokens, self.threads // _ACROSS)]
-
-    def _compute(self, expert: Index, tokens: list[tuple[Indices, Value]]) -> None:
-        """`tokens` are this thread's, each with whether it is real."""
+    def compute_tile(self, expert: Index, first: Value, count: Index, token_at: Callable[[Value], Indices]) -> None:
+        """For the tokens from place `first` in a list of `count`. Beyond its end the last is computed again."""
         part = self.product.part
-        runs = part.layout.unit // RUN
+        runs = part.layout.runs
         first_row = workgroup() % self.row_tiles * _ROWS
         across = thread() % _ACROSS
-        weights = _Staged(self.vectors, _ROWS, [across + each for each in range(0, _ROWS, _ACROSS)])
-        activations = _Staged(self.vectors, self.tile.tokens, self._own_tokens())
-        totals = [[Variable(0.0) for _ in weights.places] for _ in tokens]
+        own_rows = [across + each for each in range(0, _ROWS, _ACROSS)]
+        own_tokens = [thread() // _ACROSS + each for each in range(0, self.tile.tokens, self.threads // _ACROSS)]
+        tokens = [token_at(minimum(first + place, count - 1)) for place in own_tokens]
+        weights = _Staged(self.shared_runs(_ROWS), own_rows)
+        activations = _Staged(self.shared_runs(self.tile.tokens), own_tokens)
+        totals = [[Variable(0.0) for _ in own_rows] for _ in tokens]
         with loop(0, part.layout.units * runs) as run:
             row = minimum(first_row + thread(), len(part.rows) - 1)
             for known in range(runs):  # a type's description takes its columns as numbers
                 with when((run % runs).equals(known) & (thread() < _ROWS)):
-                    for index, words in enumerate(self.weight_vectors(expert, row, run // runs, known)):
-                        weights.put(index, thread(), words)
-            with when(across < self.vectors):
-                for place, (token, _) in zip(activations.places, tokens, strict=True):
-                    activations.put(across, place, self.token_vector(token, run * self.vectors + across))
+                    self.stage_row(weights.memory, expert, row, run // runs, known)
+            for place, token in zip(own_tokens, tokens, strict=True):
+                self.stage_token(activations.memory, place, token, run, across)
             barrier()
             self.multiply(weights, activations, totals)
             barrier()
-        for (token, real), sums in zip(tokens, totals, strict=True):
-            with when(real):
-                for place, total in zip(weights.places, sums, strict=True):
-                    self.product.store(token, first_row + place, total.value)
+        for place, token, sums in zip(own_tokens, tokens, totals, strict=True):
+            with when(first + place < count):
+                for row, total in zip(own_rows, sums, strict=True):
+                    self.product.store(token, first_row + row, total.value)
 
+    def shared_runs(self, count: int) -> SharedRuns:
+        return SharedRuns(count, None)
 
-class _Staged:
-    """One run of a tile's rows or tokens in workgroup memory. Those at `places` are this thread's."""
+    def stage_row(self, memory: SharedRuns, expert: Index, row: Value, unit: Value, run: int) -> None:
+        """One thread decodes all of a row's run."""
+        for index, quad in enumerate(self.product.part.floats(expert, row, unit, run)):
+            memory.put_vector(thread(), index, quad)
 
-    def __init__(self, vectors: int, count: int, places: list[Value]) -> None:
-        self.places = places
-        self._pitch = count + 1  # so that one token's vectors fall in different banks
-        self._memory = Local(vectors * self._pitch, I32, 4, shared=True)
+    def stage_token(self, memory: SharedRuns, place: Value, token: Indices, run: Value, index: Value) -> None:
+        """The threads that share a token each copy one vector of its run."""
+        memory.put_vector(place, index, read_activations(self.x, token, run * QUADS + index))
 
-    def put(self, index: Index, place: Value, words: Value) -> None:
-        self._memory[index * self._pitch + place] = words
-
-    def own(self, index: Index) -> list[Value]:
-        return [self._memory[index * self._pitch + place] for place in self.places]
+    def multiply(self, weights: _Staged, activations: _Staged, totals: list[list[Variable]]) -> None:
+        """Add one run's products to `totals` [this thread's token][this thread's row]."""
+        with loop(0, QUADS) as quad:
+            rows = [weights.memory.vector(place, quad) for place in weights.own]
+            for place, sums in zip(activations.own, totals, strict=True):
+                x = activations.memory.vector(place, quad)
+                for total, row in zip(sums, rows, strict=True):
+                    total.value += dot(row, x)
 
 
 @dataclass(frozen=True)
-class PackedMatmul(TiledMatmul):
-    """Multiplies a quantised matrix's own integers by those of `RoundRuns`, four in one instruction.
+class RoundedMatmul(TiledMatmul):
+    """The same in narrow arithmetic. `x` and `factors` are the runs that `RoundRuns` has written."""
 
-    A run is two vectors of bytes, and one of floats: for each half of the run, its scale and what is added to it.
-    """
+    rounding: Rounding = field(kw_only=True)
+    factors: Buffer = field(kw_only=True)
 
-    vectors: ClassVar[int] = ROUNDED_RUN_WORDS // 4
+    def shared_runs(self, count: int) -> SharedRuns:
+        return SharedRuns(count, self.rounding)
 
-    def weight_vectors(self, expert: Index, row: Value, unit: Value, run: int) -> list[Value]:
-        quads = self.product.part.integers(expert, row, unit, run)
-        words = [quad.bytes for quad in quads]
-        floats = vector([quads[0].scale, quads[4].scale, quads[0].base, quads[4].base])
-        return [vector(words[:4]), vector(words[4:]), floats.view(I32)]
+    def stage_row(self, memory: SharedRuns, expert: Index, row: Value, unit: Value, run: int) -> None:
+        memory.put(thread(), self.rounding.weights(self.product.part.integers(expert, row, unit, run)))
 
-    def token_vector(self, token: Indices, index: Value) -> Value:
-        return Array(self.x, I32, 4)[*token, index]
+    def stage_token(self, memory: SharedRuns, place: Value, token: Indices, run: Value, index: Value) -> None:
+        with when(index < memory.vectors):
+            stored = Array(self.x, self.rounding.element, 4)[*token, run * memory.vectors + index]
+            memory.put_vector(place, index, stored)
+        with when(index.equals(_ACROSS - 1)):
+            memory.factors[place] = Array(self.factors, F32, 4)[*token, run]
 
     def multiply(self, weights: _Staged, activations: _Staged, totals: list[list[Variable]]) -> None:
-        encoding = self.product.part.layout.encoding
-        assert isinstance(encoding, Quant)
-        rows = list(zip(*map(weights.own, range(self.vectors)), strict=True))
-        for *x, x_floats, sums in zip(*map(activations.own, range(self.vectors)), totals, strict=True):
-            x_floats = x_floats.view(F32)
-            for total, (*row, row_floats) in zip(sums, rows, strict=True):
-                row_floats = row_floats.view(F32)
-                first, second = map(_dot_of_bytes, row, x)
-                if encoding.group == RUN:
-                    scaled = (first + second).to(F32) * row_floats[0]
-                    bases = row_floats[2] * x_floats[1]
-                else:
-                    scaled = first.to(F32) * row_floats[0] + second.to(F32) * row_floats[1]
-                    bases = row_floats[2] * x_floats[2] + row_floats[3] * x_floats[3]
-                total.value += scaled * x_floats[0] + bases
-
-
-def _dot_of_bytes(a: Value, b: Value) -> Value:
-    products = " + ".join(f"dot4I8Packed({a[lane]}, {b[lane]})" for lane in range(4))
-    return emit(f"u32({products})", I32)
+        tokens = list(map(activations.memory.get, activations.own))
+        for number, place in enumerate(weights.own):
+            row = weights.memory.get(place)
+            for x, sums in zip(tokens, totals, strict=True):
+                sums[number].value += self.rounding.product(row, x, self.product.part.layout)
 
 
 @dataclass(frozen=True)
 class RoundRuns(ForEach):
-    """Rounds each run of 32 activations to bytes. After them come their scale, their sum, and the sum of each half.
-
-    It runs when the product that needs it does: if the length of `tokens` is one of `counts`.
-    """
+    """Rounds each run of activations. It runs when its product does: if the length of `tokens` is one of `counts`."""
 
     x: Buffer
-    out: Buffer
+    rounding: Rounding
+    vectors: Buffer
+    factors: Buffer
     tokens: Extent
     counts: range
 
@@ -197,17 +176,41 @@ class RoundRuns(ForEach):
 
     def compute(self, batch: BatchWords, index: Indices) -> None:
         token = index[:-1]
-        run = index[-1]
-        quads = [read_activations(self.x, token, run * QUADS + quad) for quad in range(QUADS)]
-        largest = reduce(maximum, map(abs, quads))
-        scale = reduce(maximum, (largest[lane] for lane in range(4))) / 127
-        inverse = 1.0 / maximum(scale, 1e-30)
-        rounded = [call("round", quad * inverse) for quad in quads]
-        words = [emit(f"pack4xI8(vec4<i32>({quad}))", I32) for quad in rounded]
-        first, second = (dot(sum(half[1:], half[0]), scale.spread(4)) for half in (rounded[:4], rounded[4:]))
-        floats = vector([scale, first + second, first, second])
-        for number, stored in enumerate([vector(words[:4]), vector(words[4:]), floats]):
-            Array(self.out, I32, 4)[*token, run * PackedMatmul.vectors + number] = stored
+        run = self.rounding.activations(read_run(self.x, token, index[-1]))
+        for number, stored in enumerate(run.vectors):
+            Array(self.vectors, self.rounding.element, 4)[*token, index[-1] * len(run.vectors) + number] = stored
+        Array(self.factors, F32, 4)[index] = run.factors
+
+
+class ComputedPart(Part):
+    """A matrix that the graph computes, or a stack of them. Its `words` are plain rows of floats."""
+
+    @classmethod
+    def of(cls, matrix: Buffer) -> "ComputedPart":
+        *stack, rows, columns = fixed_lengths(matrix.shape)
+        return cls(Layout(FLOAT32, columns), matrix, range(math.prod(stack)), range(rows))
+
+    def floats(self, expert: Index, row: Value, unit: Value, run: int) -> list[Value]:
+        return read_run(self.words, (expert, row), unit * self.layout.runs + run)
+
+
+@dataclass(frozen=True)
+class StackedMatmul(TiledMatmul):
+    """For a stack of matrices that each have tokens of their own: `x` is [matrix, token, column]."""
+
+    @property
+    def token_tiles(self) -> int:
+        return -(-fixed_lengths(self.x.shape)[1] // self.tile.tokens)
+
+    def workgroups(self, sizes: Sizes) -> int:
+        return len(self.product.part.experts) * self.token_tiles * self.row_tiles
+
+    def run(self, batch: BatchWords) -> None:
+        matrices, count, _ = fixed_lengths(self.x.shape)
+        number = workgroup() // self.row_tiles
+        matrix = number // self.token_tiles
+        return_if(matrix >= matrices)
+        self.compute_tile(matrix, number % self.token_tiles * self.tile.tokens, count, lambda place: (matrix, place))
 
 
 @dataclass(frozen=True)

@@ -3,12 +3,15 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from ovenbird.backends.gpu.cache import GpuCache
 from ovenbird.backends.gpu.device import Resident
 from ovenbird.backends.gpu.kernels.kernel import Kernel
+from ovenbird.backends.gpu.kernels.rounding import Arithmetic
 from ovenbird.backends.gpu.kernels.rows import Rows
 from ovenbird.backends.gpu.kernels.tiles import Tile
-from ovenbird.backends.gpu.weights import Part
+from ovenbird.backends.gpu.weights import Layout, Part
 from ovenbird.backends.program import Limits
 from ovenbird.backends.shared.buffers import ITEM, Buffer, Extent, Storage, dense_strides, extent_of
 from ovenbird.backends.shared.fusion import Chain, Fusion
@@ -17,12 +20,28 @@ from ovenbird.graph import Axis, Graph, Node
 from ovenbird.graph.node import Shape
 
 
+class Tuning(NamedTuple):
+    """How matrices are multiplied: the `tile` for many tokens, and the arithmetic for many and for few."""
+
+    tile: Tile = Tile()
+    prompts: Arithmetic = "float32"
+    decoding: Arithmetic = "float32"
+
+
 class LookUp(NamedTuple):
-    """Rows of a table that stays in its file, such as the embeddings: the host reads them, and writes them to `out`."""
+    """Rows of a table that stays in its file, such as the embeddings: the host reads them, and writes them to `out`.
+
+    They go as floats, or if they have a `layout` as its units, for the device to decode.
+    """
 
     table: Tensor
     ids: Buffer
     out: Buffer
+    layout: Layout | None = None
+
+    def read(self, ids: np.ndarray) -> np.ndarray:
+        rows = self.table.take(ids.clip(0, self.table.shape[0] - 1))
+        return self.layout.units_of(rows.data.reshape(ids.size, -1)) if self.layout else rows.to_array()
 
 
 class Step(NamedTuple):
@@ -40,14 +59,14 @@ class Lowering(Fusion):
         graph: Graph,
         limits: Limits,
         output_rows: int,
-        tile: Tile,
+        tuning: Tuning,
         cache: GpuCache,
         matrices: Mapping[Tensor, Sequence[Part]],
         leaf: Callable[[Node], Buffer],
     ) -> None:
         super().__init__(graph, limits, leaf)
         self.output_rows = output_rows
-        self.tile = tile
+        self.tuning = tuning
         self.cache = cache
         self.matrices = matrices
         self.setup: list[Step] = []

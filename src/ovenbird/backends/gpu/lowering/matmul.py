@@ -1,15 +1,27 @@
 """Matmuls and convolutions. Each gets a kernel for every size of batch, and a step dispatches the one that suits it."""
 
 import sys
+from collections.abc import Sequence
 from functools import cache
 
+from ovenbird.backends.gpu.adapters import MAX_BINDINGS
 from ovenbird.backends.gpu.kernels.indexing import Im2col
-from ovenbird.backends.gpu.kernels.matmul import MatVec, PlainMatmul, Product
-from ovenbird.backends.gpu.kernels.tiles import ROUNDED_RUN_WORDS, PackedMatmul, RoundRuns, Route, TiledMatmul
+from ovenbird.backends.gpu.kernels.matmul import MatVec, Product
+from ovenbird.backends.gpu.kernels.rounding import Rounding, rounding_of
+from ovenbird.backends.gpu.kernels.tiles import (
+    ComputedPart,
+    RoundedMatmul,
+    RoundRuns,
+    Route,
+    StackedMatmul,
+    TiledMatmul,
+)
 from ovenbird.backends.gpu.lowering.context import Lowering
+from ovenbird.backends.gpu.weights import Part
 from ovenbird.backends.shared.buffers import Buffer, extent_of, fixed_lengths
 from ovenbird.backends.shared.fusion import constant_matrix
-from ovenbird.backends.shared.weights.blocks import RUN, Quant
+from ovenbird.backends.shared.weights.blocks import RUN
+from ovenbird.backends.shared.weights.codebooks import CodebookQuant
 from ovenbird.formats.tensor import Tensor
 from ovenbird.graph import Node, ops
 from ovenbird.graph.node import Shape
@@ -17,8 +29,9 @@ from ovenbird.graph.node import Shape
 _FEW_TOKENS = 4  # that share one reading of the weights in `MatVec`
 _TILED_FROM = 13
 _TILED_FROM_PER_EXPERT = 4
-_MAX_PRODUCTS = 3  # in one dispatch, which may bind only 16 buffers
+_PRODUCT_BINDINGS = MAX_BINDINGS - 3  # `MatVec` also needs the batch, the activations and the experts' ids
 _ADD = ops.Binary("add")
+_MULTIPLY = ops.Binary("mul")
 
 
 def matrix_of(node: Node) -> Tensor | None:
@@ -31,7 +44,9 @@ def mul_mat(lowering: Lowering, node: Node, op: ops.MulMat) -> Buffer:
     matrix, x = node.inputs
     if not matrix_of(node):
         out = lowering.allocate(node.shape)
-        lowering.add(PlainMatmul(out, lowering.buffer(matrix), lowering.buffer(x)))
+        product = Product(ComputedPart.of(lowering.buffer(matrix)), out)
+        kernel = StackedMatmul if len(matrix.shape) == 3 else TiledMatmul
+        lowering.add(kernel(lowering.buffer(x), range(sys.maxsize), product, lowering.tuning.tile))
         return out
     _multiply(lowering, lowering.buffer(x), _sibling_products(lowering, node))
     return lowering.buffers[node]
@@ -51,7 +66,8 @@ def mul_mat_id(lowering: Lowering, node: Node, op: ops.MulMatId) -> Buffer:
 
     routes = lowering.once((ids, experts.dim(0), lowering.is_steady(node)), route)
     products = _sibling_products(lowering, node)
-    lowering.add(*(MatVec(tokens, range(many.start), few, ids=chosen) for few in _in_dispatches(products)))
+    for few in _in_dispatches(products):
+        lowering.add(MatVec(tokens, range(many.start), few, lowering.tuning.decoding, ids=chosen))
     _add_tiled(lowering, lowering.buffer(x), ids.shape, many, products, routes)
     return lowering.buffers[node]
 
@@ -72,7 +88,8 @@ def im2col(lowering: Lowering, node: Node, op: ops.Im2col) -> Buffer:
 
 def _multiply(lowering: Lowering, x: Buffer, products: list[Product]) -> None:
     for few in _in_dispatches(products):
-        lowering.add(MatVec(x, range(2), few), MatVec(x, range(2, _TILED_FROM), few, _FEW_TOKENS))
+        lowering.add(MatVec(x, range(2), few, lowering.tuning.decoding))
+        lowering.add(MatVec(x, range(2, _TILED_FROM), few, lowering.tuning.decoding, _FEW_TOKENS))
     _add_tiled(lowering, x, x.shape[:-1], range(_TILED_FROM, sys.maxsize), products)
 
 
@@ -80,26 +97,44 @@ def _add_tiled(
     lowering: Lowering, x: Buffer, tokens: Shape, counts: range, products: list[Product], routes: Buffer | None = None
 ) -> None:
     """`tokens` is the shape that the rows of `x` are broadcast to."""
+    tile = lowering.tuning.tile
+
+    def for_each_token(rows: Buffer) -> Buffer:
+        return _broadcast(rows, (*tokens, rows.shape[-1]))
 
     @cache
-    def rounded() -> Buffer:
-        out = lowering.allocate((*x.shape[:-1], fixed_lengths(x.shape)[-1] // RUN * ROUNDED_RUN_WORDS))
-        lowering.add(RoundRuns(x, out, extent_of(tokens), counts))
-        return out
+    def rounded(rounding: Rounding) -> tuple[Buffer, Buffer]:
+        runs = fixed_lengths(x.shape)[-1] // RUN
+        vectors = lowering.allocate((*x.shape[:-1], runs * rounding.vectors * 4))
+        factors = lowering.allocate((*x.shape[:-1], runs * 4))
+        lowering.add(RoundRuns(x, rounding, vectors, factors, extent_of(tokens), counts))
+        return for_each_token(vectors), for_each_token(factors)
 
-    for product in products:
-        packed = lowering.tile.packed and isinstance(product.part.layout.encoding, Quant)
-        rows = rounded() if packed else x
-        kernel = PackedMatmul if packed else TiledMatmul
-        lowering.add(kernel(_broadcast(rows, (*tokens, rows.shape[-1])), counts, product, lowering.tile, routes))
+    for product in (each for last in products for each in last.in_order):
+        if rounding := rounding_of(lowering.tuning.prompts, product.part.layout):
+            vectors, factors = rounded(rounding)
+            lowering.add(RoundedMatmul(vectors, counts, product, tile, routes, rounding=rounding, factors=factors))
+        else:
+            lowering.add(TiledMatmul(for_each_token(x), counts, product, tile, routes))
 
 
 def _in_dispatches(products: list[Product]) -> list[tuple[Product, ...]]:
-    return [tuple(products[first : first + _MAX_PRODUCTS]) for first in range(0, len(products), _MAX_PRODUCTS)]
+    """As many in each as it can bind the buffers of."""
+
+    def bindings(product: Product) -> int:
+        own = 2 + bool(product.addend) + isinstance(product.part.layout.encoding, CodebookQuant)
+        return own + bindings(product.gate) if product.gate else own
+
+    dispatches: list[tuple[Product, ...]] = [()]
+    for product in products:
+        if sum(map(bindings, (*dispatches[-1], product))) > _PRODUCT_BINDINGS:
+            dispatches.append(())
+        dispatches[-1] += (product,)
+    return dispatches
 
 
 def _sibling_products(lowering: Lowering, node: Node) -> list[Product]:
-    """Those of all the matmuls with the same input as `node`. One that is only added to something does that too."""
+    """Those of all the matmuls with the same input as `node`. Each also does its reader's work, if it can."""
 
     def kind(matmul: Node) -> object:
         return (matmul.op, matmul.inputs[1:], matmul.inputs[0].shape[:-2]) if matrix_of(matmul) else matmul
@@ -107,31 +142,65 @@ def _sibling_products(lowering: Lowering, node: Node) -> list[Product]:
     siblings = [reader for reader in lowering.graph.readers[node.inputs[1]] if kind(reader) == kind(node)]
     # All are found first, so that one sibling's result cannot seem to be at hand for another.
     addends = {sibling: _addend(lowering, sibling) for sibling in siblings}
+    activations = {sibling: found for sibling in siblings if (found := _activated_gate(lowering, sibling, siblings))}
+    gates = {activation.inputs[0] for activation in activations.values()}
     products = []
     for sibling, addend in addends.items():
-        products += _products(lowering, sibling, addend)
-        if addend:
+        if activation := activations.get(sibling):
+            products += _gated_products(lowering, sibling, activation)
+        elif sibling not in gates:
+            products += _products(lowering, sibling, addend)
+        if addend or activation:
             lowering.buffers[lowering.graph.readers[sibling][0]] = lowering.buffers[sibling]
     return products
 
 
-def _addend(lowering: Lowering, matmul: Node) -> Node | None:
-    """What the matmul's only reader adds to it, if that is at hand already."""
+def _other_operand(lowering: Lowering, matmul: Node, op: ops.Binary) -> Node | None:
+    """What the matmul's only reader combines it with, if that reader has this op and the same shape."""
     if not lowering.graph.has_one_reader(matmul):
         return None
-    (total,) = lowering.graph.readers[matmul]
-    if total.op != _ADD or total.shape != matmul.shape or lowering.is_steady(total) != lowering.is_steady(matmul):
+    (reader,) = lowering.graph.readers[matmul]
+    if reader.op != op or reader.shape != matmul.shape or lowering.is_steady(reader) != lowering.is_steady(matmul):
         return None
-    (other,) = (source for source in total.inputs if source is not matmul)
-    return other if other in lowering.buffers or not other.inputs else None
+    (other,) = (source for source in reader.inputs if source is not matmul)
+    return other
+
+
+def _addend(lowering: Lowering, matmul: Node) -> Node | None:
+    """What is added to the matmul, if that is at hand already."""
+    other = _other_operand(lowering, matmul, _ADD)
+    return other if other and (other in lowering.buffers or not other.inputs) else None
+
+
+def _activated_gate(lowering: Lowering, matmul: Node, siblings: list[Node]) -> Node | None:
+    """What the matmul is multiplied by, if that is a function of a sibling that is cut into parts of the same rows."""
+
+    def cuts(node: Node) -> list[tuple[range, range]]:
+        return [(part.experts, part.rows) for part in _parts(lowering, node)]
+
+    other = _other_operand(lowering, matmul, _MULTIPLY)
+    if not (other and isinstance(other.op, ops.Unary) and lowering.graph.has_one_reader(other)):
+        return None
+    (gate,) = other.inputs
+    return other if gate in siblings and lowering.graph.has_one_reader(gate) and cuts(gate) == cuts(matmul) else None
+
+
+def _parts(lowering: Lowering, matmul: Node) -> Sequence[Part]:
+    tensor = matrix_of(matmul)
+    assert tensor
+    return lowering.matrices[tensor]
 
 
 def _products(lowering: Lowering, matmul: Node, addend: Node | None = None) -> list[Product]:
-    tensor = matrix_of(matmul)
-    assert tensor
     out = lowering.buffers[matmul] = lowering.allocate(matmul.shape)
     added = _broadcast(lowering.buffer(addend), matmul.shape) if addend else None
-    return [Product(part, out, added) for part in lowering.matrices[tensor]]
+    return [Product(part, out, added) for part in _parts(lowering, matmul)]
+
+
+def _gated_products(lowering: Lowering, matmul: Node, activation: Node) -> list[Product]:
+    assert isinstance(activation.op, ops.Unary)
+    pairs = zip(_products(lowering, matmul), _products(lowering, *activation.inputs), strict=True)
+    return [product._replace(gate=gate, activation=activation.op.function) for product, gate in pairs]
 
 
 def _broadcast(buffer: Buffer, shape: Shape) -> Buffer:

@@ -5,10 +5,10 @@ from dataclasses import replace
 from ovenbird.backends.cache import PAGE_TOKENS
 from ovenbird.backends.gpu.kernels import recurrent, sparse
 from ovenbird.backends.gpu.kernels.attention import SEGMENTS, SPLIT_TOKENS, Attend, Context, Extras, JoinSegments
-from ovenbird.backends.gpu.kernels.pages import StoreKeys, page_words, paged
+from ovenbird.backends.gpu.kernels.pages import Pages, StoreKeys
 from ovenbird.backends.gpu.kernels.rope import Heads, RopeAngles, Rotate, rates_of
 from ovenbird.backends.gpu.lowering.context import Lowering
-from ovenbird.backends.shared.buffers import Buffer, dense_strides, extent_of
+from ovenbird.backends.shared.buffers import Buffer, Storage, dense_strides, extent_of
 from ovenbird.graph import Axis, Node, ops
 
 _RECURRENCES: dict[type[ops.Op], type[recurrent.Recurrence]] = {
@@ -33,7 +33,7 @@ def rope(lowering: Lowering, node: Node, op: ops.Rope) -> Buffer:
 
 
 def attention(lowering: Lowering, node: Node, op: ops.Attention) -> Buffer:
-    q = node.inputs[0]
+    q = _heads(lowering, node.inputs[0])  # before the keys are stored, so that their norms can be one dispatch
     given = op.by_name(node.inputs[3:])
     context = _cached(lowering, node, op, op.slot) if op.slot else _uncached(lowering, *node.inputs[1:3])
     buffers = {name: lowering.buffer(source) for name, source in given.items()}
@@ -43,7 +43,7 @@ def attention(lowering: Lowering, node: Node, op: ops.Attention) -> Buffer:
     )
     out = lowering.allocate(node.shape)
     partials = lowering.allocate((SPLIT_TOKENS, node.dim(1), SEGMENTS, node.dim(2) + 2))
-    kernel = Attend(replace(op, slot=None), _heads(lowering, q), context, extras, out)  # so that layers share it
+    kernel = Attend(replace(op, slot=None), q, context, extras, out)  # so that layers share it
     lowering.add(kernel, replace(kernel, prompts=True), replace(kernel, partials=partials))
     lowering.add(JoinSegments(out, partials, context))
     return out
@@ -59,7 +59,7 @@ def recurrence(
 ) -> Buffer:
     # Each state is taken as [heads, depth, size].
     shape = (1, *(1,) * (len(op.slot.shape) < 3), *op.slot.shape, *(1,) * (len(op.slot.shape) < 2))
-    states = lowering.cache.pages(op.slot.key).window(shape, dense_strides(shape))
+    states = Buffer(lowering.cache.storages[op.slot.key], shape, dense_strides(shape))
     out = lowering.allocate(node.shape)
     arguments = (states, lowering.cache.layout.group_of(op.slot), tuple(map(lowering.buffer, node.inputs)), out)
     if isinstance(op, ops.NgramIds):
@@ -92,14 +92,14 @@ def _cached(lowering: Lowering, node: Node, op: ops.Attention, slot: ops.KVSlot)
         if slot.index_size:
             sources.append(op.by_name(node.inputs[3:])["index_keys"])
         lowering.once((slot, *node.inputs[1:3]), lambda: _store(lowering, slot, sources))
-    keys = lowering.cache.pages(f"{slot.key}.keys")
-    values = keys if slot.latent else lowering.cache.pages(f"{slot.key}.values")
+    keys = lowering.cache.pages[f"{slot.key}.keys"]
+    values = keys if slot.latent else lowering.cache.pages[f"{slot.key}.values"]
     return Context(keys, values, lowering.cache.layout.group_of(slot), extent_of(node.shape[:1]), slot.window)
 
 
 def _store(lowering: Lowering, slot: ops.KVSlot, sources: list[Node]) -> None:
     pairs = zip(sources, slot.arrays, strict=True)
-    sections = tuple((_heads(lowering, source), lowering.cache.pages(name)) for source, name in pairs)
+    sections = tuple((_heads(lowering, source), lowering.cache.pages[name]) for source, name in pairs)
     with lowering.making(*sources, label="store keys"):
         lowering.add(StoreKeys(sections, lowering.cache.layout.group_of(slot)))
 
@@ -109,9 +109,9 @@ def _uncached(lowering: Lowering, k: Node, v: Node) -> Context:
     rows = extent_of(k.shape[:1])
     count = -(-lowering.capacity(rows) // PAGE_TOKENS)
 
-    def pages(source: Node, *, transposed: bool) -> Buffer:
-        memory = lowering.allocate((count, page_words(source.dim(1), source.dim(2))))
-        return paged(memory.storage, source.dim(1), source.dim(2), transposed=transposed)
+    def pages(source: Node, *, transposed: bool) -> Pages:
+        unplaced = Pages(Storage(0), source.dim(1), source.dim(2), transposed)
+        return unplaced._replace(storage=lowering.allocate((count, unplaced.page_words)).storage)
 
     def store() -> Context:
         with lowering.making(k, v, label="store keys"):
@@ -127,7 +127,7 @@ def _choose_blocks(lowering: Lowering, op: ops.Attention, queries: Buffer) -> Bu
     words = -(-lowering.limits.context // (32 * op.block_size))
     scores = lowering.allocate((sparse.WORKGROUPS, 32 * words))
     chosen = lowering.allocate((Axis.TOKENS, words))
-    pages = lowering.cache.pages(f"{op.slot.key}.index")
+    pages = lowering.cache.pages[f"{op.slot.key}.index"]
     group = lowering.cache.layout.group_of(op.slot)
     lowering.add(sparse.ChooseBlocks(Heads(queries), pages, group, op.block_size, op.blocks_kept, scores, chosen))
     return chosen

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from ovenbird.backends.gpu.wgsl.shader import Binding, shader
 from ovenbird.backends.gpu.wgsl.values import Index, Operand, Value, as_value, emit, type_name
 from ovenbird.backends.shared.buffers import Buffer
-from ovenbird.backends.shared.language import F32, I32, Type
+from ovenbird.backends.shared.language import F16, F32, I32, Type
 from ovenbird.graph import Axis
 
 Indices = tuple[Index, ...]
@@ -15,27 +15,32 @@ class Array:
     """A buffer, indexed by its axes. As in NumPy's broadcasting, it ignores leading indices that it has no axes for.
 
     With several `lanes`, one access takes that many adjacent values, and the last index counts such vectors.
+    Items of float16 are packed, and so fill only the first half of their storage.
     """
 
     def __init__(self, buffer: Buffer, element: Type = F32, lanes: int = 1) -> None:
         assert is_aligned(buffer, lanes)
         self._buffer = buffer
         self._element = element
+        self._stored = F16 if element is F16 else I32  # so that one binding serves floats and integers
         self._lanes = lanes
 
     def __getitem__(self, indices: Index | Indices) -> Value:
         binding, place = self._locate(indices)
-        return emit(place, I32, self._lanes, pure=not binding.written).view(self._element)
+        return emit(place, self._stored, self._lanes, pure=not binding.written).view(self._element)
 
     def __setitem__(self, indices: Index | Indices, value: Operand) -> None:
         binding, place = self._locate(indices)
         binding.written = True
-        shader().line(f"{place} = {as_value(value).view(I32)};")
+        shader().line(f"{place} = {as_value(value).view(self._stored)};")
 
     def for_update(self) -> "Array":
         """Call this before reading what the kernel also writes."""
-        shader().bind(self._buffer.storage, self._lanes).written = True
+        self._bind().written = True
         return self
+
+    def _bind(self) -> Binding:
+        return shader().bind(self._buffer.storage, type_name(self._stored, self._lanes))
 
     def _locate(self, indices: Index | Indices) -> tuple[Binding, str]:
         *outer, last = self._buffer.strides
@@ -45,7 +50,7 @@ class Array:
         # With the numbers added last, neighbouring accesses share the rest of the sum.
         known = sum(term for term in terms if isinstance(term, int)) + self._buffer.offset // self._lanes
         position = sum(term for term in terms if isinstance(term, Value)) + known
-        binding = shader().bind(self._buffer.storage, self._lanes)
+        binding = self._bind()
         return binding, f"{binding.name}[{as_value(position)}]"
 
 

@@ -48,6 +48,11 @@ def barrier() -> None:
     shader().line("workgroupBarrier();")
 
 
+def storage_barrier() -> None:
+    """Wait for the workgroup's other threads, and see what they have written to the device's buffers."""
+    shader().line("storageBarrier();")
+
+
 def thread() -> Value:
     """This thread's number in its workgroup."""
     return Value("local_invocation_index", I32)

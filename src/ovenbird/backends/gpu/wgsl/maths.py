@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Sequence
+from functools import reduce
 
-from ovenbird.backends.gpu.wgsl.values import Index, Operand, Value, alike, as_value, call, emit, select
-from ovenbird.backends.shared.language import F32, I32
+from ovenbird.backends.gpu.wgsl.values import Index, Operand, Value, alike, as_value, call, emit, select, type_name
+from ovenbird.backends.shared.language import F32, I32, Type
 
 LOWEST = -1e30  # stands for minus infinity
 
@@ -29,6 +30,16 @@ def ceil_div(a: Index, b: int) -> Value:
 
 def dot(a: Value, b: Value) -> Value:
     return emit(f"dot({a}, {b})", F32)
+
+
+def dot_of_bytes(a: Value, b: Value) -> Value:
+    """Of two vectors of words, which each hold four signed bytes."""
+    products = " + ".join(f"dot4I8Packed({a[lane]}, {b[lane]})" for lane in range(a.lanes))
+    return emit(f"u32({products})", I32)
+
+
+def largest_lane(x: Value) -> Value:
+    return reduce(maximum, (x[lane] for lane in range(x.lanes)))
 
 
 def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
@@ -87,6 +98,15 @@ def round_to_half(x: Value) -> Value:
     bits = x.view(I32)
     normal = (bits + 0xFFF + (bits >> 13 & 1) & 0xFFFFE000).view(F32)
     return select(abs(x) < 2.0**-14, call("round", x * 2.0**24) * 2.0**-24, normal)
+
+
+def pack_bytes(quad: Value) -> Value:
+    """A vector of four whole floats as signed bytes in one word."""
+    return emit(f"pack4xI8(vec4<i32>({quad}))", I32)
+
+
+def unpack_bytes(word: Value, element: Type) -> Value:
+    return emit(f"{type_name(element, 4)}(unpack4xI8({word}))", element, 4)
 
 
 def pack_halves(pair: Value) -> Value:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ovenbird.backends.gpu.wgsl.arrays import Local
 from ovenbird.backends.gpu.wgsl.control import Variable, barrier, loop, thread, when
 from ovenbird.backends.gpu.wgsl.maths import LOWEST, maximum
-from ovenbird.backends.gpu.wgsl.shader import shader
+from ovenbird.backends.gpu.wgsl.shader import SUBGROUPS, shader
 from ovenbird.backends.gpu.wgsl.values import Value, emit
 from ovenbird.backends.shared.language import F32, I32
 
@@ -30,7 +30,24 @@ MAXIMUM = Reduction(maximum, LOWEST, "subgroupMax")
 
 def across_workgroup(reduction: Reduction, values: Sequence[Value]) -> list[Value]:
     """Each of the values, combined with its counterparts in the other threads."""
-    return (_by_subgroups if shader().subgroups else _through_memory)(reduction, values)
+    return (_by_subgroups if SUBGROUPS in shader().features else _through_memory)(reduction, values)
+
+
+def across_team(reduction: Reduction, value: Value, size: int) -> Value:
+    """The same among each `size` neighbouring threads."""
+    threads = shader().threads
+    if size == 1:
+        return value
+    if size == threads:
+        return across_workgroup(reduction, [value])[0]
+    given = Local(threads, shared=True)
+    given[thread()] = value
+    barrier()
+    total = Variable(reduction.neutral)
+    with loop(0, size) as member:
+        total.value = reduction.combine(total.value, given[thread() // size * size + member])
+    barrier()  # in a loop, the next round writes here again
+    return total.value
 
 
 def _by_subgroups(reduction: Reduction, values: Sequence[Value]) -> list[Value]:

@@ -9,6 +9,9 @@ from itertools import count
 from ovenbird.backends.shared.buffers import Storage
 
 GRID_WIDTH = 32768  # a dispatch has at most 65,535 workgroups a side, so longer ones are folded into rows of this many
+SUBGROUPS = "subgroup"
+FLOAT16 = "shader-f16"
+OPTIONAL_FEATURES = frozenset({SUBGROUPS, FLOAT16})
 
 _current: ContextVar["Shader"] = ContextVar("shader")
 shader = _current.get
@@ -16,21 +19,22 @@ shader = _current.get
 
 @dataclass
 class Binding:
-    """A storage buffer as a shader declares it: an array of words, or of vectors of `lanes` words."""
+    """A storage buffer as a shader declares it: an array whose items have `item_type`."""
 
     name: str
     storage: Storage
-    lanes: int
+    item_type: str
     written: bool = False
 
 
 class Shader:
-    """A shader with workgroups of `threads`. It may use the operations of `subgroups` if the adapter has them."""
+    """A shader with workgroups of `threads`. It may use these optional `features`."""
 
-    def __init__(self, threads: int, *, subgroups: bool) -> None:
+    def __init__(self, threads: int, features: frozenset[str]) -> None:
         self.threads = threads
-        self.subgroups = subgroups
-        self.bindings: dict[tuple[Storage, int], Binding] = {}
+        self.features = features
+        self.uses_float16 = False
+        self.bindings: dict[tuple[Storage, str], Binding] = {}
         self._numbers = count()
         self._builtins = {"local_invocation_index": "u32", "workgroup_id": "vec3<u32>"}
         self._declarations: list[str] = []
@@ -77,17 +81,17 @@ class Shader:
     def declare(self, text: str) -> None:
         self._declarations.append(text)
 
-    def bind(self, storage: Storage, lanes: int) -> Binding:
-        if (storage, lanes) not in self.bindings:
-            self.bindings[storage, lanes] = Binding(self.name("buffer"), storage, lanes)
-        return self.bindings[storage, lanes]
+    def bind(self, storage: Storage, item_type: str) -> Binding:
+        if (storage, item_type) not in self.bindings:
+            self.bindings[storage, item_type] = Binding(self.name("buffer"), storage, item_type)
+        return self.bindings[storage, item_type]
 
     def source(self) -> str:
-        lines = []
+        lines = ["enable f16;"] if self.uses_float16 else []
         for number, binding in enumerate(self.bindings.values()):
             access = "read_write" if binding.written else "read"
-            element = f"vec{binding.lanes}<u32>" if binding.lanes > 1 else "u32"
-            lines.append(f"@group(0) @binding({number}) var<storage, {access}> {binding.name}: array<{element}>;")
+            variable = f"{binding.name}: array<{binding.item_type}>"
+            lines.append(f"@group(0) @binding({number}) var<storage, {access}> {variable};")
         parameters = ", ".join(f"@builtin({name}) {name}: {kind}" for name, kind in self._builtins.items())
         opening = f"@compute @workgroup_size({self.threads})\nfn main({parameters}) {{"
         return "\n".join([*lines, *self._declarations, opening, *self._lines, "}"])

@@ -5,13 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from ovenbird.backends.gpu.wgsl.shader import shader
-from ovenbird.backends.shared.language import BOOL, F32, I32, Type, bits_of
+from ovenbird.backends.shared.language import BOOL, F16, F32, I8, I16, I32, Type, bits_of
 
 _LARGEST = 3.4028234e38  # WGSL has no infinity
 
 
 def type_name(element: Type, lanes: int = 1) -> str:
-    scalar = "f32" if element is F32 else "bool" if element is BOOL else "u32"
+    if element is F16:
+        shader().uses_float16 = True
+    scalar = {F32: "f32", F16: "f16", BOOL: "bool"}.get(element, "u32")
     return f"vec{lanes}<{scalar}>" if lanes > 1 else scalar
 
 
@@ -21,7 +23,7 @@ def _arithmetic(sign: str, neutral: int | None = None, *, swapped: bool = False)
             return self
         a, b = alike(other, self) if swapped else alike(self, other)
         text = f"{a} {sign} {b}"
-        if a.element is not BOOL and bits_of(a.element) < 32:
+        if a.element in (I8, I16):
             text = f"({text}) & {(1 << bits_of(a.element)) - 1}u"
         return emit(text, a.element, a.lanes)
 
@@ -83,7 +85,7 @@ class Value:
     @property
     def signed(self) -> str:
         """The text of this value in a type that has its sign."""
-        if self.element is F32:
+        if self.element in (F32, F16):
             return self.text
         text = f"bitcast<{f'vec{self.lanes}<i32>' if self.lanes > 1 else 'i32'}>({self})"
         return f"extractBits({text}, 0u, {bits_of(self.element)}u)" if bits_of(self.element) < 32 else text
@@ -93,11 +95,11 @@ class Value:
         return self if self.lanes == lanes else Value(f"{type_name(self.element, lanes)}({self})", self.element, lanes)
 
     def to(self, element: Type, *, signed: bool = True) -> Value:
-        """The same number as a float32 or an int32. Floats become integers by truncation."""
+        """The same number as a float or an int32. Floats become integers by truncation."""
         if element is self.element:
             return self
         text = self.signed if signed and self.element is not BOOL else self.text
-        if self.element is F32:
+        if self.element is F32 and element is I32:
             text = f"i32({text})"
         return emit(f"{type_name(element, self.lanes)}({text})", element, self.lanes)
 
