@@ -27,6 +27,7 @@ SAMPLE = [
     "weights-Q6_K",
     "weights-IQ4_NL",
     "weights-IQ3_S",
+    pytest.param("weights-adjusted", marks=pytest.mark.peers),
     "float_matmuls",
     "activations",
     "attention-odd-sizes",

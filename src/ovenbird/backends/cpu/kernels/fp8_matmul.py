@@ -18,6 +18,7 @@ from ovenbird.backends.shared.language import F32, I8, isa
 from ovenbird.backends.shared.weights.blocks import E4M3_IN_HALF, RUN, Fp8
 
 _FEW_TOKENS = 4
+_READ_AHEAD = 1024  # bytes. With less, as suits the integer kernels, decoding and waiting for memory take turns
 _TOTALS_AT = RUN * PLANES  # in vectors, after a decoded run
 SCRATCH_BYTES = (_TOTALS_AT + PLANES * Isa.token_group) * LINE
 
@@ -48,7 +49,7 @@ class _Emitter:
         few = min(_FEW_TOKENS, isa().sum_registers // PLANES)
         for size in range(1, few + 1):
             with when(strip.tokens.equals(size)), loop(0, runs) as run:
-                self._tile(self._decoder(run, size), run, 0, PLANES, 0, size)
+                self._tile(self._decoder(run), run, 0, PLANES, 0, size)
         with when(strip.tokens > few), loop(0, runs) as run:
             self._many_tokens(run)
         with loop(0, strip.tokens) as token:
@@ -61,7 +62,7 @@ class _Emitter:
         def decoded(plane: Index, quad: Value) -> list[Value]:
             return [place(plane, 4 * quad + column).load(self.lanes) for column in range(4)]
 
-        decode = self._decoder(run, isa().token_group)
+        decode = self._decoder(run)
         with loop(0, RUN // 4) as quad:
             for plane in range(PLANES):
                 for column, weights in enumerate(decode(plane, quad)):
@@ -89,12 +90,12 @@ class _Emitter:
         scales = [self.encoding.scale(self._block(run, plane + panel)) for panel in range(planes)]
         tile.add_to([self._total(token + row, plane) for row in range(size)], scales)
 
-    def _decoder(self, run: Value, tokens: int) -> Quads:
+    def _decoder(self, run: Value) -> Quads:
         lanes = self.lanes
 
         def decode(plane: Index, quad: Value) -> list[Value]:
             place = self._block(run, plane).at("pairs", run % self.encoding.runs * (RUN // 2) + 2 * quad)
-            (place.view(I8) + isa().read_ahead(tokens)).prefetch()
+            (place.view(I8) + _READ_AHEAD).prefetch()
             pairs = place.load(2 * lanes)
             halves = [shift_signed(top, 1) & E4M3_IN_HALF for top in (pairs << 8, pairs)]
             return [isa().from_half(each.pick(range(at, at + lanes))) for at in (0, lanes) for each in halves]
