@@ -19,6 +19,7 @@ from ovenbird.formats.tensor import Tensor, TensorType
 from ovenbird.loading.convert import check_checkpoint, convert_checkpoint
 from ovenbird.loading.convert_output import write_planned
 from ovenbird.models.convert.conversion import Planned
+from tests.cli.invoking import invoke
 from tests.loading.test_convert import Checkpoint
 from tests.models.running import edited, llama_cpp_logits, outputs_of, tiny
 from tests.support import fixture_path, relative_error
@@ -208,6 +209,24 @@ def test_layers_and_experts_may_be_left_out(tmp_path):
     assert relative_error(outputs_of(file, [1, 2, 3]), outputs_of(exact, [1, 2, 3])) < 2e-4
 
 
+def test_only_the_scales_of_activations_are_dropped(tmp_path):
+    dropped = ("a.input_global_scale", "experts.up_proj_input_scale", "self_attn.k_scale", "self_attn.v_proj.v_bias")
+    kept = ["altup.correct_output_scale", "attn.q_bias"]
+    extra = dict.fromkeys([*dropped, *kept], Stored("F32", noise(1)))
+    write_matrix(tmp_path, checkpoints.fp8(None), noise(8, 64), lambda tensors: tensors.update(extra))
+    assert list(read_weights(tmp_path)) == ["a.weight", *kept]
+
+
+@pytest.mark.parametrize("device", ["reference", pytest.param("cpu", marks=pytest.mark.peers)])
+def test_an_adapter_sees_the_true_columns(device, tmp_path):
+    packed, _ = quantise(tmp_path, "llama", SHUFFLED)
+    logits = []
+    for folder, each in ((packed.folder, device), (tmp_path / "floats/checkpoint", "reference")):
+        with Engine(folder, device=each, threads=1) as engine:
+            logits.append(engine.logits(list(range(40, 52)), lora=fixture_path("lora/peft")))
+    assert relative_error(*logits) < (0.03 if device == "cpu" else 2e-4)
+
+
 def test_the_zero_biases_of_old_gptq_checkpoints_are_dropped(tmp_path):
     write_matrix(tmp_path, SHUFFLED, noise(8, 64), lambda ts: ts.update({"a.bias": Stored("F16", np.zeros(8, "f2"))}))
     assert list(read_weights(tmp_path)) == ["a.weight"]
@@ -219,7 +238,7 @@ def test_a_stack_of_fp8_experts_has_scales_for_each(tmp_path):
     write_matrix(tmp_path, format, noise(8, 64))
     stacks = {end: Stored(kind, np.stack([part[end].array for part in parts])) for end, (kind, _) in parts[0].items()}
     write_safetensors(
-        tmp_path / WEIGHTS, {"up" + end.replace(".weight", "").replace(".", "_"): stacks[end] for end in stacks}
+        tmp_path / WEIGHTS, {"up_proj" + end.replace(".weight", "").replace(".", "_"): stacks[end] for end in stacks}
     )
     (stack,) = read_weights(tmp_path).values()
     np.testing.assert_array_equal(stack.to_array(), values)
@@ -391,3 +410,15 @@ def test_ministral_3_has_fp8_for_its_text_beside_a_tower_of_floats(tmp_path):
     packed.write("config.json", {"model_type": "mistral3", "text_config": text, **checkpoints.fp8(None).settings})
     with Engine(packed.folder, device="reference", cache_dir=tmp_path / "cache") as engine:
         assert relative_error(engine.logits([1, 2, 3]), outputs_of(exact, [1, 2, 3])) < 2e-4
+
+
+@pytest.mark.parametrize("kind", ["gptq-desc-act", "w4a16", "nvfp4"])
+def test_headers_tell_that_a_quantised_model_runs(kind, hub, tmp_path, monkeypatch):
+    """Their plans need the values of some small tensors too."""
+    monkeypatch.setenv("OVENBIRD_MEMORY", "1G")
+    folder = published(kind)[0]
+    convert_checkpoint(folder, tmp_path / "model.gguf")
+    hub.repositories["owner/packed"] = {path.name: path.read_bytes() for path in folder.iterdir()}
+    hub.repositories["owner/converted"] = {"model.gguf": (tmp_path / "model.gguf").read_bytes()}
+    for name in ("owner/packed", "owner/converted"):
+        assert "runs here" in invoke("inspect", name).stdout

@@ -42,7 +42,11 @@ _STRATEGIES = ("tensor", "channel", "group", "tensor_group", "block")
 _ALGORITHMS = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "MXFP8", "NVFP4", "W4A16_NVFP4", "W8A16")
 _SCALE_ENDINGS = ("_scale_inv", "_scale", "_weight_scale")  # despite its name, the first multiplies too
 _FOR_ACTIVATIONS = re.compile(
-    r".+([._](input|input_global|output|activation)_(scale|zero_point)|\.(q|k|v|kv)_(scale|zero_point|bias))"
+    r""".+(\.|_proj_)(input|input_global|output|activation)_(scale|zero_point)  # of a matrix, or of a stack of experts
+      | .+(attn|proj|mixer)\.(q|k|v|kv)_(scale|zero_point)                      # of attention
+      | .+_proj\.[kv]_bias
+    """,
+    re.VERBOSE,
 )
 
 
