@@ -212,7 +212,7 @@ def test_an_output_matrix_is_dropped_only_if_it_repeats_the_embeddings(checkpoin
         ({"model_type": "falcon"}, "'falcon' is not supported"),
         ({"model_type": "paligemma", "text_config": {"model_type": "gemma"}}, "'paligemma' is not supported"),
         ({"model_type": "whisper"}, "ovenbird transcribe"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantised by awq"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "quantised by bitsandbytes"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"auto_map": {"AutoModel": "owner/repo--modeling_mine.LlamaModel"}}, "custom code modeling_mine.LlamaModel"),
         ({"auto_map": {"AutoModelForCausalLM": "modeling_llama.BitLlamaForCausalLM"}}, "custom code"),

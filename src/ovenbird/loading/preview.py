@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from ovenbird.base.errors import ModelError, OptionError
 from ovenbird.base.options import Options
+from ovenbird.formats.adjusted import with_adjustments
 from ovenbird.formats.checkpoint import INDEX, WEIGHTS, is_drafter_checkpoint, is_whisper_checkpoint, weights_opened_by
 from ovenbird.formats.gguf_header import MAGIC, parse_header
 from ovenbird.formats.model_file import ModelFile
@@ -113,7 +114,7 @@ def _describe_gguf(shards: list[RemoteFile], options: Options) -> Report:
         headers.append(metadata)
         for place in placements:
             tensors[place.name] = Tensor(place.name, place.type, place.shape, shard.whole[place.start : place.stop])
-    file = ModelFile(shards[0].path, headers[0], tensors, digest=str)
+    file = ModelFile(shards[0].path, headers[0], with_adjustments(tensors, shards[0].path), digest=str)
     with suppress(ModelError):  # Its architecture is unknown, as the report will say.
         if "adapter.type" in file.metadata or is_drafter(file):  # which can be judged only with its model
             return {}

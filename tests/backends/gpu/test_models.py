@@ -4,10 +4,12 @@ import json
 
 import pytest
 
+from ovenbird.backends.gpu.kernels.tiles import Tile
 from tests.backends.gpu.test_ops import slow
 from tests.cli.invoking import invoke
 from tests.engines import KINDS, prompt, started, tiny_engine
 from tests.generation import test_own_drafter as drafters
+from tests.loading import test_quantised as quantised
 from tests.media import cases as pictures
 from tests.media import clips, test_audio_towers
 from tests.media.conftest import rows  # noqa: F401 (a fixture)
@@ -32,6 +34,15 @@ def test_a_gguf_matches_transformers_in_prefill_and_in_decode(model, gpu):
 @slow
 def test_mxfp4_experts(gpu, tmp_path):
     architectures.test_mxfp4_experts_match_transformers_and_convert_without_loss(gpu, tmp_path)
+
+
+@slow
+@pytest.mark.parametrize("kind", quantised.PUBLISHED)
+def test_a_quantised_checkpoint_matches_its_library(kind, gpu, use_tile, tmp_path):
+    use_tile(Tile())
+    folder, tokens, expected = quantised.published(kind)
+    logits = outputs_of(quantised.cached(folder, tmp_path / "model.gguf"), tokens, device=gpu)
+    assert relative_error(logits, expected) < 0.002
 
 
 @slow
