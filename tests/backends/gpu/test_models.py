@@ -4,7 +4,6 @@ import json
 
 import pytest
 
-from ovenbird.backends.gpu.kernels.tiles import Tile
 from tests.backends.gpu.test_ops import slow
 from tests.cli.invoking import invoke
 from tests.engines import KINDS, prompt, started, tiny_engine
@@ -38,8 +37,7 @@ def test_mxfp4_experts(gpu, tmp_path):
 
 @slow
 @pytest.mark.parametrize("kind", quantised.PUBLISHED)
-def test_a_quantised_checkpoint_matches_its_library(kind, gpu, use_tile, tmp_path):
-    use_tile(Tile())
+def test_a_quantised_checkpoint_matches_its_library(kind, gpu, tmp_path):
     folder, tokens, expected = quantised.published(kind)
     logits = outputs_of(quantised.cached(folder, tmp_path / "model.gguf"), tokens, device=gpu)
     assert relative_error(logits, expected) < 0.002
