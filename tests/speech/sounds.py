@@ -67,3 +67,34 @@ def video(container_format, codec, sounds_at):
 def samples_of(audio):
     with open_recording(audio) as recording:
         return recording.peek(1 << 30)
+
+
+def ringing(seconds, pitches=(440, 480), on=2, period=6):
+    """What a caller hears: by default as in North America."""
+    time = np.arange(round(seconds * SAMPLE_RATE)) / SAMPLE_RATE
+    return (0.2 * sum(np.sin(2 * np.pi * pitch * time) for pitch in pitches) * (time % period < on)).astype(np.float32)
+
+
+def music(seconds, beat=0.25, vibrato=0.0, drums=0.0, seed=0):
+    """A random tune of plucked notes over chords."""
+    random = np.random.default_rng(seed)
+
+    def note(semitone, length, wobble=0.0):
+        time = np.arange(round(length * SAMPLE_RATE)) / SAMPLE_RATE
+        turns = 220 * 2 ** (semitone / 12) * (time + wobble / 35 * np.sin(35 * time))
+        return sum(np.sin(2 * np.pi * k * turns) / k for k in range(1, 7)) * np.exp(-2 * time / length)
+
+    scale = [0, 2, 4, 5, 7, 9, 11, 12]
+    bars = []
+    for root in random.choice([-12, -7, -5], int(seconds / beat / 4) + 1):
+        tune = np.concatenate([note(semitone, beat, vibrato) for semitone in random.choice(scale, 4)])
+        chord = sum(note(root + third, 4 * beat) for third in (0, 4, 7))
+        hits = random.standard_normal(len(tune)) * np.exp(-40 * (np.arange(len(tune)) / SAMPLE_RATE % (2 * beat)))
+        bars.append(0.15 * tune + 0.05 * np.resize(chord, len(tune)) + drums * hits)
+    return np.concatenate(bars)[: round(seconds * SAMPLE_RATE)].astype(np.float32)
+
+
+def clatter(seconds):
+    """Bursts of noise, about as quick as syllables."""
+    gate = np.random.default_rng(1).random(round(seconds * 8) + 1).repeat(SAMPLE_RATE // 8) ** 4
+    return noise(seconds, 0.3) * gate[: round(seconds * SAMPLE_RATE)].astype(np.float32)

@@ -4,6 +4,7 @@ Tensors have OpenAI's names, as in whisper.cpp's files. Unprefixed sizes are the
 """
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -94,6 +95,7 @@ class Whisper:
     context: int
     vocabulary_size: int
     aligning_keys: list[tuple[str, int]]
+    encoder_of: Callable[[int], Graph]  # the same encoder, for a window of fewer frames
 
 
 def build_whisper(file: ModelFile) -> Whisper:
@@ -106,21 +108,15 @@ def build_whisper(file: ModelFile) -> Whisper:
     bins = model.count("mel_bins", least=8, most=_MAX_MEL_BINS)
     frames = FRAMES_PER_POSITION * model.count("encoder.context_length", most=_MAX_POSITIONS)
     context = model.count("context_length", least=16, most=_MAX_POSITIONS)
-    hidden = _encode(model, g.input("mel", (1, bins, frames)))
-    size = _head_size(model, "head_count")
-    crossed = {}
-    for index in range(model.layers):
-        for part in ("key", "value"):
-            projected = linear(model, f"decoder.blocks.{index}.cross_attn.{part}", hidden, model.width)
-            crossed[f"layer{index}.{part}s"] = heads(projected, size)
-    sound = range(hidden.dim(0))
+    encoder = _encoder(model, bins, frames)
+    sound = range(frames // FRAMES_PER_POSITION)
     start = -(-len(sound) // _TEXT_ALIGNMENT) * _TEXT_ALIGNMENT
     logits, queries = _decode(model, sound, range(start, start + context))
     model.check_leftovers()
     aligning = alignment_heads(model)
     chosen = [flatten(g.narrow(queries[layer], 1, head, head + 1)) for layer, head in aligning]
     return Whisper(
-        encoder=Graph({"hidden": hidden, **crossed}),
+        encoder=encoder,
         decoder=Graph({"logits": logits, "queries": g.get_rows(g.concat(chosen, 1), g.output_rows())}),
         mel_bins=bins,
         frames=frames,
@@ -128,6 +124,7 @@ def build_whisper(file: ModelFile) -> Whisper:
         context=context,
         vocabulary_size=logits.dim(-1),
         aligning_keys=[(f"layer{layer}.keys", head) for layer, head in aligning],
+        encoder_of=partial(_encoder, model, bins),
     )
 
 
@@ -146,11 +143,23 @@ def checkpoint_tensor_name(name: str) -> str:
     return name
 
 
+def _encoder(model: Reader, bins: int, frames: int) -> Graph:
+    hidden = _encode(model, g.input("mel", (1, bins, frames)))
+    size = _head_size(model, "head_count")
+    crossed = {}
+    for index in range(model.layers):
+        for part in ("key", "value"):
+            projected = linear(model, f"decoder.blocks.{index}.cross_attn.{part}", hidden, model.width)
+            crossed[f"layer{index}.{part}s"] = heads(projected, size)
+    return Graph({"hidden": hidden, **crossed})
+
+
 def _encode(model: Reader, mel: Node) -> Node:
     x = _convolve(model, "encoder.conv1", mel, stride=1)
     x = _convolve(model, "encoder.conv2", g.permute(x, (0, 2, 1)), stride=FRAMES_PER_POSITION)
     x = g.reshape(x, x.shape[1:])
-    x = g.add(x, model.weight("encoder.positional_embedding", x.dim(0), model.width))
+    places = model.weight("encoder.positional_embedding", model.count("encoder.context_length"), model.width)
+    x = g.add(x, places if places.shape == x.shape else g.narrow(places, 0, 0, x.dim(0)))
     size = _head_size(model, "encoder.head_count")
     for index in range(model.count("encoder.block_count", most=MAX_LAYERS)):
         block = f"encoder.blocks.{index}"

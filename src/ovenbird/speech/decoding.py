@@ -6,6 +6,7 @@ A window does not see the text of the one before, because that would let one loo
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from ovenbird.generation.drawing import draw, largest, log_normaliser
 from ovenbird.models.whisper import FRAMES_PER_POSITION
 from ovenbird.settings import Settings
 from ovenbird.speech.alignment import token_ends
+from ovenbird.speech.passages import Doubt
 from ovenbird.speech.runner import Runner, Window
 from ovenbird.speech.search import BeamSearch, Hypothesis
 from ovenbird.speech.tokens import Tokens
@@ -23,6 +25,10 @@ _LATEST_FIRST_TIMESTAMP = 50
 _SURE_LOGPROB = -0.7
 _UNSURE_LOGPROB = -1.0
 _LIKELY_NO_SPEECH = 0.6
+_EVEN_ODDS = 0.5
+_UNLIKELY_NO_SPEECH = 0.35
+_CLEAR_LANGUAGE = 0.7
+_GLANCED_TOKENS_PER_FRAME = 0.08
 # Text that compresses this well is a loop. People repeat themselves too, but then they stop, so text that ends is
 # given more room.
 _LOOP_RATIO = 2.4
@@ -39,13 +45,15 @@ class Task:
     temperature: float
     beam_size: int = 1
     aligns: bool = False
+    doubt: Doubt = Doubt.WORD  # of the passage at hand
 
 
 @dataclass(frozen=True)
 class Reading:
     """One try at a window. `tokens` leaves out the end token, and `ended` says whether it came.
 
-    If the task aligns, `ends` has the frame at which each token ends.
+    If the task aligns, `ends` has the frame at which each token ends. It `is_complete` unless the model was stopped or
+    left a phrase open: that is how it says that there is no more speech.
     """
 
     tokens: list[int]
@@ -57,6 +65,8 @@ class Reading:
     no_speech_prob: float
     logprobs: Sequence[float] = ()
     ends: Sequence[int] = ()
+    language_prob: float = 1.0  # of the likeliest language
+    is_complete: bool = True
 
     @property
     def loops(self) -> bool:
@@ -75,6 +85,24 @@ class Reading:
         return self.no_speech_prob <= _LIKELY_NO_SPEECH and self.avg_logprob > _SURE_LOGPROB
 
 
+class _Opening(NamedTuple):
+    """What Whisper makes of a window before it writes a word. An English-only model has no `language_prob`."""
+
+    no_speech_prob: float
+    language: str
+    language_prob: float | None
+
+    def overcomes(self, doubt: Doubt) -> bool:
+        """Whether it is speech. For music and noise, Whisper is unsure both of that and of the language."""
+        match doubt:
+            case Doubt.WORD:
+                return True
+            case Doubt.VOICE:
+                return self.no_speech_prob < max(_EVEN_ODDS, self.language_prob or _LIKELY_NO_SPEECH)
+            case Doubt.SOUND:
+                return self.no_speech_prob < _UNLIKELY_NO_SPEECH and (self.language_prob or 1) > _CLEAR_LANGUAGE
+
+
 class Decoder:
     """Whisper's decoding of a window: greedy or by beam search, and then at higher temperatures if that fails."""
 
@@ -84,30 +112,50 @@ class Decoder:
         self._name = name
         self._suppressed = np.array(tokens.suppressed)
 
-    def read(self, mel: np.ndarray, frames: int, task: Task) -> Reading:
-        """The sound takes the first `frames` of `mel`."""
+    def read(self, mel: np.ndarray, frames: int, task: Task, said: Sequence[int] = ()) -> Reading:
+        """The sound takes the first `frames` of `mel`. The reading goes on from the whole phrases `said` of it."""
         with self._runner.hear(mel) as window:
-            reading = self._best_try(window, task)
+            reading = self._best_try(window, task, list(said))
             if not (task.aligns and reading.tokens):
                 return reading
-            whole = self._prefix(task, reading.language) + reading.tokens
-            queries = window.read_out("queries", whole, len(reading.tokens))
+            written = [*said, *reading.tokens]
+            queries = window.read_out("queries", self._prefix(task, reading.language) + written, len(written))
         keys = [each[: max(1, frames // FRAMES_PER_POSITION)] for each in window.aligning_keys]
-        ends = token_ends(queries.reshape(len(queries), len(keys), -1), keys)
+        ends = token_ends(queries.reshape(len(queries), len(keys), -1), keys)[len(said) :]
         return replace(reading, ends=[position * FRAMES_PER_POSITION for position in ends])
 
-    def _best_try(self, window: Window, task: Task) -> Reading:
+    def glance(self, mel: np.ndarray, frames: int, task: Task) -> list[int]:
+        """The tokens of one greedy try, at a fraction of the encoder's cost if the sound is short."""
+        with self._runner.glance(mel, frames) as window:
+            prefix = self._prefix(task, self._opening(window, task).language)
+            most = len(prefix) + 8 + int(frames * _GLANCED_TOKENS_PER_FRAME)
+            tokens = self._search(window, prefix, [], Settings(temperature=0), 1, most).tokens
+        return tokens if self._compression(tokens) <= _LOOP_RATIO else []
+
+    def _opening(self, window: Window, task: Task) -> _Opening:
+        [logits] = window.read_out("logits", [self._tokens.start], 1)
+        self._check(logits)
+        no_speech_prob = float(np.exp(logits[self._tokens.no_speech] - log_normaliser(logits)))
+        if not (languages := self._tokens.languages):
+            return _Opening(no_speech_prob, "en", None)
+        scores = logits[list(languages.values())]
+        language_prob = float(np.exp(scores.max() - log_normaliser(scores)))
+        return _Opening(no_speech_prob, task.language or list(languages)[int(scores.argmax())], language_prob)
+
+    def _best_try(self, window: Window, task: Task, said: list[int]) -> Reading:
         """The first that does not fail, or else the best one."""
-        [opening] = window.read_out("logits", [self._tokens.start], 1)
-        self._check(opening)
-        no_speech_prob = float(np.exp(opening[self._tokens.no_speech] - log_normaliser(opening)))
-        languages = self._tokens.languages
-        language = task.language or max(languages, key=lambda code: opening[languages[code]], default="en")
+        opening = self._opening(window, task)
+        no_speech_prob, language, language_prob = opening
+        if not opening.overcomes(task.doubt):
+            return Reading([], True, language, task.temperature, 0.0, 0.0, no_speech_prob)
+        prefix = self._prefix(task, language)
         tries: list[Reading] = []
         for temperature in (task.temperature, *(warmer for warmer in _TEMPERATURES if warmer > task.temperature)):
             # The seed is fixed, so the same audio always gives the same text.
             settings = Settings(temperature=temperature, seed=len(tries))
-            found = self._search(window, self._prefix(task, language), settings, 1 if temperature else task.beam_size)
+            width = 1 if temperature else task.beam_size
+            found = self._search(window, prefix, said, settings, width, window.model.context)
+            timestamps = sum(token >= self._tokens.first_timestamp for token in found.tokens)
             reading = Reading(
                 tokens=found.tokens,
                 ended=found.ended,
@@ -117,6 +165,8 @@ class Decoder:
                 compression_ratio=self._compression(found.tokens),
                 no_speech_prob=no_speech_prob,
                 logprobs=found.logprobs,
+                language_prob=language_prob or 1.0,
+                is_complete=found.ended and not timestamps % 2,
             )
             if not reading.failed or not reading.is_speech:
                 return reading
@@ -130,13 +180,16 @@ class Decoder:
             prefix += [tokens.languages[language], tokens.translate if task.translate else tokens.transcribe]
         return prefix
 
-    def _search(self, window: Window, prefix: list[int], settings: Settings, width: int) -> Hypothesis:
+    def _search(
+        self, window: Window, prefix: list[int], said: list[int], settings: Settings, width: int, most: int
+    ) -> Hypothesis:
+        """It gives up at `most` tokens, the prefix and those `said` included."""
         context = window.model.context
 
         def propose(chosen: list[int], logits: np.ndarray) -> list[tuple[int, float]]:
             self._check(logits)
             logits[self._suppressed] = -np.inf
-            keep_timestamp_grammar(logits, chosen, self._tokens)
+            keep_timestamp_grammar(logits, said + chosen, self._tokens)
             normaliser = log_normaliser(logits)
             # One more than there are beams, since one of them may be the end token.
             ids = largest(logits, width + 1).tolist() if width > 1 else [draw(logits.copy(), settings, len(chosen))]
@@ -144,9 +197,9 @@ class Decoder:
 
         def gives_up(chosen: list[int]) -> bool:
             loops = len(chosen) == context // 2 and self._compression(chosen) > _LOOP_RATIO
-            return loops or len(prefix) + len(chosen) >= context
+            return loops or len(prefix) + len(said) + len(chosen) >= min(most, context)
 
-        return BeamSearch(width, self._tokens.end, propose, gives_up).run(window, prefix)
+        return BeamSearch(width, self._tokens.end, propose, gives_up).run(window, prefix + said)
 
     def _check(self, logits: np.ndarray) -> None:
         if not np.isfinite(logits).all():

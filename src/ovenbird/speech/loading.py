@@ -30,16 +30,8 @@ _GGUF_NAMES = {whisper.TOKEN_TABLE: "token_embd.weight", "decoder.proj.weight": 
 def open_whisper(source: Source, options: Options) -> ModelFile:
     kind = chosen_type(options.quantize)
     cache = DiskCache(options.cache_folder)
-    match source.format:
-        case model_formats.WHISPER_CPP:
-            file = _open_whisper_cpp(source.path, cache)
-        case model_formats.WHISPER_CHECKPOINT:
-            file = _open_checkpoint(source.path, cache)
-        case _:
-            raise ModelError(
-                f"{source.path} is not a Whisper speech model; transcribe with one such as openai/whisper-base or a "
-                "ggml-*.bin file, and give a language model to `ovenbird run` or ovenbird.Engine"
-            )
+    is_checkpoint = source.format is model_formats.WHISPER_CHECKPOINT
+    file = _open_checkpoint(source.path, cache) if is_checkpoint else _open_whisper_cpp(source.path, cache)
     return _quantized(file, kind, cache, source.name, options) if kind else file
 
 

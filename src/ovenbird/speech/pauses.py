@@ -1,28 +1,21 @@
-"""Pauses: where a recording has no speech, how long ones are cut out, and the way back to its own clock.
-
-Whisper invents words for silence, so it is not asked about that.
-"""
+"""Cutting the pauses out of a recording, and the way back to its own clock."""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
 from ovenbird.formats.sound import SAMPLE_RATE
 from ovenbird.formats.sound.recording import Recording
-from ovenbird.models.mel import HOP, mel_power
+from ovenbird.models.mel import HOP
+from ovenbird.speech.activity import SECOND, Detector, runs
+from ovenbird.speech.passages import LONG_PAUSE
 
-_BANDS = 8
-_BLOCK = 10  # frames
-_REACH = 3  # blocks on each side
-_MIN_CHANGE_DB = 6.0
-_INAUDIBLE_POWER = 1e-9  # the rounding noise of 16-bit samples
-_BLOCK_FRAMES = 3000
-_BINS = 80
-_KEPT = SAMPLE_RATE // 5  # on each side of a cut
-_SHORTEST = SAMPLE_RATE  # pause that is cut
-_NEAR = 4 * SAMPLE_RATE // 5  # a start or an end as near as this to a cut lies in the pause
+_BLOCK = 30 * SAMPLE_RATE
+_LOOKAHEAD = 5 * SAMPLE_RATE
+_BETWEEN_SPEECH = SAMPLE_RATE // 2  # of silence, so that Whisper ends its phrase there
+_BETWEEN_OTHERS = (LONG_PAUSE + SECOND) * HOP  # which keeps other sound out of the speech's passage
+_NEAR = SAMPLE_RATE  # a start or an end as near as this to a cut lies in the pause
 
 
 class Cuts:
@@ -33,7 +26,7 @@ class Cuts:
         self._removed = [0]  # before the first cut, and after each
 
     def shortened(self, recording: Recording) -> Recording:
-        return Recording(recording.name, self._speech(recording), recording.seconds)
+        return Recording(recording.name, self._sounds(recording), recording.seconds)
 
     def restored(self, start: int, end: int) -> tuple[int, int]:
         """A word or a phrase never reaches over a long pause just for the silence at its edge."""
@@ -46,32 +39,25 @@ class Cuts:
         start += self._removed[bisect_right(self._places, start)]
         return start, max(start, end + self._removed[bisect_left(self._places, end)])
 
-    def _speech(self, recording: Recording) -> Iterator[np.ndarray]:
-        while len(samples := recording.peek(_BLOCK_FRAMES * HOP)):
-            voiced = voice_activity(mel_power(samples, _BLOCK_FRAMES, _BINS)[:, : len(samples) // HOP]) * HOP
-            edges = np.concatenate([[-_KEPT], voiced, [len(samples) + _KEPT]])
-            done = 0
-            for index in np.flatnonzero(np.diff(edges) > _SHORTEST):
-                start = int(edges[index]) + _KEPT
-                yield samples[done:start]
-                done = int(edges[index + 1]) - _KEPT
-                self._places.append(recording.position + start - self._removed[-1])
-                self._removed.append(self._removed[-1] + done - start)
-            yield samples[done:]
-            recording.advance(len(samples))
-
-
-def voice_activity(power: np.ndarray) -> np.ndarray:
-    """The numbers of the frames of a mel spectrogram near which some band's level changes.
-
-    Speech changes several times a second, however faint it is. Silence, hiss and hum do not, however loud.
-    """
-    blocks = power.shape[1] // _BLOCK
-    if blocks <= _REACH:
-        return np.arange(power.shape[1] if power.max(initial=0) > _INAUDIBLE_POWER else 0)
-    typical = np.median(power[:, : blocks * _BLOCK].reshape(-1, blocks, _BLOCK), axis=-1)  # a click does not count
-    levels = 10 * np.log10(typical + _INAUDIBLE_POWER)
-    bands = np.array([band.mean(axis=0) for band in np.array_split(levels, _BANDS)])
-    nearby = sliding_window_view(np.pad(bands, [(0, 0), (_REACH, _REACH)], "edge"), 2 * _REACH + 1, axis=1)
-    voiced = np.ptp(nearby, axis=-1).max(axis=0) > _MIN_CHANGE_DB
-    return np.flatnonzero(np.pad(voiced.repeat(_BLOCK), (0, power.shape[1] % _BLOCK), "edge"))
+    def _sounds(self, recording: Recording) -> Iterator[np.ndarray]:
+        """The blocks overlap, so that speech near the end of one is known to be speech."""
+        detector = Detector()
+        done = 0  # samples of the recording that were given or cut
+        spoke = False
+        while len(samples := recording.peek(_BLOCK + _LOOKAHEAD)):
+            position = recording.position
+            activity = detector.scan(samples, position)
+            for sound in runs(activity.sound, SECOND):
+                start, stop = position + sound.start * HOP, position + sound.stop * HOP
+                if stop <= done:
+                    continue
+                speaks = activity.speech[sound.start : sound.start + SECOND].any()
+                silence = min(max(0, start - done), _BETWEEN_SPEECH if spoke and speaks else _BETWEEN_OTHERS)
+                yield np.zeros(silence, np.float32)
+                if start - done > silence:
+                    self._places.append(done + silence - self._removed[-1])
+                    self._removed.append(self._removed[-1] + start - done - silence)
+                yield samples[max(start, done) - position : stop - position]
+                done = stop
+                spoke = activity.speech[max(sound.start, sound.stop - SECOND) : sound.stop].any()
+            recording.advance(_BLOCK if len(samples) == _BLOCK + _LOOKAHEAD else len(samples))

@@ -8,36 +8,35 @@ from typing import NamedTuple
 from ovenbird.formats.sound import SAMPLE_RATE
 from ovenbird.models.mel import HOP
 from ovenbird.speech.decoding import Reading
+from ovenbird.speech.passages import tightened
 from ovenbird.speech.pauses import Cuts
-from ovenbird.speech.seeking import Phrase, Stretch
+from ovenbird.speech.phrases import Phrase, Stretch, TimedWord
 from ovenbird.speech.tokens import Tokens
 from ovenbird.speech.transcript import Segment, Word
 
 _UNSPACED = ("zh", "yue", "ja", "th", "lo", "my", "km", "bo")  # here a word is a token, or those of one character
 
 
-def segment_of(number: int, stretch: Stretch, phrase: Phrase, tokens: Tokens, cuts: Cuts) -> Segment:
+def segment_of(number: int, stretch: Stretch, phrase: Phrase, cuts: Cuts) -> Segment:
     """With words, it starts and ends with them, since their times are the more exact."""
     reading = stretch.reading
     assert reading
 
     def seconds(start: int, end: int) -> tuple[float, float]:
         # What lies past the stretch is read again with the next one, which must not start earlier.
-        start, end = cuts.restored(stretch.start + min(start, stretch.length), stretch.start + min(end, stretch.length))
+        start, end = min(start, stretch.length), min(end, stretch.length)
+        first, last = tightened(stretch.speech, start // HOP, -(-end // HOP))
+        start, end = cuts.restored(stretch.start + max(start, first * HOP), stretch.start + min(end, last * HOP))
         return round(start / SAMPLE_RATE, 3), round(end / SAMPLE_RATE, 3)
 
-    words = []
-    for text, spoken in group_words(phrase.tokens, tokens, reading.language) if reading.ends else ():
-        indices = [phrase.first + index for index in spoken]
-        times = seconds(reading.ends[indices[0] - 1] * HOP, reading.ends[indices[-1]] * HOP)
-        words.append(Word(text, *times, _probability(reading, indices)))
+    words = [Word(word.text, *seconds(word.start, word.end), word.probability) for word in phrase.words]
     start, end = (words[0].start, words[-1].end) if words else seconds(phrase.start, phrase.end)
     return Segment(
         id=number,
         seek=cuts.restored(stretch.start, stretch.start)[0] // HOP,
         start=start,
         end=end,
-        text=tokens.text(phrase.tokens),
+        text=phrase.text,
         tokens=phrase.tokens,
         temperature=reading.temperature,
         avg_logprob=reading.avg_logprob,
@@ -47,8 +46,14 @@ def segment_of(number: int, stretch: Stretch, phrase: Phrase, tokens: Tokens, cu
     )
 
 
-def _probability(reading: Reading, indices: list[int]) -> float:
-    return min(1.0, fmean(math.exp(reading.logprobs[index]) for index in indices))
+def timed_words(phrase: Phrase, reading: Reading, tokens: Tokens) -> tuple[TimedWord, ...]:
+    """There are none unless the reading was aligned."""
+    words = []
+    for text, spoken in group_words(phrase.tokens, tokens, reading.language) if reading.ends else ():
+        indices = [phrase.first + index for index in spoken]
+        probability = min(1.0, fmean(math.exp(reading.logprobs[index]) for index in indices))
+        words.append(TimedWord(text, reading.ends[indices[0] - 1] * HOP, reading.ends[indices[-1]] * HOP, probability))
+    return tuple(words)
 
 
 class TokenGroup(NamedTuple):

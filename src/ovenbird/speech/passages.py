@@ -1,0 +1,95 @@
+"""Passages: the parts of a recording that are put to the model one at a time, and how far each is in doubt.
+
+Whisper invents words for silence and for music, and may then lose the speech beside them or mistake its language.
+So speech is heard without what lies around it. Other sound is heard on its own too, in case it is speech after all.
+"""
+
+from enum import Enum, auto
+from typing import NamedTuple
+
+import numpy as np
+
+from ovenbird.speech.activity import SECOND, Activity, runs
+
+LONG_PAUSE = 2 * SECOND  # which ends a passage
+MARGIN = SECOND // 2  # of whatever is around speech, for the soft sounds at its edges
+_NEARBY = 5 * SECOND // 2  # sound that adjoins speech, and ends this near to it, is taken for more of it
+_LONGEST_WORD = 5 * SECOND // 2
+_CONSONANT = SECOND // 4
+_PAUSE_DB = 12  # below the speech
+
+
+class Doubt(Enum):
+    """What a passage seems to be."""
+
+    WORD = auto()  # a brief voice amid quiet; Whisper doubts that even when it is real
+    VOICE = auto()
+    SOUND = auto()  # with no voice in it
+
+
+class Passage(NamedTuple):
+    """The frames from `start` to `stop`. It is `open` if it may go on past those that were scanned."""
+
+    start: int
+    stop: int
+    doubt: Doubt
+    open: bool
+
+
+def first_passage(activity: Activity) -> Passage | None:
+    length = len(activity.sound)
+    sounds = runs(activity.sound)
+    if not sounds:
+        return None
+    voices = runs(activity.speech, LONG_PAUSE)
+    if not voices:
+        return Passage(sounds[0].start, sounds[-1].stop, Doubt.SOUND, length - sounds[-1].stop < SECOND)
+    voice = voices[0]
+    start, stop = _extent(activity, voice, sounds)
+    if before := [sound for sound in sounds if sound.start < start]:
+        return Passage(before[0].start, min(before[-1].stop, start), Doubt.SOUND, False)
+    is_word = stop - start < _LONGEST_WORD and not activity.sound[stop : stop + 1].any()
+    return Passage(start, stop, Doubt.WORD if is_word else Doubt.VOICE, length - voice.stop < LONG_PAUSE)
+
+
+def _extent(activity: Activity, voice: range, sounds: list[range]) -> tuple[int, int]:
+    """The frames to hear for a stretch of speech. `sounds` are the runs of any sound."""
+    length = len(activity.sound)
+    first, last = (next(sound for sound in sounds if frame in sound) for frame in (voice[0], voice[-1]))
+    start = first.start if voice.start - first.start < _NEARBY else voice.start - MARGIN
+    stop = last.stop if last.stop - voice.stop < LONG_PAUSE else voice.stop + MARGIN
+    # The end of a loud sound would be heard as a part of the first word, so any quiet after it is the better start.
+    quiet = _is_quiet(activity)
+    if start > 0:
+        start += int(quiet[start : min(voice.start, start + MARGIN) + 1].argmax())
+    if stop < length:
+        stop -= int(quiet[max(voice.stop, stop - MARGIN) - 1 : stop][::-1].argmax())
+    return start, stop
+
+
+def _is_quiet(activity: Activity) -> np.ndarray:
+    return activity.level < np.median(activity.level[activity.speech]) - _PAUSE_DB
+
+
+def pauses(activity: Activity) -> list[range]:
+    """The stretches after the first speech in which it is safe to cut, because no word is being said."""
+    speech = activity.speech
+    if not speech.any():
+        return []
+    # Runs of speech bridge their short pauses, and a soft word may have been missed, so the level decides.
+    quiet = _is_quiet(activity)
+    for gap in runs(~speech):
+        quiet[gap.start + _CONSONANT : gap.stop - _CONSONANT] |= len(gap) > SECOND + _CONSONANT
+    return [pause for pause in runs(quiet) if pause.start > speech.argmax()]
+
+
+def tightened(speech: np.ndarray, start: int, stop: int) -> tuple[int, int]:
+    """These frames without the long pause or other sound at either end, since Whisper's times take that in."""
+    if speech[start:stop].any():
+        for gap in runs(~speech):
+            is_long = len(gap) > SECOND or gap.start == 0 or gap.stop == len(speech)
+            if is_long and start in gap:
+                start = max(start, gap.stop - _CONSONANT)
+            if is_long and min(stop, len(speech)) - 1 in gap:
+                stop = min(stop, gap.start + _CONSONANT)
+    return start, stop
