@@ -47,7 +47,7 @@ def test_failures_are_one_message(toy, tmp_path):
         (("transcribe", toy, tmp_path / "typo.wav"), "typo.wav: no such file"),
         (("transcribe", toy, empty, "-o", empty), "would replace the recording"),
         (("transcribe", toy, GERMAN, "-o", tmp_path / "absent/a.srt"), "cannot write"),
-        (("transcribe", language_model, GERMAN), "not a Whisper speech model"),
+        (("transcribe", language_model, GERMAN), "not a Whisper or Qwen3-ASR speech model"),
         (("run", toy, "Hello"), "use `ovenbird transcribe`"),
     ]:
         result = invoke(*arguments, "--device", "reference")

@@ -9,10 +9,10 @@ from ovenbird import Transcriber
 from ovenbird.formats.whisper_cpp import read_whisper_cpp
 from tests.formats.test_whisper_cpp import FILTERS_END
 from tests.fuzz.running import written
-from tests.speech.sounds import tone
+from tests.speech.sounds import syllable
 from tests.speech.toy import write_toy
 
-BEEP = np.pad(tone(0.3), (4000, 0))
+SYLLABLE = np.pad(syllable(), (4000, 0))
 
 
 @cache
@@ -30,5 +30,5 @@ def run(choices, folder, device):
         content = choices.patched(content, choices.pick(regions))
     with Transcriber(written(folder / "ggml.bin", content), device=device, threads=1) as transcriber:
         yield "loaded"
-        assert transcriber.transcribe(BEEP, prompt="a", temperature=1).duration == 0.55
+        assert transcriber.transcribe(SYLLABLE, prompt="a", temperature=1).duration == 0.55
         yield "ran"

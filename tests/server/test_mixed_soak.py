@@ -17,7 +17,7 @@ import pytest
 
 from tests.media.cases import blank_png, data_url, noise, saved
 from tests.server.serving import PATIENCE, TEMPLATE, TINY, in_process, variant, wait_until
-from tests.speech.sounds import encoded, tone
+from tests.speech.sounds import encoded, syllable
 from tests.speech.toy import write_toy
 from tests.support import fixture_path
 
@@ -29,7 +29,7 @@ REQUESTS = 240
 DRAIN_SECONDS = 3
 MEMORY = "3M"
 CHAT = "/v1/chat/completions"
-BEEP = np.pad(tone(0.3), (4000, 0))
+SYLLABLE = np.pad(syllable(), (4000, 0))
 
 
 def write_models(folder):
@@ -57,7 +57,7 @@ def all_requests():
             yield CHAT, {"model": model, "messages": [{"role": "user", "content": content}], **greedy}, None
         yield "/v1/embeddings", {"model": "embedder", "input": texts}, None
         yield "/v1/rerank", {"model": "reranker", "query": "Of what?", "documents": texts[:8]}, None
-        recording = {"file": encoded(np.tile(BEEP, 1 + 2 * number), "wav")}
+        recording = {"file": encoded(np.tile(SYLLABLE, 1 + 2 * number), "wav")}
         yield "/v1/audio/transcriptions", {"model": "toy", "response_format": "verbose_json"}, recording
 
 
@@ -154,7 +154,7 @@ def test_every_answer_equals_its_solo_run(tmp_path, cache_dir):
         left_open.enter_context(server.stall(model="a"))
         wait_until(server.sequences)
         texts = ["Nests are of clay. " * 20] * 2048
-        recording = {"file": encoded(np.tile(BEEP, 2000), "wav")}
+        recording = {"file": encoded(np.tile(SYLLABLE, 2000), "wav")}
         for _ in range(2):
             left_open.enter_context(server.send("/v1/embeddings", {"model": "embedder", "input": texts}))
             left_open.enter_context(server.send("/v1/audio/transcriptions", {"model": "toy"}, files=recording))

@@ -10,6 +10,7 @@ from ovenbird.formats.sound import SAMPLE_RATE
 from ovenbird.formats.sound.recording import open_recording
 
 TINY = "openai/whisper-tiny"
+BASE = "openai/whisper-base"
 JFK = "and so my fellow americans ask not what your country can do for you ask what you can do for your country"
 CODECS = {
     "wav": ("wav", "pcm_s16le"),
@@ -26,6 +27,13 @@ def words(text):
 
 def tone(seconds, rate=SAMPLE_RATE, hertz=440):
     return (0.5 * np.sin(2 * np.pi * hertz * np.arange(round(seconds * rate)) / rate)).astype(np.float32)
+
+
+def syllable(seconds=0.3, hertz=150):
+    """Harmonics whose pitch falls, as a voice's do."""
+    time = np.arange(round(seconds * SAMPLE_RATE)) / SAMPLE_RATE
+    turns = hertz * (time - time**2 / 6 / seconds)
+    return (0.05 * sum(np.sin(2 * np.pi * number * turns) for number in range(1, 13))).astype(np.float32)
 
 
 def noise(seconds, level):
@@ -98,3 +106,11 @@ def clatter(seconds):
     """Bursts of noise, about as quick as syllables."""
     gate = np.random.default_rng(1).random(round(seconds * 8) + 1).repeat(SAMPLE_RATE // 8) ** 4
     return noise(seconds, 0.3) * gate[: round(seconds * SAMPLE_RATE)].astype(np.float32)
+
+
+def at_rate(path, rate):
+    """A file's samples, as one channel at another rate."""
+    resampler = av.AudioResampler("fltp", rate=rate)
+    with av.open(path) as container:
+        frames = [*container.decode(audio=0), None]
+    return np.concatenate([block.to_ndarray().mean(axis=0) for frame in frames for block in resampler.resample(frame)])

@@ -1,30 +1,60 @@
+from functools import partial
+
 import numpy as np
 import pytest
 
-from ovenbird.models.mel import HOP, mel_power
-from ovenbird.speech.pauses import voice_activity
-from tests.speech.sounds import noise, samples_of, tone
+from ovenbird.speech.activity import Detector
+from ovenbird.speech.passages import Doubt, first_passage
+from tests.speech.sounds import clatter, music, noise, ringing, samples_of, tone
 from tests.support import fixture_path
 
+OTHER_SOUNDS = {
+    "ringing": ringing,
+    "british ringing": partial(ringing, pitches=(400, 450), on=0.4, period=0.6),
+    "a tune": music,
+    "a quick tune": partial(music, beat=0.125, seed=1),
+    "drums": partial(music, drums=0.3, seed=2),
+    "vibrato": partial(music, beat=0.8, vibrato=0.01, seed=4),
+    "clatter": clatter,
+}
 
-def lively_seconds(samples, bins=80):
-    return voice_activity(mel_power(samples, 3000, bins)[:, : len(samples) // HOP]) / 100
+
+def scan(samples):
+    return Detector().scan(samples, 0)
 
 
-@pytest.mark.parametrize("bins", [80, 128])
 @pytest.mark.parametrize("level", [0, 1e-5, 1e-3, 0.3])
-@pytest.mark.parametrize("seconds", [0.5, 7.77, 30])
-def test_silence_and_hiss_hold_no_speech(seconds, level, bins):
-    assert not len(lively_seconds(noise(seconds, level), bins))
+@pytest.mark.parametrize("seconds", [0.001, 0.5, 7.77])
+def test_silence_and_hiss_are_no_sound(seconds, level):
+    assert first_passage(scan(noise(seconds, level))) is None
 
 
-def test_hum_holds_no_speech():
-    assert not len(lively_seconds(0.1 * tone(10, hertz=50) + noise(10, 1e-3)))
+def test_hum_is_no_sound():
+    assert first_passage(scan(0.1 * tone(10, hertz=50) + noise(10, 1e-3))) is None
 
 
-@pytest.mark.parametrize(("gain", "hiss"), [(1, 0), (0.003, 0), (1, 0.1)], ids=["clean", "faint", "noisy"])
-def test_speech_is_found_however_faint(gain, hiss):
+@pytest.mark.parametrize("name", OTHER_SOUNDS)
+def test_tones_music_and_noise_have_no_voice(name):
+    assert first_passage(scan(OTHER_SOUNDS[name](8))).doubt == Doubt.SOUND
+
+
+@pytest.mark.parametrize(
+    ("gain", "background"),
+    [(1, 0), (0.003, 0), (1, noise(21, 0.1)), (1, 0.5 * music(21))],
+    ids=["clean", "faint", "noisy", "over music"],
+)
+def test_speech_is_found_however_faint(gain, background):
     speech = samples_of(fixture_path("audio/jfk.flac"))
-    found = lively_seconds(np.pad(gain * speech, 5 * 16000) + noise(21, hiss))
-    assert 4.5 < found[0] < 5.3
-    assert 15.3 < found[-1] < 16.5
+    found = np.flatnonzero(scan(np.pad(gain * speech, 5 * 16000) + background).speech) / 100
+    assert 5 < found[0] < 5.5
+    assert 15.2 < found[-1] < 16
+    assert np.diff(found).max() < 2
+
+
+def test_a_window_that_grows_and_moves_finds_what_one_scan_does():
+    samples = samples_of(fixture_path("audio/story.ogg"))[: 8 * 16000]
+    detector = Detector()
+    for stop in range(3200, len(samples) + 1, 3200):
+        start = max(0, stop - 5 * 16000)
+        pieced = detector.scan(samples[start:stop], start)
+    assert (pieced.speech == scan(samples).speech[-500:]).mean() > 0.95

@@ -11,10 +11,12 @@ from ovenbird.backends.batch import Span
 from ovenbird.formats.sound.recording import open_recording
 from ovenbird.runtime.sequence import Sequence
 from ovenbird.speech.decoding import Decoder, Reading, Task, keep_timestamp_grammar
-from ovenbird.speech.seeking import Phrase, settle, split_phrases, windows
+from ovenbird.speech.phrases import Phrase, settle
+from ovenbird.speech.seeking import windows
 from ovenbird.speech.tokens import Tokens, whisper_cpp_metadata
+from ovenbird.speech.whisper import split_phrases
 from ovenbird.vocabulary.vocabulary import Vocabulary
-from tests.speech.sounds import noise
+from tests.speech.sounds import syllable
 from tests.speech.toy import VOCABULARY
 
 BYTES = [bytes([byte]) for byte in range(256)]
@@ -142,10 +144,15 @@ def test_where_the_next_window_starts(ends, closed, interrupted, kept, done):
 @pytest.mark.parametrize(("seconds", "logprob", "kept"), [(20, -0.9, False), (20, -0.3, True), (35, -0.9, True)])
 def test_sound_that_the_model_passed_over_needs_sure_words_but_new_sound_does_not(seconds, logprob, kept):
     time = np.arange(seconds * SECOND) / SECOND
-    bursts = noise(seconds, 0.1) * (time % 0.5 < 0.25) * ((time < 20) | (time > 31))
+    bursts = np.resize(np.pad(syllable(), (0, 3200)), len(time)) * ((time < 20) | (time > 21))
     scripts = [([at(0), *b"One", at(10)], -0.3), ([at(0), *b"Two", at(seconds - 10)], logprob)]
     readings = (Reading(tokens, True, "en", 0.0, average, 1.0, 0.1) for tokens, average in scripts)
+
+    def read(samples, doubt):
+        reading = next(readings)
+        return reading, split_phrases(reading.tokens, TOKENS, len(samples))
+
+    transcription = SimpleNamespace(recogniser=SimpleNamespace(window=30 * SECOND, has_timestamps=True), read=read)
     with open_recording(bursts) as recording:
-        found = windows(recording, SimpleNamespace(frames=3000, mel_bins=80), TOKENS, lambda *_: next(readings))
-        texts = [TOKENS.text(phrase.tokens) for window in found for phrase in window.phrases]
+        texts = [phrase.text for window in windows(recording, transcription) for phrase in window.phrases]
     assert texts == ["One", "Two"][: 1 + kept]

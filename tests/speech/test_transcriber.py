@@ -20,11 +20,11 @@ from ovenbird.speech.tokens import Tokens, whisper_cpp_metadata
 from ovenbird.vocabulary.importers.tokenizer_files import metadata_from_folder
 from ovenbird.vocabulary.vocabulary import Vocabulary
 from tests.engines import record_steps
-from tests.speech.sounds import JFK, TINY, noise, samples_of, tone, words
+from tests.speech.sounds import JFK, TINY, noise, samples_of, syllable, tone, words
 from tests.speech.toy import write_toy
 from tests.support import fixture_path
 
-BEEP = np.pad(tone(0.3), (4000, 0))
+SYLLABLE = np.pad(syllable(), (4000, 0))
 
 
 @pytest.fixture(scope="module")
@@ -133,15 +133,15 @@ def test_the_layout_of_each_generation(size, end, first_timestamp, languages):
 
 @pytest.mark.parametrize("beam_size", [1, 3])
 def test_recordings_share_steps_and_get_what_they_would_alone(toy, beam_size):
-    clips = [np.pad(tone(0.4, hertz=hertz), 6000) for hertz in (300, 900, 2000, 5000)]
+    clips = [np.pad(syllable(0.3, hertz), 6000) for hertz in (130, 160, 200, 240)]
     with Transcriber(toy) as transcriber, ThreadPoolExecutor(12) as pool:
         transcribe = partial(transcriber.transcribe, beam_size=beam_size, word_timestamps=True)
         alone = [transcribe(clip) for clip in clips]
         assert len({transcript.segments[0].avg_logprob for transcript in alone}) == len(clips)
-        steps = record_steps(transcriber._runner, before_step=lambda: time.sleep(0.001))
+        steps = record_steps(transcriber._recogniser.runner, before_step=lambda: time.sleep(0.001))
         assert list(pool.map(transcribe, clips * 3)) == alone * 3
         assert max(map(len, steps)) > beam_size
-        assert transcriber._runner._runner.driver.stats()["cache_bytes"] == 0
+        assert transcriber._recogniser.runner._runner.driver.stats()["cache_bytes"] == 0
 
 
 def test_words_join_to_their_segment_and_follow_one_another(tiny):
@@ -165,8 +165,8 @@ def test_beams_find_text_that_is_likelier(tiny):
 def test_pauses_are_cut_out_on_request_and_times_stay_the_recordings(tiny, monkeypatch):
     sentence = samples_of(fixture_path("audio/story.ogg"))[: int(3.2 * SAMPLE_RATE)]
     recording = np.concatenate([noise(5, 0), sentence, noise(40, 0.002), sentence, noise(31, 0)])
-    heard, hear = [], tiny._runner.hear
-    monkeypatch.setattr(tiny._runner, "hear", lambda mel: heard.append(mel) or hear(mel))
+    heard, hear = [], tiny._recogniser.runner.hear
+    monkeypatch.setattr(tiny._recogniser.runner, "hear", lambda mel: heard.append(mel) or hear(mel))
     transcript = tiny.transcribe(recording, vad_filter=True, word_timestamps=True)
     starts = np.array([word.start for segment in transcript.segments for word in segment.words])
     assert (len(heard), transcript.duration) == (1, len(recording) / SAMPLE_RATE)
@@ -177,26 +177,26 @@ def test_pauses_are_cut_out_on_request_and_times_stay_the_recordings(tiny, monke
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="this system cannot fork")
 def test_a_child_that_is_forked_during_a_transcription_can_transcribe(toy):
     with Transcriber(toy) as transcriber, ThreadPoolExecutor(1) as pool:
-        expected = transcriber.transcribe(BEEP)
-        steps = record_steps(transcriber._runner)
-        working = pool.submit(transcriber.transcribe, np.tile(BEEP, 30))
+        expected = transcriber.transcribe(SYLLABLE)
+        steps = record_steps(transcriber._recogniser.runner)
+        working = pool.submit(transcriber.transcribe, np.tile(SYLLABLE, 30))
         while len(steps) < 5:
             time.sleep(0.001)
         if not (child := os.fork()):
             signal.alarm(60)
-            os._exit(int(transcriber.transcribe(BEEP) != expected))
+            os._exit(int(transcriber.transcribe(SYLLABLE) != expected))
         assert os.waitpid(child, 0)[1] == 0
         assert working.result().segments
 
 
 def test_a_callback_can_abandon_the_work_and_closing_ends_it(toy):
     with Transcriber(toy, device="reference") as transcriber:
-        expected = transcriber.transcribe(BEEP)
+        expected = transcriber.transcribe(SYLLABLE)
         with pytest.raises(ZeroDivisionError):
-            transcriber.transcribe(np.tile(BEEP, 5), progress=lambda done, total: 1 / 0)
-        assert transcriber.transcribe(BEEP) == expected
+            transcriber.transcribe(np.tile(SYLLABLE, 5), progress=lambda done, total: 1 / 0)
+        assert transcriber.transcribe(SYLLABLE) == expected
         with pytest.raises(StateError, match="closed"):
-            transcriber.transcribe(np.tile(BEEP, 5), progress=lambda done, total: transcriber.close())
+            transcriber.transcribe(np.tile(SYLLABLE, 5), progress=lambda done, total: transcriber.close())
 
 
 def test_quantised_weights_are_cached_and_a_cache_that_fails_changes_nothing(toy, tmp_path):
@@ -226,7 +226,7 @@ def test_quantised_weights_are_cached_and_a_cache_that_fails_changes_nothing(toy
 )
 def test_bad_settings(tiny, settings, error, cause):
     with pytest.raises(error, match=cause):
-        tiny.transcribe(BEEP, **settings)
+        tiny.transcribe(SYLLABLE, **settings)
 
 
 @pytest.mark.parametrize("name", ["models/llama/model.gguf", "models/llama/checkpoint"])

@@ -19,13 +19,15 @@ Format = Literal["txt", "srt", "vtt", "json"]
 
 _LONG_SECONDS = 30
 _NOTES = 10
+_AUDIO_HELP = "Recordings or videos; - for standard input, which is the default with --live."
+_RATE_HELP = "With --live: the stream is 16-bit mono samples at this rate, with no header."
 _OUTPUT_HELP = "Write to this file, or into this folder with a file for each recording."
 
 
 @with_flags(options=only(ENGINE, "device", "mode", "threads", "cache_dir", "quantize", "device_properties"))
 def transcribe(
-    model: Annotated[str, typer.Argument(metavar="MODEL", help="A Whisper hub id, checkpoint folder or ggml-*.bin.")],
-    audio: Annotated[list[str], typer.Argument(metavar="AUDIO...", help="Recordings or videos; - for standard input.")],
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A Whisper or Qwen3-ASR model.")],
+    audio: Annotated[list[str] | None, typer.Argument(metavar="AUDIO...", help=_AUDIO_HELP)] = None,
     kind: Annotated[Format | None, typer.Option("--format", help="Default: the output's suffix, or txt.")] = None,
     output: Annotated[Path | None, typer.Option("--output", "-o", help=_OUTPUT_HELP)] = None,
     language: Annotated[str | None, typer.Option(help="A code or an English name. Default: detect it.")] = None,
@@ -36,29 +38,46 @@ def transcribe(
     beam_size: Annotated[int, typer.Option(help="Search with this many beams.", metavar="N")] = 1,
     vad_filter: Annotated[bool, typer.Option("--vad-filter", help="Skip long pauses.")] = False,
     width: Annotated[int, typer.Option(help="Of a subtitle's line; 0 never wraps.", metavar="N", min=0)] = 42,
+    live: Annotated[bool, typer.Option("--live", help="Write the words as the sound arrives.")] = False,
+    sample_rate: Annotated[int | None, typer.Option(help=_RATE_HELP, metavar="HZ", min=1)] = None,
     *,
     options: dict[str, Any],
 ) -> None:
-    """Turn speech into text or subtitles with a Whisper model."""
+    """Turn speech into text or subtitles with a speech model."""
+    audio = audio or (["-"] if live else [])
+    if not audio or (live and len(audio) > 1):
+        raise typer.BadParameter("--live takes one stream" if live else "name a recording, or give --live")
+    if sample_rate and not live:
+        raise typer.BadParameter("--sample-rate needs --live; a file has its own rate")
+    settings: dict[str, Any] = {
+        "language": language,
+        "translate": translate,
+        "prompt": prompt,
+        "temperature": temperature,
+        "word_timestamps": word_timestamps,
+        "beam_size": beam_size,
+        "vad_filter": vad_filter,
+    }
     suffix = output.suffix[1:].lower() if output and not output.is_dir() else ""
     chosen = kind or (suffix if suffix in get_args(Format) else "txt")
     targets = _targets(audio, output, chosen)
+    if live:
+        from ovenbird.cli.live import transcribe_live
+        from ovenbird.speech.transcript import LiveWriter
+
+        [(name, target)] = targets.items()
+        if target and target.exists():
+            raise OptionError(f"{target} exists, and --live would overwrite it from the start; choose another name")
+        with ovenbird.Transcriber(model, **options) as transcriber:
+            transcribe_live(transcriber, name, target, LiveWriter(chosen, width), sample_rate, **settings)
+        return
     failed = False
     with ovenbird.Transcriber(model, **options) as transcriber:
         for name, target in targets.items():
             try:
                 with _progress() as progress:
-                    transcript = transcriber.transcribe(
-                        sys.stdin.buffer if name == "-" else name,
-                        language=language,
-                        translate=translate,
-                        prompt=prompt,
-                        temperature=temperature,
-                        word_timestamps=word_timestamps,
-                        beam_size=beam_size,
-                        vad_filter=vad_filter,
-                        progress=progress,
-                    )
+                    recording = sys.stdin.buffer if name == "-" else name
+                    transcript = transcriber.transcribe(recording, progress=progress, **settings)
             except InputError as error:  # one bad file does not stop the others
                 if len(targets) == 1:
                     raise

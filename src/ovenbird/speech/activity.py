@@ -1,8 +1,8 @@
 """Voice activity: which frames of a recording hold speech, which some other sound, and which nothing that changes.
 
 A voice is a series of harmonics whose pitch glides. Tones and notes hold their pitch, and noise has none. So all that
-lasts is taken out of the spectrum, and the pitch of the rest is tracked. A whisper has no pitch either, and
-vibrato glides too, so the speech model has the last word: see `passages`.
+lasts is taken out of the spectrum, and the pitch of the rest is tracked. A whisper has no pitch either, and some
+instruments glide too, so the speech model has the last word: see `passages`.
 """
 
 from typing import NamedTuple
@@ -28,6 +28,9 @@ _MIN_SHARE = 0.3  # of the spectrum that does not last
 _MIN_BINS = 12  # that it spreads over; a siren has fewer
 _MAX_STEP = 0.07  # of the pitch from frame to frame, as a share of it
 _MIN_GLIDE = 0.004
+_VIBRATO_PERIODS = range(13, 24)
+_VIBRATO_LIKENESS = 0.48
+_VIBRATO_REACH = 10
 _LONGEST_CONSONANTS = 45
 
 _BINS = 80
@@ -117,6 +120,7 @@ def _follow_pitch(magnitudes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
     steps = sliding_window_view(np.diff(np.log(period)), _RUN - 1)
     pitched = sliding_window_view(periodicity, _RUN).min(axis=1) > _MIN_PERIODICITY
+    pitched &= ~_is_vibrato(magnitudes)[_RUN // 2 :][: len(pitched)]
     pitched &= np.abs(steps).max(axis=1) < _MAX_STEP
     pitched &= sliding_window_view(bins, _RUN).mean(axis=1) > _MIN_BINS
     glides = pitched & (np.abs(np.median(steps, axis=1)) > _MIN_GLIDE)
@@ -139,6 +143,22 @@ def _held_peaks(magnitudes: np.ndarray) -> np.ndarray:
     held = ~_spread(~peaks, _HELD)[:, _HELD - 1 : 1 - _HELD]  # from each frame on
     near = _spread(held, _HELD + 4)[:, _HELD + 2 : -_HELD - 2]
     return _spread(near.T, 7).T[3:-3]
+
+
+def _is_vibrato(magnitudes: np.ndarray) -> np.ndarray:
+    """The frames near which the harmonics move just as they do one period of a vibrato earlier or later."""
+    roots = np.sqrt(magnitudes)
+    change = np.diff(roots, prepend=roots[:, :1])
+    ripple = change[3:-3] - (change[:-6] + change[6:]) / 2  # without the change of the spectrum's overall shape
+    ripple /= np.linalg.norm(ripple, axis=0) + _INAUDIBLE_POWER
+    frames = ripple.shape[1]
+    recurs = np.zeros(frames, bool)
+    for period in (period for period in _VIBRATO_PERIODS if period + _HELD <= frames):
+        likeness = np.einsum("bf,bf->f", ripple[:, period:], ripple[:, :-period])
+        is_alike = np.convolve(likeness, np.ones(_HELD) / _HELD, "same") > _VIBRATO_LIKENESS
+        recurs[period:] |= is_alike
+        recurs[:-period] |= is_alike
+    return _spread(recurs, 2 * _VIBRATO_REACH + 1)[_VIBRATO_REACH:-_VIBRATO_REACH]
 
 
 def _periods(magnitudes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

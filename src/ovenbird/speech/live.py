@@ -134,21 +134,21 @@ class Listener:
         earliest = max(stop - self._recogniser.window, self._done - _CONTEXT * HOP)
         said = [phrase for phrase in self._said if phrase.start >= earliest]
         start = said[0].start if said else self._done
-        moved = [phrase._replace(start=phrase.start - start, end=phrase.end - start) for phrase in said]
+        moved = [phrase.later_by(-start) for phrase in said]
         reading, phrases = self._transcription.read(self._between(start, stop), passage.doubt, moved)
         if said and not phrases:  # the model may take its earlier words for the end
             start = self._done
             reading, phrases = self._transcription.read(self._between(start, stop), passage.doubt)
 
         heard = stop - self._done
-        phrases = [_later_by(phrase, start - self._done) for phrase in phrases]
+        phrases = [phrase.later_by(start - self._done) for phrase in phrases]
         kept, done = settle(phrases, heard, interrupted=interrupted)
         if may_wait and kept and done > heard - SAMPLE_RATE:
             self._tried = self._end
             return []
         stretch = Stretch(self._done, done, reading, tuple(kept), activity.speech)
         if self._recogniser.has_timestamps:
-            self._said = said + [_later_by(phrase, self._done) for phrase in kept]
+            self._said = said + [phrase.later_by(self._done) for phrase in kept]
         self._skip_to(self._done + -(-done // HOP) * HOP)
         return self._transcription.segments(stretch._replace(heard_with=stretch.start - start))
 
@@ -171,11 +171,3 @@ def _end_of_phrase(activity: Activity) -> int | None:
         if len(pause) >= (_PAUSE if pause.start - began > _LITTLE else _PAUSE_AFTER_LITTLE):
             return pause.start + min(len(pause) * 2 // 3, MARGIN)
     return None
-
-
-def _later_by(phrase: Phrase, samples: int) -> Phrase:
-    """No time falls below 0."""
-    words = tuple(
-        word._replace(start=max(0, word.start + samples), end=max(0, word.end + samples)) for word in phrase.words
-    )
-    return phrase._replace(start=max(0, phrase.start + samples), end=max(0, phrase.end + samples), words=words)

@@ -16,6 +16,7 @@ MARGIN = SECOND // 2  # of whatever is around speech, for the soft sounds at its
 _NEARBY = 5 * SECOND // 2  # sound that adjoins speech, and ends this near to it, is taken for more of it
 _LONGEST_WORD = 5 * SECOND // 2
 _CONSONANT = SECOND // 4
+_SMEAR = 2  # a frame's level takes in its neighbours
 _PAUSE_DB = 12  # below the speech
 
 
@@ -61,7 +62,7 @@ def _extent(activity: Activity, voice: range, sounds: list[range]) -> tuple[int,
     # The end of a loud sound would be heard as a part of the first word, so any quiet after it is the better start.
     quiet = _is_quiet(activity)
     if start > 0:
-        start += int(quiet[start : min(voice.start, start + MARGIN) + 1].argmax())
+        start += max(0, int(quiet[start : min(voice.start, start + MARGIN) + 1].argmax()) - _SMEAR)
     if stop < length:
         stop -= int(quiet[max(voice.stop, stop - MARGIN) - 1 : stop][::-1].argmax())
     return start, stop

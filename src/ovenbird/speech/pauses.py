@@ -59,5 +59,5 @@ class Cuts:
                     self._removed.append(self._removed[-1] + start - done - silence)
                 yield samples[max(start, done) - position : stop - position]
                 done = stop
-                spoke = activity.speech[max(sound.start, sound.stop - SECOND) : sound.stop].any()
+                spoke = bool(activity.speech[max(sound.start, sound.stop - SECOND) : sound.stop].any())
             recording.advance(_BLOCK if len(samples) == _BLOCK + _LOOKAHEAD else len(samples))

@@ -1,14 +1,18 @@
 """Phrases: what a model has said of one window, with times in samples from the window's start."""
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from ovenbird.formats.sound import SAMPLE_RATE
+from ovenbird.models.mel import HOP
 from ovenbird.speech.decoding import Reading
 
 _OVERLAP = 2 * SAMPLE_RATE  # speech may just have begun at the end of a window that seemed to have none
 _MAX_TAIL_SAMPLES = 3 * SAMPLE_RATE // 2  # more sound than this after the last phrase is read again
+
+
+Timed = TypeVar("Timed", "TimedWord", "Phrase")
 
 
 class TimedWord(NamedTuple):
@@ -31,6 +35,14 @@ class Phrase(NamedTuple):
     text: str = ""
     words: tuple[TimedWord, ...] = ()
 
+    def later_by(self, samples: int) -> "Phrase":
+        """No time falls below 0."""
+
+        def moved(timed: Timed) -> Timed:
+            return timed._replace(start=max(0, timed.start + samples), end=max(0, timed.end + samples))
+
+        return moved(self)._replace(words=tuple(map(moved, self.words)))
+
 
 class Stretch(NamedTuple):
     """A part of a recording that is done with. There is no `reading` of one that cannot hold speech.
@@ -47,13 +59,13 @@ class Stretch(NamedTuple):
 
 
 def settle(phrases: list[Phrase], heard: int, *, interrupted: bool) -> tuple[list[Phrase], int]:
-    """The phrases to keep, and how many samples are done with. The sound goes on past an `interrupted` window."""
+    """The phrases to keep, and the whole frames' samples that are done with. The sound goes on if `interrupted`."""
     if not phrases:
         return [], max(heard - _OVERLAP, heard // 2) if interrupted else heard
     *earlier, last = phrases
     may_be_cut = not last.closed or (interrupted and last.end > heard - SAMPLE_RATE)
     if may_be_cut and earlier and earlier[-1].end >= SAMPLE_RATE:
-        return earlier, earlier[-1].end
+        return earlier, earlier[-1].end // HOP * HOP
     if last.end >= SAMPLE_RATE and (interrupted or heard - last.end > _MAX_TAIL_SAMPLES):
-        return phrases, last.end
+        return phrases, last.end // HOP * HOP
     return phrases, heard

@@ -1,6 +1,7 @@
 """What was said and when, and the files that it is written as."""
 
 import html
+import itertools
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,6 +12,7 @@ from ovenbird.base.errors import OptionError
 from ovenbird.speech.languages import LANGUAGES
 
 _CUE_LINES = 2
+_VTT_HEADER = "WEBVTT\n\n"
 _IDEOGRAPHS = "\u3040-\u30ff\u3400-\u9fff"
 # What is never broken: a word, or in Chinese and Japanese a character with the punctuation after it.
 _PIECE = re.compile(rf"\s*(?:[{_IDEOGRAPHS}][^\w\s]*|[^\s{_IDEOGRAPHS}]+)")
@@ -65,11 +67,7 @@ class Transcript:
 
     def as_dict(self) -> dict[str, Any]:
         """For JSON. A segment has the key "words" only if it has any."""
-        whole = asdict(self)
-        for segment in whole["segments"]:
-            if not segment["words"]:
-                del segment["words"]
-        return whole
+        return asdict(self) | {"segments": [_as_dict(segment) for segment in self.segments]}
 
     def format(self, kind: str, *, width: int = LINE_WIDTH) -> str:
         """The content of a "txt", "srt", "vtt" or "json" file. Subtitles wrap at `width` characters, unless it is 0."""
@@ -79,12 +77,32 @@ class Transcript:
             case "txt":
                 return "".join(f"{_one_line(segment.text)}\n" for segment in self.segments)
             case "srt":
-                return _srt(self.segments, width)
+                return _srt(self.segments, width, itertools.count(1))
             case "vtt":
-                return _vtt(self.segments, width)
+                return _VTT_HEADER + _vtt(self.segments, width)
             case "json":
                 return json.dumps(self.as_dict(), ensure_ascii=False) + "\n"
         raise OptionError(f"format must be one of {', '.join(FORMATS)}, not {kind!r}")
+
+
+class LiveWriter:
+    """A file of a `kind` that `Transcript.format` has, a segment at a time. As "json", each is a line of its own."""
+
+    def __init__(self, kind: str, width: int) -> None:
+        self.header = _VTT_HEADER if kind == "vtt" else ""
+        self._kind = kind
+        self._width = width
+        self._numbers = itertools.count(1)
+
+    def text_of(self, segment: Segment) -> str:
+        match self._kind:
+            case "srt":
+                return _srt([segment], self._width, self._numbers)
+            case "vtt":
+                return _vtt([segment], self._width)
+            case "json":
+                return json.dumps(_as_dict(segment), ensure_ascii=False) + "\n"
+        return f"{_one_line(segment.text)}\n"
 
 
 class Cue(NamedTuple):
@@ -95,16 +113,20 @@ class Cue(NamedTuple):
     text: str
 
 
-def _srt(segments: Iterable[Segment], width: int) -> str:
+def _as_dict(segment: Segment) -> dict[str, Any]:
+    return {key: value for key, value in asdict(segment).items() if key != "words" or value}
+
+
+def _srt(segments: Iterable[Segment], width: int, numbers: Iterator[int]) -> str:
     return "".join(
         f"{number}\n{_times(cue, ',')}\n{cue.text.replace('-->', '->')}\n\n"
-        for number, cue in enumerate(_cues(segments, width), 1)
+        for cue, number in zip(_cues(segments, width), numbers, strict=False)
     )
 
 
 def _vtt(segments: Iterable[Segment], width: int) -> str:
     cues = (f"{_times(cue, '.')}\n{html.escape(cue.text, quote=False)}\n\n" for cue in _cues(segments, width))
-    return "WEBVTT\n\n" + "".join(cues)
+    return "".join(cues)
 
 
 def _one_line(text: str) -> str:

@@ -1,9 +1,11 @@
 """Audio files, through PyAV. Samples keep the container's clock, and a warning names whatever sound is lost."""
 
+import io
 import logging
 import os
 import re
-from collections.abc import Generator, Iterator
+import wave
+from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager, suppress
 from itertools import chain, groupby
 from types import SimpleNamespace
@@ -31,6 +33,15 @@ _OPTIONS = {
     "format_whitelist": "wav,w64,flac,mp3,ogg,mov,matroska,aac,aiff,caf,au,amr,asf,wv,avi,mpeg,mpegts",
     "protocol_whitelist": "none",
 }
+# FFmpeg would first read seconds of a stream to learn about it, and would believe the length in a WAV's header.
+_STREAM_OPTIONS = _OPTIONS | {
+    "probesize": "4096",
+    "analyzeduration": "1",
+    "max_probe_packets": "1",
+    "ignore_length": "1",
+}
+_WAV_HEADER_BYTES = 1024
+_PCM_FORMATS = {1: "u8", 2: "s16le", 3: "s24le", 4: "s32le"}
 _PADDING_SECONDS = 0.25  # codecs pad both ends
 _JITTER_SECONDS = 0.1  # of timestamps, below which they mean no gap
 _MAX_WARNINGS = 10
@@ -62,16 +73,10 @@ class SoundTrack:
         with self._opened() as (container, stream):
             # Files that were joined end to end can change their format on the way.
             for (silence, rate, *_), timed in groupby(self._frames(container, stream), _stretch_of):
-                if rate not in SAMPLE_RATES:
-                    rates = f"{SAMPLE_RATES[0]:,} to {SAMPLE_RATES[-1]:,}"
-                    raise InputError(f"{self._name} has a sample rate of {rate:,} Hz; it must be {rates}")
                 for start in range(filled, silence, SAMPLE_RATE):
                     yield np.zeros(min(SAMPLE_RATE, silence - start), np.float32)
                 filled = silence
-                resampler = av.AudioResampler("flt", rate=SAMPLE_RATE, frame_size=SAMPLE_RATE)
-                frames = chain((frame for _, frame in timed), [None])
-                for block in chain.from_iterable(map(resampler.resample, frames)):
-                    yield mono(block.to_ndarray().reshape(block.samples, -1))
+                yield from _resampled((frame for _, frame in timed), rate, self._name, SAMPLE_RATE)
 
     def _frames(self, container: InputContainer, stream: av.AudioStream) -> Iterator[tuple[int, av.AudioFrame]]:
         """Each frame, after the number of samples that all the gaps before it come to."""
@@ -136,6 +141,49 @@ class SoundTrack:
         if self._warnings <= _MAX_WARNINGS:
             more = "; more such places will not be named" if self._warnings == _MAX_WARNINGS else ""
             log.warning("%s %s%s", self._name, problem, more)
+
+
+def stream_blocks(read: Callable[[int], bytes], name: str) -> Iterator[np.ndarray]:
+    """The samples of a file that cannot be rewound, as soon as they can be decoded."""
+    advice = "send WAV, FLAC, MP3 or Ogg, or give the --sample-rate of 16-bit mono samples with no header"
+    start, format, options = _start_of_stream(read)
+    pipe = cast(BinaryIO, SimpleNamespace(read=lambda size: start.read(size) or read(size)))
+    try:
+        with av.open(pipe, "r", format, container_options=options, metadata_errors="replace") as container:
+            streams = [stream for stream in container.streams.audio if stream.codec_context]
+            if not streams:
+                raise InputError(f"{name} has no sound track that can be decoded; {advice}")
+            timed = ((0, frame) for frame, _ in _decoded(container, streams[0]))
+            for (_, rate, *_), frames in groupby(timed, _stretch_of):
+                yield from _resampled((frame for _, frame in frames), rate, name, None)
+    except av.FFmpegError as error:
+        raise InputError(f"{name} is not audio that can be streamed ({error.strerror}); {advice}") from error
+
+
+def _start_of_stream(read: Callable[[int], bytes]) -> tuple[BinaryIO, str | None, dict[str, str]]:
+    """The bytes that were read ahead, and the format and options for FFmpeg to go on from them with.
+
+    It would search the first 64 KiB of a plain WAV for S/PDIF, which takes seconds to arrive. So it gets bare samples.
+    """
+    ahead = b""
+    while len(ahead) < _WAV_HEADER_BYTES and (more := read(_WAV_HEADER_BYTES)):
+        ahead += more
+    start = io.BytesIO(ahead)
+    with suppress(wave.Error, EOFError, RuntimeError, KeyError), wave.open(start) as header:
+        format = _PCM_FORMATS[header.getsampwidth()]
+        layout = {"sample_rate": str(header.getframerate()), "ch_layout": f"{header.getnchannels()}c"}
+        return start, format, _STREAM_OPTIONS | layout | {"format_whitelist": format}
+    return io.BytesIO(ahead), None, _STREAM_OPTIONS
+
+
+def _resampled(frames: Iterator[av.AudioFrame], rate: int, name: str, block: int | None) -> Iterator[np.ndarray]:
+    """Frames of one format, as mono at 16 kHz."""
+    if rate not in SAMPLE_RATES:
+        rates = f"{SAMPLE_RATES[0]:,} to {SAMPLE_RATES[-1]:,}"
+        raise InputError(f"{name} has a sample rate of {rate:,} Hz; it must be {rates}")
+    resampler = av.AudioResampler("flt", rate=SAMPLE_RATE, frame_size=block)
+    for converted in chain.from_iterable(map(resampler.resample, chain(frames, [None]))):
+        yield mono(converted.to_ndarray().reshape(converted.samples, -1))
 
 
 def mono(channels: np.ndarray) -> np.ndarray:

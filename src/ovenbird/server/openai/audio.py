@@ -19,6 +19,12 @@ Granularity = Literal["segment", "word"]
 _PLAIN_TYPES = {"text": "text/plain", "srt": "text/plain", "vtt": "text/vtt"}
 
 
+def transcriber_of(served: Served[Any]) -> Transcriber:
+    """Qwen3-ASR chats too, so it is loaded as an engine."""
+    runner = served.runner
+    return runner if isinstance(runner, Transcriber) else Transcriber.from_engine(runner, cache_salt=served.cache_salt)
+
+
 class TranscriptionRequest(Request):
     """A recording to transcribe. It comes as a form, so numbers and flags come as strings.
 
@@ -50,7 +56,7 @@ class TranscriptionRequest(Request):
     def plain_type(self) -> str | None:
         return _PLAIN_TYPES.get(self.response_format)
 
-    async def respond(self, served: Served[Transcriber]) -> Answer:
+    async def respond(self, served: Served[Any]) -> Answer:
         if not hasattr(self.file, "read"):
             raise ApiError("this must be an uploaded recording, not a name or an address", field="file")
         if self.stream and self.response_format not in ("json", "text"):
@@ -62,7 +68,7 @@ class TranscriptionRequest(Request):
         recording = os.fdopen(os.dup(self.file.fileno()), "rb")
 
         def transcribe() -> Transcript:
-            return served.runner.transcribe(
+            return transcriber_of(served).transcribe(
                 recording,
                 language=self.language or None,
                 translate=self.TASK == "translate",

@@ -1,0 +1,66 @@
+"""Ring tones, music and noise change neither the language, nor the words, nor the times."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+
+from ovenbird import Transcriber
+from ovenbird.formats.sound import SAMPLE_RATE
+from tests.speech.sounds import BASE, TINY, noise, ringing, samples_of, words
+from tests.speech.test_activity import OTHER_SOUNDS
+from tests.support import fixture_path
+
+SOUNDS = OTHER_SOUNDS | {"hiss": partial(noise, level=0.1)}
+GERMAN = samples_of(fixture_path("audio/german.ogg"))
+
+
+@pytest.fixture(scope="module")
+def model(request):
+    with Transcriber(request.param, quantize="q8_0", threads=1) as transcriber:
+        yield transcriber, transcriber.transcribe(GERMAN)
+
+
+def check(alone, segments, start):
+    assert words("".join(segment.text for segment in segments)) == words(alone.text)
+    assert segments[0].start == pytest.approx(start + alone.segments[0].start, abs=0.5)
+    assert segments[-1].end == pytest.approx(start + alone.segments[-1].end, abs=0.5)
+
+
+@pytest.mark.parametrize("vad_filter", [False, True])
+@pytest.mark.parametrize("model", [TINY, pytest.param(BASE, marks=pytest.mark.peers)], indirect=True)
+def test_german_after_forty_seconds_of_ringing(model, vad_filter):
+    transcriber, alone = model
+    transcript = transcriber.transcribe(np.concatenate([ringing(40), GERMAN]), vad_filter=vad_filter)
+    assert transcript.language == "de"
+    check(alone, transcript.segments, 40)
+
+
+@pytest.mark.parametrize(
+    ("model", "name"),
+    [(TINY, "ringing"), *(pytest.param(BASE, name, marks=pytest.mark.peers) for name in SOUNDS)],
+    indirect=["model"],
+)
+def test_before_and_between_speech(model, name):
+    transcriber, alone = model
+    transcript = transcriber.transcribe(np.concatenate([SOUNDS[name](8), GERMAN, SOUNDS[name](5), GERMAN]))
+    again = 13 + len(GERMAN) / SAMPLE_RATE
+    assert transcript.language == "de"
+    check(alone, [segment for segment in transcript.segments if segment.start < again - 2], 8)
+    check(alone, [segment for segment in transcript.segments if segment.start >= again - 2], again)
+
+
+@pytest.mark.parametrize("model", [TINY], indirect=True)
+def test_a_whisper_has_no_voice_but_is_speech(model):
+    """Each frame keeps its spectrum's outline, and gets the fine structure of noise."""
+    speech = samples_of(fixture_path("audio/jfk.flac"))[5 * SAMPLE_RATE :]
+    whispered = np.zeros_like(speech)
+    random = np.random.default_rng(0)
+    for start in range(0, len(speech) - 96, 24):
+        magnitudes = np.abs(np.fft.rfft(speech[start : start + 96] * np.hanning(96)))
+        whispered[start : start + 96] += np.fft.irfft(magnitudes * np.exp(2j * np.pi * random.random(49))) * np.hanning(
+            96
+        )
+    transcriber, _ = model
+    assert "your country" in words(transcriber.transcribe(whispered).text)
+    assert not transcriber.transcribe(whispered, vad_filter=True).text
