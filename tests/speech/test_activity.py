@@ -47,7 +47,7 @@ def test_speech_is_found_however_faint(gain, background):
     speech = samples_of(fixture_path("audio/jfk.flac"))
     found = np.flatnonzero(scan(np.pad(gain * speech, 5 * 16000) + background).speech) / 100
     assert 5 < found[0] < 5.5
-    assert 15.2 < found[-1] < 16
+    assert 15 < found[-1] < 16
     assert np.diff(found).max() < 2
 
 

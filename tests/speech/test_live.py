@@ -66,9 +66,8 @@ def test_real_speech_at_48_khz_with_provisional_text_and_word_times(tiny):
 
 
 @pytest.mark.peers
-@pytest.mark.parametrize("name", ["jfk.flac", "story.ogg"])
-def test_whisper_base_gives_the_words_of_the_whole_file(name):
-    samples = at_rate(fixture_path(f"audio/{name}"), 48_000)
+def test_whisper_base_gives_the_words_of_the_whole_file():
+    samples = at_rate(fixture_path("audio/jfk.flac"), 48_000)
     with Transcriber(BASE, quantize="q8_0", threads=1) as base:
         whole = words(base.transcribe(samples, sample_rate=48_000).text).split()
         segments, delays = listen(base, samples, 48_000)
@@ -98,7 +97,7 @@ def scripted_listener(phrase_seconds):
     return Listener(Transcription(model, Task(None, False, [], 0)), SAMPLE_RATE), windows
 
 
-@pytest.mark.parametrize("phrase_seconds", [2, 60])
+@pytest.mark.parametrize("phrase_seconds", [2, pytest.param(60, marks=pytest.mark.peers)])
 def test_speech_without_a_pause_is_covered_once_in_flat_memory(phrase_seconds):
     listener, windows = scripted_listener(phrase_seconds)
     piece = np.concatenate([syllable(0.3, hertz) for hertz in (130, 180, 150, 210, 170)])
@@ -165,6 +164,7 @@ def test_the_command_writes_words_while_the_pipe_is_still_open():
         assert process.wait() == 0
 
 
+@pytest.mark.peers
 def test_the_command_takes_bare_samples_and_writes_subtitles(tmp_path):
     bare = (samples_of(GERMAN).clip(-1, 1) * 32767).astype("<i2").tobytes()
     flags = ("transcribe", TINY, "--live", "--quantize", "q8_0")

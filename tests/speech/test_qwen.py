@@ -59,6 +59,7 @@ def test_a_long_recording_is_cut_in_pauses_and_so_is_live_sound(engine):
     assert [segment.end for segment in live[:2]] == pytest.approx([3.2, 6.7], abs=0.3)
 
 
+@pytest.mark.peers
 def test_what_it_cannot_do_is_refused(engine, clip):
     for setting in ({"translate": True}, {"word_timestamps": True}, {"beam_size": 2}):
         with pytest.raises(OptionError, match="needs a Whisper model"):
@@ -67,7 +68,7 @@ def test_what_it_cannot_do_is_refused(engine, clip):
         Transcriber(fixture_path("audio-models/gemma4/model.gguf"))
 
 
-@pytest.mark.parametrize("role", ["model", "speech_model"])
+@pytest.mark.parametrize("role", ["model", pytest.param("speech_model", marks=pytest.mark.peers)])
 def test_the_audio_route(engine, clip, role):
     path = str(fixture_path("audio-models/qwen3-asr/model.gguf"))
     models = {"model": fixture_path("vision/qwen35/model.gguf"), "alias": "other"} if role != "model" else {}

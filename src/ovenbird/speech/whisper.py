@@ -67,7 +67,8 @@ class WhisperRecogniser:
         reading, phrases = self._read(samples, task, written)
         if not task.aligns and any(map(_is_sparse, phrases)):
             reading, phrases = self._read(samples, replace(task, aligns=True), written)
-        phrases = [(_around_its_words(phrase) if _is_sparse(phrase) else phrase).later_by(onset) for phrase in phrases]
+        shift = onset // _TIMESTAMP_STEP * _TIMESTAMP_STEP
+        phrases = [(_around_its_words(phrase) if _is_sparse(phrase) else phrase).later_by(shift) for phrase in phrases]
         return reading, phrases if task.aligns else [phrase._replace(words=()) for phrase in phrases]
 
     def glance(self, samples: np.ndarray, task: Task) -> str:
