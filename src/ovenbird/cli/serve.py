@@ -23,7 +23,7 @@ DEFAULTS = without(
     "cache_salt",
 )
 _SERVING = {
-    "speech_model": Flag(str, "Also serve this Whisper model, for /v1/audio.", "MODEL"),
+    "speech_model": Flag(str, "Also serve this speech model, for /v1/audio and /v1/realtime.", "MODEL"),
     "speech_quantize": Flag(str, "Quantise the speech model; q8_0 is the fastest.", "TYPE"),
     "manage": Flag(bool, "Let requests pull, create, copy and delete models by name, and serve all that are here."),
     "memory": Flag(str, "The most for all models together, such as 12G. Default: what is free.", "SIZE", parse_size),

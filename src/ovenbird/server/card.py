@@ -21,6 +21,7 @@ from ovenbird.loading.readers import chat_template_of
 from ovenbird.loading.sources import Source
 from ovenbird.models import architectures
 from ovenbird.models.head import RANK_POOLING
+from ovenbird.speech.qwen import transcribes
 from ovenbird.vocabulary.special_tokens import INFILL_SPELLINGS
 
 log = logging.getLogger(__name__)
@@ -64,6 +65,8 @@ class Card:
             self.jobs = (*LANGUAGE_JOBS, "rerank") if engine.can_generate else RERANKING_JOBS
         else:
             self.jobs = LANGUAGE_JOBS if engine.can_generate else EMBEDDING_JOBS
+        if transcribes(engine):
+            self.jobs += SPEECH_JOBS
         self.set_template(engine.chat_template)
         self.context_length = engine.context_length
         self.weight_type = _file_type(engine.metadata.get("general.file_type")) or self.weight_type
@@ -98,6 +101,8 @@ def read_card(source: Source) -> Card:
         _read_modelfile(card, source)
         if "chat" in card.jobs:
             card.abilities |= {"vision"} if source.named and "mmproj" in source.named.keys else modalities_of(source)
+        if "audio" in card.abilities and card.family.startswith("qwen3"):
+            card.jobs += SPEECH_JOBS
     except (OvenbirdError, OSError) as error:
         log.info("%s cannot be described: %s", source.name, error)
     return card

@@ -207,10 +207,12 @@ class Catalog:
             if not typed:
                 continue
             source = locate(typed)
-            if source.format.speech != (jobs == SPEECH_JOBS):
-                raise OptionError(f"{typed} is {source.format.noun}, so it cannot be served for {jobs[0]}")
             served = self._serve(typed, source, "companion")
-            self._add(replace(served, only_jobs=jobs if served.card.jobs == LANGUAGE_JOBS else ()))
+            own = served.card.jobs
+            fits = "transcription" in own if jobs == SPEECH_JOBS else not source.format.speech
+            if not fits:
+                raise OptionError(f"{typed} is {source.format.noun}, so it cannot be served for {jobs[0]}")
+            self._add(replace(served, only_jobs=jobs if own in (LANGUAGE_JOBS, LANGUAGE_JOBS + SPEECH_JOBS) else ()))
 
     def _renew(self, old: Opener) -> None:
         """Follow a name that was given at the start to what it means now. If that is nothing, it stays as it was."""

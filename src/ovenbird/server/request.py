@@ -80,7 +80,7 @@ class Request(Shape):
         try:
             request = cls.model_validate(fields)
         except ValidationError as error:
-            raise _explain(error, fields) from None
+            raise explain(error, fields) from None
         request._salt = salt_of(request.cache_salt, request.user, request.safety_identifier, request.metadata)
         return request
 
@@ -243,7 +243,7 @@ def new_id(prefix: str) -> str:
     return prefix + secrets.token_hex(12)
 
 
-def _explain(error: ValidationError, body: Json) -> ApiError:
+def explain(error: ValidationError, body: Json) -> ApiError:
     """A union fails once per member. The client meant the one that got deepest, and whose `type` is not at fault."""
     failures = [(_path(failure, body), failure) for failure in error.errors(include_url=False)]
     other_types = {failure["loc"][:-1] for path, failure in failures if path[-1:] == ["type"]}

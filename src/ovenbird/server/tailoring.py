@@ -29,6 +29,8 @@ def options_for(source: Source, card: Card, models: Models, role: Role) -> dict[
     options = own | flags if role == "alone" else flags | own
     if card.jobs == SPEECH_JOBS:
         return _pick(options, SPEECH_OPTIONS) | {"quantize": models.speech_quantize or options.get("quantize")}
+    if role == "companion" and "transcription" in card.jobs and models.speech_quantize:
+        options["quantize"] = models.speech_quantize
     takes_pulled_copy = models.serves_pulled_copies and card.format == "safetensors" and "quantize" not in options
     if takes_pulled_copy and (quantize := pulled_quantize(source, DiskCache(models.cache_folder))):
         log.info("%s is served in %s, as it was pulled", source.label, quantize)

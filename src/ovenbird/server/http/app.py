@@ -1,6 +1,7 @@
 """The routes."""
 
 from collections.abc import AsyncIterator, Iterator
+from functools import partial
 from importlib import resources
 from importlib.resources.abc import Traversable
 from pathlib import PurePath
@@ -18,6 +19,7 @@ from ovenbird.server.dialects import DIALECTS, FORM_ROUTES, JSON_ROUTES
 from ovenbird.server.errors import ApiError
 from ovenbird.server.http.blobs import add_blobs
 from ovenbird.server.http.metrics import Metrics
+from ovenbird.server.http.sockets import SOCKET_ROUTES, serve_realtime
 from ovenbird.server.http.wire import dialect_for, error_response, json_response, respond
 from ovenbird.server.request import Json, Request, parse_json
 from ovenbird.server.workers import WORKERS
@@ -54,6 +56,9 @@ def create_app(catalog: Catalog, metrics: Metrics) -> fastapi.FastAPI:
         _add_request(app, catalog, path, kind, "multipart/form-data", _read_form)
     for path in {path: None for dialect in DIALECTS for path in dialect.queries}:
         _add_query(app, catalog, path)
+
+    for path in SOCKET_ROUTES:
+        app.router.add_websocket_route(path, partial(serve_realtime, catalog=catalog))
 
     @app.get("/health")
     @app.get("/v1/health")

@@ -3,6 +3,7 @@
 import asyncio
 import re
 import secrets
+from collections.abc import Sequence
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
@@ -14,6 +15,7 @@ from ovenbird.server.config import Access, is_loopback
 from ovenbird.server.dialects import FORM_ROUTES
 from ovenbird.server.errors import ApiError
 from ovenbird.server.http.blobs import BLOBS
+from ovenbird.server.http.sockets import KEY_PROTOCOL
 from ovenbird.server.http.wire import ends_response, error_response
 
 _RATE_LIMITED = "rate_limit_exceeded"
@@ -24,12 +26,12 @@ _LOCAL_ORIGIN = re.compile(
 )
 
 
-def guard(app: ASGIApp, access: Access, *, takes_blobs: bool = False) -> ASGIApp:
+def guard(app: ASGIApp, access: Access, *, takes_blobs: bool = False, socket_routes: tuple[str, ...] = ()) -> ASGIApp:
     """Wrap `app`, innermost first. CORS comes outside the refusals, so that an allowed page can read them.
 
     Only an app that `takes_blobs` writes a model's file to the disk as it arrives, and may be sent one.
     """
-    guarded = _Admission(_Connection(app, takes_blobs), access)
+    guarded = _Admission(_Connection(app, takes_blobs), access, socket_routes)
     methods = ("GET", "HEAD", "POST", "DELETE")
     with_cors = CORSMiddleware(guarded, (), methods, ("*",), allow_origin_regex=".*", expose_headers=("Retry-After",))
 
@@ -43,21 +45,25 @@ def guard(app: ASGIApp, access: Access, *, takes_blobs: bool = False) -> ASGIApp
 class _Admission:
     """The guard that refuses strangers, and work beyond `max_requests`, before a byte of the body is read."""
 
-    def __init__(self, app: ASGIApp, access: Access) -> None:
+    def __init__(self, app: ASGIApp, access: Access, socket_routes: tuple[str, ...]) -> None:
         self._app = app
+        self._socket_routes = socket_routes
         self._access = access
         self._tickets: set[object] = set()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":  # There are no WebSocket routes, so this turns those away.
+        is_socket = scope["type"] == "websocket"
+        if scope["type"] != "http" and not is_socket:
             return None
         headers = Headers(scope=scope)
-        is_work = scope["method"] in ("POST", "DELETE")
+        is_work = is_socket or scope["method"] in ("POST", "DELETE")
         try:
             self._check_host(headers.get("host", ""))
             self._check_site(headers, scope["path"])
             if is_work or not _is_public(scope["path"]):
-                self._check_key(headers)
+                self._check_key(headers, scope.get("subprotocols", ()))
+            if is_socket and scope["path"] not in self._socket_routes:
+                raise ApiError("there is no WebSocket route here", status=404)
             if is_work and len(self._tickets) >= self._access.max_requests:
                 raise ApiError("the queue is full; try again shortly", status=429, code=_RATE_LIMITED)
         except ApiError as error:
@@ -94,11 +100,12 @@ class _Admission:
         if not is_welcome:
             raise ApiError("pages of this Origin may not use the server; --allow-origin lets one in", status=403)
 
-    def _check_key(self, headers: Headers) -> None:
+    def _check_key(self, headers: Headers, subprotocols: Sequence[str]) -> None:
         """OpenAI's and Ollama's clients send a bearer token, and Anthropic's has a header of its own."""
         key = self._access.api_key
         scheme, _, token = headers.get("authorization", "").partition(" ")
-        offered = (token if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
+        offered = [token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
+        offered += [each.removeprefix(KEY_PROTOCOL) for each in subprotocols if each.startswith(KEY_PROTOCOL)]
         if key is not None and not any(secrets.compare_digest(one.encode("latin-1"), key.encode()) for one in offered):
             message = "the API key is missing or wrong; send it as 'Authorization: Bearer KEY' or 'x-api-key: KEY'"
             raise ApiError(message, status=401, code="invalid_api_key")
@@ -113,6 +120,9 @@ class _Connection:
         self._bodies: set[_Body] = set()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "websocket":  # Its route watches it.
+            await self._app(scope, receive, send)
+            return
         body = _Body(scope, receive, self._bodies, is_blob=self._takes_blobs and scope["path"].startswith(BLOBS))
         answered = False
 

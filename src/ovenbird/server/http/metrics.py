@@ -74,7 +74,7 @@ class Metrics(Collector):
 
         async def counted(scope: Scope, receive: Receive, send: Send) -> None:
             route = scope.get("path")
-            if route not in JSON_ROUTES and route not in FORM_ROUTES:
+            if scope["type"] != "http" or (route not in JSON_ROUTES and route not in FORM_ROUTES):
                 return await app(scope, receive, send)
             start = time.perf_counter()
             announced = status = _HUNG_UP

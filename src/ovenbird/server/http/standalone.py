@@ -11,12 +11,14 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from ovenbird.base.errors import OptionError
+from ovenbird.server import limits
 from ovenbird.server.catalog import Catalog
 from ovenbird.server.config import Access, Models
 from ovenbird.server.http.app import create_app
 from ovenbird.server.http.connection import Connection, DrainingServer
 from ovenbird.server.http.guards import guard
 from ovenbird.server.http.metrics import Metrics
+from ovenbird.server.http.sockets import SOCKET_ROUTES
 
 
 def serve(models: Models, access: Access, on_ready: Callable[[str], None]) -> None:
@@ -48,12 +50,18 @@ def bind(access: Access) -> socket.socket:
 
 def build_server(catalog: Catalog, access: Access) -> uvicorn.Server:
     metrics = Metrics(catalog)
-    app: ASGIApp = metrics.counting(guard(create_app(catalog, metrics), access, takes_blobs=catalog.models.manage))
+    routes = create_app(catalog, metrics)
+    app: ASGIApp = metrics.counting(
+        guard(routes, access, takes_blobs=catalog.models.manage, socket_routes=SOCKET_ROUTES)
+    )
     config = uvicorn.Config(
         app,
         interface="asgi3",
         http=Connection,
-        ws="none",
+        ws="websockets-sansio",
+        ws_max_size=limits.SOCKET_MESSAGE_BYTES,
+        ws_per_message_deflate=False,
+        ws_ping_timeout=None,  # A client that is being made to wait cannot answer, and an idle session ends anyway.
         lifespan="off",
         log_config=None,
         access_log=False,
