@@ -1,16 +1,21 @@
 """The families whose tiny models are not committed, against transformers' logits."""
 
 import json
+import shutil
 from dataclasses import replace
 
 import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 from ovenbird import Engine, ModelError
+from ovenbird.formats.checkpoint import read_checkpoint
 from ovenbird.formats.gguf import read_gguf
 from ovenbird.loading.convert import check_checkpoint, convert_checkpoint
 from ovenbird.loading.ollama.variants import respell
 from ovenbird.models import build_model
+from tests.engines import started
+from tests.generation.test_own_drafter import draft_three
 from tests.models.running import compiled, edited, llama_cpp_logits, outputs_of
 from tests.support import fixture_path, relative_error
 
@@ -96,6 +101,36 @@ def test_llama_cpp_runs_a_converted_checkpoint(family, tmp_path):
 )
 def test_files_from_earlier_converters(family, settings):
     assert_matches(family, edited(gguf_of(family), settings))
+
+
+@pytest.mark.peers
+@pytest.mark.parametrize("family", ["deepseek3", "glm4moe", "qwen3next"])
+def test_a_published_prediction_layer_drafts(family, tmp_path, monkeypatch):
+    """transformers saves none, so a copy of the last layer stands in, under the published names."""
+    folder = shutil.copytree(fixture_path(f"families/{family}/checkpoint"), tmp_path / "checkpoint")
+    config = json.loads((folder / "config.json").read_text("utf-8"))
+    tensors = {name: tensor.to_array() for name, tensor in read_checkpoint(folder).items()}
+    count, norm = config["num_hidden_layers"], tensors["model.norm.weight"]
+    join = np.tile(np.eye(len(norm), dtype=np.float32), 2)
+    if family == "qwen3next":
+        layer, prefix = "mtp.layers.0.", "mtp."
+        own = {"fc": join, "pre_fc_norm_embedding": norm, "pre_fc_norm_hidden": norm, "norm": norm}
+    else:
+        layer = prefix = f"model.layers.{count}."
+        own = {"eh_proj": join, "enorm": norm, "hnorm": norm, "shared_head.norm": norm}
+        own |= dict.fromkeys(("embed_tokens", "shared_head.head"), tensors["model.embed_tokens.weight"])
+        (folder / "config.json").write_text(json.dumps(config | {"num_nextn_predict_layers": 1}))
+    tensors |= {name.replace(f"model.layers.{count - 1}.", layer): values for name, values in tensors.items()}
+    tensors |= {f"{prefix}{name}.weight": values for name, values in own.items()}
+    save_file(tensors, folder / "model.safetensors")
+
+    draft_three(monkeypatch)
+    tokens, expected = expected_of(family)
+    with Engine(folder, threads=1, cache_dir=tmp_path / "cache") as engine:
+        assert relative_error(engine.logits(tokens), expected) < 0.002
+        reply = started(engine, tokens, temperature=0, max_tokens=4, ignore_eos=True).predict()
+        assert list(reply.tokens) == engine.logits([*tokens, *reply.tokens])[-5:-1].argmax(-1).tolist()
+    assert reply.usage.drafted_tokens > 0
 
 
 def test_ollamas_olmo_3():
