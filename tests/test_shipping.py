@@ -45,19 +45,22 @@ import numpy as np
 
 from ovenbird import Engine
 
-gguf, checkpoint, bundle, cache = sys.argv[1:]
+gguf, seeing, bundle, cache = sys.argv[1:]
 with Engine(gguf, cache_dir=cache, threads=1) as engine:
     print(engine.complete("We planted", temperature=0, max_tokens=8).tokens)
     print(engine.complete("We planted", json_schema=Literal["trees"]).text.strip())
-with Engine(checkpoint, cache_dir=cache, device="reference") as engine:
+with Engine(seeing, cache_dir=cache, device="reference") as engine:
     picture = {"type": "image", "image": np.zeros((64, 64, 3))}
     print(len(engine.chat([{"role": "user", "content": [picture]}], max_tokens=2, ignore_eos=True).tokens))
 with Engine(bundle, cache_dir=cache, threads=1) as engine:
     print(len(engine.complete("We planted", max_tokens=3, ignore_eos=True).tokens))
 """
 
-# PyInstaller would follow huggingface_hub's optional imports into these for minutes. A user's environment lacks them.
-_PEERS = ("torch", "transformers", "ray", "scipy", "pandas", "pytest", "mypy", "setuptools", "openvino", "av")
+# PyInstaller would follow other libraries' optional imports into these for minutes. A user's environment lacks them.
+_PEERS = (
+    *("torch", "transformers", "ray", "scipy", "pandas", "pyarrow", "pycountry", "fsspec", "opentelemetry"),
+    *("pytest", "mypy", "setuptools", "openvino", "av"),
+)
 
 
 def test_mypy_finds_each_mistake_and_nothing_else(tmp_path):
