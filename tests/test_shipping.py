@@ -58,7 +58,7 @@ with Engine(bundle, cache_dir=cache, threads=1) as engine:
 
 # PyInstaller would follow other libraries' optional imports into these for minutes. A user's environment lacks them.
 _PEERS = (
-    *("torch", "transformers", "ray", "scipy", "pandas", "pyarrow", "pycountry", "fsspec", "opentelemetry"),
+    *("torch", "transformers", "ray", "scipy", "pandas", "pyarrow", "mistral_common", "fsspec", "opentelemetry"),
     *("pytest", "mypy", "setuptools", "openvino", "av"),
 )
 
