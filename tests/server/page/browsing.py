@@ -150,7 +150,7 @@ class Chat:
         """Shows a conversation with these turns."""
         self.import_(exported("Example", *texts))
         self.page.evaluate("id => location.hash = id", b"Example".hex())
-        expect(self.page.locator(".turn")).to_have_count(len(texts))
+        expect(self.page.locator(".turn").last).to_be_visible()
 
     def download(self, button):
         if FIREFOX:  # Playwright does not hear of its downloads.

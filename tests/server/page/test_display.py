@@ -197,15 +197,16 @@ def test_a_rich_reply_has_every_part_in_both_themes(chat, script):
 
 def test_a_long_conversation_opens_at_its_end_and_a_reader_is_left_where_they_are(chat, script, gate):
     chat.load(*(f"Turn {index}" for index in range(60)))
+    expect(chat.page.locator(".turn")).to_have_count(40)
     expect(chat.page.get_by_text("Turn 59")).to_be_in_viewport()
     script("1\n\n" * 10)
     chat.say("Count.")
     gate.allow(10)
     expect(chat.page.locator(".growing .markdown p").last).to_be_in_viewport()
     chat.page.locator("main").evaluate("main => { main.scrollTop = 0; }")
-    expect(chat.button("Go to the end")).to_be_visible()
+    expect(chat.page.locator(".turn")).to_have_count(62)
     gate.open()
     expect(chat.button("Send")).to_be_visible()
-    expect(chat.page.get_by_text("Turn 0")).to_be_in_viewport()
+    expect(chat.page.get_by_text("Turn 20")).to_be_in_viewport()
     chat.press("Go to the end")
     expect(chat.page.locator(".markdown p").last).to_be_in_viewport()

@@ -15,6 +15,7 @@ export const changed = new Signal();
 
 const passages = new Map(); // lists of {turn, text, folded}, by conversation
 const stale = new Set(); // conversations
+const misses = { phrase: "", ids: new Set() }; // What lacks the last phrase also lacks it with a letter more.
 let isAllStale = true;
 let isReading = false;
 
@@ -52,22 +53,35 @@ export const catchUp = oneAtATime(async () => {
     addTurns(turns);
   }
   isReading = false;
+  misses.ids.clear();
   changed.emit();
 });
 
-/** The conversations that have every word, the latest first, as {summary, passage, wanted}. */
-export function find(query) {
+/** The latest `count` conversations that have every word, as {summary, passage, wanted}. */
+export function find(query, count) {
   const phrase = fold(query.normalize()).trim();
-  const words = phrase.split(/\s+/);
-  return library.list().flatMap((summary) => {
-    const title = passageOf(undefined, [summary.title]);
-    const all = [title, ...(passages.get(summary.id) ?? []), passageOf(undefined, [summary.settings?.system])];
-    const having = (wanted) => all.find(({ folded }) => folded.includes(wanted));
-    if (!words.every(having)) return [];
-    const wanted = having(phrase) ? phrase : (words.find((word) => !title.folded.includes(word)) ?? words[0]);
-    const passage = having(wanted);
-    return { summary, wanted, passage: passage === title ? undefined : passage };
-  });
+  const words = phrase.split(/\s+/).sort((a, b) => b.length - a.length); // The longest is the likeliest to be missing.
+  if (!phrase.startsWith(misses.phrase)) misses.ids.clear();
+  misses.phrase = phrase;
+  const found = [];
+  for (const summary of library.list()) {
+    if (found.length === count) break;
+    if (misses.ids.has(summary.id)) continue;
+    const match = matchIn(summary, phrase, words);
+    if (match) found.push(match);
+    else misses.ids.add(summary.id);
+  }
+  return found;
+}
+
+function matchIn(summary, phrase, words) {
+  const title = passageOf(undefined, [summary.title]);
+  const all = [title, ...(passages.get(summary.id) ?? []), passageOf(undefined, [summary.settings.system])];
+  const having = (wanted) => all.find(({ folded }) => folded.includes(wanted));
+  if (!words.every(having)) return undefined;
+  const wanted = having(phrase) ? phrase : (words.find((word) => !title.folded.includes(word)) ?? words[0]);
+  const passage = having(wanted);
+  return { summary, wanted, passage: passage === title ? undefined : passage };
 }
 
 /** The text before the match, the match, and the text after it. */
@@ -78,6 +92,7 @@ export function excerptOf({ passage: { text, folded }, wanted }) {
   return [before, text.slice(start, end), text.slice(end, end + AFTER)];
 }
 
+library.listChanged.listen(() => misses.ids.clear());
 store.changed.listen(({ ids }) => {
   if (ids.length === 1) stale.add(ids[0]);
   else isAllStale = true;

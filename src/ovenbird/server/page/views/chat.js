@@ -113,6 +113,8 @@ function reportFile(error, file) {
 }
 
 composer.listen({ send, stop });
+// The browser's own search finds only what is drawn.
+addEventListener("keydown", ({ key, ctrlKey, metaKey }) => key === "f" && (ctrlKey || metaKey) && transcript.drawFrom(0));
 for (const id of ["open-settings", "system"]) byId(id).addEventListener("click", () => openSettings(shown));
 for (const id of ["first-model", "another-model"]) byId(id).append(gettingView());
 

@@ -34,6 +34,20 @@ export function hold(view) {
   held = view;
 }
 
+/** Calls `addEarlier` once, when the reader is near the top, and keeps their place. Returns a function that cancels it. */
+export function whenNearTop(addEarlier) {
+  const watcher = new IntersectionObserver((entries) => {
+    if (!entries.at(-1).isIntersecting) return;
+    watcher.disconnect();
+    const first = byId("turns").firstElementChild;
+    const { top } = first.getBoundingClientRect();
+    addEarlier();
+    scroller.scrollTop += first.getBoundingClientRect().top - top;
+  }, { root: scroller, rootMargin: "200% 0px" });
+  watcher.observe(byId("earlier"));
+  return () => watcher.disconnect();
+}
+
 const distanceToEnd = () => scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight;
 
 scroller.addEventListener("scroll", () => {

@@ -19,7 +19,7 @@ let limit = PAGE;
 export function draw() {
   const query = box.value.trim();
   if (query) search.catchUp();
-  const found = query ? search.find(query) : library.list().map((summary) => ({ summary }));
+  const found = query ? search.find(query, limit + 1) : library.list().map((summary) => ({ summary }));
   const before = rows;
   rows = new Map();
   for (const entry of found.slice(0, limit)) {

@@ -9,10 +9,10 @@ import * as writers from "../state/writers.js";
 import { byId, fromTemplate, onAction, setChildren, setText } from "./dom.js";
 import { fillProblem } from "./notice.js";
 import { offersFor } from "./problems.js";
-import { hold, reveal } from "./scroller.js";
+import { hold, reveal, whenNearTop } from "./scroller.js";
 import { editorView, turnView, updateBranches, updateQuestion, updateReply } from "./turns.js";
 
-const BATCH = 12; // A long conversation is drawn from its end, this many turns at a time.
+const BATCH = 40; // A long conversation is drawn from its end, and this many more turns as the reader scrolls up.
 const log = byId("turns");
 
 export class Transcript {
@@ -23,7 +23,7 @@ export class Transcript {
   #editors = new Map(); // by turn
   #boundary = fromTemplate("boundary");
   #undrawn = Infinity; // the turns at the start that have no view yet
-  #nextBatch;
+  #cancelNextBatch;
   #nextGrowth;
   #growthCost = 0; // in milliseconds
 
@@ -35,7 +35,7 @@ export class Transcript {
   }
 
   close() {
-    clearTimeout(this.#nextBatch);
+    this.#cancelNextBatch?.();
     clearTimeout(this.#nextGrowth);
   }
 
@@ -43,7 +43,7 @@ export class Transcript {
     const { id, path } = this.#conversation;
     const writer = writers.of(id);
     const skipped = skippedIn(this.#conversation, path);
-    this.#undrawn = Math.max(0, Math.min(this.#undrawn, path.length) - BATCH);
+    this.#undrawn = Math.max(0, Math.min(this.#undrawn, path.length - BATCH));
     const views = path.slice(this.#undrawn).flatMap((turn, offset) => {
       const index = this.#undrawn + offset;
       const view = this.#editorOf(turn) ?? this.#viewOf(turn, turn === path.at(-1));
@@ -54,9 +54,14 @@ export class Transcript {
     setChildren(log, views);
     log.ariaBusy = String(Boolean(writer));
     for (const editor of this.#editors.values()) editor.querySelector(".primary").disabled = Boolean(writer);
-    clearTimeout(this.#nextBatch);
-    if (this.#undrawn) this.#nextBatch = setTimeout(() => this.draw(), 10);
+    this.#cancelNextBatch?.();
+    if (this.#undrawn) this.#cancelNextBatch = whenNearTop(() => this.drawFrom(this.#undrawn - BATCH));
     if (writer?.waiting) this.drawGrowing(writer.reply);
+  }
+
+  drawFrom(index) {
+    this.#undrawn = Math.min(this.#undrawn, index);
+    this.draw();
   }
 
   /** As `draw`, when only a reply that is being written has changed. It leaves most of the time to the user. */
@@ -73,8 +78,7 @@ export class Transcript {
 
   /** Scrolls to a turn of the shown path. */
   point(turn) {
-    this.#undrawn = Math.min(this.#undrawn, this.#conversation.before(turn).length);
-    this.draw();
+    this.drawFrom(this.#conversation.before(turn).length - BATCH);
     const view = this.#editors.get(turn) ?? this.#views.get(turn);
     hold(view);
     view.animate({ background: ["var(--mark)", "transparent"] }, { duration: 2000, easing: "ease-in" });
