@@ -12,6 +12,7 @@ FIREFOX = os.environ.get("OVENBIRD_FIREFOX")  # the program to test in, in place
 OTHER_NAME = "chat.test"  # for 127.0.0.1
 DESKTOP = {"viewport": {"width": 1200, "height": 800}}
 PHONE = {"viewport": {"width": 360, "height": 740}} | ({} if FIREFOX else {"has_touch": True, "is_mobile": True})
+SCREENSHOT_STYLE = "YjaKGiklmzC6wjXA513HAMmzus8VE61X"  # the hash of what Playwright tries to add, in Firefox
 CHAT_ROUTE = "**/v1/chat/completions"
 KEEP_THE_NEXT_FILE = """() => {
   window.nextFile = new Promise((resolve) => (URL.createObjectURL = (file) => (resolve(file), "data:,")));
@@ -41,6 +42,12 @@ def expect(locator):
 
     sync_api.expect.set_options(timeout=PATIENCE * 1000)
     return sync_api.expect(locator)
+
+
+def paste(field, text):
+    """In Firefox, Playwright's `fill` presses a key for each character."""
+    expect(field).to_be_editable()
+    field.evaluate("(field, value) => Object.assign(field, { value }).dispatchEvent(new Event('input'))", text)
 
 
 def exported(title, *texts, **fields):
@@ -76,7 +83,7 @@ class Chat:
         self.switcher = page.locator("#model")
         self._folder = folder
         page.set_default_timeout(PATIENCE * 1000)
-        page.on("pageerror", lambda error: problems.append(error))
+        page.on("pageerror", lambda error: SCREENSHOT_STYLE in str(error) or problems.append(error))
         page.on("console", lambda message: "Content Security Policy" in message.text and problems.append(message.text))
         page.on("request", self._note)
         page.goto(url)
@@ -97,7 +104,7 @@ class Chat:
         return self.page.locator("dialog[open]").get_by_label(label)
 
     def say(self, text):
-        self.box.fill(text)
+        paste(self.box, text)
         self.press("Send")
 
     def shows(self, *texts):
@@ -130,7 +137,7 @@ class Chat:
     def configure(self, values):
         self.press("Settings")
         for label, text in values.items():
-            self.field(label).fill(text)
+            paste(self.field(label), text)
         self.press("Save")
 
     def attach(self, files, picker="#picker"):

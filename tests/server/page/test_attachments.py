@@ -15,8 +15,9 @@ pytestmark = pytest.mark.peers
 HAND_OVER = """(box, [kind, bytes]) => {
   const data = new DataTransfer();
   data.items.add(new File([new Uint8Array(bytes)], `${kind}.png`, { type: "image/png" }));
-  const options = { bubbles: true, cancelable: true, clipboardData: data, dataTransfer: data };
-  box.dispatchEvent(kind === "paste" ? new ClipboardEvent(kind, options) : new DragEvent(kind, options));
+  // Firefox empties the clipboard of a ClipboardEvent that a script makes.
+  const event = new Event(kind, { bubbles: true, cancelable: true });
+  box.dispatchEvent(Object.assign(event, { clipboardData: data, dataTransfer: data }));
 }"""
 
 

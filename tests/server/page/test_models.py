@@ -87,7 +87,7 @@ def test_a_managed_server_pulls_a_first_model_with_progress(open_chat, registry,
         registry.stalled = (max(registry.blobs, key=lambda digest: len(registry.blobs[digest])),)
         name.fill("bird")
         chat.press("Download")
-        expect(welcome.locator(".running")).to_contain_text(re.compile(r"[1-4] of 8 MiB"))
+        expect(welcome.locator(".running")).to_contain_text(re.compile(r"[0-4] of 8 MiB"))  # Reports are thinned.
         chat.photograph("pulling")
         chat.press("Cancel")
         expect(welcome.locator(".running")).to_be_hidden()
