@@ -9,6 +9,8 @@ from ovenbird import Engine, InputError, OptionError, convert
 from ovenbird.base.progress import listening
 from ovenbird.formats.gguf import read_gguf
 from ovenbird.formats.tensor import Tensor, TensorType
+from ovenbird.graph import Graph
+from ovenbird.models import build_model
 from ovenbird.quantise import journal, sizing, stages, texts
 from ovenbird.quantise.divergence import Predictions
 from ovenbird.quantise.grids import GRIDS
@@ -77,10 +79,24 @@ def test_drift_is_corrected_as_far_as_it_follows_from_the_input():
     assert np.linalg.norm(predicted(noise)) < 0.02 * np.linalg.norm(noise)  # plain regression would take 0.18 of it
 
 
-@pytest.mark.parametrize(
-    "model",
-    [name if name in ("llama", "qwen35moe") else pytest.param(name, marks=pytest.mark.peers) for name in MODELS],
-)
+@pytest.mark.parametrize("model", MODELS)
+def test_stages_hand_on_all_that_later_ones_need(model):
+    file = read_gguf(fixture_path(f"models/{model}/model.gguf"))
+    graph = Graph({"logits": build_model(file).graph.outputs["logits"]})
+    names = {name for name, tensor in file.tensors.items() if tensor.type == TensorType.F16 and len(tensor.shape) > 1}
+    known, rounded_names = set(), []
+    for stage in stages.cut_into_stages(graph, names):
+        assert known >= stage.graph.inputs.keys()
+        known = (known | stage.graph.outputs.keys()) & stage.kept
+        rounded_names += [matrix.name for product in stage.products for matrix in product.matrices]
+    assert len(rounded_names) == len(set(rounded_names)) >= 0.8 * len(names)
+
+
+# Shared keys and per-layer inputs; latent attention; layers that run twice; experts beside a delta net.
+UNUSUAL = ("gemma4", "deepseek2", "inkling2-loop", "qwen35moe")
+
+
+@pytest.mark.parametrize("model", ["llama", "mixtral", *(pytest.param(n, marks=pytest.mark.peers) for n in UNUSUAL)])
 def test_calibration_beats_plain_rounding(model, text, out):
     original = fixture_path(f"models/{model}/model.gguf")
     plain = divergence(*convert(original, out, quantize="q4_0"), original)
