@@ -270,3 +270,26 @@ def test_what_is_quicker_to_compute_than_to_read_is_neither_stored_nor_read(cach
         answer(toy, text(32, 2))  # which shows how fast it computes
         assert answer(toy, text(300, 1)) + answer(toy, LONG) == [0, 0]
     assert len(files()) == len(before)
+
+
+def test_an_entry_of_many_pieces_is_read_back_whole(tmp_path):
+    parts = [memoryview(os.urandom(size)) for size in (700_001, 0, 5, 1 << 18)]
+    files = PrefixFiles(tmp_path, Path("toy"), 1 << 22)
+    files.write(b"secret", parts, 1)
+    assert files.read(b"secret") == b"".join(parts)
+
+
+def test_stopping_for_a_state_takes_no_second_snapshot_beside_the_prompt_s_own(process):
+    with process("state", tokens=512) as toy:
+        job = toy.job(LONG, 1)
+        job.sequence.set_branch_points([292])
+        toy.running.run([job])
+        assert [pages.length for pages in job.sequence.snapshots] == [292]
+
+
+def test_a_cache_that_there_is_no_room_for_is_not_imported_and_none_of_it_is_read(process):
+    with process(pages=4) as toy:
+        sequence = toy.running.new_sequence(tokens=LONG)
+        blocks = iter(["unread"])
+        assert not transfer.import_cache(toy.running, sequence, 288, blocks)
+        assert sequence.computed == 0 and list(blocks) == ["unread"]

@@ -57,13 +57,13 @@ class Group:
         values = sum(math.prod(shape) for shape in self.arrays.values())
         return values * self.dtype.itemsize * (1 if self.recurrent else PAGE_TOKENS)
 
-    def pack(self, arrays: Mapping[str, np.ndarray]) -> bytes:
-        """The arrays one after another, little-endian and in C order."""
+    def pack(self, arrays: Mapping[str, np.ndarray]) -> list[memoryview]:
+        """The bytes of each array in turn, little-endian and in C order."""
         stored = self.dtype.newbyteorder("<")
-        return b"".join(np.ascontiguousarray(arrays[name], stored).data for name in self.arrays)
+        return [np.ascontiguousarray(arrays[name], stored).data.cast("B") for name in self.arrays]
 
-    def unpack(self, content: bytes, rows: int) -> dict[str, np.ndarray]:
-        """What `pack` made `content` of, for so many positions."""
+    def unpack(self, content: bytes | memoryview, rows: int) -> dict[str, np.ndarray]:
+        """The arrays, of so many positions, whose packed bytes were joined to make `content`."""
         shapes = {name: shape if self.recurrent else (rows, *shape) for name, shape in self.arrays.items()}
         ends = np.cumsum([math.prod(shape) for shape in shapes.values()])
         parts = np.split(np.frombuffer(content, self.dtype.newbyteorder("<")), ends[:-1])
@@ -168,7 +168,9 @@ class HostCache:
     def read(self, group: int, table: Sequence[int], start: int, stop: int) -> dict[str, np.ndarray]:
         described = self.layout.groups[group]
         if described.recurrent:
-            return {name: self.pages[name][table[0]].copy() for name in described.arrays}
+            # One large copy gets huge pages, and so takes a fraction of the time of one for each layer.
+            states = np.concatenate([self.pages[name][table[0]] for name in described.arrays], axis=None)
+            return described.unpack(states.data, 1)
         rows = page_rows(table, start, stop)
         return {name: self.rows(name, rows) for name in described.arrays}
 

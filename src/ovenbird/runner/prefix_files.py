@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from ovenbird.base.disk_cache import FOLDER_SUFFIX, cache_key, files_in
@@ -22,6 +23,7 @@ log = logging.getLogger(__name__)
 
 _NONCE_BYTES = 12
 _OVERHEAD = _NONCE_BYTES + 16  # with the authentication tag
+_PIECE_BYTES = 256 << 10  # encrypted at a time. New memory for a whole entry would cost more than the cipher
 _MAX_LEFT_FREE = 4 << 30  # a tenth of the disk is left free, or this much of a large one
 _SURVEYS = 16  # while the limit's worth is written. Between two, other processes' writes go unseen
 
@@ -64,7 +66,7 @@ class PrefixFiles:
         path = self._path(secret)
         try:
             sealed = memoryview(path.read_bytes())
-            return _cipher(secret).decrypt(sealed[:_NONCE_BYTES], sealed[_NONCE_BYTES:], None)
+            return AESGCM(_key(secret)).decrypt(sealed[:_NONCE_BYTES], sealed[_NONCE_BYTES:], None)
         except OSError:
             return None
         except (InvalidTag, ValueError):
@@ -73,12 +75,13 @@ class PrefixFiles:
                 path.unlink()
             return None
 
-    def write(self, secret: bytes, content: bytes, time_ns: int) -> None:
-        """Store the content as last used at `time_ns`, unless only files that were used later could make room."""
+    def write(self, secret: bytes, parts: list[memoryview], time_ns: int) -> None:
+        """Store the joined parts as last used at `time_ns`, unless only files that were used later could make room."""
+        size = sum(map(len, parts))
         try:
             self._create_folder()
-            if not self.has(secret, len(content)) and self._make_room(len(content) + _OVERHEAD, time_ns):
-                self._replace(secret, content)
+            if not self.has(secret, size) and self._make_room(size + _OVERHEAD, time_ns):
+                self._replace(secret, parts)
             self.mark_used(secret, time_ns)
         except OSError as error:
             if not self._warned:
@@ -97,14 +100,18 @@ class PrefixFiles:
             self._folder.mkdir(0o700, exist_ok=True)
             self._until_survey = 0
 
-    def _replace(self, secret: bytes, content: bytes) -> None:
+    def _replace(self, secret: bytes, parts: list[memoryview]) -> None:
         """There is no fsync: what a crash leaves of a file fails authentication."""
         nonce = secrets.token_bytes(_NONCE_BYTES)
+        encryptor = Cipher(algorithms.AES(_key(secret)), modes.GCM(nonce)).encryptor()
         partial = self._folder / f".{nonce.hex()}"
         try:
             with open(partial, "xb", opener=_private) as file:
                 file.write(nonce)
-                file.write(_cipher(secret).encrypt(nonce, content, None))
+                for part in parts:
+                    for start in range(0, len(part), _PIECE_BYTES):
+                        file.write(encryptor.update(part[start : start + _PIECE_BYTES]))
+                file.write(encryptor.finalize() + encryptor.tag)
             partial.replace(self._path(secret))
         finally:
             partial.unlink(missing_ok=True)
@@ -136,8 +143,8 @@ class PrefixFiles:
         self._until_survey = min(self._limit, used + spare) // _SURVEYS
 
 
-def _cipher(secret: bytes) -> AESGCM:
-    return AESGCM(hashlib.blake2b(b"key", key=secret, digest_size=32).digest())
+def _key(secret: bytes) -> bytes:
+    return hashlib.blake2b(b"key", key=secret, digest_size=32).digest()
 
 
 def _private(path: str, flags: int) -> int:

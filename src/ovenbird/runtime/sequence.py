@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from ovenbird.backends.cache import PAGE_TOKENS
 from ovenbird.base.tokens import common_prefix, indivisible
 from ovenbird.runtime.pages import PagePool, Pages
 
@@ -123,9 +124,12 @@ class Sequence:
         """Where a span that could run to `stop` must end. Takes the snapshot that is due before it."""
         if self.needs_snapshots:
             latest = self.snapshots[-1].length if self.snapshots else 0
-            if self.computed in self.branch_points or self.computed >= latest + SNAPSHOT_INTERVAL:
+            ahead = [position for position in self.branch_points if position > self.computed]
+            is_due = self.computed >= latest + SNAPSHOT_INTERVAL
+            can_wait = any(position < self.computed + PAGE_TOKENS for position in ahead)
+            if self.computed in self.branch_points or (is_due and not can_wait):
                 self.snapshot()
-            stop = min([stop, *(position for position in self.branch_points if position > self.computed)])
+            stop = min([stop, *ahead])
         return indivisible(self.tokens, stop).start
 
     def snapshot(self) -> None:

@@ -50,7 +50,7 @@ class SavedCache:
         for start, stop in pairwise([0, *stops]):
             blocks = list(self._blocks(start, stop))
             for block, arrays in zip(blocks, self._runner.export_cache(held[stop], blocks), strict=True):
-                writer.write(self._groups[block.group].pack(arrays))
+                writer.write(*self._groups[block.group].pack(arrays))
 
     def read(self, sequence: Sequence, described: Mapping[str, Any], reader: RecordReader) -> bool:
         """Reads to the file's end, into pinned pages. Returns False if the cache has to be computed again."""
