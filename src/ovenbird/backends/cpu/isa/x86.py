@@ -97,8 +97,8 @@ class AvxVnni(X86):
     features = X86.features | {"avxvnni"}
 
     def read_ahead(self, tokens: int) -> int:
-        # Tuned on Zen 4 and 5. With a short distance, several tokens wait for memory and then for arithmetic.
-        return 256 if tokens <= 2 else 2048
+        # Tuned on Zen 5. With a short distance, several tokens wait for memory and then for arithmetic.
+        return 1024 if tokens <= 2 else 2048
 
     def add_products(self, total: Value, weights: Value, x: Value) -> Value:
         name = f"llvm.x86.avx512.vpdpbusd.{32 * self.lanes}"
