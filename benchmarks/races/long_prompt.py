@@ -1,6 +1,5 @@
 """The `ik` race with a prompt of 8,000 tokens, where attention is much of the work."""
 
-import math
 from collections.abc import Iterator
 
 from benchmarks import ik_llama
@@ -13,6 +12,4 @@ TOKENS = 8000
 def run(setup: Setup) -> Iterator[Result]:
     for file in setup.chosen("Qwen3.5-4B-Q4_K_M"):
         peers = ik_llama.settings(setup.ik, setup.model(file), setup.threads)
-        # A round takes minutes, so a short trial chooses one setting.
-        best = max(peers, key=lambda peer: math.prod(peer.round(512, 64)))
-        yield from race(setup, file, [best], targets=(2.0, 1.15), prompt=TOKENS)
+        yield from race(setup, file, peers, targets=(2.0, 1.15), prompt=TOKENS)
