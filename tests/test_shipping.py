@@ -43,7 +43,7 @@ from typing import Literal
 
 import numpy as np
 
-from ovenbird import Engine
+from ovenbird import DeviceError, Engine
 
 gguf, seeing, bundle, cache = sys.argv[1:]
 with Engine(gguf, cache_dir=cache, threads=1) as engine:
@@ -54,6 +54,10 @@ with Engine(seeing, cache_dir=cache, device="reference") as engine:
     print(len(engine.chat([{"role": "user", "content": [picture]}], max_tokens=2, ignore_eos=True).tokens))
 with Engine(bundle, cache_dir=cache, threads=1) as engine:
     print(len(engine.complete("We planted", max_tokens=3, ignore_eos=True).tokens))
+try:
+    Engine(gguf, cache_dir=cache, device="gpu:absent")  # The search for it runs in a process of its own.
+except DeviceError as error:
+    print(str(error).partition(";")[0])
 """
 
 # PyInstaller would follow other libraries' optional imports into these for minutes. A user's environment lacks them.
@@ -79,4 +83,4 @@ def test_a_frozen_program_works(tmp_path):
     printed = subprocess.check_output([tmp_path / "dist/app/app", *models, tmp_path / "cache"], text=True)
     with tiny_engine() as engine:
         tokens = engine.complete("We planted", temperature=0, max_tokens=8).tokens
-    assert printed.splitlines() == [str(tokens), '"trees"', "2", "3"]
+    assert printed.splitlines() == [str(tokens), '"trees"', "2", "3", "no GPU's name contains 'absent'"]

@@ -173,10 +173,14 @@ def serve(requests: BinaryIO, replies: BinaryIO) -> None:
         driver.unmap()
 
 
-if __name__ == "__main__":
+def main() -> None:
     # A console or a service manager signals every process, and the other side may still need this one as it stops.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     pipe = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # so that nothing that a driver prints gets among the replies
     serve(sys.stdin.buffer, pipe)
+
+
+if __name__ == "__main__":
+    main()
