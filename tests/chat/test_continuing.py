@@ -76,7 +76,7 @@ def test_reasoning_alone_is_continued_as_reasoning(engine, options):
 
 
 def test_a_call_cannot_be_continued(engine):
-    with pytest.raises(InputError, match="tool_calls or a picture cannot be continued"):
+    with pytest.raises(InputError, match="tool_calls, a picture or a clip cannot be continued"):
         start(engine, begun("", tool_calls=[{"function": {"name": "now"}}], prefix=True))
 
 

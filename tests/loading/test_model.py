@@ -26,7 +26,12 @@ def checkpoint(tmp_path):
 @pytest.fixture
 def conversions(monkeypatch):
     targets, write_gguf = [], converted.write_gguf
-    monkeypatch.setattr(converted, "write_gguf", lambda *given: targets.append(given[1]) or write_gguf(*given))
+
+    def recording(source, target, **more):
+        targets.append(target)
+        write_gguf(source, target, **more)
+
+    monkeypatch.setattr(converted, "write_gguf", recording)
     return targets
 
 
@@ -87,8 +92,8 @@ def test_an_unsupported_architecture_or_weight_type_is_named(tmp_path, options):
     with pytest.raises(ModelError, match="'rwkv9' is not supported"):
         load_model(path, options)
     entry = b"blk.0.attn_q.weight" + struct.pack("<IQQ", 2, 128, 128)
-    path.write_bytes(content.replace(entry + struct.pack("<I", 1), entry + struct.pack("<I", 40)))
-    with pytest.raises(ModelError, match=r"NVFP4 of blk\.0\.attn_q"):
+    path.write_bytes(content.replace(entry + struct.pack("<I", 1), entry + struct.pack("<I", 9)))
+    with pytest.raises(ModelError, match=r"Q8_1 of blk\.0\.attn_q"):
         load_model(path, options)
 
 

@@ -130,12 +130,14 @@ def test_a_file_that_cannot_be_read_is_never_written_and_stops_no_path(machine, 
     assert (machine.config.read_bytes(), locate(str(GGUF)).path) == (content, GGUF)
 
 
-def test_a_named_speech_model_has_its_options_unless_the_caller_gives_others(machine, monkeypatch):
+def test_a_named_speech_model_has_its_options_unless_the_caller_gives_others(machine, monkeypatch, tmp_path):
     def refuse(source, options):
         raise ModelError(f"{source.label} on {options.device} in {options.quantize}")
 
-    machine.config.write_text(f"[models.ears]\nsource = '{GGUF}'\ndevice = 'reference'\nquantize = 'q8_0'")
-    monkeypatch.setattr("ovenbird.speech.transcriber.open_whisper", refuse)
+    (whisper := tmp_path / "whisper").mkdir()
+    (whisper / "config.json").write_text('{"model_type": "whisper"}')
+    machine.config.write_text(f"[models.ears]\nsource = '{whisper}'\ndevice = 'reference'\nquantize = 'q8_0'")
+    monkeypatch.setattr("ovenbird.speech.whisper.open_whisper", refuse)
     for given, device in (({}, "reference"), ({"device": "cpu"}, "cpu")):
         with pytest.raises(ModelError, match=f"ears on {device} in q8_0"):
             Transcriber("ears", **given)

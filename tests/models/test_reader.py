@@ -129,7 +129,7 @@ def test_what_cannot_run_is_refused_by_name(fields, tensors, message):
         build_model(edited(unreadable(tiny("llama")), fields, tensors))
 
 
-@pytest.mark.parametrize("kind", ["NVFP4", "Q8_1", "I32", "F64"])
+@pytest.mark.parametrize("kind", ["Q8_1", "I32", "F64"])
 def test_an_unsupported_weight_type_is_named(kind):
     name, data = "blk.1.ffn_up.weight", np.zeros(64 * row_bytes(TensorType[kind], 128), np.uint8)
     file = edited(tiny("llama"), tensors={name: Tensor(name, TensorType[kind], (64, 128), data)})

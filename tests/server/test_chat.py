@@ -3,6 +3,7 @@ import json
 import openai
 import pydantic
 import pytest
+from openai.lib.streaming.chat import ChatCompletionStreamState
 
 from tests.server.serving import HELLO, TWO_CALLS, WEATHER
 
@@ -11,7 +12,7 @@ TOOLS = [{"type": "function", "function": WEATHER}, {"type": "function", "functi
 
 def streamed(server, **fields):
     """The completion that the official client puts together from a stream."""
-    state = openai.lib.streaming.chat.ChatCompletionStreamState()
+    state = ChatCompletionStreamState()
     for chunk in server.chat(stream=True, **fields):
         state.handle_chunk(chunk)
     return state.current_completion_snapshot

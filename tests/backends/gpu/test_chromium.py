@@ -20,7 +20,7 @@ from ovenbird.models import build_model
 from tests.backends.gpu.test_weights import KINDS
 from tests.backends.op_cases import CASES, per_token
 from tests.models.running import tiny
-from tests.server.page.browsing import BROWSER, OFFLINE
+from tests.server.page.browsing import CHROMIUM, OFFLINE
 
 pytestmark = pytest.mark.peers
 
@@ -57,7 +57,7 @@ def shaders_of(device, outputs, tuning, quantised_cache=False):
 
 def test_chromium_accepts_the_kernels(device):
     sync_api = pytest.importorskip("playwright.sync_api", reason="needs playwright, as in `make test-peers`")
-    assert BROWSER, "this test needs Chromium on the PATH"
+    assert CHROMIUM, "this test needs Chromium on the PATH"
     graphs = [build() for name, build in CASES.items() if not name.startswith("weights")]
     for kind in KINDS:
         weight = g.weight(random_tensor(kind, (32, 256), np.random.default_rng(0)))
@@ -69,9 +69,9 @@ def test_chromium_accepts_the_kernels(device):
     sources = sorted({source for variant in variants for source in shaders_of(device, *variant)})
     # Chromium's software adapter has no float16, so those kernels are given float32 under that name.
     sources = [source.replace("enable f16;", "alias f16 = f32;") for source in sources]
-    arguments = [*(each for each in OFFLINE if each != "--disable-gpu"), *SOFTWARE_WEBGPU]
+    arguments = [*OFFLINE, *SOFTWARE_WEBGPU]
     with sync_api.sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=BROWSER, args=arguments).new_page()
+        page = playwright.chromium.launch(executable_path=CHROMIUM, args=arguments).new_page()
         page.route("**", lambda route: route.fulfill(content_type="text/html", body=""))  # WebGPU needs an origin
         page.goto("http://localhost/")
         refusal, *complaints = page.evaluate(COMPLAINTS, ["fn main() { nonsense; }", *sources])

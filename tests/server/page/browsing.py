@@ -10,6 +10,12 @@ from tests.server.serving import PATIENCE
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
 FIREFOX = os.environ.get("OVENBIRD_FIREFOX")  # the program to test in, in place of Chromium
 OTHER_NAME = "chat.test"  # for 127.0.0.1
+OFFLINE = [  # Chromium's flags
+    "--disable-quic",
+    "--disable-background-networking",
+    "--no-proxy-server",
+    f"--host-resolver-rules=MAP {OTHER_NAME} 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+]
 DESKTOP = {"viewport": {"width": 1200, "height": 800}}
 PHONE = {"viewport": {"width": 360, "height": 740}} | ({} if FIREFOX else {"has_touch": True, "is_mobile": True})
 SCREENSHOT_STYLE = "YjaKGiklmzC6wjXA513HAMmzus8VE61X"  # the hash of what Playwright tries to add, in Firefox
@@ -32,9 +38,7 @@ def launching(playwright):
         options = {"channel": "moz-firefox", "executable_path": FIREFOX, "firefox_user_prefs": preferences}
         return playwright.firefox, options
     assert CHROMIUM, "these tests need Chromium on the PATH"
-    names = f"MAP {OTHER_NAME} 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
-    flags = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--no-proxy-server"]
-    return playwright.chromium, {"executable_path": CHROMIUM, "args": [*flags, f"--host-resolver-rules={names}"]}
+    return playwright.chromium, {"executable_path": CHROMIUM, "args": ["--disable-gpu", *OFFLINE]}
 
 
 def expect(locator):
