@@ -48,8 +48,7 @@ def chat(
     options: dict[str, Any],
 ) -> None:
     """Talk with a model."""
-    logging.getLogger("ovenbird.chat.editor").setLevel(logging.ERROR)  # dropped turns get a notice of our own
-    with ovenbird.Engine(model, **options) as engine:
+    with _without_overflow_warnings(), ovenbird.Engine(model, **options) as engine:
         if session and session.exists():
             current = engine.load_session(session, lora=settings.get("lora"))
             _check_resumed(current, session, system, settings)
@@ -277,6 +276,17 @@ def _read_lines(history: list[str]) -> Iterator[str]:
             note("[Ctrl-D or /exit leaves]")
         except EOFError:
             return
+
+
+@contextmanager
+def _without_overflow_warnings() -> Iterator[None]:
+    """Dropped turns get a notice of our own."""
+    logger = logging.getLogger("ovenbird.chat.editor")
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(logging.NOTSET)
 
 
 @contextmanager

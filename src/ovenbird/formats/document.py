@@ -8,15 +8,15 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import groupby
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from ovenbird.base.cancellation import checkpoint
 from ovenbird.base.errors import InputError, OvenbirdError
-from ovenbird.formats.picture import Picture
 
 if TYPE_CHECKING:
     from pypdf import PageObject, PdfReader
 
+    from ovenbird.formats.picture import Picture
     from ovenbird.formats.scan import Scan
 
 MAX_PDF_PAGES = 2_000
@@ -24,7 +24,7 @@ MAX_SCANNED_PAGES = 100
 MAX_PDF_CHARACTERS = 8_000_000
 MAX_PDF_SECONDS = 120  # of the processor's time: a small file can describe any amount of drawing
 
-Part = str | Picture
+Part: TypeAlias = "str | Picture"
 
 _SIGNATURE = b"%PDF-"
 _STAMP_CHARACTERS = 100  # Scanners and archives add a line of real text, such as a date.
@@ -87,7 +87,7 @@ class Document:
     def _has_text(self) -> bool:
         return bool(self.text) or any(page.text for page in self.pages)
 
-    def _drawn_scans(self) -> dict[int, Picture]:
+    def _drawn_scans(self) -> dict[int, "Picture"]:
         """By page number. A picture that cannot be decoded is an error only if nothing else can be read."""
         scans = {number: page.scan for number, page in enumerate(self.pages, 1) if page.scan}
         if len(scans) > MAX_SCANNED_PAGES:
