@@ -1,6 +1,5 @@
 import json
 
-import openai
 import pydantic
 import pytest
 from openai.lib.streaming.chat import ChatCompletionStreamState
