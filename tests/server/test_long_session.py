@@ -5,7 +5,7 @@ import random
 import pytest
 
 from tests.server.dialects import CONVERSATIONS, MESSAGES, request, token_counts, tool, tool_exchange
-from tests.server.serving import HELLO, TINY_OPTIONS, serving
+from tests.server.serving import HELLO, TINY_OPTIONS, serving, variant
 from tests.support import fixture_path
 
 TURNS = 200
@@ -31,6 +31,12 @@ def script_of(path):
             yield [{"role": "assistant", "content": "Done."}, {"role": "user", "content": f"Now {text(40)}."}]
 
 
+def with_long_context(name, folder):
+    """Among several models, none is served with more context than its file declares."""
+    original = fixture_path(f"models/{name}/model.gguf")
+    return variant(folder / f"{name}.gguf", {f"{name}.context_length": CONTEXT}, original)
+
+
 class Agent:
     """It sends its whole history with each request, and knows nothing of the context."""
 
@@ -46,19 +52,19 @@ class Agent:
 
 @pytest.mark.peers  # for its length
 @pytest.mark.parametrize(("main", "other"), [("llama", "qwen35"), ("qwen35", "gemma3"), ("gemma3", "llama")])
-def test_it_never_fails_and_computes_little_more_than_its_new_tokens(cache_dir, main, other):
+def test_it_never_fails_and_computes_little_more_than_its_new_tokens(tmp_path, cache_dir, main, other):
     """The session goes through the dialects in turn: they render the same prompt."""
     agents = {path: Agent(path) for path in CONVERSATIONS}
-    files = [fixture_path(f"models/{name}/model.gguf") for name in (main, other)]
+    files = [with_long_context(name, tmp_path) for name in (main, other)]
     options = TINY_OPTIONS | {"context_length": CONTEXT, "cache_dir": cache_dir, "disk_cache": 1 << 30}
     computed = []
     for start in range(0, TURNS, TURNS_BETWEEN_RESTARTS):
         with serving(*files, options=options, defaults={"overflow": "drop_oldest"}) as server:
             for turn in range(start, start + TURNS_BETWEEN_RESTARTS):
                 if turn in UNLOADED_BEFORE:  # Someone else wants the other model, and the agent's has to make room.
-                    server.ollama.generate(f"{main}/model", keep_alive=0)
-                    server.chat(model=f"{other}/model", messages=HELLO, max_tokens=1)
-                model = f"{other if turn in ON_THE_OTHER_MODEL else main}/model"
+                    server.ollama.generate(main, keep_alive=0)
+                    server.chat(model=other, messages=HELLO, max_tokens=1)
+                model = other if turn in ON_THE_OTHER_MODEL else main
                 bodies = {path: agent.next_request(model) for path, agent in agents.items()}
                 path = CONVERSATIONS[turn % len(CONVERSATIONS)]
                 response = server.http.post(path, json=bodies[path])

@@ -12,7 +12,6 @@ from tests.speech.test_activity import OTHER_SOUNDS
 from tests.support import fixture_path
 
 SOUNDS = OTHER_SOUNDS | {"hiss": partial(noise, level=0.1)}
-CLATTER = pytest.param("clatter", marks=pytest.mark.xfail(reason="a burst that touches the speech changes one word"))
 GERMAN = samples_of(fixture_path("audio/german.ogg"))
 
 
@@ -38,7 +37,7 @@ def test_german_after_forty_seconds_of_ringing(model, vad_filter):
 
 
 @pytest.mark.peers
-@pytest.mark.parametrize("name", [*(name for name in SOUNDS if name != "clatter"), CLATTER])
+@pytest.mark.parametrize("name", SOUNDS)
 @pytest.mark.parametrize("model", [BASE], indirect=True)
 def test_before_and_between_speech(model, name):
     transcriber, alone = model

@@ -158,7 +158,7 @@ def test_words_join_to_their_segment_and_follow_one_another(tiny):
 def test_beams_find_text_that_is_likelier(tiny):
     clip = samples_of(fixture_path("audio/story.ogg"))[: 13 * SAMPLE_RATE]
     greedy, searched = (tiny.transcribe(clip, beam_size=size) for size in (1, 5))
-    assert "woman with a red umbrella" in words(searched.text)
+    assert "a woman with a red umbrella" in words(searched.text)
     assert searched.segments[0].avg_logprob > greedy.segments[0].avg_logprob
 
 

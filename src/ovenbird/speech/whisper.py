@@ -11,7 +11,6 @@ from ovenbird.formats.sound import SAMPLE_RATE
 from ovenbird.loading.sources import Source
 from ovenbird.models.mel import HOP, log_mel, mel_power
 from ovenbird.models.whisper import FRAMES_PER_POSITION, build_whisper
-from ovenbird.speech.activity import runs
 from ovenbird.speech.decoding import Decoder, Reading, Task
 from ovenbird.speech.loading import open_whisper
 from ovenbird.speech.phrases import Phrase
@@ -24,9 +23,6 @@ _TIMESTAMP_STEP = FRAMES_PER_POSITION * HOP
 _MAX_CHARACTERS_PER_TOKEN = 64
 _SLOW_TOKEN = 2 * SAMPLE_RATE // 5
 _SLACK = SAMPLE_RATE
-_SILENT = 1.5 / (1 << 15)  # the last bit of 16
-_SPLICE = 4 * HOP
-_LEAST_SILENCE = 16
 
 
 class WhisperRecogniser:
@@ -62,13 +58,10 @@ class WhisperRecogniser:
         written = [token for phrase in said for token in self._as_written(phrase)]
         if len(task.prompt) + len(written) > self._model.context * 2 // 3:
             task = replace(task, prompt=())  # the words so far show the spelling too, and there must be room for more
-        onset = 0 if said else _onset(samples)
-        samples = samples[onset:]
         reading, phrases = self._read(samples, task, written)
         if not task.aligns and any(map(_is_sparse, phrases)):
             reading, phrases = self._read(samples, replace(task, aligns=True), written)
-        shift = onset // _TIMESTAMP_STEP * _TIMESTAMP_STEP
-        phrases = [(_around_its_words(phrase) if _is_sparse(phrase) else phrase).later_by(shift) for phrase in phrases]
+        phrases = [_around_its_words(phrase) if _is_sparse(phrase) else phrase for phrase in phrases]
         return reading, phrases if task.aligns else [phrase._replace(words=()) for phrase in phrases]
 
     def glance(self, samples: np.ndarray, task: Task) -> str:
@@ -95,16 +88,6 @@ class WhisperRecogniser:
         """Its text between the timestamps of where it lies now."""
         start, end = (self._tokens.first_timestamp + time // _TIMESTAMP_STEP for time in (phrase.start, phrase.end))
         return [start, *(token for token in phrase.tokens if token < self._tokens.end), end]
-
-
-def _onset(samples: np.ndarray) -> int:
-    """Where sound begins after any digital silence at the start.
-
-    A shift of a few samples can change an unsure word. From here on, speech is heard alike wherever it was spliced in.
-    """
-    silences = runs(np.abs(samples[:SAMPLE_RATE]) < _SILENT)
-    early = [run for run in silences if run.start == 0 or (run.start < _SPLICE and len(run) >= _LEAST_SILENCE)]
-    return early[-1].stop if early and early[-1].stop < len(samples) else 0
 
 
 def _is_sparse(phrase: Phrase) -> bool:
