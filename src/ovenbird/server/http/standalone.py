@@ -1,6 +1,8 @@
 """Serving from this process, on uvicorn."""
 
+import ctypes
 import errno
+import platform
 import signal
 import socket
 import sys
@@ -20,9 +22,12 @@ from ovenbird.server.http.guards import guard
 from ovenbird.server.http.metrics import Metrics
 from ovenbird.server.http.sockets import SOCKET_ROUTES
 
+_M_ARENA_MAX = -8  # from glibc's malloc.h
+
 
 def serve(models: Models, access: Access, on_ready: Callable[[str], None]) -> None:
     """Serve until SIGTERM or Ctrl-C, and then until the open requests have ended. `on_ready` gets the URL."""
+    _share_one_heap()
     with bind(access) as listener, Catalog(models) as catalog:
         server = build_server(catalog, access)
         # Once it has drained, uvicorn raises the signal again. By then all is done, and the exit should be clean.
@@ -31,6 +36,12 @@ def serve(models: Models, access: Access, on_ready: Callable[[str], None]) -> No
         listener.listen()
         on_ready(replace(access, port=listener.getsockname()[1]).url)
         server.run([listener])
+
+
+def _share_one_heap() -> None:
+    """By default glibc gives threads heaps of their own. What is freed in one then stays there, outside the budget."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
 
 
 def bind(access: Access) -> socket.socket:
