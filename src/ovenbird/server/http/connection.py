@@ -8,7 +8,7 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from ovenbird.server import limits
 
-_STOPPING_SECONDS = 1  # at the end of the drain time, for dropped requests to end and the process to exit
+_STOPPING_SECONDS = 2  # at the end of the drain time, for dropped requests to end and the process to exit
 
 
 class Connection(H11Protocol):
