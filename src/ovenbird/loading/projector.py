@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from ovenbird.base.disk_cache import DiskCache, owned_by
-from ovenbird.base.errors import ModelError
+from ovenbird.base.errors import ModelChangedError, ModelError
 from ovenbird.base.options import Options
 from ovenbird.formats.fields import Fields
 from ovenbird.formats.gguf import read_gguf
@@ -72,6 +72,8 @@ def open_towers(
     def attempt(modality: Modality, build: Callable[[], AnyTower]) -> AnyTower | None:
         try:
             tower = build()
+        except ModelChangedError:
+            raise
         except ModelError as error:
             problems[modality] = str(error)
             return None
@@ -94,6 +96,8 @@ def with_projector(model: Model, source: Source, options: Options) -> Model:
         return model
     try:
         towers = open_towers(open_projector(path, model.name, options), model.file, model.vocabulary)
+    except ModelChangedError:  # Another try may well succeed, so the model must not go on without it.
+        raise
     except ModelError as error:
         return replace(model, media_problems={"vision": str(error), "audio": str(error)})
     usable = towers.modalities
