@@ -3,8 +3,7 @@
 import ovenbird
 from ovenbird import Engine
 from ovenbird.server.catalog import Catalog
-from ovenbird.server.generate import render
-from ovenbird.server.openai.chat import ChatRequest
+from ovenbird.server.openai.prompt import PromptRequest
 from ovenbird.server.request import Answer, Json
 from ovenbird.server.sampling import SETTING_OF
 from ovenbird.server.served import Served
@@ -38,14 +37,9 @@ async def properties(catalog: Catalog, name: str) -> Json:
         }
 
 
-class ApplyTemplateRequest(ChatRequest):
+class ApplyTemplateRequest(PromptRequest):
     """A request for a conversation's prompt, as the chat template renders it."""
 
-    @property
-    def streams(self) -> bool:
-        return False
-
     async def respond(self, served: Served[Engine]) -> Answer:
-        chat = await served.run(self.chat, served.runner)
-        tokens = await render(served, chat.messages, self.settings(served.settings))
+        tokens = await self.prompt_tokens(served)
         yield {"prompt": await served.run(served.runner.tokenizer.decode, tokens)}

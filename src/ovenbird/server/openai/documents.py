@@ -3,8 +3,7 @@
 from ovenbird import Engine, InputError
 from ovenbird.server.attachments import FileReader, file_part
 from ovenbird.server.catalog import Catalog
-from ovenbird.server.generate import render
-from ovenbird.server.openai.chat import ChatRequest
+from ovenbird.server.openai.prompt import PromptRequest
 from ovenbird.server.request import Answer, Request
 from ovenbird.server.served import Served
 from ovenbird.server.workers import WORKERS
@@ -31,14 +30,9 @@ class ExtractRequest(Request):
         yield {"content": content}
 
 
-class InputTokensRequest(ChatRequest):
+class InputTokensRequest(PromptRequest):
     """A request for the length of a conversation's prompt, as llama-server takes it."""
 
-    @property
-    def streams(self) -> bool:
-        return False
-
     async def respond(self, served: Served[Engine]) -> Answer:
-        chat = await served.run(self.chat, served.runner)
-        tokens = await render(served, chat.messages, self.settings(served.settings))
+        tokens = await self.prompt_tokens(served)
         yield {"object": "response.input_tokens", "input_tokens": len(tokens)}
