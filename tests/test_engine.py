@@ -1,4 +1,6 @@
 import gc
+import subprocess
+import sys
 import threading
 
 import numpy as np
@@ -9,7 +11,7 @@ from ovenbird import ContextOverflowError, Engine, InputError, ModelError, Optio
 from ovenbird.models.head import Head
 from tests.engines import DEVICE, prompt, record_steps, started, tiny_engine
 from tests.loading.test_convert import Checkpoint
-from tests.support import expected_logits, relative_error
+from tests.support import expected_logits, fixture_path, relative_error
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 TEXTS = ["The cat sleeps on the sofa.", "A kitten naps on a couch.", "Interest rates rose again. " * 30, ""]
@@ -39,6 +41,19 @@ def test_a_bad_option_is_refused_by_name(options):
 def test_chat_refuses_what_is_not_a_list_of_messages(messages):
     with tiny_engine() as engine, pytest.raises(InputError):
         engine.chat(messages)
+
+
+def test_a_reply_from_a_gguf_file_needs_none_of_the_slow_imports():
+    script = """
+import sys
+from ovenbird import Engine
+Engine(sys.argv[1]).complete("Hello", max_tokens=2)
+print(*{"gguf", "huggingface_hub", "pydantic", "PIL", "av", "openvino"} & set(sys.modules))
+"""
+    command = [sys.executable, "-c", script, fixture_path("models/llama/model.gguf")]
+    for _ in range(2):  # the first start checks its kernels against the reference
+        imported = subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()
+    assert imported == []
 
 
 def test_an_encoder_embeds_in_batches_and_writes_no_text():

@@ -1,10 +1,11 @@
+import gguf
 import numpy as np
 import pytest
 
 from ovenbird.formats.gguf import read_gguf
 from ovenbird.formats.grouped import E4M3, GROUPED
 from ovenbird.formats.quants import FLOAT_TYPES, FORMATS, split_blocks
-from ovenbird.formats.tensor import Tensor, TensorType, row_bytes
+from ovenbird.formats.tensor import BLOCK_SIZES, Tensor, TensorType, row_bytes
 from tests.support import fixture_path
 
 EACH_TYPE = pytest.mark.parametrize("kind", FORMATS, ids=lambda kind: kind.name)
@@ -59,3 +60,7 @@ def test_files_quantised_by_llama_cpp(kind):
     for tensor in tensors:
         if tensor.type not in FLOAT_TYPES:
             np.testing.assert_array_equal(rebuilt(split_blocks(tensor), tensor.shape), tensor.to_array())
+
+
+def test_block_sizes_are_those_of_the_gguf_package():
+    assert {kind: BLOCK_SIZES[kind] for kind in gguf.GGML_QUANT_SIZES} == gguf.GGML_QUANT_SIZES

@@ -4,17 +4,19 @@ import math
 import struct
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from enum import IntEnum
 from functools import cached_property
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
-from gguf import GGUF_DEFAULT_ALIGNMENT, GGUFValueType
 
 from ovenbird.base.errors import ModelError
 from ovenbird.formats.open_file import OpenFile
 from ovenbird.formats.tensor import BLOCK_SIZES, TensorType, row_bytes
 
 MAGIC = b"GGUF"
+VERSION = 3
+ALIGNMENT = 32  # of tensors, unless the file names another
 MAX_KEYS = 1 << 16
 MAX_TENSORS = 1 << 16
 MAX_ITEMS = 1 << 22  # strings in all arrays together; the largest vocabularies have a million, with their merges
@@ -23,13 +25,16 @@ MAX_ARRAY_DEPTH = 8
 MAX_NAME_BYTES = 1 << 10
 MAX_STRING_BYTES = 64 << 20
 
-_VERSIONS = (2, 3)
+_VERSIONS = (2, VERSION)
 _MAX_AXES = 4
 _WINDOW_BYTES = 256 << 10
 _U32 = struct.Struct("<I")
 _U64 = struct.Struct("<Q")
+ValueType = IntEnum(
+    "ValueType", "UINT8 INT8 UINT16 INT16 UINT32 INT32 FLOAT32 BOOL STRING ARRAY UINT64 INT64 FLOAT64", start=0
+)
 NUMBERS = {
-    GGUFValueType[name]: struct.Struct(f"<{code}")
+    ValueType[name]: struct.Struct(f"<{code}")
     for name, code in {
         "UINT8": "B", "INT8": "b", "UINT16": "H", "INT16": "h", "UINT32": "I", "INT32": "i", "UINT64": "Q",
         "INT64": "q", "FLOAT32": "f", "FLOAT64": "d", "BOOL": "?",
@@ -102,7 +107,7 @@ def parse_header(file: OpenFile) -> tuple[dict[str, Any], list[Placement]]:
     metadata = _read_metadata(cursor, cursor.count(MAX_KEYS))
 
     cursor.field = "general.alignment"
-    alignment = metadata.get(cursor.field, GGUF_DEFAULT_ALIGNMENT)
+    alignment = metadata.get(cursor.field, ALIGNMENT)
     if type(alignment) is not int or alignment < 1 or alignment.bit_count() != 1:
         cursor.fail(f"must be a power of two, not {alignment!r:.40}")
     relative = [_read_placement(cursor, number, alignment) for number in range(tensor_count)]
@@ -157,14 +162,14 @@ class _Cursor:
         return str(self.take(self.count(limit, unit="bytes")), "utf-8", "replace")
 
     def value(self, kind: int, depth: int = 0) -> Any:
-        if kind == GGUFValueType.STRING:
+        if kind == ValueType.STRING:
             return self.string(MAX_STRING_BYTES)
-        if kind != GGUFValueType.ARRAY:
+        if kind != ValueType.ARRAY:
             return self.number(self._layout(kind))
         item_kind = self.number(_U32)
-        if item_kind == GGUFValueType.STRING:
+        if item_kind == ValueType.STRING:
             return self._strings()
-        if item_kind != GGUFValueType.ARRAY:
+        if item_kind != ValueType.ARRAY:
             layout = self._layout(item_kind)
             return np.frombuffer(self.take(self.number(_U64) * layout.size), layout.format)
         if depth + 1 == MAX_ARRAY_DEPTH:
@@ -176,7 +181,7 @@ class _Cursor:
     def _layout(self, kind: int) -> struct.Struct:
         if kind not in NUMBERS:
             self.fail(f"has the unknown value type {kind}")
-        return NUMBERS[GGUFValueType(kind)]
+        return NUMBERS[ValueType(kind)]
 
     def _strings(self) -> Strings:
         count = self.count(self._items_left)

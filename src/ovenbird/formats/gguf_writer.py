@@ -7,18 +7,17 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from gguf import GGUF_DEFAULT_ALIGNMENT, GGUF_VERSION, GGUFValueType
 
 from ovenbird.base.files import atomic_path
-from ovenbird.formats.gguf_header import MAGIC, NUMBERS, Encoded
+from ovenbird.formats.gguf_header import ALIGNMENT, MAGIC, NUMBERS, VERSION, Encoded, ValueType
 from ovenbird.formats.tensor import TensorType, row_bytes
 
 Progress = Callable[[int, int], None]
 
 _VALUE_TYPES = {
-    "int": GGUFValueType.UINT32,
-    "float": GGUFValueType.FLOAT32,
-    "str": GGUFValueType.STRING,
+    "int": ValueType.UINT32,
+    "float": ValueType.FLOAT32,
+    "str": ValueType.STRING,
     **{kind.name.lower(): kind for kind in NUMBERS},  # NumPy's names are GGUF's
 }
 _SIGNED_KEYS = ("general.sampling.top_k",)
@@ -65,7 +64,7 @@ def write_gguf(
 def header_of(metadata: Mapping[str, Any], entries: Mapping[str, Entry]) -> bytes:
     """All that comes before the first tensor's data. An empty list has no type, and is left out."""
     values = {key: value for key, value in metadata.items() if not (_is_list(value) and len(value) == 0)}
-    parts = [MAGIC, struct.pack("<IQQ", GGUF_VERSION, len(entries), len(values))]
+    parts = [MAGIC, struct.pack("<IQQ", VERSION, len(entries), len(values))]
     for key, value in values.items():
         parts += [_string(key), _typed(np.int32(value) if key in _SIGNED_KEYS and type(value) is int else value)]
     offset = 0
@@ -86,12 +85,12 @@ def _typed(value: Any) -> bytes:
         return value
     items = value if _is_list(value) else [value]
     kind = _VALUE_TYPES[type(items[0]).__name__]
-    if kind == GGUFValueType.STRING:
+    if kind == ValueType.STRING:
         content = b"".join(map(_string, items))
     else:
         content = np.asarray(items, NUMBERS[kind].format).tobytes()
     if items is value:
-        return struct.pack("<IIQ", GGUFValueType.ARRAY, kind, len(items)) + content
+        return struct.pack("<IIQ", ValueType.ARRAY, kind, len(items)) + content
     return struct.pack("<I", kind) + content
 
 
@@ -101,4 +100,4 @@ def _string(text: str) -> bytes:
 
 
 def _padding(size: int) -> int:
-    return -size % GGUF_DEFAULT_ALIGNMENT
+    return -size % ALIGNMENT

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
 
-import gguf
 import numpy as np
 from numpy import ndarray
 
@@ -101,6 +100,8 @@ def _times(d: ndarray, factors: ndarray) -> ndarray:
 @cache
 def codebook_values(name: str) -> ndarray:
     """An IQ type's codebook, as int8 [entries, values]."""
+    import gguf  # slow to import: see tensor.py
+
     codec = getattr(gguf.quants, name)
     codec.init_grid()
     return codec.grid.reshape(codec.grid_shape).astype(np.int8)
@@ -137,8 +138,10 @@ def _trits(packed: ndarray, count: int) -> ndarray:
     return np.hstack([(packed * 3**digit).astype(np.uint16) * 3 >> 8 for digit in range(count)]).astype(np.uint8)
 
 
-_IQ4_VALUES = np.array(gguf.quants.IQ4_NL.kvalues, np.int8)
-_FP4_VALUES = np.array(gguf.quants.MXFP4.kvalues, np.int8)
+IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+FP4_LEVELS = tuple(sign * doubled for sign in (1, -1) for doubled in (0, 1, 2, 3, 4, 6, 8, 12))
+_IQ4_VALUES = np.array(IQ4_LEVELS, np.int8)
+_FP4_VALUES = np.array(FP4_LEVELS, np.int8)
 
 
 @_block("Q8_0", "f2 32i1", 32, -128, 127)
@@ -211,7 +214,9 @@ def _(exponent: ndarray, codes: ndarray) -> Parts:
 @_block("NVFP4", "4u1 32u1", 16, -12, 12)
 def _(scales: ndarray, codes: ndarray) -> Parts:
     """A scale is an 8-bit float with no sign. ggml reads its NaN as 0."""
-    return Parts(_FP4_VALUES[_bits(codes, 4, 8)], gguf.quants.NVFP4.ue4m3_to_fp32(scales).astype(np.float32))
+    from gguf.quants import NVFP4  # slow to import: see tensor.py
+
+    return Parts(_FP4_VALUES[_bits(codes, 4, 8)], NVFP4.ue4m3_to_fp32(scales).astype(np.float32))
 
 
 @_block("Q1_0", "f2 16u1", 32, -1, 1)

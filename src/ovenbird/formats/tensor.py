@@ -1,4 +1,8 @@
-"""A weight as a file stores it."""
+"""A weight as a file stores it.
+
+The `gguf` package is imported only to convert values. Where `mistral_common` is installed, as it is beside vLLM, that
+import takes longer than opening a small model.
+"""
 
 import hashlib
 import math
@@ -9,7 +13,6 @@ from enum import IntEnum
 from functools import cached_property
 from typing import Self
 
-import gguf
 import numpy as np
 
 from ovenbird.formats.grouped import E4M3, GROUPED
@@ -61,12 +64,36 @@ class TensorType(IntEnum):
     vars().update({name: number for number, name in enumerate(GROUPED, 1 << 20)})
 
 
-_NOT_IN_GGUF = {"Q2_0": (64, 18), "F8_E4M3": (1, 1)}
-_NOT_IN_GGUF |= {name: (each.values, each.size) for name, each in GROUPED.items()}
+_BYTES_BY_BLOCK_VALUES = {
+    1: {"F64": 8, "F32": 4, "F16": 2, "BF16": 2, "F8_E4M3": 1, "I64": 8, "I32": 4, "I16": 2, "I8": 1},
+    32: {"Q4_0": 18, "Q4_1": 20, "Q5_0": 22, "Q5_1": 24, "Q8_0": 34, "Q8_1": 40, "IQ4_NL": 18, "MXFP4": 17},
+    64: {"Q2_0": 18, "NVFP4": 36},
+    128: {"Q1_0": 18},
+    256: {
+        "Q2_K": 84,
+        "Q3_K": 110,
+        "Q4_K": 144,
+        "Q5_K": 176,
+        "Q6_K": 210,
+        "Q8_K": 292,
+        "TQ1_0": 54,
+        "TQ2_0": 66,
+        "IQ1_S": 50,
+        "IQ1_M": 56,
+        "IQ2_XXS": 66,
+        "IQ2_XS": 74,
+        "IQ2_S": 82,
+        "IQ3_XXS": 98,
+        "IQ3_S": 110,
+        "IQ4_XS": 136,
+    },
+}
 # The values and the bytes in a block of each type.
 BLOCK_SIZES = {
-    kind: _NOT_IN_GGUF.get(kind.name) or gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType(kind)] for kind in TensorType
+    TensorType[name]: (values, size) for values, sizes in _BYTES_BY_BLOCK_VALUES.items() for name, size in sizes.items()
 }
+BLOCK_SIZES |= {TensorType[name]: (each.values, each.size) for name, each in GROUPED.items()}
+_NUMBERS = {TensorType.F32: np.float32, TensorType.F16: np.float16, TensorType.I32: np.int32}
 
 
 def row_bytes(kind: TensorType, columns: int) -> int:
@@ -102,9 +129,9 @@ class Tensor:
 
     @classmethod
     def from_array(cls, name: str, values: np.ndarray, kind: TensorType = TensorType.F32) -> "Tensor":
-        values = np.ascontiguousarray(values, np.int32 if kind == TensorType.I32 else np.float32)
-        encoded = values if kind == TensorType.I32 else gguf.quants.quantize(values, gguf.GGMLQuantizationType(kind))
-        return cls(name, kind, values.shape, encoded.reshape(-1).view(np.uint8))
+        """Plainly rounded. A type that cannot be made so, or whose blocks do not fit the rows, is a ValueError."""
+        encoded = np.ascontiguousarray(values, _NUMBERS[kind]) if kind in _NUMBERS else _quantize(values, kind)
+        return cls(name, kind, values.shape or (1,), encoded.reshape(-1).view(np.uint8))
 
     @property
     def rows(self) -> int:
@@ -166,14 +193,15 @@ class Tensor:
         """The exact values, as float32 (int32 for an integer tensor)."""
         if self.type == TensorType.I32:
             return self.data.view(np.int32).reshape(self.shape)
+        if self.type in _NUMBERS:
+            return self.data.view(_NUMBERS[self.type]).astype(np.float32, copy=False).reshape(self.shape)
         if self.type in (TensorType.Q1_0, TensorType.Q2_0):  # which `gguf` cannot read
             return _dequantize_plain(self.data, self.type).reshape(self.shape)
         if self.type == TensorType.F8_E4M3:
             return E4M3[self.data].reshape(self.shape)
         if grouped := GROUPED.get(self.type.name):
             return grouped.dequantise(self.data).reshape(self.shape)
-        kind = gguf.GGMLQuantizationType(self.type)
-        return gguf.quants.dequantize(self.data.reshape(self.rows, -1), kind).reshape(self.shape)
+        return _dequantize(self.data.reshape(self.rows, -1), self.type).reshape(self.shape)
 
     def release(self) -> None:
         """Hand mapped pages of the disk cache back to the system, once they are copied. They can still be read."""
@@ -186,6 +214,21 @@ class Tensor:
                 offset = self.data.ctypes.data - whole.ctypes.data
                 lead = offset % mmap.PAGESIZE
                 owner.madvise(mmap.MADV_DONTNEED, offset - lead, lead + self.nbytes)
+
+
+def _quantize(values: np.ndarray, kind: TensorType) -> np.ndarray:
+    import gguf
+
+    try:
+        return gguf.quants.quantize(np.ascontiguousarray(values, np.float32), gguf.GGMLQuantizationType(kind))
+    except (NotImplementedError, gguf.QuantError) as error:
+        raise ValueError(str(error)) from error
+
+
+def _dequantize(rows: np.ndarray, kind: TensorType) -> np.ndarray:
+    import gguf
+
+    return gguf.quants.dequantize(rows, gguf.GGMLQuantizationType(kind))
 
 
 def _dequantize_plain(data: np.ndarray, kind: TensorType) -> np.ndarray:

@@ -7,7 +7,6 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from gguf import TokenType
 from google.protobuf.message import DecodeError
 from sentencepiece import SentencePieceNormalizer, SentencePieceProcessor
 from sentencepiece.sentencepiece_model_pb2 import ModelProto
@@ -15,7 +14,7 @@ from sentencepiece.sentencepiece_model_pb2 import ModelProto
 from ovenbird.base.errors import ModelError
 from ovenbird.formats.fields import Fields
 from ovenbird.vocabulary.encoders import Encoder
-from ovenbird.vocabulary.special_tokens import looks_like_control
+from ovenbird.vocabulary.special_tokens import TokenType, looks_like_control
 from ovenbird.vocabulary.spelling import BYTE_TOKEN, read_bytes, spell_bytes
 from ovenbird.vocabulary.vocabulary import KEY_PREFIX, Vocabulary
 

@@ -6,8 +6,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-import gguf
-
 from ovenbird.base.options import Options
 from ovenbird.formats.gguf_header import Encoded
 from ovenbird.formats.gguf_writer import Entry, Progress, write_gguf
@@ -15,6 +13,8 @@ from ovenbird.formats.tensor import Tensor, TensorType
 from ovenbird.models.convert.conversion import Planned
 from ovenbird.models.convert.storing import storable
 from ovenbird.quantise.mixes import Mix, choose_types, find_mix
+
+_QUANTISATION_VERSION = 2  # of the blocks' layouts, which GGUF files name
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class FilePlan:
     def labelled(self, entries: Mapping[str, Entry], mix: Mix | None) -> dict[str, Any]:
         """The metadata, with the keys that say how the file is quantised: by its `mix`, or its commonest type."""
         file_type = mix.file_type if mix else _commonest_file_type(entries)
-        labels = {"general.file_type": int(file_type), "general.quantization_version": gguf.GGML_QUANT_VERSION}
+        labels = {"general.file_type": int(file_type), "general.quantization_version": _QUANTISATION_VERSION}
         return {**self.metadata, **labels}
 
     def header_values(self, entries: Mapping[str, Entry], mix: Mix | None) -> dict[str, Any]:
@@ -91,10 +91,12 @@ def write_planned(
 
 
 def _commonest_file_type(entries: Mapping[str, Entry]) -> int:
+    from gguf import LlamaFileType  # slow to import
+
     sizes: Counter[TensorType] = Counter()
     for entry in entries.values():
         sizes[entry.type] += entry.nbytes if len(entry.shape) > 1 else 0
     name = sizes.most_common(1)[0][0].name
-    labels = gguf.LlamaFileType.__members__
+    labels = LlamaFileType.__members__
     spellings = (f"ALL_{name}", f"MOSTLY_{name}", f"MOSTLY_{name}_M", f"MOSTLY_{name}_MOE", "GUESSED")
     return next(labels[spelling] for spelling in spellings if spelling in labels)

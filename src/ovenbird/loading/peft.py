@@ -3,8 +3,8 @@
 import math
 import re
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-import gguf
 import numpy as np
 
 from ovenbird.base.errors import ModelError
@@ -16,6 +16,9 @@ from ovenbird.formats.tensor import Tensor
 from ovenbird.loading.tuning import HEAD, TABLE, Rows, Tuning, factor_pairs
 from ovenbird.models import architectures
 from ovenbird.models.convert.mapping import interleaved_rows
+
+if TYPE_CHECKING:
+    from gguf import TensorNameMap
 
 CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model.safetensors"
@@ -146,14 +149,16 @@ class _Reader:
         return np.array(tokens)
 
 
-def _name_map(base: ModelFile) -> gguf.TensorNameMap:
+def _name_map(base: ModelFile) -> "TensorNameMap":
+    import gguf  # slow to import
+
     name = base.metadata["general.architecture"]
     known = {spelling: key for key, spelling in gguf.MODEL_ARCH_NAMES.items()}
     architecture = known.get(name, gguf.MODEL_ARCH.LLAMA)  # the package may be older than the architecture
     return gguf.get_tensor_name_map(architecture, int(base.metadata[f"{name}.block_count"]))
 
 
-def _gguf_name(names: gguf.TensorNameMap, module: str) -> str | None:
+def _gguf_name(names: "TensorNameMap", module: str) -> str | None:
     module = module.replace("language_model.", "")
     if module == "lm_head":  # the map leaves it out for architectures that always tie it
         return "output"

@@ -3,12 +3,11 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-import gguf
 import numpy as np
 from numpy import ndarray
 
 from ovenbird.backends.cpu.kernels.rounding import PANEL_ROWS, Grid
-from ovenbird.formats.quants import FORMATS
+from ovenbird.formats.quants import FORMATS, IQ4_LEVELS
 from ovenbird.formats.tensor import TensorType
 
 
@@ -29,9 +28,8 @@ class Blocks(NamedTuple):
 Fields = tuple[ndarray, ...]
 GRIDS: dict[TensorType, Grid] = {}
 _PACKERS: dict[TensorType, Callable[[Blocks], Fields]] = {}
-_IQ4_LEVELS = tuple(gguf.quants.IQ4_NL.kvalues)
 _IQ4_CODES = np.zeros(256, np.uint8)
-_IQ4_CODES[list(_IQ4_LEVELS)] = range(16)
+_IQ4_CODES[list(IQ4_LEVELS)] = range(16)
 
 
 def pack(kind: TensorType, levels: ndarray, factors: ndarray, units: ndarray) -> ndarray:
@@ -132,12 +130,12 @@ def _(blocks: Blocks) -> Fields:
     return _bytes(codes, 4, 64), _bytes(codes >> 4, 2, 32), blocks.scales.view(np.int8), blocks.d
 
 
-@_type("IQ4_NL", Grid(_IQ4_LEVELS))
+@_type("IQ4_NL", Grid(IQ4_LEVELS))
 def _(blocks: Blocks) -> Fields:
     return blocks.scales, _bytes(_IQ4_CODES.take(blocks.levels), 4, 16)
 
 
-@_type("IQ4_XS", Grid(_IQ4_LEVELS, factors=range(-32, 32)))
+@_type("IQ4_XS", Grid(IQ4_LEVELS, factors=range(-32, 32)))
 def _(blocks: Blocks) -> Fields:
     factors = blocks.scales + 32
     return blocks.d, _bytes(factors >> 4, 2), _bytes(factors, 4), _bytes(_IQ4_CODES.take(blocks.levels), 4, 16)

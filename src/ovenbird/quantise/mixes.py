@@ -8,8 +8,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
-import gguf
-
 from ovenbird.base.errors import OptionError
 from ovenbird.formats.quants import WEIGHT_TYPES
 from ovenbird.formats.tensor import BLOCK_SIZES
@@ -72,7 +70,9 @@ class Mix:
 
     @property
     def file_type(self) -> int:
-        return gguf.LlamaFileType["ALL_F32" if self.usual == T.F32 else f"MOSTLY_{self.name}"]
+        from gguf import LlamaFileType  # slow to import
+
+        return LlamaFileType["ALL_F32" if self.usual == T.F32 else f"MOSTLY_{self.name}"]
 
 
 def _always(kind: T) -> Rule:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import cached_property
-from importlib.metadata import distributions
 
 from ovenbird.backends import find_backend
 from ovenbird.backends.cache import Group
@@ -46,4 +45,6 @@ class Fingerprint:
     @cached_property
     def _decoders(self) -> list[str]:
         """The versions of the libraries that decode and resample media, as far as they are installed."""
+        from importlib.metadata import distributions  # slow to import
+
         return [found.version for name in ("pillow", "av") for found in distributions(name=name)]

@@ -3,6 +3,19 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
+from enum import IntEnum
+
+
+class TokenType(IntEnum):
+    """What a token is, under its number in a GGUF file."""
+
+    NORMAL = 1
+    UNKNOWN = 2
+    CONTROL = 3
+    USER_DEFINED = 4
+    UNUSED = 5
+    BYTE = 6
+
 
 # Files often name only one end token, or give one the wrong type, so these are known by their spelling.
 ENDINGS = (

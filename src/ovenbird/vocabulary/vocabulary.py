@@ -13,14 +13,20 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from gguf import TokenType
 
 from ovenbird.base.errors import InputError
 from ovenbird.formats.fields import Fields
 from ovenbird.formats.gguf_header import Strings
 from ovenbird.vocabulary import encoders
 from ovenbird.vocabulary.pretokenizers import PRE_TOKENIZERS, PreTokenizer
-from ovenbird.vocabulary.special_tokens import ENDINGS, FALSE_ENDINGS, INFILL_MARKERS, WORDLIKE_ENDINGS, TokenFinder
+from ovenbird.vocabulary.special_tokens import (
+    ENDINGS,
+    FALSE_ENDINGS,
+    INFILL_MARKERS,
+    WORDLIKE_ENDINGS,
+    TokenFinder,
+    TokenType,
+)
 from ovenbird.vocabulary.spelling import BYTE_TOKEN, SPACE_MARK, read_bytes
 from ovenbird.vocabulary.string_index import StringIndex
 from ovenbird.vocabulary.unigram import Unigram, unigram_encoder

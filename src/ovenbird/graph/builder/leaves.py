@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 import numpy as np
-from gguf import QuantError
 from numpy.typing import ArrayLike
 
 from ovenbird.base.errors import GraphError
@@ -24,7 +23,7 @@ def constant(values: ArrayLike, encoding: str = "f32", name: str = "") -> Node:
     """A constant from an array, stored as `encoding`: "f32", "f16", "q8_0", "q4_0" and so on, or "i32" for indices."""
     try:
         return weight(Tensor.from_array(name, np.array(values), TensorType[encoding.upper()]))
-    except (KeyError, NotImplementedError, QuantError) as error:
+    except (KeyError, ValueError) as error:
         raise GraphError(f"cannot store an array of shape {np.shape(values)} as {encoding!r}") from error
 
 

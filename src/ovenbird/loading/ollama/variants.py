@@ -13,12 +13,12 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from gguf import TokenType
 
 from ovenbird.formats.fields import Fields
 from ovenbird.formats.gguf_header import Strings
 from ovenbird.formats.model_file import ModelFile
 from ovenbird.models.layers.rope import yarn_magnitude
+from ovenbird.vocabulary.special_tokens import TokenType
 
 _ARCHITECTURE = "general.architecture"
 _TOKENIZER = "tokenizer.ggml."

@@ -6,11 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from gguf import TokenType
 
 from ovenbird.base.errors import ModelError
 from ovenbird.vocabulary.pretokenizers import FAMILIES
-from ovenbird.vocabulary.special_tokens import looks_like_control
+from ovenbird.vocabulary.special_tokens import TokenType, looks_like_control
 from ovenbird.vocabulary.spelling import BYTE_TOKEN, SPACE_MARK, spell_bytes
 from ovenbird.vocabulary.vocabulary import KEY_PREFIX
 

@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from gguf import TokenType
 
 from ovenbird.base.errors import ModelError, OvenbirdError
 from ovenbird.vocabulary.importers.tekken import describe_tekken, tekken_settings
 from ovenbird.vocabulary.importers.token_table import TokenTable, steps, table_from_json, table_from_sentencepiece
 from ovenbird.vocabulary.importers.unigram_table import is_unigram, table_from_unigram
+from ovenbird.vocabulary.special_tokens import TokenType
 from ovenbird.vocabulary.spelling import spell_bytes
 
 TEMPLATE_KEY = "tokenizer.chat_template"

@@ -5,10 +5,10 @@ import json
 from typing import Any
 
 import numpy as np
-from gguf import TokenType
 
 from ovenbird.base.errors import ModelError
 from ovenbird.vocabulary.importers.token_table import TokenTable, steps
+from ovenbird.vocabulary.special_tokens import TokenType
 from ovenbird.vocabulary.spelling import SPACE_MARK
 from ovenbird.vocabulary.unigram import NORMALIZERS
 

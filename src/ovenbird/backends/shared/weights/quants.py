@@ -17,6 +17,7 @@ from ovenbird.backends.shared.weights.blocks import (
 )
 from ovenbird.backends.shared.weights.codebooks import CODEBOOK_QUANTS
 from ovenbird.backends.shared.weights.grouped import GROUPED_ENCODINGS
+from ovenbird.formats.quants import FP4_LEVELS, IQ4_LEVELS
 from ovenbird.formats.tensor import Tensor
 
 _D = Field("d", I16)
@@ -153,8 +154,7 @@ def _nvfp4_scaling(block: Block, group: int) -> Scaling:
     return isa().from_half(block("scales", group).to(I16, signed=False) << 7 & 0x3F80) * 128.0, None
 
 
-_IQ4_TABLE = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
-_FP4_TABLE = tuple(12 + sign * doubled for sign in (1, -1) for doubled in (0, 1, 2, 3, 4, 6, 8, 12))
+_FP4_TABLE = tuple(12 + level for level in FP4_LEVELS)
 _K_SCALES = Field("scales", I32, 3)
 
 _ENCODINGS: tuple[Encoding, ...] = (
@@ -167,7 +167,7 @@ _ENCODINGS: tuple[Encoding, ...] = (
     Quant("Q4_1", 32, (_D, _M, _integers("q", 16)), 4, _nibbles, _scale_and_base),
     Quant("Q5_0", 32, (_D, _integers("high", 4), _integers("q", 16)), 5, _five_bits, _scale, offset=16),
     Quant("Q5_1", 32, (_D, _M, _integers("high", 4), _integers("q", 16)), 5, _five_bits, _scale_and_base),
-    Quant("IQ4_NL", 32, (_D, _integers("q", 16)), 4, _nibbles, _scale, table=_IQ4_TABLE),
+    Quant("IQ4_NL", 32, (_D, _integers("q", 16)), 4, _nibbles, _scale, table=IQ4_LEVELS),
     Quant("MXFP4", 32, (Field("e", I8), _integers("q", 16)), 4, _nibbles, _mxfp4_scaling, offset=12, table=_FP4_TABLE),
     Quant("Q2_K", 256, (Field("scales", I32, 4), _integers("q", 64), _D, _M), 2, _k_two_bits, _q2_k_scaling, group=16),
     _k_quant(
@@ -186,7 +186,7 @@ _ENCODINGS: tuple[Encoding, ...] = (
     ),
     Quant(
         "IQ4_XS", 256, (_D, Field("high", I16), Field("low", I32), _integers("q", 128)), 4,
-        _nibbles, _iq4_xs_scaling, table=_IQ4_TABLE,
+        _nibbles, _iq4_xs_scaling, table=IQ4_LEVELS,
     ),
     Quant("Q1_0", 128, (_D, _integers("q", 16)), 1, _one_bit, _doubled_scale, offset=0.5),
     Quant("Q2_0", 64, (_D, _integers("q", 16)), 2, _two_bits, _scale, offset=1),
