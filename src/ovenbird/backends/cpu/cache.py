@@ -8,6 +8,7 @@ import numpy as np
 from ovenbird.backends.batch import Batch, Span
 from ovenbird.backends.cache import PAGE_TOKENS, CacheLayout, HostCache, page_rows
 from ovenbird.backends.cpu.kernels.pages import HeadLayout, PageLayout, StoreKeys
+from ovenbird.backends.cpu.kernels.recurrent import CopyStates
 from ovenbird.backends.cpu.plan import Step
 from ovenbird.backends.shared.buffers import Extent
 from ovenbird.backends.shared.quantised_cache import SCALE_GROUP, quantise_rows
@@ -65,7 +66,12 @@ class CpuCache(HostCache):
 
     def copy(self, group: int, source: int, target: int) -> None:
         self.commit(group, (source, target))
-        self._regions[group][target] = self._regions[group][source]
+        pages = self._regions[group]
+        if not self.layout.groups[group].recurrent:
+            pages[target] = pages[source]
+            return
+        step = Step("copy", CopyStates(), pages=(pages.ctypes.data, pages.shape[1]), source=source, target=target)
+        self._run([step], Batch([Span([0], 0, [])]))
 
     def read(self, group: int, table: Sequence[int], start: int, stop: int) -> dict[str, np.ndarray]:
         self.commit(group, table)

@@ -13,6 +13,8 @@ unpacked for the others. Integer sums are exact, so a token's bits do not depend
 """
 
 from collections.abc import Callable
+from itertools import zip_longest
+from typing import NamedTuple
 
 from ovenbird.backends.cpu.codegen.control import Variable, loop, select, tiles, when
 from ovenbird.backends.cpu.codegen.maths import fma, minimum
@@ -37,6 +39,19 @@ _TOTALS_AT = _ZEROS_AT + 1
 SCRATCH_BYTES = (_TOTALS_AT + MAX_TOKENS) * PLANES * LINE
 
 Quads = Callable[[int, Value, int], Value]  # from a plane, a run and a quad's number in it
+
+
+class _Stream(NamedTuple):
+    """Bytes to prefetch into one level of the cache."""
+
+    start: Pointer
+    size: int
+    level: int
+
+    def lines(self, part: Value, parts: int) -> list["_Stream"]:
+        """The lines of one of its equal parts."""
+        size = self.size // parts
+        return [_Stream(self.start + part * size + line, LINE, self.level) for line in range(0, size, LINE)]
 
 
 class KEmitter:
@@ -73,25 +88,26 @@ class KEmitter:
         is_full = size == TILE_TOKENS
         distance = self.block_bytes if is_full else isa().read_ahead(size)
         upcoming = [self._address(block, plane) + distance for plane in range(PLANES)]
-        self._tile(read, block, 0, size, upcoming, level=2 if is_full else 1)
+        self._tile(read, block, 0, size, [_Stream(each, self.block_bytes, 2 if is_full else 1) for each in upcoming])
 
     def _later_tile(self, block: Value, token: Value, size: int) -> None:
         def read(plane: int, run: Value, index: int) -> Value:
             return self._vector(_QUADS_AT + run * QUADS + index, plane).view(I32).load(self.lanes)
 
         # The tiles take turns to fetch a plane, or else the first tile of each block would wait for all of them.
-        upcoming = self._address(block + 2, token // TILE_TOKENS % PLANES)
-        self._tile(read, block, token, size, [upcoming], level=2)
+        weights = _Stream(self._address(block + 2, token // TILE_TOKENS % PLANES), self.block_bytes, 2)
+        # The activations of a wide matrix outgrow the second-level cache.
+        later_tokens = self._activations(block, token + 2 * TILE_TOKENS)
+        activations = _Stream(later_tokens, TILE_TOKENS * BY_SUPER_BLOCK.block_bytes, 1)
+        self._tile(read, block, token, size, [weights, activations])
 
-    def _tile(self, read: Quads, block: Value, first: Index, size: int, upcoming: list[Pointer], level: int) -> None:
-        """Add one block to the totals of `size` tokens, and meanwhile prefetch a block from each of `upcoming`."""
-        x = self.strip.x + block * self.strip.x_stride
-        tokens = [SuperBlock(x + (first + row) * BY_SUPER_BLOCK.block_bytes) for row in range(size)]
+    def _tile(self, read: Quads, block: Value, first: Index, size: int, upcoming: list[_Stream]) -> None:
+        """Add one block to the totals of `size` tokens, and meanwhile prefetch what is `upcoming`."""
+        tokens = [SuperBlock(self._activations(block, first + row)) for row in range(size)]
         sums = [[Variable(constant(0, I32, self.lanes)) for _ in range(PLANES)] for _ in tokens]
-        pair_bytes = self.block_bytes // self.pairs
         with loop(0, self.pairs) as pair:
-            lines = [each + pair * pair_bytes + line for line in range(0, pair_bytes, LINE) for each in upcoming]
-            dots = self._paired_dots(read, tokens, pair, lines, level)
+            in_turns = zip_longest(*(stream.lines(pair, self.pairs) for stream in upcoming))
+            dots = self._paired_dots(read, tokens, pair, [line for turn in in_turns for line in turn if line])
             for token, row, row_dots in zip(tokens, sums, dots, strict=True):
                 shifts = token.shifts(pair, self.quant.group).spread(self.lanes).view(I16)
                 for plane, (total, both) in enumerate(zip(row, row_dots, strict=True)):
@@ -100,7 +116,7 @@ class KEmitter:
         self._add_to_totals(block, first, tokens, [[total.value for total in row] for row in sums])
 
     def _paired_dots(
-        self, read: Quads, tokens: list[SuperBlock], pair: Value, lines: list[Pointer], level: int
+        self, read: Quads, tokens: list[SuperBlock], pair: Value, lines: list[_Stream]
     ) -> list[list[Value]]:
         """The dot products [token][plane] of two adjacent groups, in the two halves of each lane."""
         quads = self.quant.group // 4
@@ -111,7 +127,7 @@ class KEmitter:
             if quad == 0:
                 dots = [[dot << 16 for dot in row] for row in dots]
             for line in lines[step * len(lines) // (2 * quads) : (step + 1) * len(lines) // (2 * quads)]:
-                line.prefetch(level)
+                line.start.prefetch(line.level)
             fours = [isa().quad_at(token.integers + first_run * RUN, quad) for token in tokens]
             for plane in range(PLANES):
                 weights = read(plane, first_run + quad // QUADS, quad % QUADS)
@@ -173,6 +189,9 @@ class KEmitter:
 
     def _address(self, block: Value, plane: Index) -> Pointer:
         return self.strip.panel(plane) + block * self.block_bytes
+
+    def _activations(self, block: Value, token: Index) -> Pointer:
+        return self.strip.x + block * self.strip.x_stride + token * BY_SUPER_BLOCK.block_bytes
 
     def _vector(self, row: Index, plane: Index) -> Pointer:
         return self.strip.scratch + (row * PLANES + plane) * self.lanes

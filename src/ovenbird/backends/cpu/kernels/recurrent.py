@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import ClassVar, Literal, NamedTuple
 
 from ovenbird.backends.cpu.codegen.control import Variable, fence, loop, pieces, select, when
-from ovenbird.backends.cpu.codegen.maths import exp, fma, maximum, minimum
+from ovenbird.backends.cpu.codegen.maths import ceil_div, exp, fma, maximum, minimum
 from ovenbird.backends.cpu.codegen.values import Index, Pointer, Value, constant
 from ovenbird.backends.cpu.kernels.arguments import ByteRows, FloatRows, Floats, Ints, Many, Rows
 from ovenbird.backends.cpu.kernels.batch_words import SpanWords
@@ -18,6 +18,7 @@ from ovenbird.graph import ops
 _CHUNK_CHANNELS = 1024
 _LINE = 16  # floats in a line of the processor's cache
 _TOKENS_AHEAD = 2
+_COPIED_BYTES = 2 << 20  # in one chunk: a huge page
 
 
 class _States:
@@ -34,6 +35,16 @@ class _States:
         """Where the state belongs once the token in this row has been seen."""
         entry = maximum(row - self.first_drafted + 1, 0)
         return self._pages.at(self._span.page(self._group, entry)).view(F32)
+
+
+@dataclass(frozen=True)
+class CopyStates(Kernel):
+    """A copy of a page of states. It is tens of megabytes, often of new memory, which threads fault in side by side."""
+
+    def run(self, call: Call, pages: ByteRows, source: Value, target: Value) -> None:
+        first = call.chunk_of(ceil_div(pages.stride, _COPIED_BYTES)) * _COPIED_BYTES
+        with loop(first, minimum(first + _COPIED_BYTES, pages.stride), 4 * _LINE) as offset:
+            (pages.at(target) + offset).store((pages.at(source) + offset).load(4 * _LINE))
 
 
 @dataclass(frozen=True)
