@@ -70,24 +70,10 @@ _BYTES_BY_BLOCK_VALUES = {
     64: {"Q2_0": 18, "NVFP4": 36},
     128: {"Q1_0": 18},
     256: {
-        "Q2_K": 84,
-        "Q3_K": 110,
-        "Q4_K": 144,
-        "Q5_K": 176,
-        "Q6_K": 210,
-        "Q8_K": 292,
-        "TQ1_0": 54,
-        "TQ2_0": 66,
-        "IQ1_S": 50,
-        "IQ1_M": 56,
-        "IQ2_XXS": 66,
-        "IQ2_XS": 74,
-        "IQ2_S": 82,
-        "IQ3_XXS": 98,
-        "IQ3_S": 110,
-        "IQ4_XS": 136,
+        "Q2_K": 84, "Q3_K": 110, "Q4_K": 144, "Q5_K": 176, "Q6_K": 210, "Q8_K": 292, "TQ1_0": 54, "TQ2_0": 66,
+        "IQ1_S": 50, "IQ1_M": 56, "IQ2_XXS": 66, "IQ2_XS": 74, "IQ2_S": 82, "IQ3_XXS": 98, "IQ3_S": 110, "IQ4_XS": 136,
     },
-}
+}  # fmt: skip
 # The values and the bytes in a block of each type.
 BLOCK_SIZES = {
     TensorType[name]: (values, size) for values, sizes in _BYTES_BY_BLOCK_VALUES.items() for name, size in sizes.items()

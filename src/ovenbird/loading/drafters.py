@@ -21,6 +21,7 @@ from ovenbird.loading import hub_cache
 from ovenbird.loading.hub_files import ASSISTANT, base_name, model_files, rank_drafters
 from ovenbird.loading.model import Model
 from ovenbird.loading.model_formats import CHECKPOINT, GGUF
+from ovenbird.loading.ollama.prediction import as_drafter_file, has_ollamas_layer
 from ovenbird.loading.sources import Source
 from ovenbird.models.drafter import build_drafter, has_prediction_layer, is_drafter
 from ovenbird.vocabulary.vocabulary import Vocabulary
@@ -49,6 +50,8 @@ def with_drafter(model: Model, source: Source | None, options: Options) -> Model
     """The model with the drafter at `source`, or with None the one in its own file."""
     assert model.file and model.graph
     file = _open(source, options) if source else model.file
+    if has_ollamas_layer(file) and not has_prediction_layer(file):
+        file = as_drafter_file(file)
     common = common_tokens(model.vocabulary, model.vocabulary_size)
     drafter = build_drafter(file, model.file, model.context_length, common)
     try:
@@ -100,7 +103,7 @@ def common_tokens(vocabulary: Vocabulary, size: int) -> list[range]:
 
 def _candidates(model: Model, file: ModelFile) -> Iterator[Source | None]:
     assert model.architecture
-    if model.architecture.build_drafter and has_prediction_layer(file):
+    if model.architecture.build_drafter and (has_prediction_layer(file) or has_ollamas_layer(file)):
         yield None
     elif not file.path.is_dir():
         yield from (Source(path.name, path) for path in _files_beside(file.path.absolute()))

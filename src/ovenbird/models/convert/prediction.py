@@ -10,7 +10,7 @@ from typing import Any
 from ovenbird.formats.tensor import Tensor
 
 # The modules around the layer, under GGUF's names.
-_MODULES = {
+MODULES = {
     "fc": "eh_proj",
     "eh_proj": "eh_proj",
     "fc_embedding": "e_proj",
@@ -26,7 +26,7 @@ _MODULES = {
     "hyper_connection_mixer.input_mix_weight_up": "hc_head_up",
 }
 _COPIES = ("embed_tokens", "shared_head.head")  # of the model's own
-NAMES = {f"nextn.{name}": f"nextn.{name}" for name in _MODULES.values()}
+NAMES = {f"nextn.{name}": f"nextn.{name}" for name in MODULES.values()}
 _PER_LAYER = ("attention.recurrent_layers", "attention.compress_ratios")
 
 
@@ -39,7 +39,7 @@ def with_prediction_layer(checkpoint: Mapping[str, Tensor], layers: int) -> dict
             module, _, suffix = match[1].rpartition(".")
             if module in _COPIES:
                 continue
-            name = f"layers.{layers}." + (f"nextn.{_MODULES[module]}.{suffix}" if module in _MODULES else match[1])
+            name = f"layers.{layers}." + (f"nextn.{MODULES[module]}.{suffix}" if module in MODULES else match[1])
         renamed[name] = tensor
     return renamed if f"layers.{layers}.nextn.enorm.weight" in renamed else None
 
