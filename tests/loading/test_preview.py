@@ -2,7 +2,9 @@
 
 import json
 
+import numpy as np
 import pytest
+from safetensors.numpy import load, save
 
 from ovenbird import Engine, ModelError, OptionError
 from ovenbird.base.options import Options
@@ -103,6 +105,19 @@ def test_what_cannot_run_is_refused_from_its_header(hub, tmp_path):
     for name in ("owner/odd", "owner/checkpoint"):
         assert "cannot run" in invoke("inspect", name).stdout
         assert "cannot run" in invoke("pull", name, status=1).stderr
+        with pytest.raises(ModelError, match="cannot run"):
+            Engine(name)
+    assert not weights_in(tmp_path)
+
+
+def test_a_variant_that_only_a_tensors_name_shows_is_refused_before_the_download(hub, tmp_path):
+    files = hub.repositories["owner/checkpoint"] = {
+        path.name: path.read_bytes() for path in fixture_path("quantised-checkpoints/awq/checkpoint").iterdir()
+    }
+    tensors = load(files["model.safetensors"]) | {"model.layers.0.mlp.act.scales": np.ones(8, np.float16)}
+    files["model.safetensors"] = save(tensors)
+    with pytest.raises(ModelError, match=r"mlp\.act\.scales is not supported"):
+        Engine("owner/checkpoint")
     assert not weights_in(tmp_path)
 
 

@@ -18,11 +18,11 @@ _SAMPLE = 8
 @with_flags(options=only(ENGINE, "context_length", "cache_dir", "quantize"))
 def inspect(model: ModelArgument, as_json: JsonFlag = False, *, options: dict[str, Any]) -> None:
     """Show a model's metadata and tensors, and whether it runs and fits here. No weights are downloaded."""
-    from ovenbird.loading import preview
+    from ovenbird.loading import pulling
     from ovenbird.loading.sources import resolve
 
     wanted = resolve(model)
-    report = _plain(preview.describe(wanted, wanted.options(options)))
+    report = _plain(pulling.describe(wanted, wanted.options(options)))
     if as_json:
         show_json(report)
     elif "parameters" in report:

@@ -1,7 +1,7 @@
 """What can be said of a model before it is downloaded, from its headers: whether it runs, and whether it fits."""
 
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any
 
@@ -15,13 +15,10 @@ from ovenbird.formats.open_file import OpenFile
 from ovenbird.formats.tensor import Tensor
 from ovenbird.loading import hub, hub_files
 from ovenbird.loading.convert import outline_checkpoint
-from ovenbird.loading.description import describe_file
+from ovenbird.loading.description import describe_file, verdict
 from ovenbird.loading.hub_files import Reference
-from ovenbird.loading.ollama.name import Name
 from ovenbird.loading.ollama.variants import respell
-from ovenbird.loading.readers import opening
 from ovenbird.loading.remote_file import NetworkError, RemoteFile
-from ovenbird.loading.sources import Source, Wanted
 from ovenbird.models.drafter import is_drafter
 
 if TYPE_CHECKING:
@@ -31,22 +28,9 @@ if TYPE_CHECKING:
 Report = dict[str, Any]
 
 
-def describe(wanted: Wanted, options: Options) -> Report:
-    """No weights are downloaded, and nothing is converted."""
-    if source := wanted.find():
-        return describe_source(source, options)
-    if isinstance(wanted.origin, Reference):
-        return choose(hub.Repository(wanted.origin), wanted.origin, options)[1]
-    from ovenbird.loading.ollama.registry import Registry
-
-    assert isinstance(wanted.origin, Name)
-    with closing(Registry(wanted.origin)) as registry:
-        return describe_in_registry(registry, options)
-
-
-def describe_source(source: Source, options: Options) -> Report:
-    with opening(source, options) as reader:
-        return reader.describe(source, options)
+def refuse_if_unrunnable(report: Report) -> None:
+    if "cannot_run" in report:
+        raise ModelError(f"{report['name']} {verdict(report)}")
 
 
 def describe_in_registry(registry: "Registry", options: Options) -> Report:

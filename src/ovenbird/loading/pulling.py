@@ -12,11 +12,24 @@ from ovenbird.loading.description import verdict
 from ovenbird.loading.hub_files import Reference
 from ovenbird.loading.ollama import store
 from ovenbird.loading.ollama.name import Name
-from ovenbird.loading.readers import opening
+from ovenbird.loading.readers import describe_source, opening
 from ovenbird.loading.remote_file import NetworkError
 from ovenbird.loading.sources import Source, Wanted
 
 Say = Callable[[str], object]
+
+
+def describe(wanted: Wanted, options: Options) -> preview.Report:
+    """What a pull would find. No weights are downloaded, and nothing is converted."""
+    if source := wanted.find():
+        return describe_source(source, options)
+    if isinstance(wanted.origin, Reference):
+        return preview.choose(hub.Repository(wanted.origin), wanted.origin, options)[1]
+    from ovenbird.loading.ollama.registry import Registry
+
+    assert isinstance(wanted.origin, Name)
+    with closing(Registry(wanted.origin)) as registry:
+        return preview.describe_in_registry(registry, options)
 
 
 def pull(wanted: Wanted, options: Options, say: Say) -> Source:
@@ -118,7 +131,6 @@ def _is_same_in_ollamas_store(wanted: Wanted, layers: list[store.Layer]) -> bool
 
 
 def _announce(report: preview.Report, say: Say) -> None:
-    if "cannot_run" in report:
-        raise ModelError(f"{report['name']} {verdict(report)}")
+    preview.refuse_if_unrunnable(report)
     download = f"{readable_size(report['download'])} to download" if report["download"] else "up to date"
     say(f"{report['name']} ({download}) {verdict(report)}")

@@ -57,7 +57,7 @@ def load_model(model: str | os.PathLike[str], options: Options) -> Model:
 
 
 def load_vocabulary(model: str | os.PathLike[str]) -> Vocabulary:
-    source = locate(model)
+    source = locate(model, must_run=False)
     has_tokenizer = any((source.path / name).exists() for name in ("tokenizer.json", "tekken.json"))  # perhaps no model
     return _reader_of(CHECKPOINT if has_tokenizer else source.format, source.path).load_vocabulary(source)
 
@@ -70,6 +70,11 @@ def opening(source: Source, options: Options) -> Iterator[Reader]:
         raise OptionError(f"quantize applies to checkpoints, and {source.path} is {source.format.noun}; leave it out")
     with owned_by(source.path):
         yield reader
+
+
+def describe_source(source: Source, options: Options) -> dict[str, Any]:
+    with opening(source, options) as reader:
+        return reader.describe(source, options)
 
 
 def chat_template_of(source: Source, metadata: Mapping[str, Any], own: Template) -> Template:

@@ -107,10 +107,17 @@ class Wanted:
         return Options(**{name: value for name, value in chosen.items() if name in OPTIONS and value is not None})
 
 
-def locate(model: str | os.PathLike[str], *, revision: str | None = None, progress: Listener | None = None) -> Source:
+def locate(
+    model: str | os.PathLike[str],
+    *,
+    revision: str | None = None,
+    progress: Listener | None = None,
+    must_run: bool = True,
+) -> Source:
     """Find a model, and download one of the hub's if it is not here. `revision` is a branch, tag or commit there.
 
     Any word can be the name of a model in Ollama's registry, a mistyped one too, so only `pull` goes there.
+    A model that `must_run` is judged by its headers before its weights are downloaded.
     """
     if isinstance(model, Source) and revision is None:
         return model
@@ -125,8 +132,13 @@ def locate(model: str | os.PathLike[str], *, revision: str | None = None, progre
         cause = "no such file or folder, and no model of that name is on this machine"
         advice = f"`ovenbird list` shows those that are, and `ovenbird pull {wanted.typed}` asks Ollama's registry"
         raise ModelError(f"{wanted.typed}: {cause}; {advice}")
+    from ovenbird.loading import preview  # slow to import
+
     with listening(progress) if progress else nullcontext():
-        return Source(str(reference), hub.download(reference), reference=reference, named=wanted.named)
+        repository = hub.Repository(reference)
+        if must_run:
+            preview.refuse_if_unrunnable(preview.describe_in_hub(repository, reference, Options()))
+        return Source(str(reference), repository.download(reference), reference=reference, named=wanted.named)
 
 
 def named_model(model: str | os.PathLike[str]) -> NamedModel | None:

@@ -14,10 +14,11 @@ from ovenbird import OptionError, OvenbirdError, Reply
 from ovenbird.base.memory import BUDGET
 from ovenbird.base.options import Options
 from ovenbird.formats.open_file import FileStamp
-from ovenbird.loading import hub, preview
+from ovenbird.loading import hub
 from ovenbird.loading.config_file import config_path, read_config
 from ovenbird.loading.description import verdict
 from ovenbird.loading.ollama.name import plain
+from ovenbird.loading.readers import describe_source
 from ovenbird.loading.sources import Source, Wanted, locate
 from ovenbird.server.card import EMBEDDING_JOBS, LANGUAGE_JOBS, SPEECH_JOBS
 from ovenbird.server.config import FIRST_STEPS, KEEP_ALIVE_SECONDS, Models
@@ -269,6 +270,6 @@ def _say_if_short(served: Served[Any]) -> None:
     """For a model that is not loaded at the start, but should be known then to lack memory."""
     source = served.opener.source
     with suppress(OvenbirdError):  # Its first request hears what is wrong.
-        report = preview.describe_source(source, Wanted(served.name, source.path).options(served.opener.options))
+        report = describe_source(source, Wanted(served.name, source.path).options(served.opener.options))
         if (memory := report.get("memory")) and memory["context_that_fits"] < memory["context_length"]:
             log.warning("%s %s", served.name, verdict(report))

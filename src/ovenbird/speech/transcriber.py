@@ -59,7 +59,7 @@ class Transcriber:
         own = with_own_options(model, given)
         chosen = {name: own[name] for name in given if own[name] is not None}
         options = Options(**chosen)
-        source = locate(model)
+        source = locate(model, must_run=False)
         if source.format.speech:
             self._take(WhisperRecogniser(source, options))
         else:
