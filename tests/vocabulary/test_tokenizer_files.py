@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from ovenbird import ModelError
 from ovenbird.chat.template.chat_template import template_source
 from ovenbird.formats.gguf import read_gguf
+from ovenbird.loading.sources import locate
 from ovenbird.vocabulary.importers.tokenizer_files import (
     metadata_from_folder,
     metadata_from_json,
@@ -19,7 +20,7 @@ from ovenbird.vocabulary.importers.tokenizer_files import (
 )
 from ovenbird.vocabulary.pretokenizers import FAMILIES
 from ovenbird.vocabulary.vocabulary import Vocabulary
-from tests.support import ROOT, fixture_path
+from tests.support import ROOT, SMOLLM, fixture_path
 
 TEXTS = ["Hello, world!", "The quick  brown fox\n\njumps 1234567 times", "naïve 你好 🦙", "x  "]
 PROSE = (ROOT / "LICENSE").read_text("utf-8").splitlines()
@@ -108,6 +109,50 @@ def test_published_patterns_are_recognised_and_add_no_bos(pattern, behavior, who
     vocabulary = Vocabulary.from_metadata(metadata, folder)
     assert metadata["tokenizer.ggml.pre"] == name
     assert (vocabulary.bos is None, vocabulary.add_bos) == (False, False)
+
+
+def in_sequence(*stages):
+    return {"type": "Sequence", "pretokenizers": list(stages)}
+
+
+def split_at(pattern):
+    return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+
+
+SPELL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": False}
+DIGITS = {"type": "Digits", "individual_digits": True}
+PUNCTUATION = {"type": "Punctuation", "behavior": "Contiguous"}
+
+
+@pytest.mark.parametrize(
+    "stages",
+    [
+        (split_at(O200K), PUNCTUATION, DIGITS, SPELL),
+        (PUNCTUATION, SPELL | {"use_regex": True}, DIGITS),  # which cuts inside characters, as some bytes spell "²"
+        (split_at(r"\p{L}{1,3}|\s\S"), SPELL),
+        (split_at(r"[^.]+"), SPELL),  # whose words run across spaces, so a long text cannot be cut at one
+    ],
+)
+def test_an_unknown_pre_tokenizer_gives_the_tokens_of_the_library(stages):
+    from tokenizers import Tokenizer
+
+    description = json.loads((locate(SMOLLM).path / "tokenizer.json").read_text("utf-8"))
+    text = json.dumps(description | {"pre_tokenizer": in_sequence(*stages)})
+    metadata = metadata_from_json(text, "x")
+    assert "tokenizer.ggml.pre_tokenizer_json" in metadata
+    vocabulary, original = Vocabulary.from_metadata(metadata, "x"), Tokenizer.from_str(text)
+    for sample in (*TEXTS, "x² ½ ü¹ 你好，世界12。 it's 3.14!!", " ".join(PROSE) * 3):
+        assert vocabulary.encode(sample) == original.encode(sample).ids
+
+
+@pytest.mark.parametrize("pattern", ["(a+)+b", r"(a)\1", "a*a*a*a*b", "(?:a|aa){2,}b"])
+def test_a_pattern_that_could_backtrack_without_end_is_refused_from_a_gguf_file_too(pattern):
+    rules = in_sequence(split_at(pattern + "|."), SPELL)
+    with pytest.raises(ModelError, match="repeats a group"):
+        metadata_from_json(json.dumps(toy_description(pre_tokenizer=rules)), "x")
+    metadata = metadata_from_json(json.dumps(toy_description()), "x")
+    with pytest.raises(ModelError, match="repeats a group"):
+        Vocabulary.from_metadata(metadata | {"tokenizer.ggml.pre_tokenizer_json": json.dumps(rules)}, "x")
 
 
 @pytest.mark.parametrize(

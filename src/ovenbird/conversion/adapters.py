@@ -19,13 +19,15 @@ from ovenbird.loading.tuning import HEAD, TABLE, Change, Rows, Tuning
 from ovenbird.models import build_model
 from ovenbird.models.convert.conversion import Planned
 from ovenbird.vocabulary.importers.tokenizer_files import metadata_from_folder
+from ovenbird.vocabulary.own_pretokenizer import RULES_FIELD
+from ovenbird.vocabulary.vocabulary import KEY_PREFIX
 
 log = logging.getLogger(__name__)
 
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _TOKENS = "tokenizer.ggml.tokens"
 _ENDS = "tokenizer.ggml.eos_token_ids"
-_VOCABULARY_KEYS = tuple(f"tokenizer.ggml.{key}" for key in ("model", "pre", "scores", "merges", "token_type"))
+_VOCABULARY_KEYS = tuple(KEY_PREFIX + key for key in ("model", "pre", RULES_FIELD, "scores", "merges", "token_type"))
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -61,7 +61,7 @@ def merge(word: str, rank: Rank) -> list[str]:
 
 def byte_level_encoder(find: Find, rank: Rank, pre: PreTokenizer) -> Encoder:
     def encode_word(word: str) -> list[int]:
-        spelled = spell_bytes(word.encode())
+        spelled = spell_bytes(word.encode(errors="surrogateescape"))
         if pre.whole_words and (token := find(spelled)) is not None:
             return [token]
         parts = ((part, find(part)) for part in merge(spelled, rank))

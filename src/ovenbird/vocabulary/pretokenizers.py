@@ -1,6 +1,7 @@
 """How each family of BPE vocabularies cuts text into words, by the name in `tokenizer.ggml.pre`.
 
-To add one, add a row to `FAMILIES`. A checkpoint has no such name, and gets the row that cuts a test text as it does.
+To add one, add a row to `FAMILIES`. A checkpoint has no such name, and gets the row that cuts a test text as it does,
+or else keeps its own rules (`own_pretokenizer.py`).
 Characters that only recent versions of Unicode assign may be cut otherwise than by llama.cpp.
 """
 
@@ -35,8 +36,11 @@ class PreTokenizer:
         seam = re.compile(self.seam)
         while start < len(text):
             end = found.start() if (found := seam.search(text, start + _PIECE)) else len(text)
-            yield from (word for word, _ in self._splitter.pre_tokenize_str(text[start:end]))
+            yield from self._words(text[start:end])
             start = end
+
+    def _words(self, text: str) -> Iterator[str]:
+        return (word for word, _ in self._splitter.pre_tokenize_str(text))
 
     @cached_property
     def _splitter(self) -> Any:

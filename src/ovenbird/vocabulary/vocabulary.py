@@ -18,6 +18,7 @@ from ovenbird.base.errors import InputError
 from ovenbird.formats.fields import Fields
 from ovenbird.formats.gguf_header import Strings
 from ovenbird.vocabulary import encoders
+from ovenbird.vocabulary.own_pretokenizer import RULES_FIELD, own_pre_tokenizer
 from ovenbird.vocabulary.pretokenizers import PRE_TOKENIZERS, PreTokenizer
 from ovenbird.vocabulary.special_tokens import (
     ENDINGS,
@@ -277,7 +278,12 @@ class Vocabulary:
             name = "default"
         if not isinstance(name, str) or name not in PRE_TOKENIZERS:
             raise self._fields.unsupported(f"the pre-tokenizer {name!r:.60}", "docs/text.md links to those that are")
-        return PRE_TOKENIZERS[name]
+        if (own := self._fields.values.get(KEY_PREFIX + RULES_FIELD)) is None:
+            return PRE_TOKENIZERS[name]
+        try:
+            return own_pre_tokenizer(str(own), PRE_TOKENIZERS[name], self._fields.source)
+        except ValueError as error:
+            raise self._fields.damaged(f"the field {KEY_PREFIX}{RULES_FIELD} cannot be used: {error!s:.200}") from error
 
     def _read_space_rule(self) -> str:
         """Where text gets a space before it: "always" also means after each control or added token."""

@@ -1,16 +1,17 @@
 """A tokenizer.json or a SentencePiece model, read into the terms of GGUF."""
 
 import json
-from collections.abc import Iterator
 from dataclasses import dataclass
+from difflib import SequenceMatcher
 from typing import Any
 
 import numpy as np
 
 from ovenbird.base.errors import ModelError
+from ovenbird.vocabulary.own_pretokenizer import RULES_FIELD, OwnPreTokenizer, own_pre_tokenizer, steps
 from ovenbird.vocabulary.pretokenizers import FAMILIES
 from ovenbird.vocabulary.special_tokens import TokenType, looks_like_control
-from ovenbird.vocabulary.spelling import BYTE_TOKEN, SPACE_MARK, spell_bytes
+from ovenbird.vocabulary.spelling import BYTE_TOKEN, SPACE_MARK
 from ovenbird.vocabulary.vocabulary import KEY_PREFIX
 
 MAX_TOKENS = 1 << 21
@@ -123,7 +124,7 @@ def table_from_json(description: dict[str, Any], source: object) -> TokenTable:
         understood = _read_wordpiece(table, normalizers)
     elif any(step["type"] == "ByteLevel" for step in steps(description.get("pre_tokenizer"))):
         understood = {"NFC"}
-        table.fields |= {"model": "gpt2", "pre": _identify(description, source), "merges": _merges(model)}
+        table.fields |= {"model": "gpt2", **_identify(description, source), "merges": _merges(model)}
     else:
         understood = _read_character_bpe(table, description, normalizers)
     if "NFC" in normalizers:
@@ -169,34 +170,29 @@ def _read_character_bpe(table: TokenTable, description: dict[str, Any], normaliz
     return {"Prepend", "Replace"}
 
 
-def _identify(description: dict[str, Any], source: object) -> str:
-    """The name of the pre-tokenizer that behaves like this one; the same rule can be written in many ways."""
-    from tokenizers import Tokenizer
-
-    bare = {"model": {"type": "BPE", "vocab": {}, "merges": []}, "pre_tokenizer": description["pre_tokenizer"]}
-    try:
-        splitter = Tokenizer.from_str(json.dumps(bare)).pre_tokenizer
-    except Exception as error:  # the library raises nothing narrower
-        raise ValueError(error) from error
-    words = [word for word, _ in splitter.pre_tokenize_str(_PROBE)]
+def _identify(description: dict[str, Any], source: object) -> dict[str, str]:
+    """The fields that name the family which behaves like this pre-tokenizer; a rule can be written in many ways."""
+    rules = json.dumps(description["pre_tokenizer"])
+    words = list(OwnPreTokenizer((), description=rules, source=str(source)).split(_PROBE))
     whole_words = bool(description["model"].get("ignore_merges"))
-    for names, family in sorted(FAMILIES.items(), key=lambda row: row[1].whole_words != whole_words):
-        if family.byte_level and [spell_bytes(word.encode()) for word in family.split(_PROBE)] == words:
-            return names.split()[0]
-    raise _unsupported(source, f"the pre-tokenizer {json.dumps(description['pre_tokenizer']):.300}")
+    families = {names.split()[0]: family for names, family in FAMILIES.items() if family.byte_level}
+    names = sorted(families, key=lambda name: families[name].whole_words != whole_words)
+    if same := next((name for name in names if list(families[name].split(_PROBE)) == words), None):
+        return {"pre": same}
+
+    def likeness(name: str) -> float:
+        return SequenceMatcher(None, list(families[name].split(_PROBE)), words, autojunk=False).ratio()
+
+    nearest = max((name for name in names if families[name].whole_words == whole_words), key=likeness)
+    try:
+        own_pre_tokenizer(rules, families[nearest], source)
+    except ValueError as error:
+        raise _unsupported(source, f"the pre-tokenizer {rules:.300} ({error})") from error
+    return {"pre": nearest, RULES_FIELD: rules}
 
 
 def _merges(model: dict[str, Any]) -> list[str]:
     return [merge if isinstance(merge, str) else " ".join(merge) for merge in model["merges"]]
-
-
-def steps(stage: dict[str, Any] | None) -> Iterator[dict[str, Any]]:
-    """The parts of one stage of a tokenizer.json, which may be a sequence of sequences."""
-    if stage and stage["type"] == "Sequence":
-        for inner in stage.get("normalizers") or stage.get("pretokenizers") or stage.get("processors") or []:
-            yield from steps(inner)
-    elif stage:
-        yield stage
 
 
 def _unsupported(source: object, what: str) -> ModelError:

@@ -10,8 +10,9 @@ import numpy as np
 
 from ovenbird.base.errors import ModelError, OvenbirdError
 from ovenbird.vocabulary.importers.tekken import describe_tekken, tekken_settings
-from ovenbird.vocabulary.importers.token_table import TokenTable, steps, table_from_json, table_from_sentencepiece
+from ovenbird.vocabulary.importers.token_table import TokenTable, table_from_json, table_from_sentencepiece
 from ovenbird.vocabulary.importers.unigram_table import is_unigram, table_from_unigram
+from ovenbird.vocabulary.own_pretokenizer import steps
 from ovenbird.vocabulary.special_tokens import TokenType
 from ovenbird.vocabulary.spelling import spell_bytes
 

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from ovenbird.base.errors import ModelError
-from ovenbird.vocabulary.importers.token_table import TokenTable, steps
+from ovenbird.vocabulary.importers.token_table import TokenTable
+from ovenbird.vocabulary.own_pretokenizer import steps
 from ovenbird.vocabulary.special_tokens import TokenType
 from ovenbird.vocabulary.spelling import SPACE_MARK
 from ovenbird.vocabulary.unigram import NORMALIZERS
