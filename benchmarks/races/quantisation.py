@@ -17,7 +17,7 @@ TEXTS = {"calibration": ("specialnames",), "judging": ("execmodel", "debugger")}
 SOURCES = {"SmolLM2-135M": "HuggingFaceTB/SmolLM2-135M-Instruct", "GPT-2": "openai-community/gpt2"}
 TYPES = (("SmolLM2-135M", "Q4_0"), ("GPT-2", "Q4_K_M"), ("GPT-2", "Q3_K_M"))
 SMALL_MODEL = "SmolLM2-135M"
-SIZED_RIVAL = "IQ4_NL"  # the finest of llama.cpp's types at 4.5 bits for rows that are too short for K types
+SIZED_RIVALS = ("IQ4_NL", "IQ4_XS", "Q4_0", "Q3_K_M", "IQ3_M", "Q4_K_S")  # the first sets the size
 WITH_MATRIX = "llama.cpp with an importance matrix"
 
 
@@ -58,8 +58,11 @@ def self_calibrated(tools: LlamaTools, kind: str) -> Result:
 
 
 def sized(tools: LlamaTools) -> Result:
-    size = tools.rival(SIZED_RIVAL, calibrated=True).stat().st_size
-    return _race(tools, "by `--size`", SIZED_RIVAL, 0.8, size=size, calibration=tools.calibration)
+    """Against the best of llama.cpp's files that are at most 1% larger, at that file's size."""
+    sizes = {kind: tools.rival(kind, calibrated=True).stat().st_size for kind in SIZED_RIVALS}
+    fitting = [kind for kind in SIZED_RIVALS if sizes[kind] <= 1.01 * sizes[SIZED_RIVALS[0]]]
+    best = min(fitting, key=lambda kind: tools.rival_divergence(kind, calibrated=True))
+    return _race(tools, "by `--size`", best, 0.8, size=sizes[best], calibration=tools.calibration)
 
 
 def _race(tools: LlamaTools, how: str, kind: str, target: float, **options: object) -> Result:
