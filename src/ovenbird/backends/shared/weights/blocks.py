@@ -7,6 +7,7 @@ operators, `to` and `view`, and the instruction set's `from_half` and `gather`.
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from ovenbird.backends.shared.language import F32, I8, I16, I32, Index, Type, Value, bits_of, isa
 from ovenbird.backends.shared.weights import bit_fields
@@ -31,8 +32,24 @@ class Field:
         return bits_of(self.element) // 8 * self.count
 
 
+class _Blocked:
+    """A type whose blocks hold `values` weights in these `fields`."""
+
+    values: int
+    fields: tuple[Field, ...]
+
+    @property
+    def runs(self) -> int:
+        return self.values // RUN
+
+    @property
+    def size(self) -> int:
+        """Bytes in a block of the file."""
+        return sum(each.size for each in self.fields)
+
+
 @dataclass(frozen=True, eq=False)
-class Quant:
+class Quant(_Blocked):
     """A quant type: the fields of its blocks, and how to read weights from them.
 
     weight = scale * (table[integer] - offset) - minimum, with a scale and a minimum for each `group` weights.
@@ -53,15 +70,6 @@ class Quant:
     offset: float = field(default=0, repr=False)
     table: tuple[int, ...] = field(default=(), repr=False)
     factors: Callable[["Block", int], Scaling] | None = field(default=None, repr=False)
-
-    @property
-    def runs(self) -> int:
-        return self.values // RUN
-
-    @property
-    def size(self) -> int:
-        """Bytes in a block of the file."""
-        return sum(each.size for each in self.fields)
 
 
 class Block(ABC):
@@ -98,25 +106,17 @@ class Float:
 
 
 @dataclass(frozen=True, eq=False)
-class Fp8:
+class Fp8(_Blocked):
     """Blocks of `values` 8-bit floats, two to an element, after a float32 scale if they are `scaled`."""
 
     name: str
     values: int = field(repr=False)
     scaled: bool = field(default=True, repr=False)
 
-    @property
-    def fields(self) -> tuple[Field, ...]:
+    @cached_property
+    def fields(self) -> tuple[Field, ...]:  # type: ignore[override]
         pairs = Field("pairs", I16, self.values // 2)
         return (Field("d", F32), pairs) if self.scaled else (pairs,)
-
-    @property
-    def runs(self) -> int:
-        return self.values // RUN
-
-    @property
-    def size(self) -> int:
-        return sum(each.size for each in self.fields)
 
     def scale(self, block: Block) -> Value:
         """For weights that were read as `E4M3_IN_HALF`."""
