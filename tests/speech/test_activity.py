@@ -3,7 +3,7 @@ from functools import partial
 import numpy as np
 import pytest
 
-from ovenbird.speech.activity import Detector
+from ovenbird.speech.activity import Activity, Detector
 from ovenbird.speech.passages import Doubt, first_passage
 from tests.speech.sounds import clatter, music, noise, ringing, samples_of, tone
 from tests.support import fixture_path
@@ -49,6 +49,23 @@ def test_speech_is_found_however_faint(gain, background):
     assert 5 < found[0] < 5.5
     assert 15 < found[-1] < 16
     assert np.diff(found).max() < 2
+
+
+def activity_of(*parts):
+    """Each part is a kind and a number of frames. The detector finds no voice in a `soft` word."""
+    kinds = np.concatenate([[kind] * frames for kind, frames in parts])
+    return Activity(np.ones(len(kinds), bool), kinds == "voice", np.where(kinds == "quiet", -40.0, 0.0))
+
+
+def test_a_soft_first_word_after_music_is_heard_with_the_speech():
+    activity = activity_of(("music", 500), ("quiet", 20), ("soft", 30), ("quiet", 6), ("soft", 20), ("voice", 300))
+    before = first_passage(activity)
+    assert (before.doubt, before.stop) == (Doubt.SOUND, pytest.approx(500, abs=5))
+
+
+@pytest.mark.parametrize(("frames", "doubt"), [(11, Doubt.SOUND), (40, Doubt.VOICE)])
+def test_a_brief_glide_amid_music_is_no_voice(frames, doubt):
+    assert first_passage(activity_of(("music", 50), ("voice", frames), ("music", 500))).doubt == doubt
 
 
 def test_a_window_that_grows_and_moves_finds_what_one_scan_does():

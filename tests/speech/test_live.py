@@ -66,8 +66,9 @@ def test_real_speech_at_48_khz_with_provisional_text_and_word_times(tiny):
 
 
 @pytest.mark.peers
-def test_whisper_base_gives_the_words_of_the_whole_file():
-    samples = at_rate(fixture_path("audio/jfk.flac"), 48_000)
+@pytest.mark.parametrize("name", ["jfk.flac", "story.ogg"])
+def test_whisper_base_gives_the_words_of_the_whole_file(name):
+    samples = at_rate(fixture_path(f"audio/{name}"), 48_000)
     with Transcriber(BASE, quantize="q8_0", threads=1) as base:
         whole = words(base.transcribe(samples, sample_rate=48_000).text).split()
         segments, delays = listen(base, samples, 48_000)

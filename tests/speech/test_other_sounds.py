@@ -7,7 +7,7 @@ import pytest
 
 from ovenbird import Transcriber
 from ovenbird.formats.sound import SAMPLE_RATE
-from tests.speech.sounds import BASE, TINY, noise, ringing, samples_of, words
+from tests.speech.sounds import BASE, JFK, TINY, clatter, music, noise, ringing, samples_of, words
 from tests.speech.test_activity import OTHER_SOUNDS
 from tests.support import fixture_path
 
@@ -46,6 +46,25 @@ def test_before_and_between_speech(model, name):
     assert transcript.language == "de"
     check(alone, [segment for segment in transcript.segments if segment.start < again - 2], 8)
     check(alone, [segment for segment in transcript.segments if segment.start >= again - 2], again)
+
+
+@pytest.mark.peers
+@pytest.mark.parametrize("model", [BASE], indirect=True)
+def test_music_that_passes_for_a_voice_neither_repeats_nor_hides_the_words(model):
+    transcriber, alone = model
+    singing = music(15, beat=0.5, vibrato=0.03)
+    samples = np.concatenate([singing[: 10 * SAMPLE_RATE], GERMAN, singing[-7 * SAMPLE_RATE :], GERMAN])
+    assert words(transcriber.transcribe(samples).text) == words(f"{alone.text} {alone.text}")
+
+
+@pytest.mark.peers
+@pytest.mark.parametrize("model", [BASE], indirect=True)
+def test_a_timestamp_in_whole_seconds_does_not_cut_off_the_last_word(model):
+    transcriber, _ = model
+    speech = samples_of(fixture_path("audio/jfk.flac"))
+    transcript = transcriber.transcribe(np.concatenate([clatter(15)[:160_000], speech, clatter(15)[-112_000:]]))
+    assert words(transcript.text) == JFK
+    assert transcript.segments[-1].end == pytest.approx(20.6, abs=0.3)
 
 
 @pytest.mark.parametrize("model", [TINY], indirect=True)

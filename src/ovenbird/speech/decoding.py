@@ -25,8 +25,8 @@ _LATEST_FIRST_TIMESTAMP = 50
 _SURE_LOGPROB = -0.7
 _UNSURE_LOGPROB = -1.0
 _LIKELY_NO_SPEECH = 0.6
-_EVEN_ODDS = 0.5
 _UNLIKELY_NO_SPEECH = 0.35
+_SURE_SPEECH = 0.1
 _CLEAR_LANGUAGE = 0.7
 _GLANCED_TOKENS_PER_FRAME = 0.08
 # Text that compresses this well is a loop. People repeat themselves too, but then they stop, so text that ends is
@@ -82,7 +82,8 @@ class Reading:
 
     @property
     def is_clearly_speech(self) -> bool:
-        return self.no_speech_prob <= _LIKELY_NO_SPEECH and self.avg_logprob > _SURE_LOGPROB
+        least = _UNSURE_LOGPROB if self.no_speech_prob < _SURE_SPEECH else _SURE_LOGPROB
+        return self.no_speech_prob <= _LIKELY_NO_SPEECH and self.avg_logprob > least
 
 
 class _Opening(NamedTuple):
@@ -98,7 +99,7 @@ class _Opening(NamedTuple):
             case Doubt.WORD:
                 return True
             case Doubt.VOICE:
-                return self.no_speech_prob < max(_EVEN_ODDS, self.language_prob or _LIKELY_NO_SPEECH)
+                return self.no_speech_prob < max(_LIKELY_NO_SPEECH, self.language_prob or 0)
             case Doubt.SOUND:
                 return self.no_speech_prob < _UNLIKELY_NO_SPEECH and (self.language_prob or 1) > _CLEAR_LANGUAGE
 
@@ -146,8 +147,9 @@ class Decoder:
         """The first that does not fail, or else the best one."""
         opening = self._opening(window, task)
         no_speech_prob, language, language_prob = opening
+        nothing = Reading([], True, language, task.temperature, 0.0, 0.0, no_speech_prob)
         if not opening.overcomes(task.doubt):
-            return Reading([], True, language, task.temperature, 0.0, 0.0, no_speech_prob)
+            return nothing
         prefix = self._prefix(task, language)
         tries: list[Reading] = []
         for temperature in (task.temperature, *(warmer for warmer in _TEMPERATURES if warmer > task.temperature)):
@@ -168,6 +170,8 @@ class Decoder:
                 language_prob=language_prob or 1.0,
                 is_complete=found.ended and not timestamps % 2,
             )
+            if reading.failed and task.doubt == Doubt.SOUND:
+                return nothing
             if not reading.failed or not reading.is_speech:
                 return reading
             tries.append(reading)

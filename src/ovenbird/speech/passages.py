@@ -14,7 +14,10 @@ from ovenbird.speech.activity import SECOND, Activity, runs
 LONG_PAUSE = 2 * SECOND  # which ends a passage
 MARGIN = SECOND // 2  # of whatever is around speech, for the soft sounds at its edges
 _NEARBY = 5 * SECOND // 2  # sound that adjoins speech, and ends this near to it, is taken for more of it
+_SOFT_WORDS = SECOND  # that the detector may miss at either end of speech
+_BRIEF_QUIET = SECOND // 10
 _LONGEST_WORD = 5 * SECOND // 2
+_SHORTEST_VOICE = SECOND // 5  # amid other sound; music has briefer glides
 _CONSONANT = SECOND // 4
 _SMEAR = 2  # a frame's level takes in its neighbours
 _PAUSE_DB = 12  # below the speech
@@ -25,7 +28,7 @@ class Doubt(Enum):
 
     WORD = auto()  # a brief voice amid quiet; Whisper doubts that even when it is real
     VOICE = auto()
-    SOUND = auto()  # with no voice in it
+    SOUND = auto()  # with next to no voice in it
 
 
 class Passage(NamedTuple):
@@ -49,23 +52,33 @@ def first_passage(activity: Activity) -> Passage | None:
     start, stop = _extent(activity, voice, sounds)
     if before := [sound for sound in sounds if sound.start < start]:
         return Passage(before[0].start, min(before[-1].stop, start), Doubt.SOUND, False)
-    is_word = stop - start < _LONGEST_WORD and not activity.sound[stop : stop + 1].any()
-    return Passage(start, stop, Doubt.WORD if is_word else Doubt.VOICE, length - voice.stop < LONG_PAUSE)
+    doubt = Doubt.VOICE if len(voice) >= _SHORTEST_VOICE else Doubt.SOUND
+    if stop - start < _LONGEST_WORD and not activity.sound[stop : stop + 1].any():
+        doubt = Doubt.WORD
+    return Passage(start, stop, doubt, length - voice.stop < LONG_PAUSE)
 
 
 def _extent(activity: Activity, voice: range, sounds: list[range]) -> tuple[int, int]:
     """The frames to hear for a stretch of speech. `sounds` are the runs of any sound."""
     length = len(activity.sound)
     first, last = (next(sound for sound in sounds if frame in sound) for frame in (voice[0], voice[-1]))
-    start = first.start if voice.start - first.start < _NEARBY else voice.start - MARGIN
-    stop = last.stop if last.stop - voice.stop < LONG_PAUSE else voice.stop + MARGIN
-    # The end of a loud sound would be heard as a part of the first word, so any quiet after it is the better start.
+    start = first.start if voice.start - first.start < _NEARBY else voice.start - _SOFT_WORDS
+    stop = last.stop if last.stop - voice.stop < LONG_PAUSE else voice.stop + _SOFT_WORDS
     quiet = _is_quiet(activity)
     if start > 0:
-        start += max(0, int(quiet[start : min(voice.start, start + MARGIN) + 1].argmax()) - _SMEAR)
+        start += max(0, _other_sound(quiet[start : min(voice.start, start + _SOFT_WORDS) + 1]) - _SMEAR)
     if stop < length:
-        stop -= int(quiet[max(voice.stop, stop - MARGIN) - 1 : stop][::-1].argmax())
+        stop -= _other_sound(quiet[max(voice.stop, stop - _SOFT_WORDS) - 1 : stop][::-1])
     return start, stop
+
+
+def _other_sound(quiet: np.ndarray) -> int:
+    """Of frames that lead up to speech, how many are another sound's, which would be heard as a part of the first word.
+
+    It ends at the longest quiet. A brief one may lie between two words.
+    """
+    longest = max(runs(quiet), key=len, default=range(0))
+    return longest.start if len(longest) >= _BRIEF_QUIET else 0
 
 
 def _is_quiet(activity: Activity) -> np.ndarray:

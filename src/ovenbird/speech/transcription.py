@@ -7,6 +7,8 @@ from typing import Protocol
 import numpy as np
 
 from ovenbird.formats.sound import SAMPLE_RATE
+from ovenbird.models.mel import HOP
+from ovenbird.speech.activity import runs
 from ovenbird.speech.decoding import Reading, Task
 from ovenbird.speech.passages import Doubt
 from ovenbird.speech.pauses import Cuts
@@ -80,6 +82,13 @@ class Transcription:
         is_telling = stretch.heard_with + stretch.length > _TELLING_SAMPLES
         if stretch.reading.language_prob > (_LIKELY_LANGUAGE if is_telling else _SURE_LANGUAGE):
             self.task = replace(self.task, language=language)
-        numbered = enumerate(stretch.phrases, self._count)
+        numbered = enumerate(_to_the_last_word(stretch), self._count)
         self._count += len(stretch.phrases)
         return [segment_of(number, stretch, phrase, self.cuts) for number, phrase in numbered]
+
+
+def _to_the_last_word(stretch: Stretch) -> list[Phrase]:
+    """Its phrases. Whisper's times are often whole seconds, so the last may end amid speech that is not read again."""
+    *earlier, last = stretch.phrases
+    ends = [run.stop * HOP for run in runs(stretch.speech) if last.end // HOP in run]
+    return [*earlier, last._replace(end=max([last.end, *(end for end in ends if end <= stretch.length)]))]

@@ -23,6 +23,7 @@ _TIMESTAMP_STEP = FRAMES_PER_POSITION * HOP
 _MAX_CHARACTERS_PER_TOKEN = 64
 _SLOW_TOKEN = 2 * SAMPLE_RATE // 5
 _SLACK = SAMPLE_RATE
+_LONG_TAIL = 2 * SAMPLE_RATE
 
 
 class WhisperRecogniser:
@@ -59,8 +60,12 @@ class WhisperRecogniser:
         if len(task.prompt) + len(written) > self._model.context * 2 // 3:
             task = replace(task, prompt=())  # the words so far show the spelling too, and there must be room for more
         reading, phrases = self._read(samples, task, written)
-        if not task.aligns and any(map(_is_sparse, phrases)):
+        ends_early = bool(phrases) and reading.is_complete and len(samples) - phrases[-1].end > _LONG_TAIL
+        if not task.aligns and (ends_early or any(map(_is_sparse, phrases))):
             reading, phrases = self._read(samples, replace(task, aligns=True), written)
+        if ends_early and phrases[-1].words[-1].end > phrases[-1].end + _LONG_TAIL:
+            # The timestamps have skipped some music. Left so, the same words would be read again where they are.
+            phrases = [_around_its_words(phrase._replace(end=len(samples))) for phrase in phrases]
         phrases = [_around_its_words(phrase) if _is_sparse(phrase) else phrase for phrase in phrases]
         return reading, phrases if task.aligns else [phrase._replace(words=()) for phrase in phrases]
 
