@@ -1,20 +1,24 @@
 """Our quantised files against `llama-quantize`'s, at no larger a size. llama.cpp runs both, and does the measuring.
 
 Both sides calibrate on one text and are judged on another, each 4,096 tokens of the manual that comes with Python.
-Nothing here is timed.
+The time in a note is that of one conversion, with no peer.
 """
 
 from collections.abc import Iterator
 from pydoc_data.topics import topics
 
-from benchmarks.harness import Result, Setup
+from benchmarks.harness import Result, Setup, seconds
 from benchmarks.llama_tools import LlamaTools
 from ovenbird import Tokenizer
 from ovenbird.conversion import convert
 
 TOKENS = 4096
 TEXTS = {"calibration": ("specialnames",), "judging": ("execmodel", "debugger")}
-SOURCES = {"SmolLM2-135M": "HuggingFaceTB/SmolLM2-135M-Instruct", "GPT-2": "openai-community/gpt2"}
+SOURCES = {
+    "SmolLM2-135M": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "SmolLM2-1.7B": "HuggingFaceTB/SmolLM2-1.7B-Instruct",
+    "GPT-2": "openai-community/gpt2",
+}
 TYPES = (("SmolLM2-135M", "Q4_0"), ("GPT-2", "Q4_K_M"), ("GPT-2", "Q3_K_M"))
 SMALL_MODEL = "SmolLM2-135M"
 SIZED_RIVALS = ("IQ4_NL", "IQ4_XS", "Q4_0", "Q3_K_M", "IQ3_M", "Q4_K_S")  # the first sets the size
@@ -68,7 +72,7 @@ def sized(tools: LlamaTools) -> Result:
 def _race(tools: LlamaTools, how: str, kind: str, target: float, **options: object) -> Result:
     with_matrix = "calibration" in options
     ours = tools.model.with_suffix(f".{kind}-{how.split()[-1].strip('`-')}.gguf")
-    convert(tools.model, ours, threads=tools.threads, **options)
+    took = seconds(lambda: convert(tools.model, ours, threads=tools.threads, **options))
     sizes = ours.stat().st_size, tools.rival(kind, calibrated=with_matrix).stat().st_size
     assert sizes[0] <= sizes[1], sizes
     return Result(
@@ -79,5 +83,5 @@ def _race(tools: LlamaTools, how: str, kind: str, target: float, **options: obje
         [tools.rival_divergence(kind, calibrated=with_matrix)],
         WITH_MATRIX if with_matrix else "llama.cpp",
         at_most=target,
-        note="{:.1f} and {:.1f} MiB".format(*(size / 2**20 for size in sizes)),
+        note=f"{sizes[0] / 2**20:.1f} and {sizes[1] / 2**20:.1f} MiB; made in {took:.0f} s",
     )
