@@ -98,7 +98,7 @@ class AvxVnni(X86):
 
     def read_ahead(self, tokens: int) -> int:
         # Tuned on Zen 5. With a short distance, several tokens wait for memory and then for arithmetic.
-        return 1024 if tokens <= 2 else 2048
+        return 1536 if tokens <= 2 else 2048
 
     def add_products(self, total: Value, weights: Value, x: Value) -> Value:
         name = f"llvm.x86.avx512.vpdpbusd.{32 * self.lanes}"

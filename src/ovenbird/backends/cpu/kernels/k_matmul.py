@@ -28,6 +28,7 @@ from ovenbird.backends.shared.weights.blocks import RUN, Quant
 
 TILE_TOKENS = 3
 MAX_TOKENS = 192  # in one call
+_READ_AHEAD = 2048  # bytes in each plane. On Zen 5, one token is up to 12% slower with half of that
 # The scratch memory, in rows of one vector for each plane: a block's quads, factors and floats, then the totals.
 _QUADS_AT = 0
 _FACTORS_AT = COLUMNS // 4
@@ -62,6 +63,8 @@ class KEmitter:
         self.strip = strip
         self.lanes = isa().lanes
         self.block_bytes = packed_size(quant) * self.lanes
+        self.integer_bytes = COLUMNS * quant.bits // 8 * self.lanes
+        self.factor_bytes = self.block_bytes - self.integer_bytes  # which come first, with the floats
         self.pairs = COLUMNS // quant.group // 2
         self.has_minimum = False
 
@@ -84,11 +87,8 @@ class KEmitter:
                 self._vector(_QUADS_AT + run * QUADS + index, plane).view(I32).store(quad)
             return quad
 
-        # A full tile may be followed by others, which would push the next block out of the first-level cache.
-        is_full = size == TILE_TOKENS
-        distance = self.block_bytes if is_full else isa().read_ahead(size)
-        upcoming = [self._address(block, plane) + distance for plane in range(PLANES)]
-        self._tile(read, block, 0, size, [_Stream(each, self.block_bytes, 2 if is_full else 1) for each in upcoming])
+        upcoming = [self._address(block, plane) + self.factor_bytes + _READ_AHEAD for plane in range(PLANES)]
+        self._tile(read, block, 0, size, [_Stream(each, self.integer_bytes, 1) for each in upcoming])
 
     def _later_tile(self, block: Value, token: Value, size: int) -> None:
         def read(plane: int, run: Value, index: int) -> Value:
@@ -172,6 +172,9 @@ class KEmitter:
     def _unpack_factors(self, block: Value) -> None:
         assert self.quant.factors
         with loop(0, PLANES) as plane:
+            # Memory is kept busy here too. For one token, a pause in prefetching costs up to 5%.
+            for line in range(0, self.factor_bytes, LINE):
+                (self._address(block, plane) + line + _READ_AHEAD).prefetch()
             packed = self._packed(block, plane)
             groups = [self.quant.factors(packed, group) for group in range(2 * self.pairs)]
             minimums = [each for _, each in groups if each is not None]
