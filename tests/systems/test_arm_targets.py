@@ -35,8 +35,8 @@ def routines_in_use():
     Compiler.address = lambda self, routine: routines.setdefault(routine, address(self, routine))
     for build in CASES.values():
         run_steps(g.Graph(build()), "cpu")
-    with Engine(fixture_path("models/llama/model.gguf")) as engine:  # for the kernels that read a file
-        engine.complete([1, 2, 3], max_tokens=1)
+    with Engine(fixture_path("models/qwen35/model.gguf")) as engine:  # for the kernels that read a file or copy a state
+        engine.complete(list(range(1, 20)), max_tokens=1)
     rounding = [RoundPanels(GRIDS[TensorType[name]], feeds_back=True) for name in ("Q4_K", "IQ4_NL")]
     return [*routines, ToPanels(ENCODINGS["F16"]), *rounding]
 
