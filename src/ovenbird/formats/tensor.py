@@ -177,10 +177,9 @@ class Tensor:
 
     def to_array(self) -> np.ndarray:
         """The exact values, as float32 (int32 for an integer tensor)."""
-        if self.type == TensorType.I32:
-            return self.data.view(np.int32).reshape(self.shape)
         if self.type in _NUMBERS:
-            return self.data.view(_NUMBERS[self.type]).astype(np.float32, copy=False).reshape(self.shape)
+            values = self.data.view(_NUMBERS[self.type]).reshape(self.shape)
+            return values.astype(np.float32) if self.type == TensorType.F16 else values
         if self.type in (TensorType.Q1_0, TensorType.Q2_0):  # which `gguf` cannot read
             return _dequantize_plain(self.data, self.type).reshape(self.shape)
         if self.type == TensorType.F8_E4M3:

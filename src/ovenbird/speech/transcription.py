@@ -90,5 +90,7 @@ class Transcription:
 def _to_the_last_word(stretch: Stretch) -> list[Phrase]:
     """Its phrases. Whisper's times are often whole seconds, so the last may end amid speech that is not read again."""
     *earlier, last = stretch.phrases
-    ends = [run.stop * HOP for run in runs(stretch.speech) if last.end // HOP in run]
-    return [*earlier, last._replace(end=max([last.end, *(end for end in ends if end <= stretch.length)]))]
+    for run in runs(stretch.speech):
+        if last.end // HOP in run and run.stop * HOP <= stretch.length:
+            return [*earlier, last._replace(end=run.stop * HOP)]
+    return [*earlier, last]
