@@ -155,6 +155,15 @@ def test_a_pattern_that_could_backtrack_without_end_is_refused_from_a_gguf_file_
         Vocabulary.from_metadata(metadata | {"tokenizer.ggml.pre_tokenizer_json": json.dumps(rules)}, "x")
 
 
+def test_a_plain_pattern_that_still_backtracks_too_much_is_an_error():
+    rules = in_sequence(split_at("(?:a|a)" * 40 + "[bc]|."), SPELL)
+    vocabulary = Vocabulary.from_metadata(
+        metadata_from_json(json.dumps(toy_description(pre_tokenizer=rules)), "x"), "x"
+    )
+    with pytest.raises(ModelError, match="takes too long"):
+        vocabulary.encode("a" * 50)
+
+
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [

@@ -1,6 +1,7 @@
 """A checkpoint's pre-tokenizer that is like none of the known families, run by the `tokenizers` library as it stands.
 
-Its patterns are untrusted, so only those of a plain shape are taken, which cannot backtrack exponentially.
+Its patterns are untrusted, so only those of a plain shape are taken. One that still backtracks too much over a text
+meets the library's own limit, which is an error.
 """
 
 import json
