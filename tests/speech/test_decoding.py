@@ -36,6 +36,7 @@ class ScriptedPrograms:
     """A runner. Each try at the window follows the next script, and is as sure of it as `margin` says."""
 
     model = SimpleNamespace(context=448)
+    aligning_keys = (np.ones((1500, 4)),)
 
     def __init__(self, *scripts, no_speech=False, margin=50):
         self._scripts, self._no_speech, self._margin = iter(scripts), no_speech, margin
@@ -48,6 +49,8 @@ class ScriptedPrograms:
         yield self
 
     def read_out(self, output, tokens, rows):
+        if output == "queries":
+            return np.ones((rows, 4))
         logits = np.zeros(VOCABULARY, np.float32)
         logits[[TOKENS.languages["de"], TOKENS.no_speech]] = 10, 20 * self._no_speech
         return [logits]
@@ -67,7 +70,7 @@ class ScriptedPrograms:
 
 
 def read(programs, language=None, translate=False, prompt=()):
-    return Decoder(programs, TOKENS, "toy").read(np.zeros(0), 0, Task(language, translate, prompt, 0.0))
+    return Decoder(programs, TOKENS, "toy").read(np.zeros(0), 900, Task(language, translate, prompt, 0.0))
 
 
 def test_the_prefix_has_the_prompt_the_language_and_the_task():

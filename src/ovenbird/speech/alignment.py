@@ -1,24 +1,39 @@
 """When each token is spoken. A few heads of the decoder's cross-attention follow the sound as the text is written."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 import numpy as np
 
+# In encoder positions, of which a second has 50
 _MEDIAN_WIDTH = 7
+_LONGEST_TOKEN = 50
+_LEAD = 10  # by which a token's sound may precede the peak of the attention on it
 
 
-def token_ends(queries: np.ndarray, keys: Sequence[np.ndarray]) -> list[int]:
-    """The encoder position at which each token ends, and the next is predicted.
+def token_spans(queries: np.ndarray, keys: Sequence[np.ndarray]) -> list[range]:
+    """The encoder positions at which each token is spoken.
 
-    `queries` is [tokens, heads, size], and each head's `keys` are [positions, size].
+    `queries` is [tokens, heads, size], and each head's `keys` are [positions, size]. A token's query attends to the
+    sound of the next token, so nothing is known of the first.
     """
-    affinity = np.zeros((len(queries), len(keys[0])), np.float32)
+    attention = np.zeros((len(queries), len(keys[0])), np.float32)
+    affinity = np.zeros_like(attention)
     for head, head_keys in enumerate(keys):
         scores = queries[:, head] @ head_keys.T * queries.shape[2] ** -0.5
         weights = np.exp(scores - scores.max(axis=1, keepdims=True))
         weights /= weights.sum(axis=1, keepdims=True)
+        attention += weights
         affinity += _median_filtered((weights - weights.mean(axis=0)) / (weights.std(axis=0) + 1e-20))
-    return warp(-affinity.astype(np.float64))
+    ends = warp(-affinity.astype(np.float64))
+
+    # Warping gives every position to some token, so a word also gets the pause or the music before it.
+    spans = [range(0)]
+    for row, (earliest, end) in zip(_median_filtered(attention), pairwise(ends), strict=False):
+        first = max(earliest, end - _LONGEST_TOKEN)
+        peak = first + int(row[first : end + 1].argmax())
+        spans.append(range(max(earliest, peak - _LEAD), end))
+    return spans
 
 
 def warp(cost: np.ndarray) -> list[int]:

@@ -14,7 +14,7 @@ from ovenbird.base.errors import ModelError
 from ovenbird.generation.drawing import draw, largest, log_normaliser
 from ovenbird.models.whisper import FRAMES_PER_POSITION
 from ovenbird.settings import Settings
-from ovenbird.speech.alignment import token_ends
+from ovenbird.speech.alignment import token_spans
 from ovenbird.speech.passages import Doubt
 from ovenbird.speech.runner import Runner, Window
 from ovenbird.speech.search import BeamSearch, Hypothesis
@@ -28,6 +28,7 @@ _LIKELY_NO_SPEECH = 0.6
 _UNLIKELY_NO_SPEECH = 0.35
 _SURE_SPEECH = 0.1
 _CLEAR_LANGUAGE = 0.7
+_FEW_TOKENS = 8
 _GLANCED_TOKENS_PER_FRAME = 0.08
 # Text that compresses this well is a loop. People repeat themselves too, but then they stop, so text that ends is
 # given more room.
@@ -44,7 +45,7 @@ class Task:
     prompt: Sequence[int]
     temperature: float
     beam_size: int = 1
-    aligns: bool = False
+    word_timestamps: bool = False
     doubt: Doubt = Doubt.WORD  # of the passage at hand
 
 
@@ -52,8 +53,8 @@ class Task:
 class Reading:
     """One try at a window. `tokens` leaves out the end token, and `ended` says whether it came.
 
-    If the task aligns, `ends` has the frame at which each token ends. It `is_complete` unless the model was stopped or
-    left a phrase open: that is how it says that there is no more speech.
+    `spans` has the frames in which each token is spoken. It `is_complete` unless the model was stopped or left a
+    phrase open: that is how it says that there is no more speech.
     """
 
     tokens: list[int]
@@ -64,7 +65,7 @@ class Reading:
     compression_ratio: float
     no_speech_prob: float
     logprobs: Sequence[float] = ()
-    ends: Sequence[int] = ()
+    spans: Sequence[range] = ()
     language_prob: float = 1.0  # of the likeliest language
     is_complete: bool = True
 
@@ -84,6 +85,16 @@ class Reading:
     def is_clearly_speech(self) -> bool:
         least = _UNSURE_LOGPROB if self.no_speech_prob < _SURE_SPEECH else _SURE_LOGPROB
         return self.no_speech_prob <= _LIKELY_NO_SPEECH and self.avg_logprob > least
+
+    def overcomes(self, doubt: Doubt) -> bool:
+        """Whether these may be real words. For music that passes for a voice, Whisper writes an unsure word or two."""
+        match doubt:
+            case Doubt.WORD:
+                return True
+            case Doubt.VOICE:
+                return not self.failed or len(self.tokens) > _FEW_TOKENS or self.no_speech_prob < _UNLIKELY_NO_SPEECH
+            case Doubt.SOUND:
+                return not self.failed
 
 
 class _Opening(NamedTuple):
@@ -117,13 +128,14 @@ class Decoder:
         """The sound takes the first `frames` of `mel`. The reading goes on from the whole phrases `said` of it."""
         with self._runner.hear(mel) as window:
             reading = self._best_try(window, task, list(said))
-            if not (task.aligns and reading.tokens):
+            if not (reading.tokens and reading.is_speech):
                 return reading
             written = [*said, *reading.tokens]
             queries = window.read_out("queries", self._prefix(task, reading.language) + written, len(written))
         keys = [each[: max(1, frames // FRAMES_PER_POSITION)] for each in window.aligning_keys]
-        ends = token_ends(queries.reshape(len(queries), len(keys), -1), keys)[len(said) :]
-        return replace(reading, ends=[position * FRAMES_PER_POSITION for position in ends])
+        positions = token_spans(queries.reshape(len(queries), len(keys), -1), keys)[len(said) :]
+        spans = [range(each.start * FRAMES_PER_POSITION, each.stop * FRAMES_PER_POSITION) for each in positions]
+        return replace(reading, spans=spans)
 
     def glance(self, mel: np.ndarray, frames: int, task: Task) -> list[int]:
         """The tokens of one greedy try, at a fraction of the encoder's cost if the sound is short."""
@@ -170,7 +182,7 @@ class Decoder:
                 language_prob=language_prob or 1.0,
                 is_complete=found.ended and not timestamps % 2,
             )
-            if reading.failed and task.doubt == Doubt.SOUND:
+            if not reading.overcomes(task.doubt):
                 return nothing
             if not reading.failed or not reading.is_speech:
                 return reading

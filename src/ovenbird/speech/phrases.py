@@ -8,6 +8,7 @@ from ovenbird.formats.sound import SAMPLE_RATE
 from ovenbird.models.mel import HOP
 from ovenbird.speech.decoding import Reading
 
+FADING = 4 * SAMPLE_RATE // 10  # the alignment may end a word this long before its sound has died away
 _OVERLAP = 2 * SAMPLE_RATE  # speech may just have begun at the end of a window that seemed to have none
 _MAX_TAIL_SAMPLES = 3 * SAMPLE_RATE // 2  # more sound than this after the last phrase is read again
 

@@ -49,7 +49,7 @@ class QwenRecogniser:
         [self._mark] = engine.tokenizer.encode(TEXT_MARK, parse_special=True)
 
     def check(self, task: Task) -> None:
-        asked = {"translate": task.translate, "word_timestamps": task.aligns, "beam_size": task.beam_size > 1}
+        asked = {"translate": task.translate, "word_timestamps": task.word_timestamps, "beam_size": task.beam_size > 1}
         for name, is_asked in asked.items():
             if is_asked:
                 raise OptionError(f"{name} needs a Whisper model, which {self.name} is not; leave it out", field=name)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from itertools import zip_longest
 from statistics import fmean
 from typing import NamedTuple
 
@@ -10,49 +11,72 @@ from ovenbird.models.mel import HOP
 from ovenbird.speech.decoding import Reading
 from ovenbird.speech.passages import tightened
 from ovenbird.speech.pauses import Cuts
-from ovenbird.speech.phrases import Phrase, Stretch, TimedWord
+from ovenbird.speech.phrases import FADING, Phrase, Stretch, TimedWord
 from ovenbird.speech.tokens import Tokens
 from ovenbird.speech.transcript import Segment, Word
 
 _UNSPACED = ("zh", "yue", "ja", "th", "lo", "my", "km", "bo")  # here a word is a token, or those of one character
+_SHORT_PAUSE = SAMPLE_RATE
 
 
-def segment_of(number: int, stretch: Stretch, phrase: Phrase, cuts: Cuts) -> Segment:
-    """With words, it starts and ends with them, since their times are the more exact."""
+def segments_of(stretch: Stretch, first_id: int, cuts: Cuts, *, with_words: bool) -> list[Segment]:
+    """With words, a segment starts and ends with them."""
     reading = stretch.reading
     assert reading
 
     def seconds(start: int, end: int) -> tuple[float, float]:
         # What lies past the stretch is read again with the next one, which must not start earlier.
         start, end = min(start, stretch.length), min(end, stretch.length)
-        first, last = tightened(stretch.speech, start // HOP, -(-end // HOP))
-        start, end = cuts.restored(stretch.start + max(start, first * HOP), stretch.start + min(end, last * HOP))
+        start, end = cuts.restored(stretch.start + start, stretch.start + end)
         return round(start / SAMPLE_RATE, 3), round(end / SAMPLE_RATE, 3)
 
-    words = [Word(word.text, *seconds(word.start, word.end), word.probability) for word in phrase.words]
-    start, end = (words[0].start, words[-1].end) if words else seconds(phrase.start, phrase.end)
-    return Segment(
-        id=number,
-        seek=cuts.restored(stretch.start, stretch.start)[0] // HOP,
-        start=start,
-        end=end,
-        text=phrase.text,
-        tokens=phrase.tokens,
-        temperature=reading.temperature,
-        avg_logprob=reading.avg_logprob,
-        compression_ratio=reading.compression_ratio,
-        no_speech_prob=reading.no_speech_prob,
-        words=words,
-    )
+    segments = []
+    for phrase, extent in zip(stretch.phrases, _extents(stretch), strict=True):
+        timed = phrase.words if with_words else ()
+        words = [Word(word.text, *seconds(word.start, word.end), word.probability) for word in timed]
+        start, end = (words[0].start, words[-1].end) if words else seconds(*extent)
+        segment = Segment(
+            id=first_id + len(segments),
+            seek=cuts.restored(stretch.start, stretch.start)[0] // HOP,
+            start=start,
+            end=end,
+            text=phrase.text,
+            tokens=phrase.tokens,
+            temperature=reading.temperature,
+            avg_logprob=reading.avg_logprob,
+            compression_ratio=reading.compression_ratio,
+            no_speech_prob=reading.no_speech_prob,
+            words=words,
+        )
+        segments.append(segment)
+    return segments
+
+
+def _extents(stretch: Stretch) -> list[tuple[int, int]]:
+    """The samples in which each phrase is spoken. Its timestamps also take in the pauses and other sound around it."""
+    extents = []
+    for phrase, following in zip_longest(stretch.phrases, stretch.phrases[1:]):
+        if phrase.words:
+            spoken = phrase.words[-1].end
+            latest = min(spoken + FADING, following.words[0].start if following else stretch.length)
+            extents.append((phrase.words[0].start, max(spoken, min(phrase.end, latest))))
+        else:
+            first, last = tightened(stretch.speech, phrase.start // HOP, phrase.end // HOP)
+            extents.append((first * HOP, last * HOP))
+    return extents
 
 
 def timed_words(phrase: Phrase, reading: Reading, tokens: Tokens) -> tuple[TimedWord, ...]:
-    """There are none unless the reading was aligned."""
-    words = []
-    for text, spoken in group_words(phrase.tokens, tokens, reading.language) if reading.ends else ():
+    """Within a phrase, a short pause counts as part of the next word, as it does for OpenAI."""
+    words: list[TimedWord] = []
+    for text, spoken in group_words(phrase.tokens, tokens, reading.language):
         indices = [phrase.first + index for index in spoken]
         probability = min(1.0, fmean(math.exp(reading.logprobs[index]) for index in indices))
-        words.append(TimedWord(text, reading.ends[indices[0] - 1] * HOP, reading.ends[indices[-1]] * HOP, probability))
+        start, end = reading.spans[indices[0]].start * HOP, reading.spans[indices[-1]].stop * HOP
+        pause_start = reading.spans[indices[0] - 1].stop * HOP
+        if words and start - pause_start < _SHORT_PAUSE:
+            start = pause_start
+        words.append(TimedWord(text, start, end, probability))
     return tuple(words)
 
 

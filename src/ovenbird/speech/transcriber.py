@@ -176,7 +176,7 @@ class Transcriber:
         prompt: str | None,
         temperature: float,
         beams: int,
-        aligns: bool,
+        word_timestamps: bool,
         only_voice: bool,
     ) -> Transcription:
         if self._closed:
@@ -188,7 +188,7 @@ class Transcriber:
         if not isinstance(prompt, str | None):
             raise InputError(f"prompt must be text, not {type(prompt).__name__}")
         tokens = self._recogniser.encode_prompt(prompt.strip()) if prompt and prompt.strip() else []
-        task = Task(self._language(language), translate, tokens, float(temperature), int(beams), bool(aligns))
+        task = Task(self._language(language), translate, tokens, float(temperature), int(beams), bool(word_timestamps))
         self._recogniser.check(task)
         return Transcription(self._recogniser, task, only_voice=bool(only_voice))
 

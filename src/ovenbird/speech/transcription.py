@@ -7,13 +7,11 @@ from typing import Protocol
 import numpy as np
 
 from ovenbird.formats.sound import SAMPLE_RATE
-from ovenbird.models.mel import HOP
-from ovenbird.speech.activity import runs
 from ovenbird.speech.decoding import Reading, Task
 from ovenbird.speech.passages import Doubt
 from ovenbird.speech.pauses import Cuts
 from ovenbird.speech.phrases import Phrase, Stretch
-from ovenbird.speech.segments import segment_of
+from ovenbird.speech.segments import segments_of
 from ovenbird.speech.transcript import Segment
 
 _SURE_LANGUAGE = 0.9
@@ -82,15 +80,6 @@ class Transcription:
         is_telling = stretch.heard_with + stretch.length > _TELLING_SAMPLES
         if stretch.reading.language_prob > (_LIKELY_LANGUAGE if is_telling else _SURE_LANGUAGE):
             self.task = replace(self.task, language=language)
-        numbered = enumerate(_to_the_last_word(stretch), self._count)
-        self._count += len(stretch.phrases)
-        return [segment_of(number, stretch, phrase, self.cuts) for number, phrase in numbered]
-
-
-def _to_the_last_word(stretch: Stretch) -> list[Phrase]:
-    """Its phrases. Whisper's times are often whole seconds, so the last may end amid speech that is not read again."""
-    *earlier, last = stretch.phrases
-    for run in runs(stretch.speech):
-        if last.end // HOP in run and run.stop * HOP <= stretch.length:
-            return [*earlier, last._replace(end=run.stop * HOP)]
-    return [*earlier, last]
+        segments = segments_of(stretch, self._count, self.cuts, with_words=self.task.word_timestamps)
+        self._count += len(segments)
+        return segments

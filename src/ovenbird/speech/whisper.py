@@ -13,7 +13,7 @@ from ovenbird.models.mel import HOP, log_mel, mel_power
 from ovenbird.models.whisper import FRAMES_PER_POSITION, build_whisper
 from ovenbird.speech.decoding import Decoder, Reading, Task
 from ovenbird.speech.loading import open_whisper
-from ovenbird.speech.phrases import Phrase
+from ovenbird.speech.phrases import FADING, Phrase
 from ovenbird.speech.runner import Runner
 from ovenbird.speech.segments import timed_words
 from ovenbird.speech.tokens import Tokens
@@ -21,9 +21,8 @@ from ovenbird.vocabulary.vocabulary import Vocabulary
 
 _TIMESTAMP_STEP = FRAMES_PER_POSITION * HOP
 _MAX_CHARACTERS_PER_TOKEN = 64
-_SLOW_TOKEN = 2 * SAMPLE_RATE // 5
-_SLACK = SAMPLE_RATE
-_LONG_TAIL = 2 * SAMPLE_RATE
+_MAX_EARLY = 3 * SAMPLE_RATE // 10
+_MAX_LATE = 2 * SAMPLE_RATE
 
 
 class WhisperRecogniser:
@@ -59,15 +58,12 @@ class WhisperRecogniser:
         written = [token for phrase in said for token in self._as_written(phrase)]
         if len(task.prompt) + len(written) > self._model.context * 2 // 3:
             task = replace(task, prompt=())  # the words so far show the spelling too, and there must be room for more
-        reading, phrases = self._read(samples, task, written)
-        ends_early = bool(phrases) and reading.is_complete and len(samples) - phrases[-1].end > _LONG_TAIL
-        if not task.aligns and (ends_early or any(map(_is_sparse, phrases))):
-            reading, phrases = self._read(samples, replace(task, aligns=True), written)
-        if ends_early and phrases[-1].words[-1].end > phrases[-1].end + _LONG_TAIL:
-            # The timestamps have skipped some music. Left so, the same words would be read again where they are.
-            phrases = [_around_its_words(phrase._replace(end=len(samples))) for phrase in phrases]
-        phrases = [_around_its_words(phrase) if _is_sparse(phrase) else phrase for phrase in phrases]
-        return reading, phrases if task.aligns else [phrase._replace(words=()) for phrase in phrases]
+        reading = self._decoder.read(self._mel(samples), len(samples) // HOP, task, written)
+        phrases = split_phrases(reading.tokens, self._tokens, len(samples)) if reading.is_speech else []
+        phrases = [phrase._replace(words=timed_words(phrase, reading, self._tokens)) for phrase in phrases]
+        if phrases and _ends_late(phrases[-1]):  # the model may have passed over more speech
+            reading = replace(reading, is_complete=False)
+        return reading, [_corrected(phrase) for phrase in phrases]
 
     def glance(self, samples: np.ndarray, task: Task) -> str:
         return self._tokens.text(self._decoder.glance(self._mel(samples), len(samples) // HOP, task))
@@ -78,11 +74,6 @@ class WhisperRecogniser:
     def close(self) -> None:
         self._closed = True
         self.runner.close()
-
-    def _read(self, samples: np.ndarray, task: Task, written: list[int]) -> tuple[Reading, list[Phrase]]:
-        reading = self._decoder.read(self._mel(samples), len(samples) // HOP, task, written)
-        phrases = split_phrases(reading.tokens, self._tokens, len(samples)) if reading.is_speech else []
-        return reading, [phrase._replace(words=timed_words(phrase, reading, self._tokens)) for phrase in phrases]
 
     def _mel(self, samples: np.ndarray) -> np.ndarray:
         if self._closed:
@@ -95,17 +86,21 @@ class WhisperRecogniser:
         return [start, *(token for token in phrase.tokens if token < self._tokens.end), end]
 
 
-def _is_sparse(phrase: Phrase) -> bool:
-    """Whether it lasts far longer than it takes to say, so that music which passed for a voice must be part of it."""
-    return phrase.end - phrase.start > _SLACK + len(phrase.tokens) * _SLOW_TOKEN
+def _ends_late(phrase: Phrase) -> bool:
+    return phrase.end > phrase.words[-1].end + _MAX_LATE
 
 
-def _around_its_words(phrase: Phrase) -> Phrase:
-    """The alignment shows well where each word ends, but gives the first one all the time before it."""
-    first, *others = phrase.words
-    words = (first._replace(start=max(first.start, first.end - _SLOW_TOKEN)), *others)
-    start = min(max(phrase.start, words[0].start), phrase.end)
-    return phrase._replace(start=start, end=min(phrase.end, max(start, words[-1].end) + _SLOW_TOKEN), words=words)
+def _corrected(phrase: Phrase) -> Phrase:
+    """Timestamps that music has led astray give way to the words.
+
+    The next window starts at the phrase's end. From too early it would repeat words, and from too late miss some.
+    """
+    start, end = phrase.words[0].start, phrase.words[-1].end
+    if _ends_late(phrase):
+        return phrase._replace(start=start, end=end + FADING)
+    if phrase.end < end - _MAX_EARLY:
+        return phrase._replace(start=start, end=end)
+    return phrase
 
 
 def split_phrases(chosen: list[int], tokens: Tokens, heard: int) -> list[Phrase]:
