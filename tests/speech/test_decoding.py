@@ -11,6 +11,7 @@ from ovenbird.backends.batch import Span
 from ovenbird.formats.sound.recording import open_recording
 from ovenbird.runtime.sequence import Sequence
 from ovenbird.speech.decoding import Decoder, Reading, Task, keep_timestamp_grammar
+from ovenbird.speech.passages import Doubt
 from ovenbird.speech.phrases import Phrase, settle
 from ovenbird.speech.seeking import windows
 from ovenbird.speech.tokens import Tokens, whisper_cpp_metadata
@@ -38,7 +39,7 @@ class ScriptedPrograms:
     model = SimpleNamespace(context=448)
     aligning_keys = (np.ones((1500, 4)),)
 
-    def __init__(self, *scripts, no_speech=False, margin=50):
+    def __init__(self, *scripts, no_speech=0, margin=50):
         self._scripts, self._no_speech, self._margin = iter(scripts), no_speech, margin
         self.prefixes, self.windows = [], 0
         self.driver = self
@@ -52,7 +53,7 @@ class ScriptedPrograms:
         if output == "queries":
             return np.ones((rows, 4))
         logits = np.zeros(VOCABULARY, np.float32)
-        logits[[TOKENS.languages["de"], TOKENS.no_speech]] = 10, 20 * self._no_speech
+        logits[[TOKENS.languages["de"], TOKENS.no_speech]] = 10, self._no_speech
         return [logits]
 
     def sequence(self, tokens):
@@ -69,8 +70,8 @@ class ScriptedPrograms:
             job.receive(Span([0], 0, []), {"logits": logits}, 0)
 
 
-def read(programs, language=None, translate=False, prompt=()):
-    return Decoder(programs, TOKENS, "toy").read(np.zeros(0), 900, Task(language, translate, prompt, 0.0))
+def read(programs, language=None, translate=False, prompt=(), doubt=Doubt.WORD):
+    return Decoder(programs, TOKENS, "toy").read(np.zeros(0), 900, Task(language, translate, prompt, 0.0, doubt=doubt))
 
 
 def test_the_prefix_has_the_prompt_the_language_and_the_task():
@@ -97,10 +98,19 @@ def test_a_sentence_that_is_really_said_three_times_is_no_loop():
 
 
 def test_an_unsure_window_is_tried_at_every_temperature_unless_it_is_not_speech():
-    for no_speech, tries in ((False, 6), (True, 1)):
+    for no_speech, tries in ((0, 6), (20, 1)):
         programs = ScriptedPrograms(*islice(cycle([said(b"Thank you.")]), 6), no_speech=no_speech, margin=3)
-        assert read(programs).is_speech != no_speech
+        assert read(programs).is_speech != bool(no_speech)
         assert len(programs.prefixes) == tries
+
+
+@pytest.mark.parametrize(
+    ("doubt", "text", "kept"),
+    [(Doubt.VOICE, b"You", False), (Doubt.WORD, b"You", True), (Doubt.VOICE, b"You may go now.", True)],
+)
+def test_an_unsure_word_amid_what_may_be_music_is_dropped(doubt, text, kept):
+    programs = ScriptedPrograms(*[said(text)] * 6, no_speech=10, margin=3)
+    assert bool(read(programs, doubt=doubt).tokens) == kept
 
 
 @given(st.integers(0, 1 << 30))
@@ -118,11 +128,11 @@ def test_any_logits_give_phrases_in_order(seed):
     assert all(phrase.start < phrase.end for phrase in phrases)
 
 
-def test_phrases_after_the_sound_has_ended_are_dropped():
-    chosen = [at(0), *b"One", at(2), at(2), *b"Two", at(8), at(8), *b"Thanks", at(9)]
+def test_phrases_without_words_or_after_the_sound_has_ended_are_dropped():
+    chosen = [at(0), *b"One", at(1), at(1), *b" ...", at(2), at(2), *b"Two", at(8), at(8), *b"Thanks", at(9)]
     phrases = split_phrases(chosen, TOKENS, 5 * SECOND)
     assert [(TOKENS.text(p.tokens), p.start / SECOND, p.end / SECOND) for p in phrases] == [
-        ("One", 0, 2),
+        ("One", 0, 1),
         ("Two", 2, 5),
     ]
 

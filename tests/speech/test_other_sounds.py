@@ -36,25 +36,29 @@ def test_german_after_forty_seconds_of_ringing(model, vad_filter):
     check(alone, transcript.segments, 40)
 
 
-@pytest.mark.peers
-@pytest.mark.parametrize("name", SOUNDS)
-@pytest.mark.parametrize("model", [BASE], indirect=True)
-def test_before_and_between_speech(model, name):
-    transcriber, alone = model
-    transcript = transcriber.transcribe(np.concatenate([SOUNDS[name](8), GERMAN, SOUNDS[name](5), GERMAN]))
-    again = 13 + len(GERMAN) / SAMPLE_RATE
-    assert transcript.language == "de"
-    check(alone, [segment for segment in transcript.segments if segment.start < again - 2], 8)
+def check_before_and_between(transcriber, speech, before, between):
+    alone = transcriber.transcribe(speech)
+    transcript = transcriber.transcribe(np.concatenate([before, speech, between, speech]))
+    again = (len(before) + len(speech) + len(between)) / SAMPLE_RATE
+    assert transcript.language == alone.language
+    check(alone, [segment for segment in transcript.segments if segment.start < again - 2], len(before) / SAMPLE_RATE)
     check(alone, [segment for segment in transcript.segments if segment.start >= again - 2], again)
 
 
 @pytest.mark.peers
+@pytest.mark.parametrize("name", SOUNDS)
 @pytest.mark.parametrize("model", [BASE], indirect=True)
-def test_music_that_passes_for_a_voice_neither_repeats_nor_hides_the_words(model):
-    transcriber, alone = model
+def test_before_and_between_speech(model, name):
+    check_before_and_between(model[0], GERMAN, SOUNDS[name](8), SOUNDS[name](5))
+
+
+@pytest.mark.peers
+@pytest.mark.parametrize("recording", ["german.ogg", "jfk.flac"])
+@pytest.mark.parametrize("model", [BASE], indirect=True)
+def test_music_that_passes_for_a_voice(model, recording):
+    speech = samples_of(fixture_path(f"audio/{recording}"))
     singing = music(15, beat=0.5, vibrato=0.03)
-    samples = np.concatenate([singing[: 10 * SAMPLE_RATE], GERMAN, singing[-7 * SAMPLE_RATE :], GERMAN])
-    assert words(transcriber.transcribe(samples).text) == words(f"{alone.text} {alone.text}")
+    check_before_and_between(model[0], speech, singing[: 10 * SAMPLE_RATE], singing[-7 * SAMPLE_RATE :])
 
 
 @pytest.mark.peers

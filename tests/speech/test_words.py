@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ovenbird import Segment, Transcript, Word
-from ovenbird.speech.alignment import warp
+from ovenbird.speech.alignment import token_spans, warp
 from ovenbird.speech.segments import group_words
 from tests.speech.test_decoding import TOKENS, at
 
@@ -27,6 +27,15 @@ def test_warping_finds_the_cheapest_path(rows, columns, seed):
 
     entries = dict(reversed(cheapest(rows - 1, columns - 1)[1]))
     assert warp(cost) == [entries[row] for row in range(rows)]
+
+
+def test_a_token_is_spoken_where_it_is_attended_to_and_not_in_the_sound_around_it():
+    attended = [300, 320, 350, 650, 670]  # by each token, to the one after it
+    positions = np.arange(700)
+    keys = np.stack([8 * np.exp(-np.abs(positions - peak) / 10) for peak in attended], axis=1)
+    _, *spans = token_spans(np.eye(5)[:, None] * 5**0.5, [keys], [True] + [False] * 4)
+    assert [span.start for span in spans] == pytest.approx([290, 310, 340, 640], abs=3)
+    assert max(map(len, spans)) <= 60
 
 
 @pytest.mark.parametrize(

@@ -1,17 +1,16 @@
 """When each token is spoken. A few heads of the decoder's cross-attention follow the sound as the text is written."""
 
 from collections.abc import Sequence
-from itertools import pairwise
 
 import numpy as np
 
 # In encoder positions, of which a second has 50
 _MEDIAN_WIDTH = 7
 _LONGEST_TOKEN = 50
-_LEAD = 10  # by which a token's sound may precede the peak of the attention on it
+_REACH = 10  # of a token's sound, on each side of the peak of the attention on it
 
 
-def token_spans(queries: np.ndarray, keys: Sequence[np.ndarray]) -> list[range]:
+def token_spans(queries: np.ndarray, keys: Sequence[np.ndarray], is_timestamp: Sequence[bool]) -> list[range]:
     """The encoder positions at which each token is spoken.
 
     `queries` is [tokens, heads, size], and each head's `keys` are [positions, size]. A token's query attends to the
@@ -25,15 +24,25 @@ def token_spans(queries: np.ndarray, keys: Sequence[np.ndarray]) -> list[range]:
         weights /= weights.sum(axis=1, keepdims=True)
         attention += weights
         affinity += _median_filtered((weights - weights.mean(axis=0)) / (weights.std(axis=0) + 1e-20))
-    ends = warp(-affinity.astype(np.float64))
+    return _around_peaks(warp(-affinity.astype(np.float64)), _median_filtered(attention), is_timestamp)
 
-    # Warping gives every position to some token, so a word also gets the pause or the music before it.
-    spans = [range(0)]
-    for row, (earliest, end) in zip(_median_filtered(attention), pairwise(ends), strict=False):
-        first = max(earliest, end - _LONGEST_TOKEN)
-        peak = first + int(row[first : end + 1].argmax())
-        spans.append(range(max(earliest, peak - _LEAD), end))
-    return spans
+
+def _around_peaks(ends: list[int], attention: np.ndarray, is_timestamp: Sequence[bool]) -> list[range]:
+    """Warping gives every position to some token, pauses and music too. A token is where its attention peaks."""
+    spans = []
+    following = ends[-1]  # the start of the next token
+    for row in reversed(range(len(ends) - 1)):
+        earliest, end = ends[row : row + 2]
+        # A timestamp attends to its own time too, however long before the first word that is.
+        first = max(earliest, end - _LONGEST_TOKEN) if is_timestamp[row] else earliest
+        peak = first + int(attention[row, first : following + 1].argmax())
+        if peak > end:
+            end = following
+        if end - peak > _LONGEST_TOKEN:
+            end = peak + _REACH
+        following = max(earliest, peak - _REACH)
+        spans.append(range(following, end))
+    return [range(0), *reversed(spans)]
 
 
 def warp(cost: np.ndarray) -> list[int]:

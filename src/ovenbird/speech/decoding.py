@@ -25,6 +25,7 @@ _LATEST_FIRST_TIMESTAMP = 50
 _SURE_LOGPROB = -0.7
 _UNSURE_LOGPROB = -1.0
 _LIKELY_NO_SPEECH = 0.6
+_EVEN_ODDS = 0.5
 _UNLIKELY_NO_SPEECH = 0.35
 _SURE_SPEECH = 0.1
 _CLEAR_LANGUAGE = 0.7
@@ -110,7 +111,7 @@ class _Opening(NamedTuple):
             case Doubt.WORD:
                 return True
             case Doubt.VOICE:
-                return self.no_speech_prob < max(_LIKELY_NO_SPEECH, self.language_prob or 0)
+                return self.no_speech_prob < max(_EVEN_ODDS, self.language_prob or _LIKELY_NO_SPEECH)
             case Doubt.SOUND:
                 return self.no_speech_prob < _UNLIKELY_NO_SPEECH and (self.language_prob or 1) > _CLEAR_LANGUAGE
 
@@ -133,7 +134,8 @@ class Decoder:
             written = [*said, *reading.tokens]
             queries = window.read_out("queries", self._prefix(task, reading.language) + written, len(written))
         keys = [each[: max(1, frames // FRAMES_PER_POSITION)] for each in window.aligning_keys]
-        positions = token_spans(queries.reshape(len(queries), len(keys), -1), keys)[len(said) :]
+        is_timestamp = [token >= self._tokens.first_timestamp for token in written]
+        positions = token_spans(queries.reshape(len(queries), len(keys), -1), keys, is_timestamp)[len(said) :]
         spans = [range(each.start * FRAMES_PER_POSITION, each.stop * FRAMES_PER_POSITION) for each in positions]
         return replace(reading, spans=spans)
 

@@ -30,7 +30,7 @@ def segments_of(stretch: Stretch, first_id: int, cuts: Cuts, *, with_words: bool
         start, end = cuts.restored(stretch.start + start, stretch.start + end)
         return round(start / SAMPLE_RATE, 3), round(end / SAMPLE_RATE, 3)
 
-    segments = []
+    segments: list[Segment] = []
     for phrase, extent in zip(stretch.phrases, _extents(stretch), strict=True):
         timed = phrase.words if with_words else ()
         words = [Word(word.text, *seconds(word.start, word.end), word.probability) for word in timed]

@@ -104,7 +104,7 @@ def _corrected(phrase: Phrase) -> Phrase:
 
 
 def split_phrases(chosen: list[int], tokens: Tokens, heard: int) -> list[Phrase]:
-    """The phrases that have text and start within the `heard` samples. One that was left open runs to their end."""
+    """The phrases that have words and start within the `heard` samples. One that was left open runs to their end."""
     marks = [index for index, token in enumerate(chosen) if token >= tokens.first_timestamp]
     times = [min(heard, (chosen[index] - tokens.first_timestamp) * _TIMESTAMP_STEP) for index in marks]
     phrases = [
@@ -113,4 +113,4 @@ def split_phrases(chosen: list[int], tokens: Tokens, heard: int) -> list[Phrase]
             marks[::2], [*marks[1::2], len(chosen)], times[::2], [*times[1::2], heard], strict=False
         )
     ]
-    return [phrase for phrase in phrases if phrase.start < heard and phrase.text.strip()]
+    return [phrase for phrase in phrases if phrase.start < heard and any(map(str.isalnum, phrase.text))]
