@@ -1,9 +1,11 @@
 """A client that leaves takes its work with it, and nobody else's."""
 
+import gc
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from ovenbird.server.generate import Replies
 from tests.server.serving import HELLO, wait_until
 
 CHAT = "/v1/chat/completions"
@@ -44,6 +46,20 @@ def test_leaving_the_queue_does_not_disturb_the_running(server, engine, gate, st
     wait_until(server.is_idle)
     assert gate.steps == 8
     assert text == engine.chat(HELLO, max_tokens=8, temperature=0).text
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_unread_chunks_do_not_wait_for_the_garbage_collector(server, gate, stream):
+    gc.collect()
+    gc.disable()
+    try:
+        connection = server.send(CHAT, ENDLESS | {"stream": stream})
+        gate.hold_at(5)
+        hang_up(server, connection)
+        gate.open()
+        wait_until(lambda: not any(type(each) is Replies for each in gc.get_objects()))
+    finally:
+        gc.enable()
 
 
 def test_embedding_ends_with_the_step_in_progress(server, gate):

@@ -109,6 +109,7 @@ class Replies:
     def stop_reading(self) -> None:
         for task in self._tasks:
             task.cancel()
+        self._tasks.clear()  # their tracebacks lead back here, and such a cycle outlives the request by far
 
     async def prompt_progress(self) -> AsyncIterator[Json]:
         """llama-server's `prompt_progress`: at once, and then whenever it changes, until the first chunk is ready."""
