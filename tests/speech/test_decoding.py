@@ -71,7 +71,7 @@ class ScriptedPrograms:
 
 
 def read(programs, language=None, translate=False, prompt=(), doubt=Doubt.WORD):
-    return Decoder(programs, TOKENS, "toy").read(np.zeros(0), 900, Task(language, translate, prompt, 0.0, doubt=doubt))
+    return Decoder(programs, TOKENS, "toy").read(np.zeros(0), 700, Task(language, translate, prompt, 0.0, doubt=doubt))
 
 
 def test_the_prefix_has_the_prompt_the_language_and_the_task():
@@ -84,7 +84,14 @@ def test_the_prefix_has_the_prompt_the_language_and_the_task():
     ]
 
 
-@pytest.mark.parametrize("loop", [chain([at(0)], cycle(b"and so ")), said(b"no, " * 40)], ids=["endless", "ended"])
+ANNOUNCEMENT = b" Please stand clear of the closing doors, this train is leaving."
+
+
+@pytest.mark.parametrize(
+    "loop",
+    [chain([at(0)], cycle(b"and so ")), said(b"no, " * 40), said(ANNOUNCEMENT * 3 + ANNOUNCEMENT[:25])],
+    ids=["endless", "ended", "too fast"],
+)
 def test_a_loop_is_tried_again_warmer_without_encoding_again(loop):
     programs = ScriptedPrograms(loop, said(b"And so on."))
     reading = read(programs)
@@ -92,7 +99,7 @@ def test_a_loop_is_tried_again_warmer_without_encoding_again(loop):
 
 
 def test_a_sentence_that_is_really_said_three_times_is_no_loop():
-    reading = read(ScriptedPrograms(said(b" Please stand clear of the closing doors, this train is leaving." * 3)))
+    reading = read(ScriptedPrograms(said(ANNOUNCEMENT * 3)))
     assert reading.temperature == 0
     assert reading.compression_ratio > 2.4
 

@@ -32,9 +32,10 @@ _CLEAR_LANGUAGE = 0.7
 _FEW_TOKENS = 8
 _GLANCED_TOKENS_PER_FRAME = 0.08
 # Text that compresses this well is a loop. People repeat themselves too, but then they stop, so text that ends is
-# given more room.
+# given more room, unless nobody could speak that fast.
 _LOOP_RATIO = 2.4
 _ENDED_LOOP_RATIO = 5.0
+_MAX_CHARACTERS_PER_FRAME = 0.3
 
 
 @dataclass(frozen=True)
@@ -69,10 +70,11 @@ class Reading:
     spans: Sequence[range] = ()
     language_prob: float = 1.0  # of the likeliest language
     is_complete: bool = True
+    is_too_fast: bool = False
 
     @property
     def loops(self) -> bool:
-        return self.compression_ratio > (_ENDED_LOOP_RATIO if self.ended else _LOOP_RATIO)
+        return self.compression_ratio > (_ENDED_LOOP_RATIO if self.ended and not self.is_too_fast else _LOOP_RATIO)
 
     @property
     def failed(self) -> bool:
@@ -128,7 +130,7 @@ class Decoder:
     def read(self, mel: np.ndarray, frames: int, task: Task, said: Sequence[int] = ()) -> Reading:
         """The sound takes the first `frames` of `mel`. The reading goes on from the whole phrases `said` of it."""
         with self._runner.hear(mel) as window:
-            reading = self._best_try(window, task, list(said))
+            reading = self._best_try(window, frames, task, list(said))
             if not (reading.tokens and reading.is_speech):
                 return reading
             written = [*said, *reading.tokens]
@@ -157,7 +159,7 @@ class Decoder:
         language_prob = float(np.exp(scores.max() - log_normaliser(scores)))
         return _Opening(no_speech_prob, task.language or list(languages)[int(scores.argmax())], language_prob)
 
-    def _best_try(self, window: Window, task: Task, said: list[int]) -> Reading:
+    def _best_try(self, window: Window, frames: int, task: Task, said: list[int]) -> Reading:
         """The first that does not fail, or else the best one."""
         opening = self._opening(window, task)
         no_speech_prob, language, language_prob = opening
@@ -183,6 +185,7 @@ class Decoder:
                 logprobs=found.logprobs,
                 language_prob=language_prob or 1.0,
                 is_complete=found.ended and not timestamps % 2,
+                is_too_fast=len(self._tokens.text(found.tokens)) > frames * _MAX_CHARACTERS_PER_FRAME,
             )
             if not reading.overcomes(task.doubt):
                 return nothing
