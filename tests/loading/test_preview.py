@@ -8,6 +8,7 @@ from safetensors.numpy import load, save
 
 from ovenbird import Engine, ModelError, OptionError
 from ovenbird.base.options import Options
+from ovenbird.base.progress import listening
 from ovenbird.loading.readers import load_model
 from ovenbird.loading.sources import locate
 from tests.cli.invoking import invoke
@@ -136,7 +137,8 @@ def test_a_revision_is_a_model_of_its_own(hub, revision):
     hub.repositories[f"owner/m@{revision}"] = {"m-Q8_0.gguf": weights + b"old"}
     locate("owner/m:F16")
     heard = []
-    old = locate("owner/m:Q8_0", revision=revision, progress=lambda *report: heard.append(report))
+    with listening(lambda *report: heard.append(report)):
+        old = locate("owner/m:Q8_0", revision=revision)
     assert (old.path.read_bytes()[-3:], heard[0][::2]) == (b"old", ("Downloading m-Q8_0.gguf", len(weights) + 3))
     assert locate("owner/m:Q8_0").path.read_bytes()[-3:] == b"new"
     hub.requests.clear()

@@ -3,7 +3,6 @@
 import glob
 import os
 from collections.abc import Mapping
-from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -11,7 +10,6 @@ from typing import Any
 
 from ovenbird.base.errors import ModelError, OptionError
 from ovenbird.base.options import OPTIONS, Options
-from ovenbird.base.progress import Listener, listening
 from ovenbird.formats.gguf import SHARD_NAME, read_gguf
 from ovenbird.formats.open_file import FileStamp
 from ovenbird.loading import hub
@@ -107,13 +105,7 @@ class Wanted:
         return Options(**{name: value for name, value in chosen.items() if name in OPTIONS and value is not None})
 
 
-def locate(
-    model: str | os.PathLike[str],
-    *,
-    revision: str | None = None,
-    progress: Listener | None = None,
-    must_run: bool = True,
-) -> Source:
+def locate(model: str | os.PathLike[str], *, revision: str | None = None, must_run: bool = True) -> Source:
     """Find a model, and download one of the hub's if it is not here. `revision` is a branch, tag or commit there.
 
     Any word can be the name of a model in Ollama's registry, a mistyped one too, so only `pull` goes there.
@@ -134,11 +126,10 @@ def locate(
         raise ModelError(f"{wanted.typed}: {cause}; {advice}")
     from ovenbird.loading import preview  # slow to import
 
-    with listening(progress) if progress else nullcontext():
-        repository = hub.Repository(reference)
-        if must_run:
-            preview.refuse_if_unrunnable(preview.describe_in_hub(repository, reference, Options()))
-        return Source(str(reference), repository.download(reference), reference=reference, named=wanted.named)
+    repository = hub.Repository(reference)
+    if must_run:
+        preview.refuse_if_unrunnable(preview.describe_in_hub(repository, reference, Options()))
+    return Source(str(reference), repository.download(reference), reference=reference, named=wanted.named)
 
 
 def named_model(model: str | os.PathLike[str]) -> NamedModel | None:
