@@ -38,8 +38,9 @@ def log_mel(power: np.ndarray) -> np.ndarray:
 
 def power_spectra(samples: np.ndarray, frames: int, frame: int, fft_size: int) -> np.ndarray:
     """[frequencies, frames], of so many stretches of `frame` samples under a Hann window."""
-    hann = np.hanning(frame + 1)[:-1].astype(np.float32)
-    spectrum = np.fft.rfft(sliding_window_view(samples, frame)[::HOP][:frames] * hann, fft_size)
+    # Without a norm NumPy works in double precision, which takes twice as long or more. The window undoes the norm.
+    hann = (fft_size * np.hanning(frame + 1)[:-1]).astype(np.float32)
+    spectrum = np.fft.rfft(sliding_window_view(samples, frame)[::HOP][:frames] * hann, fft_size, norm="forward")
     return np.ascontiguousarray((spectrum.real**2 + spectrum.imag**2).T)
 
 
