@@ -120,6 +120,11 @@ def test_an_unsure_word_amid_what_may_be_music_is_dropped(doubt, text, kept):
     assert bool(read(programs, doubt=doubt).tokens) == kept
 
 
+def test_a_warm_try_of_one_word_does_not_drop_the_sentence_before_it():
+    programs = ScriptedPrograms(said(b"You may go now."), *[said(b"You")] * 5, no_speech=10, margin=3)
+    assert read(programs, doubt=Doubt.VOICE).tokens
+
+
 @given(st.integers(0, 1 << 30))
 def test_any_logits_give_phrases_in_order(seed):
     random, chosen = np.random.default_rng(seed), []

@@ -8,6 +8,7 @@ import numpy as np
 _MEDIAN_WIDTH = 7
 _LONGEST_TOKEN = 50
 _REACH = 10  # of a token's sound, on each side of the peak of the attention on it
+_NEARNESS = 40  # of a phrase's first token to its second
 
 
 def token_spans(queries: np.ndarray, keys: Sequence[np.ndarray], is_timestamp: Sequence[bool]) -> list[range]:
@@ -33,9 +34,10 @@ def _around_peaks(ends: list[int], attention: np.ndarray, is_timestamp: Sequence
     following = ends[-1]  # the start of the next token
     for row in reversed(range(len(ends) - 1)):
         earliest, end = ends[row : row + 2]
-        # A timestamp attends to its own time too, however long before the first word that is.
-        first = max(earliest, end - _LONGEST_TOKEN) if is_timestamp[row] else earliest
-        peak = first + int(attention[row, first : following + 1].argmax())
+        weights = attention[row, earliest : following + 1]
+        if is_timestamp[row]:  # it attends to its own time too, which may be long before the words
+            weights = weights * np.exp(np.arange(1 - len(weights), 1) / _NEARNESS)
+        peak = earliest + int(weights.argmax())
         if peak > end:
             end = following
         if end - peak > _LONGEST_TOKEN:

@@ -87,7 +87,7 @@ class Reading:
     @property
     def is_clearly_speech(self) -> bool:
         least = _UNSURE_LOGPROB if self.no_speech_prob < _SURE_SPEECH else _SURE_LOGPROB
-        return self.no_speech_prob <= _LIKELY_NO_SPEECH and self.avg_logprob > least
+        return self.no_speech_prob < _UNLIKELY_NO_SPEECH and self.avg_logprob > least
 
     def overcomes(self, doubt: Doubt) -> bool:
         """Whether these may be real words. For music that passes for a voice, Whisper writes an unsure word or two."""
@@ -187,7 +187,7 @@ class Decoder:
                 is_complete=found.ended and not timestamps % 2,
                 is_too_fast=len(self._tokens.text(found.tokens)) > frames * _MAX_CHARACTERS_PER_FRAME,
             )
-            if not reading.overcomes(task.doubt):
+            if not tries and not reading.overcomes(task.doubt):
                 return nothing
             if not reading.failed or not reading.is_speech:
                 return reading
