@@ -63,8 +63,8 @@ def test_a_soft_first_word_after_music_is_heard_with_the_speech():
     assert (before.doubt, before.stop) == (Doubt.SOUND, pytest.approx(500, abs=5))
 
 
-@pytest.mark.parametrize(("frames", "doubt"), [(11, Doubt.SOUND), (40, Doubt.VOICE)])
-def test_a_brief_glide_amid_music_is_no_voice(frames, doubt):
+@pytest.mark.parametrize(("frames", "doubt"), [(11, Doubt.SOUND), (40, Doubt.VOICE), (350, Doubt.SPEECH)])
+def test_the_longer_a_voice_amid_music_the_less_it_is_doubted(frames, doubt):
     assert first_passage(activity_of(("music", 50), ("voice", frames), ("music", 500))).doubt == doubt
 
 

@@ -24,6 +24,7 @@ _TEMPERATURES = (0.2, 0.4, 0.6, 0.8, 1.0)
 _LATEST_FIRST_TIMESTAMP = 50
 _SURE_LOGPROB = -0.7
 _UNSURE_LOGPROB = -1.0
+_VERY_LIKELY_NO_SPEECH = 0.8
 _LIKELY_NO_SPEECH = 0.6
 _EVEN_ODDS = 0.5
 _UNLIKELY_NO_SPEECH = 0.35
@@ -94,7 +95,7 @@ class Reading:
         match doubt:
             case Doubt.WORD:
                 return True
-            case Doubt.VOICE:
+            case Doubt.SPEECH | Doubt.VOICE:
                 return not self.failed or len(self.tokens) > _FEW_TOKENS or self.no_speech_prob < _UNLIKELY_NO_SPEECH
             case Doubt.SOUND:
                 return not self.failed
@@ -112,6 +113,8 @@ class _Opening(NamedTuple):
         match doubt:
             case Doubt.WORD:
                 return True
+            case Doubt.SPEECH:
+                return self.no_speech_prob < max(_VERY_LIKELY_NO_SPEECH, self.language_prob or 0)
             case Doubt.VOICE:
                 return self.no_speech_prob < max(_EVEN_ODDS, self.language_prob or _LIKELY_NO_SPEECH)
             case Doubt.SOUND:

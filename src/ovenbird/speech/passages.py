@@ -18,6 +18,8 @@ _SOFT_WORDS = SECOND  # that the detector may miss at either end of speech
 _BRIEF_QUIET = SECOND // 10
 _LONGEST_WORD = 5 * SECOND // 2
 _SHORTEST_VOICE = SECOND // 5  # amid other sound; music has briefer glides
+_LONG_VOICE = 3 * SECOND
+_DENSE_VOICE = 0.7  # of the frames from its start to its end
 _CONSONANT = SECOND // 4
 _SMEAR = 2  # a frame's level takes in its neighbours
 _PAUSE_DB = 12  # below the speech
@@ -27,6 +29,7 @@ class Doubt(Enum):
     """What a passage seems to be."""
 
     WORD = auto()  # a brief voice amid quiet; Whisper doubts that even when it is real
+    SPEECH = auto()  # seconds of a voice with few breaks, which music seldom has
     VOICE = auto()
     SOUND = auto()  # with next to no voice in it
 
@@ -52,10 +55,16 @@ def first_passage(activity: Activity) -> Passage | None:
     start, stop = _extent(activity, voice, sounds)
     if before := [sound for sound in sounds if sound.start < start]:
         return Passage(before[0].start, min(before[-1].stop, start), Doubt.SOUND, False)
-    doubt = Doubt.VOICE if len(voice) >= _SHORTEST_VOICE else Doubt.SOUND
+    return Passage(start, stop, _doubt(activity, voice, start, stop), length - voice.stop < LONG_PAUSE)
+
+
+def _doubt(activity: Activity, voice: range, start: int, stop: int) -> Doubt:
+    """Of the passage from `start` to `stop`, around this stretch of speech."""
     if stop - start < _LONGEST_WORD and not activity.sound[stop : stop + 1].any():
-        doubt = Doubt.WORD
-    return Passage(start, stop, doubt, length - voice.stop < LONG_PAUSE)
+        return Doubt.WORD
+    if activity.speech[start:stop].sum() > max(_LONG_VOICE, _DENSE_VOICE * len(voice)):
+        return Doubt.SPEECH
+    return Doubt.VOICE if len(voice) >= _SHORTEST_VOICE else Doubt.SOUND
 
 
 def _extent(activity: Activity, voice: range, sounds: list[range]) -> tuple[int, int]:

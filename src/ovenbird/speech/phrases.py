@@ -67,6 +67,7 @@ def settle(phrases: list[Phrase], heard: int, *, interrupted: bool) -> tuple[lis
     may_be_cut = not last.closed or (interrupted and last.end > heard - SAMPLE_RATE)
     if may_be_cut and earlier and earlier[-1].end >= SAMPLE_RATE:
         return earlier, earlier[-1].end // HOP * HOP
-    if last.end >= SAMPLE_RATE and (interrupted or heard - last.end > _MAX_TAIL_SAMPLES):
-        return phrases, last.end // HOP * HOP
+    end = max(last.end, last.words[-1].end) if last.words and not interrupted else last.end
+    if end >= SAMPLE_RATE and (interrupted or heard - end > _MAX_TAIL_SAMPLES):
+        return phrases, end // HOP * HOP
     return phrases, heard
