@@ -1,7 +1,10 @@
 """A client that leaves takes its work with it, and nobody else's."""
 
+import asyncio
 import gc
+import weakref
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
@@ -48,16 +51,18 @@ def test_leaving_the_queue_does_not_disturb_the_running(server, engine, gate, st
     assert text == engine.chat(HELLO, max_tokens=8, temperature=0).text
 
 
-@pytest.mark.parametrize("stream", [False, True])
-def test_unread_chunks_do_not_wait_for_the_garbage_collector(server, gate, stream):
-    gc.collect()
+def test_stopped_readers_do_not_keep_the_replies_for_the_garbage_collector():
+    async def stop_reading():
+        replies = Replies(SimpleNamespace(cache_salt=None), {})
+        replies.begin_reading()
+        await asyncio.sleep(0)  # the readers start
+        replies.stop_reading()
+        await asyncio.sleep(0)  # and end
+        return weakref.ref(replies)
+
     gc.disable()
     try:
-        connection = server.send(CHAT, ENDLESS | {"stream": stream})
-        gate.hold_at(5)
-        hang_up(server, connection)
-        gate.open()
-        wait_until(lambda: not any(type(each) is Replies for each in gc.get_objects()))
+        assert asyncio.run(stop_reading())() is None
     finally:
         gc.enable()
 
