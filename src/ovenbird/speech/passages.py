@@ -107,7 +107,7 @@ def pauses(activity: Activity) -> list[range]:
 
 
 def tightened(speech: np.ndarray, start: int, stop: int) -> tuple[int, int]:
-    """These frames without the long pause or other sound at either end, since Whisper's times take that in."""
+    """These frames without the long pause or other sound at either end, for a model that does not time its words."""
     if speech[start:stop].any():
         for gap in runs(~speech):
             is_long = len(gap) > SECOND or gap.start == 0 or gap.stop == len(speech)
