@@ -1,7 +1,9 @@
 import os
+import random
 import shutil
 from contextlib import suppress
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from hypothesis import settings
@@ -18,6 +20,13 @@ os.environ["OVENBIRD_REGISTRY"] = "none"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def repeatable_seeds():
+    """Sessions without a seed get the same ones in every run, so that no test passes or fails by chance."""
+    with mock.patch("secrets.randbits", random.Random(0).getrandbits):
+        yield
 
 
 @pytest.fixture

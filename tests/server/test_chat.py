@@ -69,7 +69,8 @@ def test_each_of_n_choices_has_its_own_seed(server, engine, ask):
 
 def test_usage_counts_cached_tokens(server):
     messages = [{"role": "user", "content": "Nobody has asked this before. " * 4}]
-    first, second = (server.chat(messages=messages, max_tokens=None, max_completion_tokens=3).usage for _ in range(2))
+    fields = {"messages": messages, "max_tokens": None, "max_completion_tokens": 3, "temperature": 0}
+    first, second = (server.chat(**fields).usage for _ in range(2))
     assert (first.completion_tokens, first.total_tokens) == (3, first.prompt_tokens + 3)
     assert first.prompt_tokens_details.cached_tokens < 20
     assert second.prompt_tokens_details.cached_tokens == second.prompt_tokens - 1

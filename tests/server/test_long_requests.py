@@ -32,7 +32,7 @@ CHAT = "/v1/chat/completions"
 )
 def test_a_stream_is_kept_alive_during_prefill(server, gate, monkeypatch, path, body, is_keep_alive):
     monkeypatch.setattr(wire, "KEEP_ALIVE_SECONDS", 0.01)
-    with server.http.stream("POST", path, json=body | {"stream": True, "max_tokens": 2}) as response:
+    with server.http.stream("POST", path, json=body | {"stream": True, "max_tokens": 2, "temperature": 0}) as response:
         lines = response.iter_lines()
         for _ in range(3):
             assert any(map(is_keep_alive, lines))

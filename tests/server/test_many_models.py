@@ -98,7 +98,7 @@ class Holder:
             return open_session(**settings)
 
         monkeypatch.setattr(engine, "session", session)
-        self.answer = ThreadPoolExecutor(1).submit(server.chat, model=name)
+        self.answer = ThreadPoolExecutor(1).submit(server.chat, model=name, temperature=0)
         assert started.wait(PATIENCE)
 
 
