@@ -1,10 +1,7 @@
 """A client that leaves takes its work with it, and nobody else's."""
 
-import asyncio
 import gc
-import weakref
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import pytest
 
@@ -51,18 +48,19 @@ def test_leaving_the_queue_does_not_disturb_the_running(server, engine, gate, st
     assert text == engine.chat(HELLO, max_tokens=8, temperature=0).text
 
 
-def test_stopped_readers_do_not_keep_the_replies_for_the_garbage_collector():
-    async def stop_reading():
-        replies = Replies(SimpleNamespace(cache_salt=None), {})
-        replies.begin_reading()
-        await asyncio.sleep(0)  # the readers start
-        replies.stop_reading()
-        await asyncio.sleep(0)  # and end
-        return weakref.ref(replies)
+@pytest.mark.parametrize("stream", [False, True])
+def test_unread_chunks_do_not_wait_for_the_garbage_collector(server, gate, stream):
+    def all_replies():
+        return {each for each in gc.get_objects() if type(each) is Replies}
 
+    earlier = all_replies()
     gc.disable()
     try:
-        assert asyncio.run(stop_reading())() is None
+        connection = server.send(CHAT, ENDLESS | {"stream": stream})
+        gate.hold_at(5)
+        hang_up(server, connection)
+        gate.open()
+        wait_until(lambda: all_replies() <= earlier)
     finally:
         gc.enable()
 

@@ -5,6 +5,7 @@ import random
 import shutil
 import socket
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -74,6 +75,17 @@ def test_an_idle_model_is_unloaded(files):
         wait_until(lambda: not loaded(server))
         assert server.ollama.chat("c", keep_alive="1h").done_reason == "load"
         assert loaded(server) == {"c"}
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_an_idle_connection_keeps_nothing_of_an_unloaded_model(files, stream):
+    with serving(*files, options=OPTIONS) as server:
+        body = {"model": "a", "messages": HELLO, "max_tokens": 2, "stream": stream}
+        response = server.http.post("/v1/chat/completions", json=body).raise_for_status()
+        driver = weakref.ref(server.catalog.served["a"].runner._runner.driver)
+        server.ollama.generate("a", keep_alive=0)
+        wait_until(lambda: driver() is None)
+        assert not response.extensions["network_stream"].get_extra_info("is_readable")  # as it would be once closed
 
 
 def test_the_least_recently_used_makes_room(two_of_three):

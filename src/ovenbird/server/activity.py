@@ -14,9 +14,15 @@ class Activity:
     load_seconds: float = 0.0
     sessions: list[Session] = field(default_factory=list)
     input_tokens: int = 0
+    _ended: list[Progress] = field(default_factory=list)
 
     def replies(self) -> list[Progress]:
-        return [progress for session in self.sessions if (progress := session.progress)]
+        return [progress for session in self.sessions if (progress := session.progress)] or self._ended
+
+    def end(self) -> None:
+        """Keep only the counts. An idle connection holds its last request's activity, and sessions hold their model."""
+        self._ended = self.replies()
+        self.sessions = []
 
     def total(self) -> Progress:
         replies = self.replies()

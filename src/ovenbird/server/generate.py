@@ -127,6 +127,7 @@ class Replies:
                 await asyncio.wait_for(self._has_chunks.wait(), _PROGRESS_SECONDS)
 
     def close(self) -> None:
+        self._served.activity.end()
         self._streams.clear()
         self._sessions.close()
 
