@@ -27,6 +27,7 @@ from tests.speech.sounds import BASE, JFK, TINY, at_rate, encoded, music, noise,
 from tests.support import fixture_path
 
 GERMAN = fixture_path("audio/german.ogg")
+UNBROKEN = np.concatenate([syllable(0.3, hertz) for hertz in (130, 180, 150, 210, 170)])
 
 
 @pytest.fixture(scope="module")
@@ -83,7 +84,7 @@ def test_music_before_speech_decides_nothing(tiny):
     assert segments[0].start == pytest.approx(6, abs=0.5)
 
 
-def scripted_listener(phrase_seconds):
+def scripted_listener(phrase_seconds, language=None):
     """Its model ends a phrase at every multiple of so many seconds past what it has said, and notes each window."""
     windows = []
 
@@ -95,18 +96,17 @@ def scripted_listener(phrase_seconds):
         return Reading([1], True, "en", 0, 0, 1, 0), phrases
 
     model = SimpleNamespace(window=30 * SAMPLE_RATE, has_timestamps=True, read=read)
-    return Listener(Transcription(model, Task(None, False, [], 0)), SAMPLE_RATE), windows
+    return Listener(Transcription(model, Task(language, False, [], 0)), SAMPLE_RATE), windows
 
 
 @pytest.mark.parametrize("phrase_seconds", [2, pytest.param(60, marks=pytest.mark.peers)])
 def test_speech_without_a_pause_is_covered_once_in_flat_memory(phrase_seconds):
     listener, windows = scripted_listener(phrase_seconds)
-    piece = np.concatenate([syllable(0.3, hertz) for hertz in (130, 180, 150, 210, 170)])
     times = []
     held = []
     tracemalloc.start()
     for _ in range(80):
-        times += [(segment.start, segment.end) for segment in listener.feed(piece)]
+        times += [(segment.start, segment.end) for segment in listener.feed(UNBROKEN)]
         held.append(tracemalloc.get_traced_memory()[0])
     tracemalloc.stop()
     times += [(segment.start, segment.end) for segment in listener.finish()]
@@ -114,6 +114,20 @@ def test_speech_without_a_pause_is_covered_once_in_flat_memory(phrase_seconds):
     assert max(windows) <= 30 * SAMPLE_RATE and len(windows) < 120 / 3
     assert [start for start, _ in times[1:]] == pytest.approx([end for _, end in times[:-1]], abs=0.3)
     assert times[-1][1] == pytest.approx(120, abs=0.3)
+
+
+def test_speech_without_a_pause_is_soon_final():
+    listener, _ = scripted_listener(3)
+    pieces = np.split(np.tile(UNBROKEN, 20), 150)
+    delays = [listener.seconds - segment.end for piece in pieces for segment in listener.feed(piece)]
+    assert len(delays) > 7 and statistics.median(delays) < 2.5
+
+
+@pytest.mark.parametrize(("language", "is_final"), [("en", True), (None, False)])
+def test_the_language_is_not_detected_from_the_few_words_before_a_short_pause(language, is_final):
+    listener, _ = scripted_listener(60, language)
+    assert bool(listener.feed(np.pad(np.tile(UNBROKEN, 2), (0, SAMPLE_RATE // 2)))) == is_final
+    assert bool(listener.feed(np.zeros(SAMPLE_RATE // 2, np.float32))) != is_final
 
 
 def test_silence_is_neither_kept_nor_heard():

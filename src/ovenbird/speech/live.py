@@ -21,9 +21,10 @@ from ovenbird.speech.transcription import Transcription
 _PAUSE = 3 * SECOND // 10  # that ends a phrase
 _PAUSE_AFTER_LITTLE = 8 * SECOND // 10
 _LITTLE = 2 * SECOND  # of speech
-_PATIENCE = 6 * SECOND  # for a pause, after which the model is asked where its phrases end
+_LITTLE_FOR_LANGUAGE = 5 * SECOND  # while that is still to be detected
+_PATIENCE = 9 * SECOND // 2  # for a pause, after which the model is asked where its phrases end
 _LONG_PATIENCE = 15 * SECOND  # with sound that is probably no speech, or a model that cannot say
-_RETRY = 3 * SECOND
+_RETRY = 3 * SECOND // 2
 _CONTEXT = 15 * SECOND  # of earlier phrases
 _GLANCE_EVERY = SECOND // 2
 
@@ -112,13 +113,22 @@ class Listener:
             self._skip_to(self._done + passage.start * HOP)
         elif is_last or not passage.open:
             return self._read(activity, passage, passage.stop)
-        elif passage.doubt != Doubt.SOUND and (stop := _end_of_phrase(activity)):
+        elif passage.doubt != Doubt.SOUND and (stop := self._end_of_phrase(activity)):
             return self._read(activity, passage, stop)
         elif is_full or self._has_waited(passage, length):
             if not self._recogniser.has_timestamps:
                 return self._read(activity, passage, best_cut(activity))
             return self._read(activity, passage, length, interrupted=True, may_wait=not is_full)
         return []
+
+    def _end_of_phrase(self, activity: Activity) -> int | None:
+        """A frame in the last pause that is long enough. A few words on their own are often misheard, so they wait."""
+        little = _LITTLE if self._transcription.task.language else _LITTLE_FOR_LANGUAGE
+        began = int(activity.speech.argmax())
+        for pause in reversed(pauses(activity)):
+            if len(pause) >= (_PAUSE if pause.start - began > little else _PAUSE_AFTER_LITTLE):
+                return pause.start + min(len(pause) * 2 // 3, MARGIN)
+        return None
 
     def _has_waited(self, passage: Passage, frames: int) -> bool:
         is_timed_speech = passage.doubt != Doubt.SOUND and self._recogniser.has_timestamps
@@ -162,12 +172,3 @@ class Listener:
         origin = self._said[0].start if self._said else place
         self._samples = self._between(origin, self._end)
         self._origin = origin
-
-
-def _end_of_phrase(activity: Activity) -> int | None:
-    """A frame within the last pause that is long enough. A few words on their own are often misheard, so they wait."""
-    began = int(activity.speech.argmax())
-    for pause in reversed(pauses(activity)):
-        if len(pause) >= (_PAUSE if pause.start - began > _LITTLE else _PAUSE_AFTER_LITTLE):
-            return pause.start + min(len(pause) * 2 // 3, MARGIN)
-    return None
