@@ -120,6 +120,12 @@ def test_an_unsure_word_amid_what_may_be_music_is_dropped(doubt, text, kept):
     assert bool(read(programs, doubt=doubt).tokens) == kept
 
 
+@pytest.mark.parametrize(("no_speech", "kept"), [(0, True), (20, False)])
+def test_a_whole_sentence_for_a_brief_sound_must_seem_to_be_speech(no_speech, kept):
+    programs = ScriptedPrograms(said(b"Subtitles by the community"), no_speech=no_speech)
+    assert bool(read(programs, doubt=Doubt.WORD).tokens) == kept
+
+
 def test_a_warm_try_of_one_word_does_not_drop_the_sentence_before_it():
     programs = ScriptedPrograms(said(b"You may go now."), *[said(b"You")] * 5, no_speech=10, margin=3)
     assert read(programs, doubt=Doubt.VOICE).tokens

@@ -20,6 +20,7 @@ from ovenbird.formats.sound.pcm import RawDecoder
 from ovenbird.formats.sound.streams import decoded_blocks
 from ovenbird.speech.decoding import Reading, Task
 from ovenbird.speech.live import Listener
+from ovenbird.speech.passages import Doubt
 from ovenbird.speech.phrases import Phrase
 from ovenbird.speech.transcription import Transcription
 from tests.cli.invoking import invoke
@@ -27,6 +28,7 @@ from tests.speech.sounds import BASE, JFK, TINY, at_rate, encoded, music, noise,
 from tests.support import fixture_path
 
 GERMAN = fixture_path("audio/german.ogg")
+READING = Reading([1], True, "en", 0, 0, 1, 0)
 UNBROKEN = np.concatenate([syllable(0.3, hertz) for hertz in (130, 180, 150, 210, 170)])
 
 
@@ -84,8 +86,16 @@ def test_music_before_speech_decides_nothing(tiny):
     assert segments[0].start == pytest.approx(6, abs=0.5)
 
 
-def scripted_listener(phrase_seconds, language=None):
-    """Its model ends a phrase at every multiple of so many seconds past what it has said, and notes each window."""
+def listener_of(read, language):
+    model = SimpleNamespace(window=30 * SAMPLE_RATE, has_timestamps=True, read=read)
+    return Listener(Transcription(model, Task(language, False, [], 0)), SAMPLE_RATE)
+
+
+def scripted_listener(phrase_seconds, language=None, least_seconds=0):
+    """Its model ends a phrase at every multiple of so many seconds past what it has said, and notes each window.
+
+    It finds no words in less sound than `least_seconds`.
+    """
     windows = []
 
     def read(samples, task, said):
@@ -93,10 +103,9 @@ def scripted_listener(phrase_seconds, language=None):
         step = phrase_seconds * SAMPLE_RATE
         starts = range(said[-1].end if said else 0, len(samples), step)
         phrases = [Phrase(start, min(start + step, len(samples)), [1], True, text=" word") for start in starts]
-        return Reading([1], True, "en", 0, 0, 1, 0), phrases
+        return READING, phrases if len(samples) >= least_seconds * SAMPLE_RATE else []
 
-    model = SimpleNamespace(window=30 * SAMPLE_RATE, has_timestamps=True, read=read)
-    return Listener(Transcription(model, Task(language, False, [], 0)), SAMPLE_RATE), windows
+    return listener_of(read, language), windows
 
 
 @pytest.mark.parametrize("phrase_seconds", [2, pytest.param(60, marks=pytest.mark.peers)])
@@ -128,6 +137,30 @@ def test_the_language_is_not_detected_from_the_few_words_before_a_short_pause(la
     listener, _ = scripted_listener(60, language)
     assert bool(listener.feed(np.pad(np.tile(UNBROKEN, 2), (0, SAMPLE_RATE // 2)))) == is_final
     assert bool(listener.feed(np.zeros(SAMPLE_RATE // 2, np.float32))) != is_final
+
+
+def test_the_start_of_a_sentence_is_kept_until_the_model_believes_in_it():
+    listener, _ = scripted_listener(3, least_seconds=7)
+    segments = [segment for _ in range(6) for segment in listener.feed(UNBROKEN)]
+    assert segments[0].start == 0
+
+
+@pytest.mark.parametrize(
+    ("is_sure", "phrase_seconds", "kept"),
+    [(True, 1, True), (False, 1, False), (True, 0.1, False)],
+    ids=["a word", "a note", "the tail of the last word"],
+)
+def test_sound_that_seemed_to_add_no_words_is_heard_again_alone(is_sure, phrase_seconds, kept):
+    def read(samples, task, said):
+        if len(samples) > 3 * SAMPLE_RATE:
+            ends = [] if said else [len(samples)]
+        else:
+            ends = [int(phrase_seconds * SAMPLE_RATE)] if is_sure or task.doubt == Doubt.WORD else []
+        return READING, [Phrase(0, end, [1], True, text=" word") for end in ends]
+
+    listener = listener_of(read, "en")
+    assert listener.feed(np.pad(np.tile(UNBROKEN, 3), (0, SAMPLE_RATE // 2)))
+    assert bool(listener.feed(np.pad(syllable(), (0, SAMPLE_RATE)))) == kept
 
 
 def test_silence_is_neither_kept_nor_heard():

@@ -31,6 +31,7 @@ _UNLIKELY_NO_SPEECH = 0.35
 _SURE_SPEECH = 0.1
 _CLEAR_LANGUAGE = 0.7
 _FEW_TOKENS = 8
+_MOST_BRIEF_TOKENS = 16
 _GLANCED_TOKENS_PER_FRAME = 0.08
 # Text that compresses this well is a loop. People repeat themselves too, but then they stop, so text that ends is
 # given more room, unless nobody could speak that fast.
@@ -93,8 +94,8 @@ class Reading:
     def overcomes(self, doubt: Doubt) -> bool:
         """Whether these may be real words. For music that passes for a voice, Whisper writes an unsure word or two."""
         match doubt:
-            case Doubt.WORD:
-                return True
+            case Doubt.WORD:  # for one note of a ring tone, it may recite a film's credits
+                return len(self.tokens) <= _MOST_BRIEF_TOKENS or self.no_speech_prob < _LIKELY_NO_SPEECH
             case Doubt.SPEECH | Doubt.VOICE:
                 return not self.failed or len(self.tokens) > _FEW_TOKENS or self.no_speech_prob < _UNLIKELY_NO_SPEECH
             case Doubt.SOUND:

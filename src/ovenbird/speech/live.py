@@ -11,8 +11,9 @@ from ovenbird.formats.sound import SAMPLE_RATE
 from ovenbird.formats.sound.samples import Resampler
 from ovenbird.models.mel import HOP
 from ovenbird.speech.activity import SECOND, Activity, Detector
+from ovenbird.speech.decoding import Reading
 from ovenbird.speech.passages import LONG_PAUSE, MARGIN, Doubt, Passage, first_passage, pauses
-from ovenbird.speech.phrases import Phrase, Stretch, settle
+from ovenbird.speech.phrases import FADING, Phrase, Stretch, settle
 from ovenbird.speech.seeking import best_cut
 from ovenbird.speech.transcript import Segment
 from ovenbird.speech.transcription import Transcription
@@ -148,12 +149,15 @@ class Listener:
         reading, phrases = self._transcription.read(self._between(start, stop), passage.doubt, moved)
         if said and not phrases:  # the model may take its earlier words for the end
             start = self._done
-            reading, phrases = self._transcription.read(self._between(start, stop), passage.doubt)
+            reading, phrases = self._read_alone(stop, passage.doubt)
 
         heard = stop - self._done
         phrases = [phrase.later_by(start - self._done) for phrase in phrases]
         kept, done = settle(phrases, heard, interrupted=interrupted)
-        if may_wait and kept and done > heard - SAMPLE_RATE:
+        may_go_on = kept and done > heard - SAMPLE_RATE
+        # The model may doubt the first half of a sentence, and then accept the whole.
+        may_be_speech = not kept and passage.doubt != Doubt.SOUND and frames < _LONG_PATIENCE
+        if may_wait and (may_go_on or may_be_speech):
             self._tried = self._end
             return []
         stretch = Stretch(self._done, done, reading, tuple(kept), activity.speech)
@@ -161,6 +165,13 @@ class Listener:
             self._said = said + [phrase.later_by(self._done) for phrase in kept]
         self._skip_to(self._done + -(-done // HOP) * HOP)
         return self._transcription.segments(stretch._replace(heard_with=stretch.start - start))
+
+    def _read_alone(self, stop: int, doubt: Doubt) -> tuple[Reading | None, list[Phrase]]:
+        """A second opinion on sound that seemed to add no words. It may be the tail of the last one, or a mere note."""
+        samples = self._between(self._done, stop)
+        reading, phrases = self._transcription.read(samples, Doubt.VOICE if doubt == Doubt.WORD else doubt)
+        faded = self._said[-1].spoken_until + FADING - self._done
+        return reading, [phrase for phrase in phrases if phrase.spoken_until > faded]
 
     def _skip_to(self, place: int) -> None:
         """Take all before this place as final, and drop the sound that is no longer of use."""

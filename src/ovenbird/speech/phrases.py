@@ -36,6 +36,11 @@ class Phrase(NamedTuple):
     text: str = ""
     words: tuple[TimedWord, ...] = ()
 
+    @property
+    def spoken_until(self) -> int:
+        """The end of its last word, which its timestamp may miss either way."""
+        return self.words[-1].end if self.words else self.end
+
     def later_by(self, samples: int) -> "Phrase":
         """No time falls below 0."""
 
@@ -67,7 +72,7 @@ def settle(phrases: list[Phrase], heard: int, *, interrupted: bool) -> tuple[lis
     may_be_cut = not last.closed or (interrupted and last.end > heard - SAMPLE_RATE)
     if may_be_cut and earlier and earlier[-1].end >= SAMPLE_RATE:
         return earlier, earlier[-1].end // HOP * HOP
-    end = max(last.end, last.words[-1].end) if last.words and not interrupted else last.end
+    end = last.end if interrupted else max(last.end, last.spoken_until)
     if end >= SAMPLE_RATE and (interrupted or heard - end > _MAX_TAIL_SAMPLES):
         return phrases, end // HOP * HOP
     return phrases, heard

@@ -57,7 +57,7 @@ def _extents(stretch: Stretch) -> list[tuple[int, int]]:
     extents = []
     for phrase, following in zip_longest(stretch.phrases, stretch.phrases[1:]):
         if phrase.words:
-            spoken = phrase.words[-1].end
+            spoken = phrase.spoken_until
             latest = min(spoken + FADING, following.words[0].start if following else stretch.length)
             extents.append((phrase.words[0].start, max(spoken, min(phrase.end, latest))))
         else:

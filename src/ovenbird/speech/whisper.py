@@ -87,7 +87,7 @@ class WhisperRecogniser:
 
 
 def _ends_late(phrase: Phrase) -> bool:
-    return phrase.end > phrase.words[-1].end + _MAX_LATE
+    return phrase.end > phrase.spoken_until + _MAX_LATE
 
 
 def _corrected(phrase: Phrase) -> Phrase:
@@ -95,7 +95,7 @@ def _corrected(phrase: Phrase) -> Phrase:
 
     The next window starts at the phrase's end. From too early it would repeat words, and from too late miss some.
     """
-    start, end = phrase.words[0].start, phrase.words[-1].end
+    start, end = phrase.words[0].start, phrase.spoken_until
     if _ends_late(phrase):
         return phrase._replace(start=start, end=end + FADING)
     if phrase.end < end - _MAX_EARLY:
