@@ -124,7 +124,9 @@ class Listener:
 
     def _end_of_phrase(self, activity: Activity) -> int | None:
         """A frame in the last pause that is long enough. A few words on their own are often misheard, so they wait."""
-        little = _LITTLE if self._transcription.task.language else _LITTLE_FOR_LANGUAGE
+        # Words in a wrong language would mislead a model that goes on from them.
+        sets_language = self._recogniser.has_timestamps and not self._transcription.task.language
+        little = _LITTLE_FOR_LANGUAGE if sets_language else _LITTLE
         began = int(activity.speech.argmax())
         for pause in reversed(pauses(activity)):
             if len(pause) >= (_PAUSE if pause.start - began > little else _PAUSE_AFTER_LITTLE):
