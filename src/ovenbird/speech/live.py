@@ -26,6 +26,7 @@ _LITTLE_FOR_LANGUAGE = 5 * SECOND  # while that is still to be detected
 _PATIENCE = 9 * SECOND // 2  # for a pause, after which the model is asked where its phrases end
 _LONG_PATIENCE = 15 * SECOND  # with sound that is probably no speech, or a model that cannot say
 _RETRY = 3 * SECOND // 2
+_LATE_RETRY = 3 * SECOND  # past the long patience, when each try has much to write
 _CONTEXT = 15 * SECOND  # of earlier phrases
 _GLANCE_EVERY = SECOND // 2
 
@@ -135,7 +136,8 @@ class Listener:
 
     def _has_waited(self, passage: Passage, frames: int) -> bool:
         is_timed_speech = passage.doubt != Doubt.SOUND and self._recogniser.has_timestamps
-        return frames > (_PATIENCE if is_timed_speech else _LONG_PATIENCE) and self._end - self._tried > _RETRY * HOP
+        retry = _RETRY if frames < _LONG_PATIENCE else _LATE_RETRY
+        return frames > (_PATIENCE if is_timed_speech else _LONG_PATIENCE) and self._end - self._tried > retry * HOP
 
     def _read(
         self, activity: Activity, passage: Passage, frames: int, *, interrupted: bool = False, may_wait: bool = False
